@@ -1,0 +1,49 @@
+"""What an op hands to the dispatcher, and what the dispatcher asks of a back end."""
+
+import functools
+import importlib
+from typing import Any, NamedTuple, Protocol
+
+from mlxkernels._arrays import Array, Kind
+
+
+class Request(NamedTuple):
+    """A wish for a back end or a variant."""
+
+    name: str
+    source: str  # as the user wrote it, such as `chunk_size=8`
+    binding: bool  # an argument is an order, an environment variable only a preference
+
+
+class Call(NamedTuple):
+    """One validated call of an op."""
+
+    op: str  # the public name
+    module: str  # the name of the op's module in every back end
+    kind: Kind
+    inputs: Any  # the op's named tuple of arrays, None if left out; the first is [B, T, ...]
+    options: Any  # the op's hashable named tuple of everything else
+    backend: Request | None
+    variant: Request | None
+
+    def implementation(self, package: str) -> Any:
+        """This op's module in a subpackage of mlxkernels."""
+        return load(f"{package}.{self.module}")
+
+
+class Choice(NamedTuple):
+    variant: str
+    reason: str
+
+
+class Backend(Protocol):
+    def choose(self, call: Call) -> Choice:
+        """The variant for `call`, or an `UnsupportedError` that holds the bare reason."""
+
+    def run(self, call: Call, variant: str) -> tuple[Array, ...]:
+        """The results of a call that is not empty."""
+
+
+@functools.cache
+def load(module: str) -> Any:
+    return importlib.import_module(f"mlxkernels.{module}")

@@ -1,0 +1,1 @@
+"""Each op written once, for any array namespace: `jax.numpy` or `mlx.core`."""

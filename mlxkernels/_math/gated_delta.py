@@ -1,0 +1,171 @@
+"""The gated delta rule in array operations.
+
+Value heads are split as [Hk, G], so that a key head broadcasts over its G value heads. For a chunk
+of C tokens, with S the state before it and D(s,t) the decay after token s through t:
+
+    A[t,s] = beta_t k_t . D(s,t) k_s  (s < t)        P[t,s] = q_t . D(s,t) k_s  (s <= t)
+    U = (I + A)^-1 beta (V - (D(0,t) K) S^T)
+    Y = (D(0,t) Q) S^T + P U                         S <- S D(0,C) + U^T (D(s,C) K)
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlxkernels._arrays import Array, Namespace, Spec, dtype_name
+from mlxkernels._math.sequence import halves, linear_decay, masked, merge_decays, pad_tokens
+
+
+class Inputs(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    gamma: Array
+    beta: Array
+    state: Array | None
+    mask: Array | None
+
+    @property
+    def per_key(self) -> bool:
+        return self.gamma.ndim == 4
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int, int, int]:
+        """B, T, Hk, Hv, Dk, Dv."""
+        (B, T, Hk, Dk), (Hv, Dv) = self.k.shape, self.v.shape[2:]
+        return B, T, Hk, Hv, Dk, Dv
+
+    @property
+    def results(self) -> tuple[Spec, Spec]:
+        B, T, _, Hv, Dk, Dv = self.sizes
+        return Spec((B, T, Hv, Dv), dtype_name(self.v)), Spec((B, Hv, Dv, Dk), "float32")
+
+
+class Options(NamedTuple):
+    log_decay: bool
+    scale: float
+    qk_l2norm: bool
+
+
+class Tokens(NamedTuple):
+    """Float32 inputs with masks and options applied, each [B, T, Hk, G or 1, channels]."""
+
+    q: Array
+    k: Array
+    v: Array
+    decay: Array
+    beta: Array
+
+
+class Chunk(NamedTuple):
+    """All that a chunk needs besides the state. Each is [..., B, Hk, G, rows, columns]."""
+
+    probes: Array  # D(0,t) K above D(0,t) Q
+    values: Array
+    solve: Array  # (I + A)^-1 beta
+    attend: Array  # P
+    keys: Array  # D(s,C) K
+    decay: Array  # D(0,C)
+
+
+def without_tokens(xp: Namespace, inputs: Inputs) -> tuple[Array, Array]:
+    """The results when B or T is zero."""
+    y, shape = xp.zeros_like(inputs.v), inputs.results[1].shape
+    if inputs.state is None:
+        return y, xp.broadcast_to(y.astype(xp.float32).sum(), shape) * 1.0
+    return y, inputs.state.astype(xp.float32)
+
+
+def first_state(xp: Namespace, inputs: Inputs) -> Array:
+    """[B, Hk, G, Dv, Dk]"""
+    B, _, Hk, Hv, Dk, Dv = inputs.sizes
+    shape = (B, Hk, Hv // Hk, Dv, Dk)
+    if inputs.state is None:
+        return xp.zeros(shape, xp.float32)
+    return inputs.state.astype(xp.float32).reshape(shape)
+
+
+def tokens(xp: Namespace, inputs: Inputs, options: Options) -> Tokens:
+    """A masked token becomes one that changes nothing and reads nothing."""
+    B, T, Hk, Hv, _, _ = inputs.sizes
+    q, k, v, beta = (masked(xp, x, inputs.mask) for x in (*inputs[:3], inputs.beta))
+    decay = linear_decay(xp, inputs.gamma, inputs.mask, options.log_decay)
+    if options.qk_l2norm:
+        q, k = (x / xp.sqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6) for x in (q, k))
+    if options.scale != 1.0:
+        q = q * options.scale
+    v, decay, beta = (x.reshape(B, T, Hk, Hv // Hk, -1) for x in (v, decay, beta))
+    return Tokens(q[:, :, :, None], k[:, :, :, None], v, decay, beta)
+
+
+def stepwise(xp: Namespace, inputs: Inputs, options: Options) -> tuple[Array, Array]:
+    """The definition, unrolled. It has no matrix product, so no device lowers its precision."""
+    y_spec, state_spec = inputs.results
+    state, outputs = first_state(xp, inputs), []
+    sequence = tokens(xp, inputs, options)
+    for t in range(y_spec.shape[1]):
+        q, k, v, decay, beta = (x[:, t] for x in sequence)
+        state = state * decay[..., None, :]
+        update = beta * (v - (state * k[..., None, :]).sum(axis=-1))
+        state = state + update[..., None] * k[..., None, :]
+        outputs.append((state * q[..., None, :]).sum(axis=-1))
+    y = xp.stack(outputs, axis=1).reshape(y_spec.shape)
+    return y.astype(inputs.v.dtype), state.reshape(state_spec.shape)
+
+
+def chunk_size(inputs: Inputs) -> int:
+    """Per-key decay takes a matrix product for every doubling, so its chunks are shorter."""
+    fitted = 1 << (inputs.q.shape[1] - 1).bit_length()
+    return min(16 if inputs.per_key else 32, fitted)
+
+
+def chunks(xp: Namespace, sequence: Tokens, size: int) -> Chunk:
+    """The state-free work of all chunks at once, with the chunks on a new first axis."""
+    B, T = sequence.q.shape[:2]
+    count = -(-T // size)
+
+    def split(x: Array, neutral: float) -> Array:
+        x = pad_tokens(xp, x, count * size, neutral)
+        return x.reshape(B, count, size, *x.shape[2:]).transpose(1, 0, 3, 4, 2, 5)
+
+    q, k, v, before, beta = map(split, sequence, Tokens(0, 0, 0, 1, 0))
+    per_key = before.shape[-1] > 1
+    if not per_key:
+        key_key, query_key = (x @ k.swapaxes(-1, -2) for x in (k, q))
+
+    after = xp.ones_like(before)
+    inverse = identity = xp.array(np.eye(size, dtype=np.float32))
+    attend = identity * (q * k).sum(axis=-1, keepdims=True)
+    for width, pairs in halves(size):
+        # Across the middle of a block, D(s,t) = after[s] * before[t], and neither exceeds 1.
+        if per_key:
+            earlier = (k * after).swapaxes(-1, -2)
+            lower, scores = ((x * before) @ earlier for x in (k, q))
+        else:
+            between = before * after.swapaxes(-1, -2)
+            lower, scores = key_key * between, query_key * between
+        keep = xp.array(pairs)
+        attend = xp.where(keep, scores, attend)
+        lower = xp.where(keep, beta * lower, 0.0)
+        # Block substitution. Repeated squaring would lose every digit on repeated keys.
+        inverse = inverse - (lower if width == 1 else inverse @ lower @ inverse)
+        before, after = merge_decays(xp, before, after, width)
+
+    probes = xp.concatenate([k * before, q * before], axis=-2)
+    solve = inverse * beta.swapaxes(-1, -2)
+    return Chunk(probes, v, solve, attend, k * after, before[..., -1:, :])
+
+
+def advance(state: Array, chunk: Chunk) -> tuple[Array, Array]:
+    """The state after one chunk, and the chunk's outputs."""
+    size = chunk.values.shape[-2]
+    recalled = chunk.probes @ state.swapaxes(-1, -2)
+    updates = chunk.solve @ (chunk.values - recalled[..., :size, :])
+    y = recalled[..., size:, :] + chunk.attend @ updates
+    return state * chunk.decay + updates.swapaxes(-1, -2) @ chunk.keys, y
+
+
+def join(outputs: Array, like: Array) -> Array:
+    """The stacked outputs of `advance`, in the shape and dtype of the values `like`."""
+    B, T, Hv, Dv = like.shape
+    return outputs.transpose(1, 0, 4, 2, 3, 5).reshape(B, -1, Hv, Dv)[:, :T].astype(like.dtype)

@@ -1,0 +1,55 @@
+"""Masks, gates and chunks, as every recurrent op handles them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mlxkernels._arrays import Array, Namespace
+
+
+def masked(xp: Namespace, x: Array, mask: Array | None, neutral: float = 0.0) -> Array:
+    """`x` in float32, with `neutral` at masked tokens. Selecting, unlike a product, drops NaN."""
+    x = x.astype(xp.float32)
+    if mask is None:
+        return x
+    return xp.where(mask.reshape(*mask.shape, *[1] * (x.ndim - 2)), x, neutral)
+
+
+def linear_decay(xp: Namespace, gamma: Array, mask: Array | None, is_log: bool) -> Array:
+    return xp.exp(masked(xp, gamma, mask)) if is_log else masked(xp, gamma, mask, 1.0)
+
+
+def pad_tokens(xp: Namespace, x: Array, length: int, value: float = 0) -> Array:
+    """`x` extended to `length` along axis 1."""
+    if x.shape[1] == length:
+        return x
+    widths = [(0, 0), (0, length - x.shape[1]), *[(0, 0)] * (x.ndim - 2)]
+    return xp.pad(x, widths, constant_values=value)
+
+
+def halves(size: int) -> Iterator[tuple[int, Array]]:
+    """Splits the pairs s < t of a chunk by the smallest aligned block that holds both.
+
+    Yields a half's width, and a [t, s] mask of the pairs with s in the first half of such a
+    block and t in the second. `size` is a power of two.
+    """
+    t, s = np.indices((size, size))
+    for level in range(size.bit_length() - 1):
+        yield 1 << level, (t > s) & ((t ^ s) >> level == 1)
+
+
+def merge_decays(xp: Namespace, before: Array, after: Array, width: int) -> tuple[Array, Array]:
+    """Extends decays within blocks of `width` tokens to blocks twice as wide.
+
+    Both are [..., C, W]: `before` runs from a block's start through a token, `after` from just
+    past it to the block's end. Built from products alone, they are exact at a gate of zero and
+    cannot overflow, where differences of summed logarithms fail.
+    """
+    shape = before.shape
+    paired = (*shape[:-2], -1, 2, width, shape[-1])
+    before, after = before.reshape(paired), after.reshape(paired)
+    first, second = before[..., :1, -1:, :], before[..., 1:, -1:, :]
+    one = xp.ones_like(first)
+    before = before * xp.concatenate([one, first], axis=-3)
+    after = after * xp.concatenate([second, one], axis=-3)
+    return before.reshape(shape), after.reshape(shape)

@@ -1,0 +1,47 @@
+"""Lets MLX differentiate and vectorise a kernel that it cannot see into."""
+
+from collections.abc import Callable, Sequence
+
+from mlxkernels._arrays import Array, dtype_name, namespace, present, refill
+
+Function = Callable[..., tuple[Array, ...]]
+Arguments = Sequence[Array | None]
+
+
+def transformable(kernel: Function, equivalent: Function) -> Function:
+    """`kernel`, with the derivatives and the vmap of `equivalent`, which is made of MLX ops."""
+    mx = namespace("mlx")
+
+    def of_floats(arguments: Arguments) -> tuple[Arguments, Function]:
+        floats = [None if x is None or dtype_name(x) == "bool" else x for x in arguments]
+
+        def function(*values: Array) -> tuple[Array, ...]:
+            pairs = zip(refill(floats, values), arguments, strict=True)
+            return equivalent(*(old if new is None else new for new, old in pairs))
+
+        return floats, function
+
+    def vjp(arguments: Arguments, cotangents: Sequence[Array], _: object) -> Arguments:
+        floats, function = of_floats(arguments)
+        gradients = refill(floats, mx.vjp(function, present(floats), list(cotangents))[1])
+        # MLX expects a cotangent for every array, a mask too.
+        pairs = zip(gradients, arguments, strict=True)
+        return tuple(mx.zeros_like(x) if g is None and x is not None else g for g, x in pairs)
+
+    def jvp(arguments: Arguments, tangents: Arguments) -> Arguments:
+        floats, function = of_floats(arguments)
+        pairs = zip(floats, tangents, strict=True)
+        filled = [mx.zeros_like(x) if t is None else t for x, t in pairs if x is not None]
+        return tuple(mx.jvp(function, present(floats), filled)[1])
+
+    def vmap(arguments: Arguments, axes: Sequence[int | None]) -> tuple[Arguments, Sequence[int]]:
+        in_axes = tuple(axis for x, axis in zip(arguments, axes, strict=True) if x is not None)
+        mapped = mx.vmap(lambda *values: equivalent(*refill(arguments, values)), in_axes)
+        results = mapped(*present(arguments))
+        return results, (0,) * len(results)
+
+    wrapped = mx.custom_function(kernel)
+    wrapped.vjp(vjp)
+    wrapped.jvp(jvp)
+    wrapped.vmap(vmap)
+    return wrapped

@@ -1,0 +1,61 @@
+"""Where mlx-lm runs the gated delta rule.
+
+Every model calls `gated_delta_update`, which computes the gates and then looks up one of two
+recurrences. Replacing those two reaches models that are already built, and leaves each model's gate
+formula to mlx-lm.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mlxkernels._arrays import Array, namespace
+from mlxkernels._math import gated_delta as rule
+from mlxkernels.lm import sites
+from mlxkernels.ops.gated_delta import gated_delta_update
+
+MODELS = ("qwen3_next", "qwen3_5", "olmo_hybrid", "kimi_linear", "kimi_k3", "bailing_moe_v3")
+_ENTRY = "gated_delta_update"
+_RECURRENCES = ("gated_delta_ops", "gated_delta_kernel")
+
+
+def recurrence(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array | None = None,
+    mask: Array | None = None,
+) -> tuple[Array, Array]:
+    y, state = gated_delta_update(q, k, v, g, beta, state, mask)
+    return y.astype(q.dtype), state
+
+
+def find() -> sites.Site:
+    module = sites.model_module("gated_delta")
+    for name in _RECURRENCES:
+        sites.require_parameters(module, name, recurrence)
+        sites.require_call(module, _ENTRY, name)
+    for model in MODELS:
+        if getattr(sites.model_module(model), _ENTRY, None) is not getattr(module, _ENTRY):
+            raise sites.Changed(f"{model} no longer uses {module.__name__}.{_ENTRY}")
+    _require_same_rule(module.gated_delta_ops)
+    return sites.Site(module, dict.fromkeys(_RECURRENCES, recurrence), _ENTRY, MODELS)
+
+
+def _require_same_rule(stock: Callable[..., Any]) -> None:
+    """A new state layout or gate convention would keep the signature, so compare results."""
+    mx, random = namespace("mlx"), np.random.default_rng(0)
+    shapes = (1, 2, 2, 4), (1, 2, 2, 4), (1, 2, 4, 3), (1, 2, 4), (1, 2, 4), (1, 4, 3, 4)
+    q, k, v, g, beta, state = (mx.array(random.random(shape, np.float32)) for shape in shapes)
+    inputs = rule.Inputs(q, k, v, g, beta, state, None)
+    expected = rule.stepwise(mx, inputs, rule.Options(False, 1.0, False))
+    try:
+        pairs = zip(stock(*inputs), expected, strict=True)
+        same = all(a.shape == b.shape and mx.allclose(a, b, atol=1e-2) for a, b in pairs)
+    except (TypeError, ValueError, IndexError):
+        same = False
+    if not same:
+        raise sites.Changed("its gated_delta_ops computes something else than ours")

@@ -1,0 +1,1 @@
+"""One module an op: its signature, its docstring and the checks of its arguments."""

@@ -1,0 +1,1 @@
+"""C++ kernels for the CPU, and the code that builds and calls them."""

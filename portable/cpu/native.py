@@ -1,0 +1,96 @@
+"""Builds the C++ kernels, and calls them on host memory or from XLA."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlxkernels import _arrays, _build
+from mlxkernels._arrays import Array, Kind, Spec
+
+_FOLDER = Path(__file__).parent
+_DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "bool": 3}  # mk::Dtype
+_KERNEL_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-pthread")
+
+
+def _library(name: str, flags: Sequence[str], headers: Sequence[Path] = ()) -> ctypes.CDLL:
+    source = (_FOLDER / f"{name}.cpp").read_text()
+    flags, headers = [*flags, f"-I{_FOLDER}"], [*headers, *_FOLDER.glob("*.h")]
+    return _build.load_library(name, [_build.compile_object(name, source, flags, headers)])
+
+
+@functools.cache
+def kernel(name: str) -> Any:
+    """The entry point of `<name>.cpp`, compiled for this CPU."""
+    function = getattr(_library(name, [*_KERNEL_FLAGS, *_build.host_flags()]), f"mk_{name}")
+    function.argtypes, function.restype = [ctypes.c_char_p], ctypes.c_bool
+    return function
+
+
+@functools.cache
+def ffi_target(name: str) -> str:
+    """Registers that kernel with XLA. The adapter is built apart, as only traced calls need it."""
+    include = Path(jax.ffi.include_dir())
+    flags = ["-std=c++17", "-O1", "-isystem", str(include)]
+    adapter = _library(f"{name}_ffi", flags, list(include.glob("xla/ffi/api/*.h")))
+    adapter.mk_bind(kernel(name))
+    target = f"mlxkernels_{name}"
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(adapter.mk_handler), platform="cpu")
+    return target
+
+
+@functools.cache
+def failure(name: str, traced: bool) -> str | None:
+    """Why this kernel cannot be built, or None once it is ready. A failure is not tried again."""
+    try:
+        (ffi_target if traced else kernel)(name)
+    except _build.BuildError as error:
+        return str(error)
+    return None
+
+
+def call(
+    name: str, kind: Kind, inputs: Sequence[Array | None], specs: Sequence[Spec], scalars: bytes
+) -> tuple[Array, ...]:
+    """Runs a kernel on concrete arrays where they lie: no copy, and no compile for a new shape.
+
+    The kernel receives an `mk::Tensor` for each input and each result, and then `scalars`.
+    """
+    if kind == "mlx":
+        results, views = _mlx_buffers(inputs, specs)
+    else:
+        results = [_arrays.aligned_empty(spec) for spec in specs]
+        views = [None if x is None else np.asarray(x) for x in inputs] + results
+    dtypes = [None if x is None else _arrays.dtype_name(x) for x in (*inputs, *results)]
+    if not kernel(name)(b"".join(map(_tensor, views, dtypes)) + scalars):
+        raise MemoryError(f"The {name} CPU kernel could not allocate its scratch memory.")
+    if kind == "jax":
+        results = jax.device_put(results, _arrays.placement(inputs), may_alias=True)
+    return tuple(results)
+
+
+def _mlx_buffers(
+    inputs: Sequence[Array | None], specs: Sequence[Spec]
+) -> tuple[list[Array], list[Array | None]]:
+    """New MLX arrays for the kernel to fill, since MLX adopts no host memory, and all the views."""
+    mx = _arrays.namespace("mlx")
+    results = [mx.zeros(spec.shape, _arrays.dtype_in(mx, spec.dtype)) for spec in specs]
+    # NumPy cannot read MLX's bfloat16 buffers. A view of the same width shares their memory.
+    readable = [
+        x.view(mx.uint16) if x is not None and x.dtype == mx.bfloat16 else x
+        for x in (*inputs, *results)
+    ]
+    mx.eval(*readable, *results)
+    return results, [None if x is None else np.asarray(memoryview(x)) for x in readable]
+
+
+def _tensor(view: Array | None, dtype: str | None) -> bytes:
+    if view is None or dtype is None:
+        return bytes(48)
+    strides = (*view.strides, 0, 0)[:4]
+    return struct.pack("Q5q", view.ctypes.data, _DTYPES[dtype], *strides)
