@@ -55,6 +55,10 @@ def _target(command: tuple[str, ...]) -> str:
     return "".join(sorted(execute([*command, "-xc++", "-dM", "-E", "-"]).splitlines(True)))
 
 
+def is_clang() -> bool:
+    return "__clang__" in _target(compiler())
+
+
 def host_flags() -> list[str]:
     """The flag that targets this CPU, if the compiler has one."""
     flag = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"

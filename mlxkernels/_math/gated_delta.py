@@ -135,6 +135,7 @@ def chunks(xp: Namespace, sequence: Tokens, size: int) -> Chunk:
 
     after = xp.ones_like(before)
     inverse = identity = xp.array(np.eye(size, dtype=np.float32))
+    system = identity
     attend = identity * (q * k).sum(axis=-1, keepdims=True)
     for width, pairs in halves(size):
         # Across the middle of a block, D(s,t) = after[s] * before[t], and neither exceeds 1.
@@ -149,7 +150,10 @@ def chunks(xp: Namespace, sequence: Tokens, size: int) -> Chunk:
         lower = xp.where(keep, beta * lower, 0.0)
         # Block substitution. Repeated squaring would lose every digit on repeated keys.
         inverse = inverse - (lower if width == 1 else inverse @ lower @ inverse)
+        system = system + lower
         before, after = merge_decays(xp, before, after, width)
+    # Repeated keys with beta near 2 cost substitution a digit, which one Newton step restores.
+    inverse = inverse + inverse @ (identity - system @ inverse)
 
     probes = xp.concatenate([k * before, q * before], axis=-2)
     solve = inverse * beta.swapaxes(-1, -2)

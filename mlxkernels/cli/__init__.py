@@ -1,1 +1,29 @@
-def main(): pass
+"""The `mlxkernels` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import mlxkernels
+from mlxkernels.cli import bench, demo
+from mlxkernels.cli.arguments import CommandError
+
+_COMMANDS = {"demo": demo, "bench": bench}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "mlxkernels", description="Kernels for hybrid language models."
+    )
+    parser.add_argument("--version", action="version", version=mlxkernels.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    arguments = parser.parse_args(argv)
+    try:
+        return _COMMANDS[arguments.command].run(arguments)
+    except (CommandError, mlxkernels.UnsupportedError) as error:
+        print(f"mlxkernels {arguments.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,37 @@
+// The chunked form takes two launches. `prepare` does all the work that needs no state, once for
+// each chunk and head, in parallel. A scan then carries the state S through the chunks:
+//
+//   U = X (a V - b (E K) S^T)      Y = c (E Q) S^T + P U      S <- S D(0,C) + U^T (D(s,C) K)
+//
+// D(s,t) is the decay after token s through token t. a, b and c weigh rows: they hold beta, the
+// scale and the norms of q and k, so q, k and v enter the products as they are stored. E is D(0,t)
+// for per-key decay; a scalar D(0,t) is part of b and c. With n_t = beta_t / |k_t|^2 under
+// qk_l2norm and else beta_t:
+//
+//   X = (I + A)^-1      A[t,s] = n_t k_t . D(s,t) k_s  (s < t)      P[t,s] ~ q_t . D(s,t) k_s  (s <= t)
+#include "common.h"
+
+namespace mk {
+
+// Offsets within one chunk's record, which `prepare` writes and a scan reads. `Width` is Dk for
+// per-key decay, and else 1. `launch.py` allocates kSize floats a record.
+template <int C, int Width>
+struct Record {
+  enum {
+    kInverse = 0,                    // X, [C][C]
+    kAttend = C * C,                 // P, [C][C]
+    kWeights = 2 * C * C,            // a, b and c, [C][3]
+    kBefore = kWeights + 3 * C,      // D(0,t), [C][Width]
+    kAfter = kBefore + C * Width,    // D(s,C), [C][Width]
+    kWhole = kAfter - Width,         // D(0,C), the last row of kBefore
+    kSize = kAfter + C * Width
+  };
+};
+
+template <int C, int Width>
+inline size_t record_offset(Head head, uint index, int chunk) {
+  const size_t chunks = (head.tokens + C - 1) / C;
+  return (index * chunks + chunk) * size_t(Record<C, Width>::kSize);
+}
+
+}  // namespace mk

@@ -1,0 +1,33 @@
+"""Choosing among an op's Metal variants, the same way on a GPU and in the simulator."""
+
+from collections.abc import Callable
+
+from mlxkernels._call import Call, Choice
+from mlxkernels._errors import UnsupportedError, warn_once
+
+
+def choose(call: Call, obstacle: Callable[[Call, str], str | None]) -> Choice:
+    """The variant asked for, or else the best one that works.
+
+    `obstacle` says why the device cannot run a variant, or returns None.
+    """
+    op = call.implementation("metal")
+
+    def refusal(variant: str) -> str | None:
+        return op.refusal(variant, call.inputs) or obstacle(call, variant)
+
+    if (wish := call.variant) is not None:
+        reason = refusal(wish.name)
+        if reason is None:
+            return Choice(wish.name, wish.source)
+        if wish.binding:
+            raise UnsupportedError(f"{wish.source} names the {wish.name} kernel, but {reason}")
+        warn_once(f"[{call.op}] Ignoring {wish.source}: {reason}.")
+
+    best, why = op.preferred(call.inputs)
+    reasons: list[str] = []
+    for variant in op.VARIANTS[op.VARIANTS.index(best) :]:
+        if (reason := refusal(variant)) is None:
+            return Choice(variant, "; ".join([why, *reasons]))
+        reasons.append(reason)
+    raise UnsupportedError("; ".join(dict.fromkeys(reasons)))

@@ -1,0 +1,111 @@
+"""Compiles a program with the simulator's runtime, and runs it."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlxkernels import _build
+from mlxkernels._arrays import Array
+from mlxkernels.metal.sim.program import INCLUDE, Program
+
+_RUNTIME = Path(__file__).parent / "runtime"
+_lock = threading.Lock()
+
+
+class SimulatorError(RuntimeError):
+    """A kernel does not compile, breaks a limit of Metal's, or misbehaves as it runs."""
+
+
+class Counts(NamedTuple):
+    """The work in a launch. It guides tuning, and is not a time."""
+
+    device_bytes: int = 0  # loaded or stored, summed over lanes
+    matrix_ops: int = 0  # in units of one 8x8x8 product
+    shuffles: int = 0  # for each simdgroup; a reduction counts as one
+    barriers: int = 0  # for each simdgroup
+
+
+class Buffer(NamedTuple):
+    name: str
+    data: Array  # contiguous NumPy
+    output: bool
+    counted: bool
+
+
+class _Buffer(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("data", ctypes.c_void_p),
+        ("bytes", ctypes.c_int64),
+        ("output", ctypes.c_bool),
+        ("counted", ctypes.c_bool),
+    )
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("buffers", ctypes.POINTER(_Buffer)),
+        ("buffer_count", ctypes.c_int64),
+        ("grid", ctypes.c_int64 * 3),
+        ("group", ctypes.c_int64 * 3),
+        ("reverse", ctypes.c_bool),
+        ("lockstep", ctypes.c_bool),
+        ("counts", ctypes.c_int64 * 4),
+        ("error", ctypes.c_char * 512),
+    )
+
+
+def _kernel_flags() -> list[str]:
+    if _build.is_clang():
+        own = ["-fsanitize=array-bounds", "-Xclang", "-cl-single-precision-constant"]
+    else:
+        own = ["-fsanitize=bounds-strict", "-fsingle-precision-constant"]
+    checks = ["-fsanitize=thread,integer-divide-by-zero", "-Werror=vla", "-Wno-attributes"]
+    return ["-O1", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-exceptions", *checks, *own]
+
+
+@functools.cache
+def _entry_point(program: Program) -> Any:
+    headers = [path for path in INCLUDE.rglob("*") if path.is_file()]
+    # A fortified longjmp refuses to change stacks, and macOS hides ucontext without _XOPEN_SOURCE.
+    defines = ["-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700", "-D_DARWIN_C_SOURCE"]
+    runtime = _build.compile_object(
+        "sim-runtime",
+        (_RUNTIME / "scheduler.cpp").read_text(),
+        ["-std=c++17", "-O2", "-iquote", str(INCLUDE), "-iquote", str(_RUNTIME), *defines],
+        [*headers, *_RUNTIME.glob("*.h")],
+    )
+    try:
+        flags = [*program.flags, *_kernel_flags()]
+        kernel = _build.compile_object("sim-kernel", program.as_cpp(), flags, headers)
+    except _build.BuildError as error:
+        raise SimulatorError(f"[metal-sim] {program.name} does not compile: {error}") from None
+    entry = _build.load_library("sim-kernel", [kernel, runtime]).sim_launch
+    entry.argtypes, entry.restype = [ctypes.POINTER(_Launch)], None
+    return entry
+
+
+def execute(
+    program: Program,
+    buffers: Sequence[Buffer],
+    grid: Sequence[int],
+    group: Sequence[int],
+    reverse: bool,
+    lockstep: bool,
+) -> Counts:
+    """Runs the grid once, and fills the output buffers."""
+    described = [
+        _Buffer(b.name.encode(), b.data.ctypes.data, b.data.nbytes, b.output, b.counted)
+        for b in buffers
+    ]
+    table = (_Buffer * len(buffers))(*described)
+    launch = _Launch(table, len(buffers), tuple(grid), tuple(group), reverse, lockstep)
+    entry = _entry_point(program)
+    with _lock:
+        entry(launch)
+    if launch.error:
+        raise SimulatorError(f"[metal-sim] {program.name}: {launch.error.decode()}.")
+    return Counts(*launch.counts)

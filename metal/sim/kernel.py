@@ -1,0 +1,135 @@
+"""The simulator's counterpart of `mx.fast.metal_kernel`."""
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlxkernels import _arrays
+from mlxkernels._arrays import Array
+from mlxkernels.metal.sim.execute import Buffer, Counts, SimulatorError, execute
+from mlxkernels.metal.sim.program import Program, generate
+
+_MAX_BUFFERS = 31
+_MAX_THREADS = 1024
+
+# Bound now, so that the simulator can itself be put in its place.
+_mlx_kernel = mx.fast.metal_kernel
+
+
+class Run(NamedTuple):
+    program: Program
+    counts: Counts
+
+
+_runs: contextvars.ContextVar[list[Run] | None] = contextvars.ContextVar("runs", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Run]]:
+    """Collects every launch that is simulated inside the block."""
+    runs: list[Run] = []
+    token = _runs.set(runs)
+    try:
+        yield runs
+    finally:
+        _runs.reset(token)
+
+
+def metal_kernel(
+    name: str,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    source: str,
+    header: str = "",
+    *,
+    lockstep: bool = False,
+) -> Callable[..., list[Array]]:
+    """A kernel that runs on the CPU, at once, and raises `SimulatorError` at the first fault.
+
+    With `lockstep`, lanes of one simdgroup may share threadgroup memory across any collective.
+    Metal asks for a barrier there, but some published kernels have none.
+    """
+    if not (header + source).isascii():
+        raise SimulatorError(f"[metal-sim] {name}: the source is not ASCII.")
+    traced: Any = _mlx_kernel(name, input_names, output_names, source, header)
+
+    def launch(
+        *,
+        inputs: Sequence[Any],
+        output_shapes: Sequence[Sequence[int]],
+        output_dtypes: Sequence[Any],
+        grid: Sequence[int],
+        threadgroup: Sequence[int],
+        template: Sequence[tuple[str, Any]] | None = None,
+        init_value: float | None = None,
+    ) -> list[Array]:
+        arrays = [x if isinstance(x, mx.array) else mx.array(x) for x in inputs]
+        settings: dict[str, Any] = {"grid": grid, "threadgroup": threadgroup, "template": template}
+        settings |= {"output_shapes": output_shapes, "output_dtypes": output_dtypes}
+        program = generate(lambda arrays: traced(inputs=arrays, **settings), arrays)
+        _check_limits(program, grid, threadgroup)
+        group = list(map(min, threadgroup, grid))
+        given = _input_buffers(program, dict(zip(input_names, arrays, strict=True)))
+
+        orders = []
+        for reverse in (False, True):
+            outputs = [
+                Buffer(name, _new_output(shape, dtype, init_value), True, True)
+                for name, shape, dtype in zip(
+                    output_names, output_shapes, output_dtypes, strict=True
+                )
+            ]
+            counts = execute(program, [*given, *outputs], grid, group, reverse, lockstep)
+            orders.append(outputs)
+        for one, other in zip(*orders, strict=True):
+            if one.data.tobytes() != other.data.tobytes():
+                raise SimulatorError(
+                    f"[metal-sim] {name}: a race: `{one.name}` depends on the order of threads."
+                )
+        if (runs := _runs.get()) is not None:
+            runs.append(Run(program, counts))
+        return [_arrays.convert(buffer.data, "mlx") for buffer in outputs]
+
+    return launch
+
+
+def _check_limits(program: Program, grid: Sequence[int], threadgroup: Sequence[int]) -> None:
+    buffers = sum(parameter.buffer is not None for parameter in program.parameters)
+    if buffers > _MAX_BUFFERS:
+        problem = f"{buffers} buffers, over the limit of {_MAX_BUFFERS}"
+    elif math.prod(threadgroup) > _MAX_THREADS:
+        problem = f"{math.prod(threadgroup)} threads a group, over the limit of {_MAX_THREADS}"
+    elif min(*grid, *threadgroup) < 1:
+        problem = f"the grid {tuple(grid)} or the threadgroup {tuple(threadgroup)} is empty"
+    else:
+        return
+    raise SimulatorError(f"[metal-sim] {program.name}: {problem}.")
+
+
+def _input_buffers(program: Program, inputs: dict[str, Array]) -> list[Buffer]:
+    """The inputs, each followed by whichever of its shape, strides and rank the kernel names."""
+    available: dict[str, Array] = {}
+    for name, x in inputs.items():
+        data = np.array(_arrays.to_numpy(x), order="C")
+        available[f"{name}_shape"] = np.array(data.shape, np.int32)
+        available[f"{name}_strides"] = np.array(data.strides, np.int64) // data.itemsize
+        available[f"{name}_ndim"] = np.array(data.ndim, np.int32)
+        available[name] = data
+    return [
+        Buffer(name, available[name], False, name in inputs and inputs[name].ndim > 0)
+        for type_, name, _ in program.parameters
+        if type_.startswith("const ")
+    ]
+
+
+def _new_output(shape: Sequence[int], dtype: Any, value: float | None) -> Array:
+    """Without an initial value every bit is set, which is NaN in every float type."""
+    data = np.array(_arrays.to_numpy(mx.full(shape, value or 0, dtype)), order="C")
+    if value is None:
+        data.reshape(-1).view(np.uint8).fill(0xFF)
+    return data

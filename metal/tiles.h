@@ -1,0 +1,73 @@
+// 8x8 tiles on simdgroup_matrix. A lane holds two neighbours in one row.
+#include "basics.h"
+#include <metal_simdgroup_matrix>
+
+namespace mk {
+
+typedef metal::simdgroup_matrix<float, 8, 8> Tile;
+
+// The row and the first column that a lane holds.
+struct Cell {
+  int row;
+  int column;
+};
+
+inline Cell tile_cell(uint lane) {
+  return Cell{int(((lane >> 2) & 4) | ((lane >> 1) & 3)), int(((lane >> 1) & 4) | ((lane << 1) & 2))};
+}
+
+inline Tile tile_of(float first, float second) {
+  Tile tile;
+  tile.thread_elements()[0] = first;
+  tile.thread_elements()[1] = second;
+  return tile;
+}
+
+inline float element(Tile tile, int index) { return tile.thread_elements()[index]; }
+
+inline Tile scaled(Tile tile, float first, float second) {
+  return tile_of(element(tile, 0) * first, element(tile, 1) * second);
+}
+
+// a @ b + c
+inline Tile multiply_add(Tile a, Tile b, Tile c) {
+  Tile result;
+  simdgroup_multiply_accumulate(result, a, b, c);
+  return result;
+}
+
+inline Tile multiply(Tile a, Tile b) { return multiply_add(a, b, tile_of(0.0f, 0.0f)); }
+
+// Sums over the four lanes that share a row.
+inline float row_sum(float x) {
+  x += simd_shuffle_xor(x, ushort(1));
+  return x + simd_shuffle_xor(x, ushort(8));
+}
+
+// Eight rows that lie `step` apart. A row whose bit in `live` is clear is zero, and is not read.
+template <typename Pointer>
+inline Tile load_rows(Pointer from, size_t step, uint live, Cell cell) {
+  const size_t at = cell.row * step + cell.column;
+  const bool wanted = has_bit(live, cell.row);
+  return tile_of(read_if(wanted, from, at), read_if(wanted, from, at + 1));
+}
+
+// The transpose of what load_rows gives.
+template <typename Pointer>
+inline Tile load_columns(Pointer from, size_t step, uint live, Cell cell) {
+  const size_t at = cell.column * step + cell.row;
+  return tile_of(read_if(has_bit(live, cell.column), from, at),
+                 read_if(has_bit(live, cell.column + 1), from, at + step));
+}
+
+inline void store_rows(Tile tile, device float* to, size_t step, Cell cell) {
+  to[cell.row * step + cell.column] = element(tile, 0);
+  to[cell.row * step + cell.column + 1] = element(tile, 1);
+}
+
+inline void store_columns(Tile tile, device float* to, size_t step, Cell cell) {
+  to[cell.column * step + cell.row] = element(tile, 0);
+  to[(cell.column + 1) * step + cell.row] = element(tile, 1);
+}
+
+}  // namespace mk

@@ -1,0 +1,7 @@
+"""`python -m mlxkernels`."""
+
+import sys
+
+from mlxkernels.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""`mlxkernels bench`: our kernels beside every installed peer, in one run."""

@@ -1,0 +1,96 @@
+"""Other libraries' gated delta rules. Changes of layout happen before or after the timed part."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from mlxkernels import _arrays, _platform
+from mlxkernels._arrays import Array
+from mlxkernels.bench.gated_delta_workload import Workload
+from mlxkernels.bench.harness import Runner, Skip
+
+_MAX_UNROLLED_BYTES = 6 * 2**30
+
+
+def _require_room_to_unroll(work: Workload) -> None:
+    needed = work.tokens * work.arrays[-1].nbytes
+    if needed > _MAX_UNROLLED_BYTES:
+        raise Skip(f"it unrolls the loop here, and a state a token is {needed / 2**30:.0f} GiB")
+
+
+def _on_metal() -> bool:
+    return _platform.of_mlx() == "metal"
+
+
+def mx_fast(work: Workload) -> Runner:
+    mx = _arrays.namespace("mlx")
+    if not (_on_metal() and work.shape.Dk == work.shape.Dv == 128):
+        _require_room_to_unroll(work)
+    return work.mlx_runner(mx.fast.gated_delta_update)
+
+
+def mlx_lm(work: Workload) -> Runner:
+    stock = importlib.import_module("mlx_lm.models.gated_delta")
+    if _on_metal() and work.shape.Dk % 32 == 0:
+        return work.mlx_runner(stock.gated_delta_kernel)
+    _require_room_to_unroll(work)
+    return work.mlx_runner(stock.gated_delta_ops)
+
+
+def _transposed(state: Array) -> Array:
+    return np.ascontiguousarray(np.asarray(state).swapaxes(-1, -2))
+
+
+def onnxruntime(work: Workload) -> Runner:
+    runtime, onnx = map(importlib.import_module, ("onnxruntime", "onnx"))
+    B, Hk, Hv, _, Dv, dtype, _ = work.shape
+    if dtype != "float32":
+        raise Skip("its CPU kernel takes float32 only")
+    names, outputs, make = ["q", "k", "v", "state", "decay", "beta"], ["y", "next"], onnx.helper
+    attributes = {"q_num_heads": Hv, "kv_num_heads": Hv, "update_rule": "gated_delta", "scale": 1.0}
+    graph = make.make_graph(
+        [make.make_node("LinearAttention", names, outputs, domain="com.microsoft", **attributes)],
+        "gated_delta",
+        *(
+            [make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in group]
+            for group in (names, outputs)
+        ),
+    )
+    opsets = [make.make_opsetid("", 21), make.make_opsetid("com.microsoft", 1)]
+    model = make.make_model(graph, opset_imports=opsets, ir_version=10)
+    session = runtime.InferenceSession(
+        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+
+    def step(q: Array, k: Array, v: Array, decay: Array, beta: Array, state: Array) -> Any:
+        return session.run(None, dict(zip(names, (q, k, v, state, decay, beta), strict=True)))
+
+    q, k, v, gamma, beta, state = work.arrays
+    q, k = (np.repeat(x, Hv // Hk, axis=2) for x in (q, k))
+    sequence = [x.reshape(*x.shape[:2], -1) for x in (q, k, v, np.log(gamma), beta)]
+    return work.runner(
+        step, sequence, _transposed(state), lambda y: y.reshape(B, -1, Hv, Dv), _transposed
+    )
+
+
+def transformers(work: Workload) -> Runner:
+    torch = importlib.import_module("torch")
+    model = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+    if work.shape.per_key:
+        raise Skip("its Qwen3.5 rule takes scalar decay only")
+    decoding = work.tokens == 1
+    rule = (
+        model.torch_recurrent_gated_delta_rule if decoding else model.torch_chunk_gated_delta_rule
+    )
+
+    def step(*arrays: Array) -> Any:
+        with torch.inference_mode():
+            return rule(*arrays[:5], initial_state=arrays[5], output_final_state=True)
+
+    q, k, v, gamma, beta, state = (x.astype(np.float32) for x in work.arrays)
+    q = q * work.shape.Dk**0.5  # it always scales by Dk ** -0.5
+    sequence = [torch.from_numpy(x) for x in (q, k, v, np.log(gamma), beta)]
+    return work.runner(
+        step, sequence, torch.from_numpy(_transposed(state)), np.asarray, _transposed
+    )

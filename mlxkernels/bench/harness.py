@@ -1,0 +1,113 @@
+"""Checks contenders, then times them in turns, so that all meet the same machine."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlxkernels import device
+from mlxkernels._arrays import Array
+
+_MIN_ROUNDS = 3
+_SECONDS_EACH = 4.0  # after _MIN_ROUNDS, a contender that has used this much sits out
+_SETTLE_SECONDS = 0.05  # lets the last contender's threads stop spinning
+
+
+class Skip(Exception):
+    """A contender cannot take this workload."""
+
+
+class Runner(NamedTuple):
+    run: Callable[[], Any]  # returns once the work is done
+    read: Callable[[Any], Sequence[Array]]  # the results as NumPy arrays, in our layout
+
+
+class Contender(NamedTuple):
+    name: str
+    ours: bool
+    library: str | None  # "mlx" or "jax" if it runs on that one's device; None for the CPU
+    build: Callable[[], Runner]
+    tolerance: float
+
+
+class Case(NamedTuple):
+    """One workload. A run makes `calls` calls, and every figure is for one call."""
+
+    title: str
+    tokens: int
+    calls: int
+    flops: int
+    input_bytes: int
+    output_bytes: int
+    error_of: Callable[[Sequence[Array]], float]
+    contenders: Sequence[Contender]
+
+
+@dataclass
+class Result:
+    case: Case
+    contender: Contender
+    status: str = "ok"  # or "skipped" or "wrong"
+    note: str = ""
+    error: float | None = None
+    peak_bytes: int | None = None  # above what was in use before the call
+    seconds: list[float] = field(default_factory=list)
+
+
+def measure(
+    cases: Sequence[Case], rounds: int, progress: Callable[[str, float], None]
+) -> list[Result]:
+    """`progress` is told what is running and the share that is done."""
+    results = [Result(case, contender) for case in cases for contender in case.contenders]
+    steps, ready = len(results) * (rounds + 2), []
+    for index, result in enumerate(results):
+        progress(f"checking {result.contender.name}, {result.case.title}", 2 * index / steps)
+        if runner := _admit(result):
+            ready.append((index, result, runner))
+
+    for round_ in range(rounds):
+        for index, result, runner in ready:
+            if round_ >= _MIN_ROUNDS and sum(result.seconds) * result.case.calls > _SECONDS_EACH:
+                continue
+            done = (len(results) * (round_ + 2) + index) / steps
+            progress(f"timing {result.contender.name}, {result.case.title}", done)
+            time.sleep(_SETTLE_SECONDS)
+            start = time.perf_counter()
+            outputs = runner.run()
+            result.seconds.append((time.perf_counter() - start) / result.case.calls)
+            del outputs
+    return results
+
+
+def _admit(result: Result) -> Runner | None:
+    """Checks the contender's results and measures its memory. None if it is not to be timed."""
+    contender = result.contender
+    try:
+        runner = contender.build()
+        error = result.case.error_of(runner.read(runner.run()))
+    except (Skip, ImportError) as reason:
+        result.status, result.note = "skipped", str(reason)
+        return None
+    except Exception as failure:
+        if contender.ours:
+            raise
+        result.status, result.note = "skipped", f"it failed: {failure}"[:200]
+        return None
+    result.error = error if math.isfinite(error) else None
+    if not error <= contender.tolerance:
+        result.status, result.note = "wrong", f"off by {error:.1e}, so not timed"
+        return None
+
+    # A new runner, since the first may keep an arena that would hide its memory.
+    runner = contender.build()
+    of = contender.library or np.empty(0)
+    device.empty_cache()
+    resets, before = device.reset_peak_memory(of), device.peak_memory(of)
+    outputs = runner.run()
+    if resets:
+        result.peak_bytes = device.peak_memory(of) - before
+    del outputs
+    return runner

@@ -1,0 +1,47 @@
+"""How fast this machine multiplies matrices and moves memory, as yardsticks for a kernel."""
+
+import functools
+import timeit
+from collections.abc import Callable
+
+import numpy as np
+
+from mlxkernels import _arrays, device
+from mlxkernels._arrays import Array, Kind
+
+_MAX_COPY_BYTES = 2**28
+
+
+def library_for(library: str | None) -> Kind:
+    """Whose operations set the limit. On a CPU that is NumPy, whose BLAS is a tuned one."""
+    if library is None or device.current(library).platform == "cpu":
+        return "numpy"
+    return "mlx" if library == "mlx" else "jax"
+
+
+def _best_seconds(operation: Callable[[], Array], repeat: int) -> float:
+    return min(timeit.repeat(lambda: device.synchronize(operation()), number=1, repeat=repeat))
+
+
+@functools.cache
+def flops_per_second(kind: Kind, side: int = 2048) -> float:
+    x = _arrays.convert(np.random.default_rng(0).random((side, side), np.float32), kind)
+    y = x + 1  # NumPy would take a cheaper route for a product with itself
+    return 2 * side**3 / _best_seconds(lambda: x @ y, 5)
+
+
+@functools.cache
+def bytes_per_second(kind: Kind, size: int) -> float:
+    """For a working set of `size` bytes, half of them read and half written."""
+    source = np.ones(min(size, _MAX_COPY_BYTES) // 8 + 1, np.float32)
+    if kind == "numpy":
+        target = source.copy()
+        return 2 * source.nbytes / _best_seconds(lambda: np.negative(source, out=target), 20)
+    x = _arrays.convert(source, kind)
+    return 2 * source.nbytes / _best_seconds(lambda: -x, 20)
+
+
+def seconds(library: str | None, flops: int, size: int) -> float:
+    """The time of `flops` at the matrix rate or of moving `size` bytes, whichever is longer."""
+    kind = library_for(library)
+    return max(flops / flops_per_second(kind), size / bytes_per_second(kind, size))
