@@ -21,7 +21,7 @@ _XLA_ALIGNMENT = 64
 
 
 class Spec(NamedTuple):
-    """The shape and dtype of a result."""
+    """The shape and dtype of an array."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -60,6 +60,10 @@ def _name_of(dtype: object) -> str:
 
 def dtype_name(x: Array) -> str:
     return _name_of(x.dtype)
+
+
+def spec_of(x: Array | None) -> Spec | None:
+    return None if x is None else Spec(x.shape, _name_of(x.dtype))
 
 
 def dtype_in(xp: Namespace, name: str) -> Any:

@@ -105,6 +105,9 @@ def _run_on(call: Call, chosen: Explanation) -> tuple[Array, ...]:
     backend = _backend(chosen.backend)
     if call.kind != "mlx" or chosen.backend == "mlx":
         return backend.run(call, chosen.variant)
+    # These results are computed at once. Wrapping them would make them lazy again.
+    if chosen.backend == "jax" and not _transforms.is_transformed(call.inputs):
+        return backend.run(call, chosen.variant)
 
     def kernel(*arrays: Array | None) -> tuple[Array, ...]:
         return backend.run(call._replace(inputs=call.inputs._make(arrays)), chosen.variant)

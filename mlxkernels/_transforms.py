@@ -8,6 +8,16 @@ Function = Callable[..., tuple[Array, ...]]
 Arguments = Sequence[Array | None]
 
 
+def is_transformed(arguments: Arguments) -> bool:
+    """Whether these evaluated arrays are being differentiated, which MLX tells only by refusing."""
+    mx, arrays = namespace("mlx"), present(arguments)
+    try:
+        mx.async_eval(mx.depends(arrays[:1], arrays))
+    except ValueError:
+        return True
+    return False
+
+
 def transformable(kernel: Function, equivalent: Function) -> Function:
     """`kernel`, with the derivatives and the vmap of `equivalent`, which is made of MLX ops."""
     mx = namespace("mlx")

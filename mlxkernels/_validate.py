@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlxkernels._arrays import TITLES, Array, Kind, dtype_name, kind_of
+from mlxkernels._arrays import TITLES, Array, Kind, Spec, kind_of
 
 ACTIVATIONS = ("float32", "float16", "bfloat16")
 FLOATS = (*ACTIVATIONS, "float64")
@@ -40,13 +40,13 @@ class Checker:
             raise self.type_error(f"{found}; expected arrays of one library.")
         return next(iter(owners))
 
-    def dtype(self, name: str, x: Array, allowed: Sequence[str]) -> str:
-        dtype = dtype_name(x)
+    def dtype(self, name: str, x: Spec, allowed: Sequence[str]) -> str:
+        dtype = x.dtype
         if dtype not in allowed:
             raise self.type_error(f"{name} has dtype {dtype}; expected {' or '.join(allowed)}.")
         return dtype
 
-    def shape(self, name: str, x: Array, sizes: dict[str, int], *layouts: str) -> None:
+    def shape(self, name: str, x: Spec, sizes: dict[str, int], *layouts: str) -> None:
         """Match `x` to a layout such as "B T Hk Dk". New letters are entered in `sizes`."""
         shape = x.shape
         for layout in layouts:
@@ -60,7 +60,7 @@ class Checker:
             "[" + ", ".join(f"{a}={sizes[a]}" if a in sizes else a for a in layout.split()) + "]"
             for layout in layouts
         )
-        raise self.value_error(f"{name} has shape {tuple(shape)}; expected {expected}.")
+        raise self.value_error(f"{name} has shape {shape}; expected {expected}.")
 
     def flag(self, name: str, value: object) -> bool:
         if not isinstance(value, bool | np.bool_):

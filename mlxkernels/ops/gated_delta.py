@@ -1,9 +1,10 @@
 """The gated delta rule."""
 
+import functools
 import numbers
 
 from mlxkernels import _arrays, _dispatch, _settings
-from mlxkernels._arrays import Array
+from mlxkernels._arrays import Array, Spec
 from mlxkernels._call import Call, Request
 from mlxkernels._math.gated_delta import Inputs, Options
 from mlxkernels._validate import ACTIVATIONS, FLOATS, Checker
@@ -83,39 +84,15 @@ def validate(
         {"q": q, "k": k, "v": v, "gamma": gamma, "beta": beta},
         {"initial_state": initial_state, "mask": mask},
     )
-    sizes: dict[str, int] = {}
-    check.shape("q", q, sizes, "B T Hk Dk")
-    check.shape("k", k, sizes, "B T Hk Dk")
-    check.shape("v", v, sizes, "B T Hv Dv")
-    for name, x in (("k", k), ("v", v)):
-        if 0 in x.shape[2:]:
-            raise check.value_error(
-                f"{name} has shape {tuple(x.shape)}; expected at least one head and one channel."
-            )
-    if sizes["Hv"] % sizes["Hk"]:
-        raise check.value_error(
-            f"v has {sizes['Hv']} heads, which is not a multiple of k's {sizes['Hk']}."
-        )
-    check.shape("gamma", gamma, sizes, "B T Hv", "B T Hv Dk")
-    check.shape("beta", beta, sizes, "B T Hv")
-    if initial_state is not None:
-        check.shape("initial_state", initial_state, sizes, "B Hv Dv Dk")
-    if mask is not None:
-        check.shape("mask", mask, sizes, "B T")
-        check.dtype("mask", mask, ("bool",))
-
-    xp = _arrays.namespace(kind)
-    if len({check.dtype(name, x, ACTIVATIONS) for name, x in (("q", q), ("k", k), ("v", v))}) > 1:
-        q, k, v = (_arrays.cast(xp, x, "float32") for x in (q, k, v))
-    gamma, beta, initial_state = (
-        x if x is None or check.dtype(name, x, FLOATS) != "float64" else x.astype(xp.float32)
-        for name, x in (("gamma", gamma), ("beta", beta), ("initial_state", initial_state))
-    )
+    inputs = Inputs(q, k, v, gamma, beta, initial_state, mask)
+    if widen := _check_arrays(*map(_arrays.spec_of, inputs)):
+        xp = _arrays.namespace(kind)
+        inputs = inputs._replace(**{f: _arrays.cast(xp, getattr(inputs, f), "float32") for f in widen})
     return Call(
         op=check.op,
         module="gated_delta",
         kind=kind,
-        inputs=Inputs(q, k, v, gamma, beta, initial_state, mask),
+        inputs=inputs,
         options=Options(
             check.flag("log_decay", log_decay),
             check.number("scale", scale),
@@ -124,6 +101,39 @@ def validate(
         backend=_dispatch.backend_request(check, backend),
         variant=_variant_request(chunk_size),
     )
+
+
+@functools.lru_cache(maxsize=256)  # decoding repeats one signature, where microseconds count
+def _check_arrays(
+    q: Spec, k: Spec, v: Spec, gamma: Spec, beta: Spec, state: Spec | None, mask: Spec | None
+) -> tuple[str, ...]:
+    """Returns the inputs that must first become float32."""
+    check, sizes = _CHECK, dict[str, int]()
+    check.shape("q", q, sizes, "B T Hk Dk")
+    check.shape("k", k, sizes, "B T Hk Dk")
+    check.shape("v", v, sizes, "B T Hv Dv")
+    for name, x in (("k", k), ("v", v)):
+        if 0 in x.shape[2:]:
+            raise check.value_error(
+                f"{name} has shape {x.shape}; expected at least one head and one channel."
+            )
+    if sizes["Hv"] % sizes["Hk"]:
+        raise check.value_error(
+            f"v has {sizes['Hv']} heads, which is not a multiple of k's {sizes['Hk']}."
+        )
+    check.shape("gamma", gamma, sizes, "B T Hv", "B T Hv Dk")
+    check.shape("beta", beta, sizes, "B T Hv")
+    dtypes = {check.dtype(name, x, ACTIVATIONS) for name, x in (("q", q), ("k", k), ("v", v))}
+    widen = ["q", "k", "v"] if len(dtypes) > 1 else []
+    for name, x in (("gamma", gamma), ("beta", beta)):
+        widen += [name] * (check.dtype(name, x, FLOATS) == "float64")
+    if state is not None:
+        check.shape("initial_state", state, sizes, "B Hv Dv Dk")
+        widen += ["state"] * (check.dtype("initial_state", state, FLOATS) != "float32")
+    if mask is not None:
+        check.shape("mask", mask, sizes, "B T")
+        check.dtype("mask", mask, ("bool",))
+    return tuple(widen)
 
 
 def _variant_request(chunk_size: object) -> Request | None:

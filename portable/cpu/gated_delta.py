@@ -19,8 +19,6 @@ def direct(kind: Kind, inputs: Inputs, options: Options) -> tuple[Array, ...]:
 
 
 def traced(inputs: Inputs, options: Options) -> tuple[Array, ...]:
-    if inputs.state is not None:
-        inputs = inputs._replace(state=inputs.state.astype(jnp.float32))
     call = jax.ffi.ffi_call(
         native.ffi_target("gated_delta"),
         [jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype)) for spec in inputs.results],

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,9 @@ from mlxkernels._arrays import Array, Kind, Spec
 
 _FOLDER = Path(__file__).parent
 _DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "bool": 3}  # mk::Dtype
+_TENSOR = struct.Struct("Q5q")
+_ABSENT = bytes(_TENSOR.size)
+_MAX_COPIED_ELEMENTS = 2**21
 _KERNEL_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-pthread")
 
 
@@ -61,36 +65,34 @@ def call(
 
     The kernel receives an `mk::Tensor` for each input and each result, and then `scalars`.
     """
-    if kind == "mlx":
-        results, views = _mlx_buffers(inputs, specs)
-    else:
-        results = [_arrays.aligned_empty(spec) for spec in specs]
-        views = [None if x is None else np.asarray(x) for x in inputs] + results
-    dtypes = [None if x is None else _arrays.dtype_name(x) for x in (*inputs, *results)]
-    if not kernel(name)(b"".join(map(_tensor, views, dtypes)) + scalars):
+    allocate = _mlx_result if kind == "mlx" else _arrays.aligned_empty
+    results = [allocate(spec) for spec in specs]
+    views: list[Any] = []  # they keep the memory alive while the kernel runs
+    tensors = [_ABSENT if x is None else _tensor(x, kind, views) for x in (*inputs, *results)]
+    if not kernel(name)(b"".join(tensors) + scalars):
         raise MemoryError(f"The {name} CPU kernel could not allocate its scratch memory.")
     if kind == "jax":
         results = jax.device_put(results, _arrays.placement(inputs), may_alias=True)
     return tuple(results)
 
 
-def _mlx_buffers(
-    inputs: Sequence[Array | None], specs: Sequence[Spec]
-) -> tuple[list[Array], list[Array | None]]:
-    """New MLX arrays for the kernel to fill, since MLX adopts no host memory, and all the views."""
+def _mlx_result(spec: Spec) -> Array:
+    """An array for the kernel to fill. MLX adopts no host memory, and leaves none uninitialised."""
     mx = _arrays.namespace("mlx")
-    results = [mx.zeros(spec.shape, _arrays.dtype_in(mx, spec.dtype)) for spec in specs]
-    # NumPy cannot read MLX's bfloat16 buffers. A view of the same width shares their memory.
-    readable = [
-        x.view(mx.uint16) if x is not None and x.dtype == mx.bfloat16 else x
-        for x in (*inputs, *results)
-    ]
-    mx.eval(*readable, *results)
-    return results, [None if x is None else np.asarray(memoryview(x)) for x in readable]
+    dtype = _arrays.dtype_in(mx, spec.dtype)
+    if math.prod(spec.shape) <= _MAX_COPIED_ELEMENTS:
+        # A small copy is quicker than waking MLX's thread to write zeros.
+        return mx.array(np.empty(spec.shape, np.float32), dtype)
+    return mx.zeros(spec.shape, dtype)
 
 
-def _tensor(view: Array | None, dtype: str | None) -> bytes:
-    if view is None or dtype is None:
-        return bytes(48)
-    strides = (*view.strides, 0, 0)[:4]
-    return struct.pack("Q5q", view.ctypes.data, _DTYPES[dtype], *strides)
+def _tensor(x: Array, kind: Kind, views: list[Any]) -> bytes:
+    """The `mk::Tensor` of an array."""
+    view: Any
+    if kind == "mlx" and (view := memoryview(x)).c_contiguous and not view.readonly:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(view))  # a third of NumPy's cost
+    else:
+        view = _arrays.to_numpy(x)
+        address = view.ctypes.data
+    views.append(view)
+    return _TENSOR.pack(address, _DTYPES[_arrays.dtype_name(x)], *(*view.strides, 0, 0, 0)[:4])

@@ -5,6 +5,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -24,9 +25,9 @@ class Pool {
   // Runs task(0) to task(count - 1) on at most `threads` threads, the caller among them.
   // Returns false if a task threw, which here means that memory ran out.
   static bool run(int64_t count, int64_t threads, const Task& task) {
-    const auto job = std::make_shared<Job>(task, count, threads - 1);
-    if (threads > 1 && count > 1) instance().offer(job);
-    job->work();
+    const auto job = std::make_shared<Job>(task, count, std::min(threads, count));
+    if (job->seats > 1) instance().offer(job);
+    job->work(0);
     job->wait();
     return !job->failed;
   }
@@ -43,21 +44,33 @@ class Pool {
     return true;
   }
 
+  struct alignas(64) Counter {
+    std::atomic<int64_t> value{0};
+  };
+
   // A helper that arrives after the caller has left finds no index, and never touches `task`.
   struct Job {
-    Job(const Task& task, int64_t count, int64_t seats) : task(task), count(count), seats(seats) {}
+    Job(const Task& task, int64_t count, int64_t seats)
+        : task(task), count(count), seats(seats), taken(new Counter[seats]) {}
 
-    void work() {
-      for (int64_t index; (index = next++) < count;) {
-        try {
-          task(index);
-        } catch (...) {
-          failed = true;
+    // A thread starts on the same share in every job, so a decoding loop finds each head's state in
+    // the cache where it left it. Then it helps with the other shares.
+    void work(int64_t seat) {
+      int64_t mine = 0;
+      for (int64_t turn = 0; turn < seats; ++turn) {
+        const int64_t share = (seat + turn) % seats;
+        const int64_t first = count * share / seats, end = count * (share + 1) / seats;
+        for (int64_t index; (index = first + taken[share].value++) < end; ++mine) {
+          try {
+            task(index);
+          } catch (...) {
+            failed = true;
+          }
         }
-        if (++done == count) {
-          std::lock_guard<std::mutex> lock(mutex);
-          finished.notify_all();
-        }
+      }
+      if (mine > 0 && (done += mine) == count) {
+        std::lock_guard<std::mutex> lock(mutex);
+        finished.notify_all();
       }
     }
 
@@ -69,8 +82,9 @@ class Pool {
     }
 
     const Task& task;
-    const int64_t count;
-    std::atomic<int64_t> seats, next{0}, done{0};
+    const int64_t count, seats;
+    const std::unique_ptr<Counter[]> taken;
+    std::atomic<int64_t> done{0};
     std::atomic<bool> failed{false};
     std::mutex mutex;
     std::condition_variable finished;
@@ -90,7 +104,7 @@ class Pool {
     {
       std::lock_guard<std::mutex> lock(mutex_);
       try {
-        for (; helpers_ < job->seats; ++helpers_) std::thread([this] { help(); }).detach();
+        for (; seats_ < job->seats; ++seats_) std::thread(&Pool::help, this, seats_).detach();
       } catch (const std::system_error&) {
         // The threads that exist, or the caller alone, still finish the job.
       }
@@ -100,7 +114,7 @@ class Pool {
     offered_.notify_all();
   }
 
-  void help() {
+  void help(int64_t seat) {
     for (uint64_t seen = 0;;) {
       const auto fresh = [&] { return generation_ != seen; };
       poll(fresh);
@@ -109,7 +123,7 @@ class Pool {
       seen = generation_;
       const auto job = job_;
       lock.unlock();
-      if (job->seats-- > 0) job->work();
+      if (seat < job->seats) job->work(seat);
     }
   }
 
@@ -118,7 +132,7 @@ class Pool {
   std::condition_variable offered_;
   std::shared_ptr<Job> job_;
   std::atomic<uint64_t> generation_{0};
-  int64_t helpers_ = 0;
+  int64_t seats_ = 1;  // seat 0 is the caller's
 };
 
 }  // namespace mk
