@@ -87,7 +87,9 @@ def validate(
     inputs = Inputs(q, k, v, gamma, beta, initial_state, mask)
     if widen := _check_arrays(*map(_arrays.spec_of, inputs)):
         xp = _arrays.namespace(kind)
-        inputs = inputs._replace(**{f: _arrays.cast(xp, getattr(inputs, f), "float32") for f in widen})
+        inputs = inputs._replace(
+            **{f: _arrays.cast(xp, getattr(inputs, f), "float32") for f in widen}
+        )
     return Call(
         op=check.op,
         module="gated_delta",

@@ -1,0 +1,93 @@
+import os
+
+# MLX otherwise rounds float32 matrix operands to 11 bits on an M5 and on CUDA.
+os.environ["MLX_ENABLE_TF32"] = "0"
+for name in (
+    "MLXKERNELS_BACKEND",
+    "MLXKERNELS_NATIVE",
+    "GATED_DELTA_CHUNK",
+    "MLX_GATED_DELTA_CHUNK",
+):
+    os.environ.pop(name, None)
+
+import gc  # noqa: E402
+
+import hypothesis  # noqa: E402
+import jax  # noqa: E402
+import mlx.core as mx  # noqa: E402
+import pytest  # noqa: E402
+
+import mlxkernels as mk  # noqa: E402
+from mlxkernels import _errors  # noqa: E402
+from mlxkernels.metal.sim import static  # noqa: E402
+from tests.targets import TARGETS  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=8,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=sorted({target.backend for target in TARGETS}),
+        help="run only the contract tests of this back end; may be repeated",
+    )
+    parser.addoption("--require-clang", action="store_true", help="fail if clang is missing")
+
+
+def _marks(target):
+    if target.backend == "metal":
+        yield pytest.mark.metal
+        if target.variant == "nax" and mx.metal.is_available() and not mx.metal.is_nax_available():
+            yield pytest.mark.skip(reason="this Apple GPU has no nax")
+    if target.variant == "native" and mk.device.current("jax").platform != "cpu":
+        yield pytest.mark.skip(reason="the C++ kernels serve JAX on a CPU only")
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("targets")
+        chosen = [target for target in TARGETS if only is None or only.kwargs["where"](target)]
+        parameters = [pytest.param(t, marks=list(_marks(t)), id=str(t)) for t in chosen]
+        metafunc.parametrize("target", parameters)
+
+
+def pytest_collection_modifyitems(config, items):
+    if backends := config.getoption("--backend"):
+        targets = {item: getattr(item, "callspec", None) for item in items}
+        targets = {item: spec and spec.params.get("target") for item, spec in targets.items()}
+        kept = {item for item, target in targets.items() if target and target.backend in backends}
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+    for item in items:
+        if item.get_closest_marker("metal") and not mx.metal.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs an Apple GPU, and MLX finds no Metal"))
+    gc.freeze()  # keeps the collection after every test from walking all that was imported
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    _errors._warned.clear()
+    yield
+    mk.device.empty_cache()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _released_programs():
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def clang(request):
+    if static.find_clang() is None:
+        stop = pytest.fail if request.config.getoption("--require-clang") else pytest.skip
+        stop("the static pass needs clang 17 or newer")

@@ -1,0 +1,92 @@
+"""Small mlx-lm models with random weights and slow decay."""
+
+import importlib
+import json
+
+import mlx.core as mx
+import tokenizers
+from mlx.utils import tree_flatten
+
+_BASE = {
+    "vocab_size": 256,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "moe_intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "max_position_embeddings": 8192,
+    "num_experts": 2,
+    "num_experts_per_tok": 1,
+    "num_experts_per_token": 1,
+    "tie_word_embeddings": False,
+}
+_SCALAR = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "linear_conv_kernel_dim": 4,
+    "full_attention_interval": 2,
+}
+_LATENT = {"kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+_KIMI = {"num_heads": 2, "head_dim": 32, "short_conv_kernel_size": 4, "kda_layers": [1]}
+
+CONFIGS = {
+    "qwen3_5": _SCALAR | {"num_experts": 0},
+    "qwen3_next": _SCALAR
+    | {
+        "decoder_sparse_step": 1,
+        "shared_expert_intermediate_size": 32,
+        "mlp_only_layers": [],
+        "partial_rotary_factor": 0.25,
+    },
+    "olmo_hybrid": _SCALAR
+    | {
+        "linear_num_key_heads": 4,
+        "linear_allow_neg_eigval": True,
+        "attention_bias": False,
+        "layer_types": ["linear_attention", "full_attention"],
+    },
+    "kimi_linear": _LATENT | {"linear_attn_config": _KIMI, "model_max_length": 8192},
+    "kimi_k3": _LATENT | {"linear_attn_config": _KIMI | {"gate_lower_bound": -5.0}},
+    "bailing_moe_v3": _LATENT | {"layer_group_size": 2, "n_group": 1, "topk_group": 1},
+}
+
+
+def config(name):
+    return _BASE | CONFIGS[name] | {"model_type": name}
+
+
+def build(name):
+    mx.random.seed(0)
+    module = importlib.import_module(f"mlx_lm.models.{name}")
+    model = module.Model(module.ModelArgs.from_dict(config(name)))
+    for layer in model.modules():
+        if "A_log" in layer:
+            layer.A_log = mx.full(layer.A_log.shape, 0.0)
+            layer.dt_bias = mx.full(layer.dt_bias.shape, -4.0)
+    model.eval()
+    mx.eval(model.parameters())
+    return model
+
+
+def save(name, folder):
+    """Writes a checkpoint that mlx-lm loads, with a token for each byte."""
+    folder.mkdir()
+    weights = dict(tree_flatten(build(name).parameters()))
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
+    (folder / "config.json").write_text(json.dumps(config(name)))
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": alphabet[-1]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder

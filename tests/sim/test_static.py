@@ -1,0 +1,135 @@
+"""The static pass: on every kernel of ours, and on planted faults."""
+
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+import mlxkernels.metal
+from mlxkernels.metal import gated_delta, sim
+from mlxkernels.metal.sim import program
+from mlxkernels.metal.sim.lint import lint
+from mlxkernels.ops.gated_delta import validate
+from tests import arrays
+from tests.gated_delta.cases import make
+
+
+def generated(programs):
+    """A stand-in for `mx.fast.metal_kernel` that collects sources and runs nothing."""
+
+    def metal_kernel(**definition):
+        def launch(inputs, **settings):
+            kernel, inputs = mx.fast.metal_kernel(**definition), [mx.array(x) for x in inputs]
+            programs.append(program.generate(lambda x: kernel(inputs=x, **settings), inputs))
+            return list(map(mx.zeros, settings["output_shapes"], settings["output_dtypes"]))
+
+        return launch
+
+    return metal_kernel
+
+
+def our_programs(dtype, small, per_key):
+    programs = []
+    for variant in gated_delta.VARIANTS:
+        sizes = {"T": 1, "Hv": 1} if small else {}
+        sizes |= {"Dk": 2, "Dv": 2} if small and variant == "sequential" else {}
+        case = arrays.all_to("mlx", make(dtype=dtype, per_key=per_key, masked=True, **sizes))
+        case["beta"] = case["beta"].astype(case["q"].dtype)
+        call = validate(*case.values(), False, 1.0, per_key, None, None)
+        gated_delta.run(generated(programs), variant, call.inputs, call.options)
+    return programs
+
+
+@pytest.mark.parametrize("dtype", arrays.DTYPES)
+@pytest.mark.parametrize("small", [False, True], ids=["device", "constant"])
+@pytest.mark.parametrize("per_key", [False, True])
+def test_our_kernels_pass(clang, dtype, small, per_key):
+    for kernel in our_programs(dtype, small, per_key):
+        assert ("const constant bool* mask" in kernel.source) == small
+        assert sim.check(kernel) == []
+
+
+def test_no_kernel_is_left_out_and_only_nax_needs_metal_4():
+    programs = our_programs("float32", False, False)
+    for path in Path(mlxkernels.metal.__file__).parent.rglob("*.metal"):
+        assert any(f"mk_{path.parent.name}_{path.stem}_" in kernel.name for kernel in programs)
+    for kernel in programs:
+        assert lint(kernel.source) == []
+        assert ("MetalPerformancePrimitives" in kernel.source) == ("_nax_" in kernel.name)
+
+
+def planted(body, header="", size=8):
+    programs = []
+    source = f"const uint i = thread_position_in_grid.x;\n{body}"
+    generated(programs)(
+        name="p", input_names=["x"], output_names=["y"], source=source, header=header
+    )(
+        [mx.zeros(size)],
+        output_shapes=[(8,)],
+        output_dtypes=[mx.float32],
+        grid=(8, 1, 1),
+        threadgroup=(8, 1, 1),
+    )
+    return programs[0]
+
+
+def test_a_device_pointer_fails_only_in_the_small_signature(clang):
+    body = "const device float* p = x; y[i] = p[0];"
+    assert sim.check(planted(body)) == []
+    assert "cannot initialize" in sim.check(planted(body, size=7))[0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "const thread float* p = x;",
+        "threadgroup float t[8]; device float* p = t;",
+        "threadgroup float t[8]; auto p = i > 0 ? y : t;",
+        "auto p = reinterpret_cast<threadgroup float*>(y);",
+        "auto p = (threadgroup float*)y;",
+    ],
+)
+def test_mixed_address_spaces(clang, body):
+    (problem,) = sim.check(planted(body))
+    assert "error" in problem
+
+
+@pytest.mark.parametrize(
+    ("header", "body", "rule"),
+    [
+        ("", "long long n = 0;", "no such type"),
+        ("#include <cmath>", "", "no C++ standard library"),
+        ("", "auto f = [&](int a) { return a; };", "lambdas"),
+        ("", "goto end; end:;", "keyword"),
+        ("void main() {}", "", "named main"),
+        ("struct A {}; struct B : A {};", "", "derived"),
+        ("consteval int f() { return 1; }", "", "C++17"),
+        ("", "float half = 0.5f;", "reserved"),
+        ("", "int fragment = 0;", "reserved"),
+        ("", "float a = 0.0f; float* p = &a;", "needs an address space"),
+        ("void f(const float &a) {}", "", "needs an address space"),
+        ("", "threadgroup float t[2] = {};", "no initialiser"),
+        ("void f() { threadgroup float t[2]; }", "", "belongs in the kernel body"),
+        ("constexpr int kSize = 4;", "", "must be constant"),
+        ("namespace a { float table[2] = {1, 2}; }", "", "must be constant"),
+        ("struct A { int f() const { return 1; } };", "", "trailing address space"),
+        (
+            "",
+            "op.get_destination_cooperative_tensor<decltype(a), B, float>();",
+            "remove_addrspace_t",
+        ),
+    ],
+)
+def test_lint(header, body, rule):
+    (problem,) = lint(planted(body, header + "\n").source)
+    assert rule in problem
+
+
+def test_lint_passes_the_legal_twins():
+    header = """
+        // A comment may say double, new or kernel.
+        constant constexpr int kSize = 4;
+        struct A { int f() const thread { return kSize * 2; } static int g() { return 1; } };
+        void f(threadgroup float* t, const thread float& a) {}
+    """
+    assert lint(planted("threadgroup float t[2]; y[i] = t[0] * x[i];", header).source) == []

@@ -1,0 +1,72 @@
+"""Every way to run an op. Adding a back end to the contract suites is adding a line here."""
+
+import os
+from dataclasses import dataclass
+from unittest import mock
+
+import jax
+import numpy as np
+
+import mlxkernels as mk
+from tests import arrays
+from tests.oracle import relative_rms
+
+_CHUNK_SIZES = {"sequential": 1, "simdgroup": 8, "nax": 16}
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    variant: str
+    kind: str
+    jit: bool = False
+
+    def __str__(self):
+        return f"{self.backend}-{self.variant}-{self.kind}{'-jit' * self.jit}"
+
+    @property
+    def chunked_metal(self):
+        return self.variant in ("simdgroup", "nax")
+
+    def call(self, op, **arguments):
+        """Runs `op` on this target's own arrays, and makes sure that nothing else ran instead."""
+        data = {n: x for n, x in arguments.items() if isinstance(x, arrays.TYPES[self.kind])}
+        options = {n: x for n, x in arguments.items() if n not in data}
+        options |= {"backend": self.backend, "chunk_size": _CHUNK_SIZES.get(self.variant)}
+
+        def function(data):
+            plan = mk.explain(op, **data, **options)
+            assert (plan.backend, plan.variant) == (self.backend, self.variant)
+            return op(**data, **options)
+
+        with mock.patch.dict(os.environ, MLXKERNELS_NATIVE=str(int(self.variant != "xla"))):
+            return (jax.jit(function) if self.jit else function)(data)
+
+    def run(self, op, **arguments):
+        """The same, from NumPy to NumPy."""
+        results = self.call(op, **arrays.all_to(self.kind, arguments))
+        assert all(isinstance(x, arrays.TYPES[self.kind]) for x in results)
+        return tuple(map(arrays.to_numpy, results))
+
+    def tolerance(self, hard=False):
+        if self.variant == "nax":
+            return 2e-2 if hard else 3e-3
+        return 1e-4 if hard else 1e-5
+
+    def assert_close(self, results, expected, hard=False):
+        """A 16-bit result may add the error of rounding the exact one, and nothing more."""
+        for index, (got, want) in enumerate(zip(results, expected, strict=True)):
+            want = np.asarray(want)
+            rounding = relative_rms(want.astype(got.dtype), want) if got.itemsize == 2 else 0.0
+            error, limit = relative_rms(got, want), self.tolerance(hard) + rounding
+            assert error <= limit, f"result {index}: relative RMS error {error:.2e} > {limit:.2e}"
+
+
+TARGETS = [
+    Target("jax", "native", "jax"),
+    Target("jax", "native", "jax", jit=True),
+    Target("jax", "native", "mlx"),
+    Target("jax", "xla", "jax"),
+    Target("mlx", "ops", "mlx"),
+    *(Target(backend, name, "mlx") for backend in ("metal-sim", "metal") for name in _CHUNK_SIZES),
+]

@@ -1,0 +1,122 @@
+"""Which back end takes a call."""
+
+import jax
+import mlx.core as mx
+import pytest
+
+import mlxkernels as mk
+from mlxkernels import _platform
+from tests import arrays, oracle
+from tests.gated_delta.cases import OP, make
+from tests.processes import python
+
+
+@pytest.mark.parametrize("kind", arrays.TYPES)
+@pytest.mark.parametrize("backend", [None, "jax", "mlx", "metal-sim"])
+def test_every_backend_returns_the_kind_it_was_given(kind, backend):
+    case = make(dtype="bfloat16")
+    y, state = OP(**arrays.all_to(kind, case), backend=backend)
+    assert isinstance(y, arrays.TYPES[kind])
+    assert isinstance(state, arrays.TYPES[kind])
+    assert arrays.to_numpy(y).dtype == case["v"].dtype
+    assert oracle.relative_rms(state, oracle.gated_delta(**case)[1]) < 1e-5
+
+
+@pytest.mark.parametrize("kind", arrays.TYPES)
+def test_automatic_choice_off_metal(kind):
+    with mx.stream(mx.cpu):
+        plan = mk.explain(OP, **arrays.all_to(kind, make()), chunk_size=16)
+    assert plan.backend == "jax"
+    assert str(plan).startswith(f"jax/{plan.variant}: ")
+
+
+def test_an_argument_is_an_order(monkeypatch):
+    monkeypatch.setenv("MLXKERNELS_BACKEND", "mlx")
+    assert mk.explain(OP, **make(), backend="jax").backend == "jax"
+    with mx.stream(mx.cpu), pytest.raises(mk.UnsupportedError, match="not on an Apple GPU"):
+        OP(**make(), backend="metal")
+
+
+def test_a_variable_is_a_preference_read_at_each_call(monkeypatch):
+    monkeypatch.setenv("MLXKERNELS_BACKEND", "mlx")
+    assert mk.explain(OP, **make()).backend == "mlx"
+    monkeypatch.setenv("MLXKERNELS_BACKEND", "metal")
+    with mx.stream(mx.cpu):
+        with pytest.warns(mk.FallbackWarning, match="MLXKERNELS_BACKEND=metal cannot run"):
+            assert mk.explain(OP, **make()).backend == "jax"
+        assert mk.explain(OP, **make()).backend == "jax"  # a second warning would be an error
+
+
+@pytest.mark.parametrize("name", ["MLXKERNELS_BACKEND", "GATED_DELTA_CHUNK"])
+def test_a_bad_variable_is_ignored_with_a_warning(monkeypatch, name):
+    monkeypatch.setenv(name, "fast")
+    with pytest.warns(mk.FallbackWarning, match=f"Ignoring {name}=fast: expected one of"):
+        assert mk.explain(OP, **make()).backend == "jax"
+
+
+def test_mlx_keeps_a_gpu_that_jax_cannot_reach(monkeypatch):
+    monkeypatch.setattr(_platform, "of_mlx", lambda: "cuda")
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    plan = mk.explain(OP, **arrays.all_to("mlx", make()))
+    assert (plan.backend, "JAX cannot reach the GPU" in plan.reason) == ("mlx", True)
+
+
+def test_the_simulator_refuses_a_large_call():
+    shapes = [(1, 2**20, 1, 32)] * 3 + [(1, 2**20, 1)] * 2
+    with pytest.raises(mk.UnsupportedError, match="the simulator takes 16777216 elements"):
+        OP(*map(mx.zeros, shapes), backend="metal-sim")
+
+
+@pytest.mark.parametrize("kind", arrays.TYPES)
+@pytest.mark.parametrize("native", ["0", "1"])
+def test_a_new_length_does_not_compile_the_op_again(monkeypatch, caplog, kind, native):
+    monkeypatch.setenv("MLXKERNELS_NATIVE", native)
+    first, *others = (arrays.all_to(kind, make(T=T, Dk=24, Dv=8)) for T in (65, 70, 95))
+    with jax.log_compiles():
+        jax.clear_caches()
+        OP(**first, backend="jax")
+        for case in others:
+            OP(**case, backend="jax")
+    compiles = [message for message in caplog.messages if message.startswith("Compiling")]
+    is_xla = mk.explain(OP, **first, backend="jax").variant == "xla"
+    assert sum("_program" in message for message in compiles) == is_xla
+    assert is_xla or not compiles
+
+
+def test_import_loads_neither_mlx_nor_jax():
+    code = "import sys, mlxkernels; print(sorted({'mlx', 'jax'} & set(sys.modules)))"
+    assert python(code) == "[]"
+
+
+@pytest.mark.parametrize(("absent", "backend"), [("jax", "mlx"), ("mlx", "jax")])
+def test_one_library_is_enough(absent, backend):
+    code = f"""
+        import sys
+        sys.modules[{absent!r}] = None
+        import numpy as np, mlxkernels as mk
+        x, gate = np.ones((1, 2, 1, 1), "f"), np.full((1, 2, 1), 0.5, "f")
+        y, _ = mk.gated_delta_update(x, x, x, gate, gate)
+        mk.device.synchronize(), mk.device.empty_cache()
+        print(mk.explain("gated_delta_update", x, x, x, gate, gate).backend, *y.ravel())
+    """
+    assert python(code) == f"{backend} 0.5 0.625"
+
+
+def test_results_stay_on_the_device_of_the_inputs():
+    code = """
+        import os, jax, numpy as np, mlxkernels as mk
+        devices = jax.devices()
+        shapes = [(2, 3, 1, 16)] * 3 + [(2, 3, 1)] * 2
+        host = [np.full(shape, 0.1, "f") for shape in shapes]
+        arrays = jax.device_put(host, devices[1])
+        for native, backend in (("1", "jax"), ("0", "jax"), ("1", "mlx")):
+            os.environ["MLXKERNELS_NATIVE"] = native
+            for given in (arrays, [x[:, :0] for x in arrays]):
+                results = mk.gated_delta_update(*given, backend=backend)
+                assert all(x.devices() == {devices[1]} for x in results), (native, backend)
+        rows = jax.NamedSharding(jax.sharding.Mesh(devices, "x"), jax.P("x"))
+        y, _ = mk.gated_delta_update(*jax.device_put(host, rows))
+        print(len(y.devices()), np.allclose(y, mk.gated_delta_update(*host)[0]))
+    """
+    assert python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2") == "2 True"
