@@ -27,11 +27,15 @@ constexpr int kLanes = 4;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Quad = float __attribute__((vector_size(16)));
-using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4)));
 
-inline Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+// Neither needs an aligned address.
+inline Vec load(const float* from) {
+  Vec x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
 
-inline void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
+inline void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
 
 // Stops GCC from reading `x` from memory again at each use, which makes a loop load-bound.
 inline Vec in_register(Vec x) {
