@@ -392,6 +392,7 @@ bool mk_gated_delta(const mk::GatedDelta* args) {
   // Splitting a head repeats its key products, so heads are split only to feed idle threads.
   const int64_t rows = round_up(ceil_div(a.Dv, ceil_div(threads, heads)), kPanel);
   const int64_t slabs = ceil_div(a.Dv, rows);
+  a.y.prefer_huge_pages(a.B);
 
   return Pool::run(heads * slabs, threads, [&](int64_t task) {
     [[maybe_unused]] const FlushSubnormals flush;

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,12 +12,12 @@ import numpy as np
 
 from mlxkernels import _arrays, _build
 from mlxkernels._arrays import Array, Kind, Spec
+from mlxkernels.portable.cpu import mlx_buffers
 
 _FOLDER = Path(__file__).parent
 _DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "bool": 3}  # mk::Dtype
 _TENSOR = struct.Struct("Q5q")
 _ABSENT = bytes(_TENSOR.size)
-_MAX_COPIED_ELEMENTS = 2**21
 _KERNEL_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-pthread")
 
 
@@ -65,7 +64,7 @@ def call(
 
     The kernel receives an `mk::Tensor` for each input and each result, and then `scalars`.
     """
-    allocate = _mlx_result if kind == "mlx" else _arrays.aligned_empty
+    allocate = mlx_buffers.empty if kind == "mlx" else _arrays.aligned_empty
     results = [allocate(spec) for spec in specs]
     views: list[Any] = []  # they keep the memory alive while the kernel runs
     tensors = [_ABSENT if x is None else _tensor(x, kind, views) for x in (*inputs, *results)]
@@ -74,16 +73,6 @@ def call(
     if kind == "jax":
         results = jax.device_put(results, _arrays.placement(inputs), may_alias=True)
     return tuple(results)
-
-
-def _mlx_result(spec: Spec) -> Array:
-    """An array for the kernel to fill. MLX adopts no host memory, and leaves none uninitialised."""
-    mx = _arrays.namespace("mlx")
-    dtype = _arrays.dtype_in(mx, spec.dtype)
-    if math.prod(spec.shape) <= _MAX_COPIED_ELEMENTS:
-        # A small copy is quicker than waking MLX's thread to write zeros.
-        return mx.array(np.empty(spec.shape, np.float32), dtype)
-    return mx.zeros(spec.shape, dtype)
 
 
 def _tensor(x: Array, kind: Kind, views: list[Any]) -> bytes:

@@ -1,6 +1,8 @@
 // A strided view of a caller's array, read and written as rows of float32.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstdint>
 #include <cstring>
 
@@ -85,6 +87,17 @@ struct Tensor {
     const char* start = row(a, b, c);
     const int64_t bytes = n * (dtype == Dtype::kFloat32 ? 4 : 2);
     for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i, 0, 2);
+  }
+
+  // For a new, contiguous result of `batch` rows. Faulting it in by small pages can take half as
+  // long as computing it.
+  void prefer_huge_pages([[maybe_unused]] int64_t batch) const {
+#if defined(MADV_HUGEPAGE)
+    constexpr uintptr_t kHuge = 2 << 20;
+    const uintptr_t start = (reinterpret_cast<uintptr_t>(data) + kHuge - 1) / kHuge * kHuge;
+    const uintptr_t end = reinterpret_cast<uintptr_t>(row(batch, 0)) / kHuge * kHuge;
+    if (end > start + kHuge) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
+#endif
   }
 
   // The same rows from element `first` on.

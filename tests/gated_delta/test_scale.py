@@ -54,6 +54,12 @@ def test_the_state_keeps_no_larger_buffer_alive(target):
     assert mx.get_active_memory() - before <= state.nbytes + 16384
 
 
+@pytest.mark.targets(where=lambda target: target.variant == "native")
+@pytest.mark.parametrize("dtype", arrays.DTYPES)
+def test_a_large_output_is_written_in_full(target, dtype):
+    check(target, make(T=1100, Hv=1, Dk=4, Dv=2048, dtype=dtype, masked=True))
+
+
 def test_cpu_kernel_reads_past_2_to_the_31_elements():
     T, Dk = 2**21 + 16, 1024
     case = make(T=16, Hv=1, Dk=Dk, Dv=1, dtype="float16")
