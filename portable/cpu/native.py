@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from mlxkernels import _arrays, _build
 from mlxkernels._arrays import Array, Kind, Spec
