@@ -26,14 +26,13 @@ class Metal:
         return selection.choose(call, self._obstacle)
 
     def run(self, call: Call, variant: str) -> tuple[Array, ...]:
-        op = call.implementation("metal")
-        return op.run(mx.fast.metal_kernel, variant, call.inputs, call.options)
+        return selection.kernels(call).run(mx.fast.metal_kernel, variant, call)
 
     def _obstacle(self, call: Call, variant: str) -> str | None:
         if variant == "nax" and not mx.metal.is_nax_available():
             return "nax needs an M5 or later and macOS 26.2"
-        op = call.implementation("metal")
-        key = call.module, variant, op.specialisation(call.inputs, call.options)
+        specialisation = call.implementation("metal").specialisation(call.inputs, call.options)
+        key = selection.kernels(call), variant, specialisation
         if key not in self._verdicts:
             self._verdicts[key] = verdict = self._first_use_check(call, variant)
             if verdict:
@@ -44,17 +43,26 @@ class Metal:
         """Runs a tiny call that compiles to the same kernel, and compares it with plain MLX."""
         inputs, options = call.implementation("metal").probe(call.inputs, call.options)
         probe = call._replace(inputs=inputs, options=options)
-        expected = call.implementation("_math").stepwise(mx, probe.inputs, probe.options)
+        stepwise = call.implementation("_math").stepwise
+        expected, name = stepwise(mx, inputs, options), variant
+        if call.cotangents:
+            floats = [x for x in inputs if x is not None and x.dtype != mx.bool_]
+
+            def plain(*values: Array) -> Array:
+                return stepwise(mx, inputs._make([*values, *inputs[len(values) :]]), options)
+
+            probe, name = probe._replace(cotangents=expected), f"{variant} backward"
+            expected = mx.vjp(plain, floats, list(expected))[1]
         try:
             results = self.run(probe, variant)
             mx.eval(results)  # MLX compiles a kernel only now
         except (RuntimeError, ValueError) as error:
-            return f"the {variant} kernel does not build on this GPU ({str(error).strip()[:500]})"
+            return f"the {name} kernel does not build on this GPU ({str(error).strip()[:500]})"
         for got, want in zip(results, expected, strict=True):
             limit = max(_TOLERANCE[_arrays.dtype_name(got)], _TOLERANCE.get(variant, 0.0))
             a, b = (_arrays.to_numpy(x).astype(np.float64) for x in (got, want))
             if not np.linalg.norm(a - b) <= limit * np.linalg.norm(b):
-                return f"the {variant} kernel disagrees with plain MLX on this GPU"
+                return f"the {name} kernel disagrees with plain MLX on this GPU"
         return None
 
 

@@ -1,9 +1,15 @@
 """Choosing among an op's Metal variants, the same way on a GPU and in the simulator."""
 
 from collections.abc import Callable
+from typing import Any
 
-from mlxkernels._call import Call, Choice
+from mlxkernels._call import Call, Choice, load
 from mlxkernels._errors import UnsupportedError, warn_once
+
+
+def kernels(call: Call) -> Any:
+    """The module that lists and launches the call's kernels: the op's forward or backward ones."""
+    return load(f"metal.{call.module}.{'backward' if call.cotangents else 'forward'}")
 
 
 def choose(call: Call, obstacle: Callable[[Call, str], str | None]) -> Choice:
@@ -11,17 +17,18 @@ def choose(call: Call, obstacle: Callable[[Call, str], str | None]) -> Choice:
 
     `obstacle` says why the device cannot run a variant, or returns None.
     """
-    op = call.implementation("metal")
+    op = kernels(call)
 
     def refusal(variant: str) -> str | None:
         return op.refusal(variant, call.inputs) or obstacle(call, variant)
 
     if (wish := call.variant) is not None:
-        reason = refusal(wish.name)
+        name = op.STAND_INS.get(wish.name, wish.name)
+        reason = refusal(name)
         if reason is None:
-            return Choice(wish.name, wish.source)
+            return Choice(name, wish.source)
         if wish.binding:
-            raise UnsupportedError(f"{wish.source} names the {wish.name} kernel, but {reason}")
+            raise UnsupportedError(f"{wish.source} names the {name} kernel, but {reason}")
         warn_once(f"[{call.op}] Ignoring {wish.source}: {reason}.")
 
     best, why = op.preferred(call.inputs)

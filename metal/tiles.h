@@ -29,6 +29,14 @@ inline Tile scaled(Tile tile, float first, float second) {
   return tile_of(element(tile, 0) * first, element(tile, 1) * second);
 }
 
+inline Tile scaled(Tile tile, float factor) { return scaled(tile, factor, factor); }
+
+inline Tile times(Tile a, Tile b) { return scaled(a, element(b, 0), element(b, 1)); }
+
+inline Tile plus(Tile a, Tile b) {
+  return tile_of(element(a, 0) + element(b, 0), element(a, 1) + element(b, 1));
+}
+
 // a @ b + c
 inline Tile multiply_add(Tile a, Tile b, Tile c) {
   Tile result;
@@ -42,6 +50,12 @@ inline Tile multiply(Tile a, Tile b) { return multiply_add(a, b, tile_of(0.0f, 0
 inline float row_sum(float x) {
   x += simd_shuffle_xor(x, ushort(1));
   return x + simd_shuffle_xor(x, ushort(8));
+}
+
+// Hands every lane the entry at (row, column).
+inline float entry(Tile tile, int row, int column) {
+  const int lane = ((row & 4) << 2) | ((row & 3) << 1) | ((column & 4) << 1) | ((column & 2) >> 1);
+  return simd_shuffle(element(tile, column & 1), ushort(lane));
 }
 
 // Eight rows that lie `step` apart. A row whose bit in `live` is clear is zero, and is not read.
@@ -60,7 +74,8 @@ inline Tile load_columns(Pointer from, size_t step, uint live, Cell cell) {
                  read_if(has_bit(live, cell.column + 1), from, at + step));
 }
 
-inline void store_rows(Tile tile, device float* to, size_t step, Cell cell) {
+inline void store_rows(Tile tile, device float* to, size_t step, Cell cell, int rows = 8) {
+  if (cell.row >= rows) return;
   to[cell.row * step + cell.column] = element(tile, 0);
   to[cell.row * step + cell.column + 1] = element(tile, 1);
 }

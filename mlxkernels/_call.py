@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from mlxkernels._arrays import Array, Kind
@@ -25,6 +26,17 @@ class Call(NamedTuple):
     options: Any  # the op's hashable named tuple of everything else
     backend: Request | None
     variant: Request | None
+    cotangents: tuple[Array, ...] = ()  # of the results, in a call for gradients
+
+    @property
+    def arrays(self) -> tuple[Array | None, ...]:
+        return *self.inputs, *self.cotangents
+
+    def with_arrays(self, arrays: Sequence[Array | None]) -> "Call":
+        """The inverse of `arrays`."""
+        count = len(self.inputs)
+        inputs = self.inputs._make(arrays[:count])
+        return self._replace(inputs=inputs, cotangents=tuple(arrays[count:]))
 
     def implementation(self, package: str) -> Any:
         """This op's module in a subpackage of mlxkernels."""
@@ -41,7 +53,10 @@ class Backend(Protocol):
         """The variant for `call`, or an `UnsupportedError` that holds the bare reason."""
 
     def run(self, call: Call, variant: str) -> tuple[Array, ...]:
-        """The results of a call that is not empty."""
+        """The results of a call that is not empty.
+
+        Given cotangents, they are the gradients of the float inputs, which come first in `inputs`.
+        """
 
 
 @functools.cache

@@ -103,20 +103,25 @@ def _ask(call: Call, name: str, why: str) -> Explanation:
 
 def _run_on(call: Call, chosen: Explanation) -> tuple[Array, ...]:
     backend = _backend(chosen.backend)
-    if call.kind != "mlx" or chosen.backend == "mlx":
-        return backend.run(call, chosen.variant)
-    # These results are computed at once. Wrapping them would make them lazy again.
-    if chosen.backend == "jax" and not _transforms.is_transformed(call.inputs):
+    # Results that are computed at once would turn lazy again if they were wrapped for nothing.
+    at_once = chosen.backend == "jax"
+    if call.kind != "mlx" or (at_once and not _transforms.is_transformed(call.arrays)):
         return backend.run(call, chosen.variant)
 
     def kernel(*arrays: Array | None) -> tuple[Array, ...]:
-        return backend.run(call._replace(inputs=call.inputs._make(arrays)), chosen.variant)
+        return backend.run(call.with_arrays(arrays), chosen.variant)
 
     def in_plain_ops(*arrays: Array | None) -> tuple[Array, ...]:
-        plain, same = _backend("mlx"), call._replace(inputs=call.inputs._make(arrays))
-        return plain.run(same, plain.choose(same).variant)
+        return _backend("mlx").run(call.with_arrays(arrays), "ops")
 
-    return _transforms.transformable(kernel, in_plain_ops)(*call.inputs)
+    def gradients(*arrays_and_cotangents: Array | None) -> tuple[Array, ...]:
+        return run(call.with_arrays(arrays_and_cotangents))
+
+    # The gradient of a gradient has no kernel.
+    wrapped = _transforms.transformable(
+        kernel, in_plain_ops, None if call.cotangents else gradients
+    )
+    return wrapped(*call.arrays)
 
 
 def _run_empty(call: Call) -> tuple[Array, ...]:

@@ -1,5 +1,6 @@
 """Lets MLX differentiate and vectorise a kernel that it cannot see into."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from mlxkernels._arrays import Array, dtype_name, namespace, present, refill
@@ -18,12 +19,15 @@ def is_transformed(arguments: Arguments) -> bool:
     return False
 
 
-def transformable(kernel: Function, equivalent: Function) -> Function:
-    """`kernel`, with the derivatives and the vmap of `equivalent`, which is made of MLX ops."""
+def transformable(kernel: Function, equivalent: Function, backward: Function | None) -> Function:
+    """`kernel`, with the derivatives and the vmap of `equivalent`, which is made of MLX ops.
+
+    `backward(*arguments, *cotangents)`, if given, has the gradients of the leading arguments.
+    """
     mx = namespace("mlx")
 
     def of_floats(arguments: Arguments) -> tuple[Arguments, Function]:
-        floats = [None if x is None or dtype_name(x) == "bool" else x for x in arguments]
+        floats = [None if x is None or "float" not in dtype_name(x) else x for x in arguments]
 
         def function(*values: Array) -> tuple[Array, ...]:
             pairs = zip(refill(floats, values), arguments, strict=True)
@@ -32,11 +36,14 @@ def transformable(kernel: Function, equivalent: Function) -> Function:
         return floats, function
 
     def vjp(arguments: Arguments, cotangents: Sequence[Array], _: object) -> Arguments:
-        floats, function = of_floats(arguments)
-        gradients = refill(floats, mx.vjp(function, present(floats), list(cotangents))[1])
-        # MLX expects a cotangent for every array, a mask too.
-        pairs = zip(gradients, arguments, strict=True)
-        return tuple(mx.zeros_like(x) if g is None and x is not None else g for g, x in pairs)
+        if backward is None:
+            floats, function = of_floats(arguments)
+            gradients = refill(floats, mx.vjp(function, present(floats), list(cotangents))[1])
+        else:
+            gradients = list(backward(*arguments, *cotangents))
+        # MLX expects a gradient for every array, a mask too.
+        pairs = itertools.zip_longest(gradients, arguments)
+        return tuple(x if x is None else mx.zeros_like(x) if g is None else g for g, x in pairs)
 
     def jvp(arguments: Arguments, tangents: Arguments) -> Arguments:
         floats, function = of_floats(arguments)

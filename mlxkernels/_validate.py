@@ -1,4 +1,4 @@
-"""Argument checks that the ops share. They read shapes and dtypes, never values."""
+"""Argument checks that the ops share. The only values that they read are offsets."""
 
 import math
 import numbers
@@ -6,10 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlxkernels._arrays import TITLES, Array, Kind, Spec, kind_of
+from mlxkernels._arrays import TITLES, Array, Kind, Spec, is_traced, kind_of, namespace
+from mlxkernels._math.packing import valid_offsets
 
 ACTIVATIONS = ("float32", "float16", "bfloat16")
 FLOATS = (*ACTIVATIONS, "float64")
+
+_MAX_PACKED_TOKENS = 2**30  # block positions are int32, and padding can double them
 
 
 class Checker:
@@ -61,6 +64,36 @@ class Checker:
             for layout in layouts
         )
         raise self.value_error(f"{name} has shape {shape}; expected {expected}.")
+
+    def packing(self, offsets: Spec, sizes: dict[str, int]) -> None:
+        """Checks the form of `cu_seqlens`, and enters the number of sequences N in `sizes`."""
+        B, T = sizes["B"], sizes["T"]
+        self.dtype("cu_seqlens", offsets, ("int32", "int64", "uint32"))
+        if len(offsets.shape) != 1 or offsets.shape[0] < (2 if T else 1):
+            raise self.value_error(
+                f"cu_seqlens has shape {offsets.shape}; expected [N + 1], from 0 to T={T}."
+            )
+        if B != 1:
+            raise self.value_error(f"cu_seqlens packs one row, but the batch has B={B}.")
+        if T > _MAX_PACKED_TOKENS:
+            raise self.value_error(f"cu_seqlens packs up to {_MAX_PACKED_TOKENS} tokens, not {T}.")
+        sizes["N"] = offsets.shape[0] - 1
+
+    def offsets(self, kind: Kind, offsets: Array, T: int) -> Array:
+        """`cu_seqlens` as int32. Traced offsets cannot be checked, so they are forced into range."""
+        xp = namespace(kind)
+        if is_traced(kind, [offsets]):
+            return valid_offsets(xp, offsets, T) if offsets.shape[0] > 1 else offsets
+        values = np.asarray(offsets).astype(np.int64)
+        if values[0] != 0:
+            raise self.value_error(f"cu_seqlens starts at {values[0]}; expected 0.")
+        for i in np.flatnonzero(np.diff(values) < 0)[:1]:
+            raise self.value_error(
+                f"cu_seqlens decreases from {values[i]} to {values[i + 1]} at index {i + 1}."
+            )
+        if values[-1] != T:
+            raise self.value_error(f"cu_seqlens ends at {values[-1]}; expected T={T}.")
+        return offsets.astype(xp.int32)
 
     def flag(self, name: str, value: object) -> bool:
         if not isinstance(value, bool | np.bool_):

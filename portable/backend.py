@@ -1,15 +1,15 @@
 """What the dispatcher sees of the "jax" back end."""
 
-import functools
 import os
-from typing import Any
 
 import jax
 
 from mlxkernels import _arrays, _platform, _settings
 from mlxkernels._arrays import Array
-from mlxkernels._call import Call, Choice, load
-from mlxkernels._errors import UnsupportedError, warn_once
+from mlxkernels._call import Call, Choice
+from mlxkernels._errors import UnsupportedError
+from mlxkernels._math.sequence import pad_tokens
+from mlxkernels.portable import programs
 from mlxkernels.portable.cpu import native
 
 
@@ -20,7 +20,7 @@ class Portable:
             os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
             if jax.default_backend() == "cpu":
                 raise UnsupportedError("JAX cannot reach the GPU that MLX is using")
-        traced = _arrays.is_traced(call.kind, call.inputs)
+        traced = _arrays.is_traced(call.kind, call.arrays)
         if traced and call.kind == "mlx":
             raise UnsupportedError("JAX cannot read arrays inside mx.compile or mx.vmap")
         if (platform := _platform_of(call, traced)) != "cpu":
@@ -29,16 +29,16 @@ class Portable:
             return Choice("xla", "XLA, because MLXKERNELS_NATIVE=0")
         if not traced and _is_sharded(call):
             return Choice("xla", "XLA, because the arrays span several devices")
-        if failure := native.failure(call.module, traced):
-            warn_once(f"[{call.op}] Using XLA in place of the faster C++ kernel: {failure}")
+        if not native.is_ready(call.module + "_backward" * bool(call.cotangents), traced):
             return Choice("xla", "XLA, because the C++ kernel could not be built")
         return Choice("native", "the C++ kernel for this CPU")
 
     def run(self, call: Call, variant: str) -> tuple[Array, ...]:
         if call.kind == "jax" and _arrays.is_traced("jax", call.inputs):
-            return _program(call.inputs, call.module, call.options, variant == "native")
+            return programs.forward(call.inputs, call.module, call.options, variant == "native")
         if variant == "native":
-            return call.implementation("portable.cpu").direct(call.kind, call.inputs, call.options)
+            op = call.implementation("portable.cpu")
+            return op.run(call.kind, call.inputs, call.options, call.cotangents, traced=False)
         return _run_bucketed(call)
 
 
@@ -55,29 +55,6 @@ def _is_sharded(call: Call) -> bool:
     return call.kind == "jax" and any(len(x.devices()) > 1 for x in _arrays.present(call.inputs))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _program(inputs: Any, module: str, options: Any, with_native: bool) -> tuple[Array, ...]:
-    """The op as XLA runs it. The platform is settled only when the program is lowered."""
-    on_cpu, elsewhere = (
-        functools.partial(load(f"portable.{module}").xla, options=options, platform=platform)
-        for platform in ("cpu", "default")
-    )
-
-    def in_xla(inputs: Any) -> tuple[Array, ...]:
-        return jax.lax.platform_dependent(inputs, cpu=on_cpu, default=elsewhere)
-
-    if not with_native:
-        return in_xla(inputs)
-
-    @jax.custom_jvp
-    def in_cpp(inputs: Any) -> tuple[Array, ...]:
-        kernel = functools.partial(load(f"portable.cpu.{module}").traced, options=options)
-        return jax.lax.platform_dependent(inputs, cpu=kernel, default=elsewhere)
-
-    in_cpp.defjvp(functools.partial(jax.jvp, in_xla))
-    return in_cpp(inputs)
-
-
 def _bucket(length: int) -> int:
     """A length to pad to, so that XLA compiles four programs for each doubling, at most."""
     unit = max(32, 1 << max(0, (length - 1).bit_length() - 3))
@@ -85,16 +62,24 @@ def _bucket(length: int) -> int:
 
 
 def _run_bucketed(call: Call) -> tuple[Array, ...]:
-    T = call.inputs[0].shape[1]
-    xp = _arrays.namespace(call.kind)
-    inputs = call.implementation("portable").extend(xp, call.inputs, _bucket(T))
+    T, xp = call.inputs[0].shape[1], _arrays.namespace(call.kind)
+    arrays = [*call.implementation("portable").extend(xp, call.inputs, _bucket(T))]
+    if call.cotangents:
+        arrays += pad_tokens(xp, call.cotangents[0], _bucket(T)), *call.cotangents[1:]
     where = None
     if call.kind == "mlx":
         where = jax.local_devices(backend=_platform_of(call, traced=False))[0]
-    inputs = inputs._make(None if x is None else _arrays.convert(x, "jax", where) for x in inputs)
-    results = _program(inputs, call.module, call.options, False)
-    y, *states = (_arrays.convert(x, call.kind) for x in results)
-    return y[:, :T], *states
+    padded = call.with_arrays(
+        [x if x is None else _arrays.convert(x, "jax", where) for x in arrays]
+    )
+    if call.cotangents:
+        results = programs.backward(
+            padded.inputs, call.module, call.options, False, padded.cotangents
+        )
+    else:
+        results = programs.forward(padded.inputs, call.module, call.options, False)
+    *sequences, state = (_arrays.convert(x, call.kind) for x in results)
+    return *(x[:, :T] for x in sequences), state
 
 
 BACKEND = Portable()

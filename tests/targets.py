@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import jax
+import mlx.core as mx
 import numpy as np
 
 import mlxkernels as mk
@@ -39,7 +40,7 @@ class Target:
             assert (plan.backend, plan.variant) == (self.backend, self.variant)
             return op(**data, **options)
 
-        with mock.patch.dict(os.environ, MLXKERNELS_NATIVE=str(int(self.variant != "xla"))):
+        with self._environment():
             return (jax.jit(function) if self.jit else function)(data)
 
     def run(self, op, **arguments):
@@ -47,6 +48,29 @@ class Target:
         results = self.call(op, **arrays.all_to(self.kind, arguments))
         assert all(isinstance(x, arrays.TYPES[self.kind]) for x in results)
         return tuple(map(arrays.to_numpy, results))
+
+    def gradients(self, op, cotangents, **arguments):
+        """The results and the gradient of every float array, from NumPy to NumPy."""
+        arguments = arrays.all_to(self.kind, arguments)
+        names = [n for n, x in arguments.items() if "float" in str(getattr(x, "dtype", ""))]
+
+        def function(*floats):
+            return self.call(op, **arguments | dict(zip(names, floats, strict=True)))
+
+        primals = [arguments[name] for name in names]
+        cotangents = tuple(arrays.to_library(x, self.kind) for x in cotangents)
+        with self._environment():
+            if self.kind == "jax":
+                results, pull_back = jax.vjp(function, *primals)
+                gradients = pull_back(cotangents)
+            else:
+                results, gradients = mx.vjp(function, primals, cotangents)
+        return list(map(arrays.to_numpy, results)), dict(
+            zip(names, map(arrays.to_numpy, gradients), strict=True)
+        )
+
+    def _environment(self):
+        return mock.patch.dict(os.environ, MLXKERNELS_NATIVE=str(int(self.variant != "xla")))
 
     def tolerance(self, hard=False):
         if self.variant == "nax":

@@ -1,12 +1,5 @@
-"""The gated delta rule's Metal kernels."""
+"""The gated delta rule's Metal kernels. `forward` and `backward` choose and launch them."""
 
-from mlxkernels.metal.gated_delta.launch import run
-from mlxkernels.metal.gated_delta.variants import (
-    VARIANTS,
-    preferred,
-    probe,
-    refusal,
-    specialisation,
-)
+from mlxkernels.metal.gated_delta.first_use import probe, specialisation
 
-__all__ = ["VARIANTS", "preferred", "probe", "refusal", "run", "specialisation"]
+__all__ = ["probe", "specialisation"]

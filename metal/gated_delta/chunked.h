@@ -14,8 +14,8 @@
 namespace mk {
 
 // Offsets within one chunk's record, which `prepare` writes and a scan reads. `Width` is Dk for
-// per-key decay, and else 1. `launch.py` allocates kSize floats a record.
-template <int C, int Width>
+// per-key decay, and else 1. `shared.py` allocates kSize floats a record.
+template <int C, int Width, bool Backward = false>
 struct Record {
   enum {
     kInverse = 0,                    // X, [C][C]
@@ -24,14 +24,9 @@ struct Record {
     kBefore = kWeights + 3 * C,      // D(0,t), [C][Width]
     kAfter = kBefore + C * Width,    // D(s,C), [C][Width]
     kWhole = kAfter - Width,         // D(0,C), the last row of kBefore
-    kSize = kAfter + C * Width
+    kErrors = kAfter + C * Width,    // backward only: X with beta on the columns of A, [C][C]
+    kSize = kErrors + (Backward ? C * C : 0)
   };
 };
-
-template <int C, int Width>
-inline size_t record_offset(Head head, uint index, int chunk) {
-  const size_t chunks = (head.tokens + C - 1) / C;
-  return (index * chunks + chunk) * size_t(Record<C, Width>::kSize);
-}
 
 }  // namespace mk

@@ -10,7 +10,7 @@
 constexpr int Width = PerKey ? Dk : 1;
 constexpr int Pairs = (Dk + 31) / 32;
 typedef mk::Record<16, Width> Record;
-const mk::Head head = mk::locate(k_shape, v_shape, thread_position_in_grid.z, flags);
+const mk::Head head = mk::locate(k_shape, v_shape, offsets, flags, thread_position_in_grid.z);
 const mk::Corner corner = mk::fragment_corner(thread_index_in_simdgroup);
 const size_t first_row = thread_position_in_grid.y * 16;
 const size_t state_at = head.state + first_row * Dk;
@@ -21,7 +21,7 @@ MK_UNROLL
 for (int d = 0; d < Dk; d += 16) S[d / 16] = mk::load_fragment(state + state_at + d, Dk, stored, corner);
 
 for (int first = 0; first < head.tokens; first += 16) {
-  const auto record = records + mk::record_offset<16, Width>(head, thread_position_in_grid.z, first / 16);
+  const auto record = records + mk::span_index<16>(head, first) * Record::kSize;
   const uint live = mk::live_bits<16>(head, mask, first);
   const size_t key_at = head.key + first * head.key_step;
   const size_t value_at = head.value + first * head.value_step + first_row;

@@ -1,6 +1,6 @@
 // The state-free part of the chunked form, in full float32. See chunked.h for the algebra.
 //
-// Grid: x lane, y chunk, z head. A simdgroup owns one chunk of C tokens, as N x N tiles of which
+// Grid: x lane, y chunk and head. A simdgroup owns one chunk of C tokens, as N x N tiles of which
 // only those on or below the diagonal are kept. Decays are only ever multiplied, so zero and tiny
 // gates need no clamp.
 #include "../tiles.h"
@@ -50,13 +50,16 @@ inline float sum_of_squares(Tile x) {
 // ---- Kernel body. MLX writes the signature. ----
 constexpr int N = C / 8;
 constexpr int Width = PerKey ? Dk : 1;
-typedef mk::Record<C, Width> Record;
-const mk::Head head = mk::locate(k_shape, v_shape, thread_position_in_grid.z, flags);
+typedef mk::Record<C, Width, Backward> Record;
+static_assert(!Backward || (C == 8 && !L2Norm), "the backward pass takes unit keys in chunks of 8");
+const uint index = thread_position_in_grid.y;
+const mk::Span span = mk::locate_span<C>(k_shape, v_shape, offsets, flags, sequences, index);
+const mk::Head head = span.head;
+const int first = span.first;
+if (first >= head.tokens) return;
 const mk::Cell cell = mk::tile_cell(thread_index_in_simdgroup);
-const int first = thread_position_in_grid.y * C;
 const uint live = mk::live_bits<C>(head, mask, first);
-device float* record =
-    records + mk::record_offset<C, Width>(head, thread_position_in_grid.z, thread_position_in_grid.y);
+device float* record = records + size_t(index) * Record::kSize;
 const mk::Tile zero = mk::tile_of(0.0f, 0.0f);
 
 // Tile (i, j) with j <= i is entry i + j, as N is at most 2.
@@ -105,10 +108,10 @@ for (int d = 0; d < Dk; d += 8) {
       const int s = 8 * j + cell.column, n = t / 8 + j;
       after[j] = mk::scaled(after[j], s < t ? gate : 1.0f, s + 1 < t ? gate : 1.0f);
       const mk::Tile decayed =
-          mk::scaled(earlier[j], mk::element(after[j], 0), mk::element(after[j], 1));
-      key_key[n] = mk::multiply_add(mk::scaled(keys[t / 8], chosen, chosen), decayed, key_key[n]);
+          mk::times(earlier[j], after[j]);
+      key_key[n] = mk::multiply_add(mk::scaled(keys[t / 8], chosen), decayed, key_key[n]);
       query_key[n] =
-          mk::multiply_add(mk::scaled(queries[t / 8], chosen, chosen), decayed, query_key[n]);
+          mk::multiply_add(mk::scaled(queries[t / 8], chosen), decayed, query_key[n]);
     }
   }
   MK_UNROLL
@@ -146,6 +149,13 @@ for (int i = 0; i < N; ++i) {
     const int s = 8 * j + cell.column;
     const float left = s <= t ? mk::decay_between<C>(gates, s, t) : 0.0f;
     const float right = s + 1 <= t ? mk::decay_between<C>(gates, s + 1, t) : 0.0f;
+    if (Backward) {
+      const size_t at = head.gate + (first + s) * head.gate_step;
+      const float beta_left = mk::read_if(mk::has_bit(live, s), beta, at);
+      const float beta_right = mk::read_if(mk::has_bit(live, s + 1), beta, at + head.gate_step);
+      const mk::Tile by_columns = mk::scaled(key_key[0], left * beta_left, right * beta_right);
+      mk::store_rows(mk::unit_lower_inverse(by_columns, cell), record + Record::kErrors, C, cell);
+    }
     key_key[i + j] = mk::scaled(key_key[i + j], rate * key_norm * left, rate * key_norm * right);
     mk::store_rows(mk::scaled(query_key[i + j], readout * left, readout * right),
                    record + Record::kAttend + 8 * (i * C + j), C, cell);
@@ -156,7 +166,7 @@ for (int i = 0; i < N; ++i) {
 
 if (N == 2) {
   const mk::Tile corner = mk::multiply(mk::multiply(diagonal[N - 1], key_key[N - 1]), diagonal[0]);
-  mk::store_rows(mk::scaled(corner, -1.0f, -1.0f), record + Record::kInverse + 8 * C, C, cell);
+  mk::store_rows(mk::scaled(corner, -1.0f), record + Record::kInverse + 8 * C, C, cell);
   mk::store_rows(zero, record + Record::kInverse + 8, C, cell);
   mk::store_rows(zero, record + Record::kAttend + 8, C, cell);
 }

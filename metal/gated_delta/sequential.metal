@@ -23,7 +23,7 @@ inline float transposed_sum(const thread float* x, int part) {
 // ---- Kernel body. MLX writes the signature. ----
 constexpr int Owned = (Dk + Lanes - 1) / Lanes;
 constexpr bool Even = Dk % Lanes == 0;
-const mk::Head head = mk::locate(k_shape, v_shape, thread_position_in_grid.z, flags);
+const mk::Head head = mk::locate(k_shape, v_shape, offsets, flags, thread_position_in_grid.z);
 const int part = thread_index_in_simdgroup % Lanes;
 const int channel = part * Owned;
 const int row = thread_position_in_grid.y * (32 / Lanes) + thread_index_in_simdgroup / Lanes;

@@ -8,7 +8,7 @@
 // ---- Kernel body. MLX writes the signature. ----
 constexpr int Width = PerKey ? Dk : 1;
 typedef mk::Record<8, Width> Record;
-const mk::Head head = mk::locate(k_shape, v_shape, thread_position_in_grid.z, flags);
+const mk::Head head = mk::locate(k_shape, v_shape, offsets, flags, thread_position_in_grid.z);
 const mk::Cell cell = mk::tile_cell(thread_index_in_simdgroup);
 const size_t first_row = thread_position_in_grid.y * (8 * Columns);
 const size_t state_at = head.state + first_row * Dk;
@@ -24,7 +24,7 @@ for (int d = 0; d < Dk; d += 8) {
 }
 
 for (int first = 0; first < head.tokens; first += 8) {
-  const auto record = records + mk::record_offset<8, Width>(head, thread_position_in_grid.z, first / 8);
+  const auto record = records + mk::span_index<8>(head, first) * Record::kSize;
   const uint live = mk::live_bits<8>(head, mask, first);
   const size_t key_at = head.key + first * head.key_step;
   const size_t value_at = head.value + first * head.value_step + first_row;
@@ -38,8 +38,8 @@ for (int first = 0; first < head.tokens; first += 8) {
     mk::Tile queries = mk::load_rows(q + key_at + d, head.key_step, live, cell);
     if (PerKey) {
       const mk::Tile before = mk::load_rows(record + Record::kBefore + d, Width, mk::kAllRows, cell);
-      keys = mk::scaled(keys, mk::element(before, 0), mk::element(before, 1));
-      queries = mk::scaled(queries, mk::element(before, 0), mk::element(before, 1));
+      keys = mk::times(keys, before);
+      queries = mk::times(queries, before);
     }
     MK_UNROLL
     for (int n = 0; n < Columns; ++n) {
@@ -60,8 +60,8 @@ for (int first = 0; first < head.tokens; first += 8) {
     const mk::Tile errors = mk::tile_of(a * mk::element(values, 0) - b * mk::element(recalled[n], 0),
                                         a * mk::element(values, 1) - b * mk::element(recalled[n], 1));
     updates[n] = mk::multiply(inverse, errors);
-    const mk::Tile outputs = mk::multiply_add(attend, updates[n], mk::scaled(read[n], c, c));
-    updates[n] = mk::scaled(updates[n], shared_after, shared_after);
+    const mk::Tile outputs = mk::multiply_add(attend, updates[n], mk::scaled(read[n], c));
+    updates[n] = mk::scaled(updates[n], shared_after);
     if (first + cell.row < head.tokens) {
       const size_t at = value_at + cell.row * head.value_step + 8 * n + cell.column;
       const bool shown = mk::has_bit(live, cell.row);
@@ -76,12 +76,12 @@ for (int first = 0; first < head.tokens; first += 8) {
     mk::Tile keys = mk::load_columns(k + key_at + d, head.key_step, live, cell);
     if (PerKey) {
       const mk::Tile after = mk::load_columns(record + Record::kAfter + d, Width, mk::kAllRows, cell);
-      keys = mk::scaled(keys, mk::element(after, 0), mk::element(after, 1));
+      keys = mk::times(keys, after);
     }
     const float whole = PerKey ? record[Record::kWhole + d + cell.row] : shared_whole;
     MK_UNROLL
     for (int n = 0; n < Columns; ++n) {
-      S[d / 8][n] = mk::multiply_add(keys, updates[n], mk::scaled(S[d / 8][n], whole, whole));
+      S[d / 8][n] = mk::multiply_add(keys, updates[n], mk::scaled(S[d / 8][n], whole));
     }
   }
 }

@@ -18,12 +18,12 @@ class Simulated:
             raise UnsupportedError(f"the simulator needs a C++ compiler, and {error}") from None
         if (size := max(x.size for x in _arrays.present(call.inputs))) > _MAX_ELEMENTS:
             raise UnsupportedError(f"the simulator takes {_MAX_ELEMENTS} elements, not {size}")
-        if _arrays.is_traced(call.kind, call.inputs):
+        if _arrays.is_traced(call.kind, call.arrays):
             raise UnsupportedError("the simulator cannot read arrays inside mx.compile or mx.vmap")
         return selection.choose(call, lambda call, variant: None)
 
     def run(self, call: Call, variant: str) -> tuple[Array, ...]:
-        return call.implementation("metal").run(metal_kernel, variant, call.inputs, call.options)
+        return selection.kernels(call).run(metal_kernel, variant, call)
 
 
 BACKEND = Simulated()

@@ -8,12 +8,16 @@ of C tokens, with S the state before it and D(s,t) the decay after token s throu
     Y = (D(0,t) Q) S^T + P U                         S <- S D(0,C) + U^T (D(s,C) K)
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlxkernels._arrays import Array, Namespace, Spec, dtype_name
-from mlxkernels._math.sequence import halves, linear_decay, masked, merge_decays, pad_tokens
+from mlxkernels._math import blocks
+from mlxkernels._math.blocks import Engine
+from mlxkernels._math.sequence import halves, linear_decay, masked, merge_decays
 
 
 class Inputs(NamedTuple):
@@ -24,6 +28,7 @@ class Inputs(NamedTuple):
     beta: Array
     state: Array | None
     mask: Array | None
+    offsets: Array | None = None  # int32, and known to rise from 0 to T
 
     @property
     def per_key(self) -> bool:
@@ -36,9 +41,14 @@ class Inputs(NamedTuple):
         return B, T, Hk, Hv, Dk, Dv
 
     @property
+    def sequences(self) -> int:
+        return self.k.shape[0] if self.offsets is None else self.offsets.shape[0] - 1
+
+    @property
     def results(self) -> tuple[Spec, Spec]:
         B, T, _, Hv, Dk, Dv = self.sizes
-        return Spec((B, T, Hv, Dv), dtype_name(self.v)), Spec((B, Hv, Dv, Dk), "float32")
+        state = Spec((self.sequences, Hv, Dv, Dk), "float32")
+        return Spec((B, T, Hv, Dv), dtype_name(self.v)), state
 
 
 class Options(NamedTuple):
@@ -73,16 +83,21 @@ def without_tokens(xp: Namespace, inputs: Inputs) -> tuple[Array, Array]:
     y, shape = xp.zeros_like(inputs.v), inputs.results[1].shape
     if inputs.state is None:
         return y, xp.broadcast_to(y.astype(xp.float32).sum(), shape) * 1.0
-    return y, inputs.state.astype(xp.float32)
+    return y, inputs.state
 
 
 def first_state(xp: Namespace, inputs: Inputs) -> Array:
+    return xp.zeros(inputs.results[1].shape, xp.float32) if inputs.state is None else inputs.state
+
+
+def grouped_state(xp: Namespace, inputs: Inputs) -> Array:
     """[B, Hk, G, Dv, Dk]"""
     B, _, Hk, Hv, Dk, Dv = inputs.sizes
-    shape = (B, Hk, Hv // Hk, Dv, Dk)
-    if inputs.state is None:
-        return xp.zeros(shape, xp.float32)
-    return inputs.state.astype(xp.float32).reshape(shape)
+    return first_state(xp, inputs).reshape(B, Hk, Hv // Hk, Dv, Dk)
+
+
+def inverse_norm(xp: Namespace, x: Array) -> Array:
+    return 1 / xp.sqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6)
 
 
 def tokens(xp: Namespace, inputs: Inputs, options: Options) -> Tokens:
@@ -91,7 +106,7 @@ def tokens(xp: Namespace, inputs: Inputs, options: Options) -> Tokens:
     q, k, v, beta = (masked(xp, x, inputs.mask) for x in (*inputs[:3], inputs.beta))
     decay = linear_decay(xp, inputs.gamma, inputs.mask, options.log_decay)
     if options.qk_l2norm:
-        q, k = (x / xp.sqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6) for x in (q, k))
+        q, k = (x * inverse_norm(xp, x) for x in (q, k))
     if options.scale != 1.0:
         q = q * options.scale
     v, decay, beta = (x.reshape(B, T, Hk, Hv // Hk, -1) for x in (v, decay, beta))
@@ -101,7 +116,7 @@ def tokens(xp: Namespace, inputs: Inputs, options: Options) -> Tokens:
 def stepwise(xp: Namespace, inputs: Inputs, options: Options) -> tuple[Array, Array]:
     """The definition, unrolled. It has no matrix product, so no device lowers its precision."""
     y_spec, state_spec = inputs.results
-    state, outputs = first_state(xp, inputs), []
+    state, outputs = grouped_state(xp, inputs), []
     sequence = tokens(xp, inputs, options)
     for t in range(y_spec.shape[1]):
         q, k, v, decay, beta = (x[:, t] for x in sequence)
@@ -113,22 +128,15 @@ def stepwise(xp: Namespace, inputs: Inputs, options: Options) -> tuple[Array, Ar
     return y.astype(inputs.v.dtype), state.reshape(state_spec.shape)
 
 
-def chunk_size(inputs: Inputs) -> int:
-    """Per-key decay takes a matrix product for every doubling, so its chunks are shorter."""
-    fitted = 1 << (inputs.q.shape[1] - 1).bit_length()
-    return min(16 if inputs.per_key else 32, fitted)
-
-
 def chunks(xp: Namespace, sequence: Tokens, size: int) -> Chunk:
     """The state-free work of all chunks at once, with the chunks on a new first axis."""
     B, T = sequence.q.shape[:2]
-    count = -(-T // size)
+    count = T // size
 
-    def split(x: Array, neutral: float) -> Array:
-        x = pad_tokens(xp, x, count * size, neutral)
+    def split(x: Array) -> Array:
         return x.reshape(B, count, size, *x.shape[2:]).transpose(1, 0, 3, 4, 2, 5)
 
-    q, k, v, before, beta = map(split, sequence, Tokens(0, 0, 0, 1, 0))
+    q, k, v, before, beta = map(split, sequence)
     per_key = before.shape[-1] > 1
     if not per_key:
         key_key, query_key = (x @ k.swapaxes(-1, -2) for x in (k, q))
@@ -169,7 +177,53 @@ def advance(state: Array, chunk: Chunk) -> tuple[Array, Array]:
     return state * chunk.decay + updates.swapaxes(-1, -2) @ chunk.keys, y
 
 
-def join(outputs: Array, like: Array) -> Array:
-    """The stacked outputs of `advance`, in the shape and dtype of the values `like`."""
-    B, T, Hv, Dv = like.shape
-    return outputs.transpose(1, 0, 4, 2, 3, 5).reshape(B, -1, Hv, Dv)[:, :T].astype(like.dtype)
+def _chunk_size(inputs: Inputs) -> int:
+    """Per-key decay takes a matrix product for every doubling, so its chunks are shorter."""
+    return 16 if inputs.per_key else 32
+
+
+def _block(
+    engine: Engine, options: Options, sequences: Sequence[Array], mask: Array | None, state: Array
+) -> tuple[Array, Array]:
+    """The results for one block, whose length is whole chunks or a smaller power of two."""
+    q, k, v, gamma, beta = sequences
+    xp, inputs, T = engine.xp, Inputs(q, k, v, gamma, beta, state, mask), q.shape[1]
+    if T == 1:
+        return stepwise(xp, inputs, options)
+    local = chunks(xp, tokens(xp, inputs, options), min(T, _chunk_size(inputs)))
+    last, y = engine.scan(advance, grouped_state(xp, inputs), local)
+    return y.transpose(1, 0, 4, 2, 3, 5).reshape(v.shape).astype(v.dtype), last.reshape(state.shape)
+
+
+def _in_blocks(engine: Engine, inputs: Inputs, options: Options) -> tuple[Any, ...]:
+    layout = blocks.layout(engine, *inputs.sizes[:2], inputs.offsets, _chunk_size(inputs))
+    step = functools.partial(_block, engine, options)
+    return engine, layout, step, inputs[:5], inputs.mask, first_state(engine.xp, inputs)
+
+
+def forward(engine: Engine, inputs: Inputs, options: Options) -> tuple[Array, ...]:
+    return blocks.forward(*_in_blocks(engine, inputs, options))
+
+
+def backward(
+    engine: Engine, inputs: Inputs, options: Options, cotangents: Sequence[Array]
+) -> tuple[Array, ...]:
+    """The gradients of q, k, v, gamma, beta and the state."""
+    in_blocks = functools.partial(blocks.backward, *_in_blocks(engine, inputs, options))
+    return tuple(in_blocks(cotangents))
+
+
+def around_kernel(
+    xp: Namespace, inputs: Inputs, options: Options, kernel: Callable[[Inputs], Sequence[Array]]
+) -> tuple[Array, ...]:
+    """The same gradients, from a kernel that knows no `qk_l2norm` and gives that of linear decay."""
+    raw = [masked(xp, x, inputs.mask) for x in inputs[:2]] if options.qk_l2norm else []
+    norms = [inverse_norm(xp, x) for x in raw]
+    units = [x * norm for x, norm in zip(raw, norms, strict=True)]
+    gradients = list(kernel(inputs._replace(q=units[0], k=units[1]) if units else inputs))
+    for i, (unit, norm) in enumerate(zip(units, norms, strict=True)):
+        along = (gradients[i] * unit).sum(axis=-1, keepdims=True)
+        gradients[i] = (gradients[i] - unit * along) * norm
+    if options.log_decay:
+        gradients[3] = gradients[3] * linear_decay(xp, inputs.gamma, inputs.mask, True)
+    return *(g.astype(x.dtype) for g, x in zip(gradients, inputs[:5], strict=False)), gradients[5]

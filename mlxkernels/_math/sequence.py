@@ -19,12 +19,12 @@ def linear_decay(xp: Namespace, gamma: Array, mask: Array | None, is_log: bool) 
     return xp.exp(masked(xp, gamma, mask)) if is_log else masked(xp, gamma, mask, 1.0)
 
 
-def pad_tokens(xp: Namespace, x: Array, length: int, value: float = 0) -> Array:
-    """`x` extended to `length` along axis 1."""
+def pad_tokens(xp: Namespace, x: Array, length: int) -> Array:
+    """`x` extended with zeros to `length` along axis 1."""
     if x.shape[1] == length:
         return x
     widths = [(0, 0), (0, length - x.shape[1]), *[(0, 0)] * (x.ndim - 2)]
-    return xp.pad(x, widths, constant_values=value)
+    return xp.pad(x, widths)
 
 
 def halves(size: int) -> Iterator[tuple[int, Array]]:

@@ -26,6 +26,7 @@ def gated_delta_update(
     scale: float = 1.0,
     qk_l2norm: bool = False,
     chunk_size: int | None = None,
+    cu_seqlens: Array | None = None,
     backend: str | None = None,
 ) -> tuple[Array, Array]:
     """Run the gated delta rule over a sequence. For each token and value head:
@@ -50,18 +51,21 @@ def gated_delta_update(
         scale: Multiplies the output.
         qk_l2norm: First map q and k to `x / sqrt(sum(x**2) + 1e-6)`.
         chunk_size: The Metal kernel: 0 or 1 sequential, 8 simdgroup, 16 nax, None automatic.
+        cu_seqlens: `[N + 1]` integers that rise from 0 to T, with `B = 1`: N packed sequences, each
+            with its own row of the state.
         backend: "metal", "jax", "mlx", "metal-sim", or None to choose by the arrays.
 
     Returns:
         `y`, `[B, T, Hv, Dv]` in the dtype of q, k and v (float32 if theirs differ), and the last
-        state in float32. All arithmetic is float32.
+        state in float32. All arithmetic is float32. Both can be differentiated in reverse mode.
 
     Raises:
         TypeError, ValueError: An argument is malformed.
         UnsupportedError: The named back end or Metal kernel cannot run this call.
     """
     arrays = q, k, v, gamma, beta, initial_state, mask
-    y, state = _dispatch.run(validate(*arrays, log_decay, scale, qk_l2norm, chunk_size, backend))
+    call = validate(*arrays, log_decay, scale, qk_l2norm, chunk_size, cu_seqlens, backend)
+    y, state = _dispatch.run(call)
     return y, state
 
 
@@ -77,19 +81,22 @@ def validate(
     scale: object,
     qk_l2norm: object,
     chunk_size: object,
+    cu_seqlens: Array | None,
     backend: object,
 ) -> Call:
     check = _CHECK
     kind = check.kind(
         {"q": q, "k": k, "v": v, "gamma": gamma, "beta": beta},
-        {"initial_state": initial_state, "mask": mask},
+        {"initial_state": initial_state, "mask": mask, "cu_seqlens": cu_seqlens},
     )
-    inputs = Inputs(q, k, v, gamma, beta, initial_state, mask)
+    inputs = Inputs(q, k, v, gamma, beta, initial_state, mask, cu_seqlens)
     if widen := _check_arrays(*map(_arrays.spec_of, inputs)):
         xp = _arrays.namespace(kind)
         inputs = inputs._replace(
             **{f: _arrays.cast(xp, getattr(inputs, f), "float32") for f in widen}
         )
+    if cu_seqlens is not None:
+        inputs = inputs._replace(offsets=check.offsets(kind, cu_seqlens, q.shape[1]))
     return Call(
         op=check.op,
         module="gated_delta",
@@ -107,7 +114,14 @@ def validate(
 
 @functools.lru_cache(maxsize=256)  # decoding repeats one signature, where microseconds count
 def _check_arrays(
-    q: Spec, k: Spec, v: Spec, gamma: Spec, beta: Spec, state: Spec | None, mask: Spec | None
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    gamma: Spec,
+    beta: Spec,
+    state: Spec | None,
+    mask: Spec | None,
+    offsets: Spec | None,
 ) -> tuple[str, ...]:
     """Returns the inputs that must first become float32."""
     check, sizes = _CHECK, dict[str, int]()
@@ -129,8 +143,10 @@ def _check_arrays(
     widen = ["q", "k", "v"] if len(dtypes) > 1 else []
     for name, x in (("gamma", gamma), ("beta", beta)):
         widen += [name] * (check.dtype(name, x, FLOATS) == "float64")
+    if offsets is not None:
+        check.packing(offsets, sizes)
     if state is not None:
-        check.shape("initial_state", state, sizes, "B Hv Dv Dk")
+        check.shape("initial_state", state, sizes, f"{'N' if offsets else 'B'} Hv Dv Dk")
         widen += ["state"] * (check.dtype("initial_state", state, FLOATS) != "float32")
     if mask is not None:
         check.shape("mask", mask, sizes, "B T")

@@ -2,6 +2,7 @@
 
 from mlxkernels._arrays import Array
 from mlxkernels._call import Call, Choice
+from mlxkernels.plain.engine import ENGINE
 
 
 class Plain:
@@ -9,7 +10,10 @@ class Plain:
         return Choice("ops", "plain MLX ops")
 
     def run(self, call: Call, variant: str) -> tuple[Array, ...]:
-        return call.implementation("plain").run(call.inputs, call.options)
+        rule = call.implementation("_math")
+        if call.cotangents:
+            return rule.backward(ENGINE, call.inputs, call.options, call.cotangents)
+        return rule.forward(ENGINE, call.inputs, call.options)
 
 
 BACKEND = Plain()

@@ -4,8 +4,6 @@
 #include "tensor.h"
 #include "xla/ffi/api/ffi.h"
 
-#define MK_EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace mk {
 
 // A view of an array of `rank` axes. jax.vmap adds leading axes, which fold into the batch.
@@ -19,7 +17,7 @@ inline Tensor view(const xla::ffi::AnyBuffer& buffer, int rank) {
   tensor.dtype = type == DataType::F32    ? Dtype::kFloat32
                  : type == DataType::F16  ? Dtype::kFloat16
                  : type == DataType::BF16 ? Dtype::kBfloat16
-                                          : Dtype::kBool;
+                                          : Dtype::kOther;
   const auto sizes = buffer.dimensions();
   int64_t stride = xla::ffi::ByteWidth(type);
   for (int axis = rank - 1; axis >= 0; --axis) {

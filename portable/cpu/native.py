@@ -11,10 +11,11 @@ import jax
 
 from mlxkernels import _arrays, _build
 from mlxkernels._arrays import Array, Kind, Spec
+from mlxkernels._errors import warn_once
 from mlxkernels.portable.cpu import mlx_buffers
 
 _FOLDER = Path(__file__).parent
-_DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "bool": 3}  # mk::Dtype
+_DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "bool": 3, "int32": 3}  # mk::Dtype
 _TENSOR = struct.Struct("Q5q")
 _ABSENT = bytes(_TENSOR.size)
 _KERNEL_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-pthread")
@@ -39,21 +40,23 @@ def ffi_target(name: str) -> str:
     """Registers that kernel with XLA. The adapter is built apart, as only traced calls need it."""
     include = Path(jax.ffi.include_dir())
     flags = ["-std=c++17", "-O1", "-isystem", str(include)]
-    adapter = _library(f"{name}_ffi", flags, list(include.glob("xla/ffi/api/*.h")))
-    adapter.mk_bind(kernel(name))
+    headers = list(include.glob("xla/ffi/api/*.h"))
+    adapter = _library(f"{name.removesuffix('_backward')}_ffi", flags, headers)
+    getattr(adapter, f"bind_{name}")(kernel(name))
     target = f"mlxkernels_{name}"
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(adapter.mk_handler), platform="cpu")
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(adapter.handler), platform="cpu")
     return target
 
 
 @functools.cache
-def failure(name: str, traced: bool) -> str | None:
-    """Why this kernel cannot be built, or None once it is ready. A failure is not tried again."""
+def is_ready(name: str, traced: bool) -> bool:
+    """Builds this kernel, or warns that it cannot. A failure is not tried again."""
     try:
         (ffi_target if traced else kernel)(name)
     except _build.BuildError as error:
-        return str(error)
-    return None
+        warn_once(f"Using XLA in place of the faster C++ kernels: {error}")
+        return False
+    return True
 
 
 def call(
@@ -61,13 +64,13 @@ def call(
 ) -> tuple[Array, ...]:
     """Runs a kernel on concrete arrays where they lie: no copy, and no compile for a new shape.
 
-    The kernel receives an `mk::Tensor` for each input and each result, and then `scalars`.
+    The kernel receives `scalars`, and then an `mk::Tensor` for each input and each result.
     """
     allocate = mlx_buffers.empty if kind == "mlx" else _arrays.aligned_empty
     results = [allocate(spec) for spec in specs]
     views: list[Any] = []  # they keep the memory alive while the kernel runs
     tensors = [_ABSENT if x is None else _tensor(x, kind, views) for x in (*inputs, *results)]
-    if not kernel(name)(b"".join(tensors) + scalars):
+    if not kernel(name)(scalars + b"".join(tensors)):
         raise MemoryError(f"The {name} CPU kernel could not allocate its scratch memory.")
     if kind == "jax":
         results = jax.device_put(results, _arrays.placement(inputs), may_alias=True)

@@ -20,9 +20,9 @@ namespace mk {
 
 class Pool {
  public:
-  using Task = std::function<void(int64_t)>;
+  using Task = std::function<void(int64_t index, int64_t seat)>;
 
-  // Runs task(0) to task(count - 1) on at most `threads` threads, the caller among them.
+  // Runs tasks 0 to count - 1 on at most `threads` threads, each in its own seat, the caller in 0.
   // Returns false if a task threw, which here means that memory ran out.
   static bool run(int64_t count, int64_t threads, const Task& task) {
     const auto job = std::make_shared<Job>(task, count, std::min(threads, count));
@@ -62,7 +62,7 @@ class Pool {
         const int64_t first = count * share / seats, end = count * (share + 1) / seats;
         for (int64_t index; (index = first + taken[share].value++) < end; ++mine) {
           try {
-            task(index);
+            task(index, seat);
           } catch (...) {
             failed = true;
           }
@@ -132,7 +132,7 @@ class Pool {
   std::condition_variable offered_;
   std::shared_ptr<Job> job_;
   std::atomic<uint64_t> generation_{0};
-  int64_t seats_ = 1;  // seat 0 is the caller's
+  int64_t seats_ = 1;
 };
 
 }  // namespace mk

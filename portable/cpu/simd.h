@@ -25,6 +25,9 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+constexpr int kPanel = kLanes > 8 ? 2 * kLanes : 16;  // columns in a tile of a matrix product
+constexpr int kVecs = kPanel / kLanes;
+
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Quad = float __attribute__((vector_size(16)));
 
@@ -35,7 +38,8 @@ inline Vec load(const float* from) {
   return x;
 }
 
-inline void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+template <typename Vector>
+inline void store(float* to, Vector x) { std::memcpy(to, &x, sizeof x); }
 
 // Stops GCC from reading `x` from memory again at each use, which makes a loop load-bound.
 inline Vec in_register(Vec x) {
@@ -45,12 +49,26 @@ inline Vec in_register(Vec x) {
   return x;
 }
 
-inline float sum(Vec x) {
-  Quad total = {x[0], x[1], x[2], x[3]};
+inline Quad fold(Vec x) {
+  Quad parts[kLanes / 4];
+  std::memcpy(parts, &x, sizeof x);
   MK_UNROLL
-  for (int i = 4; i < kLanes; i += 4) total += Quad{x[i], x[i + 1], x[i + 2], x[i + 3]};
+  for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
+  return parts[0];
+}
+
+inline float sum(Vec x) {
+  Quad total = fold(x);
   total += Quad{total[2], total[3], total[0], total[1]};
   return total[0] + total[1];
+}
+
+// The sums of four vectors, in far fewer steps than one by one.
+inline Quad sums(const Vec* x) {
+  const auto pairs = [](Quad a, Quad b) {
+    return Quad{a[0], a[2], b[0], b[2]} + Quad{a[1], a[3], b[1], b[3]};
+  };
+  return pairs(pairs(fold(x[0]), fold(x[1])), pairs(fold(x[2]), fold(x[3])));
 }
 
 // `n` is a multiple of kLanes.
@@ -64,14 +82,24 @@ constexpr int64_t ceil_div(int64_t n, int64_t unit) { return (n + unit - 1) / un
 
 constexpr int64_t round_up(int64_t n, int64_t unit) { return ceil_div(n, unit) * unit; }
 
-// Zeroed rows of floats, each padded to whole cache lines so that loops need no tail.
+struct Matrix {
+  float* data;
+  int64_t stride;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Matrix from(int64_t row, int64_t column) const { return {(*this)[row] + column, stride}; }
+};
+
+// Zeroed rows of floats, each padded to whole tiles so that loops need no tail.
 class Rows {
  public:
   Rows(int64_t count, int64_t width)
-      : stride_(round_up(width, 16)), data_(new (kAlignment) float[count * stride_]()) {}
+      : stride_(round_up(width, kPanel)), data_(new (kAlignment) float[count * stride_]()) {}
 
   float* operator[](int64_t row) const { return data_.get() + row * stride_; }
   int64_t stride() const { return stride_; }
+  Matrix from(int64_t row, int64_t column) const { return {(*this)[row] + column, stride_}; }
+  operator Matrix() const { return from(0, 0); }
 
  private:
   static constexpr std::align_val_t kAlignment{64};

@@ -6,9 +6,13 @@
 #include <cstdint>
 #include <cstring>
 
+#define MK_EXPORT extern "C" __attribute__((visibility("default")))
+// For whatever only prefetches. Left as a call, GCC finds it has no effect and drops it.
+#define MK_INLINE __attribute__((always_inline))
+
 namespace mk {
 
-enum class Dtype : int64_t { kFloat32, kFloat16, kBfloat16, kBool };
+enum class Dtype : int64_t { kFloat32, kFloat16, kBfloat16, kOther };
 
 inline uint32_t bits_of(float x) {
   uint32_t bits;
@@ -82,8 +86,7 @@ struct Tensor {
     }
   }
 
-  // Unless it is inlined, GCC sees a function without effects and drops the call.
-  [[gnu::always_inline]] void prefetch(int64_t a, int64_t b, int64_t c, int64_t n) const {
+  MK_INLINE void prefetch(int64_t a, int64_t b, int64_t c, int64_t n) const {
     const char* start = row(a, b, c);
     const int64_t bytes = n * (dtype == Dtype::kFloat32 ? 4 : 2);
     for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i, 0, 2);

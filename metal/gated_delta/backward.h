@@ -1,0 +1,38 @@
+// The backward pass. With e_t = v_t - S_(t-1) gamma_t k_t, u_t = beta_t e_t, and H_t the gradient of
+// S_t, it has three steps, none of which holds a state for each token or uses an atomic:
+//
+// 1. A sweep forwards writes e, and keeps S at the start of every segment of kSegment tokens.
+// 2. A sweep backwards writes du_t = H_t k_t, and keeps H at the end of every segment.
+// 3. Given e and du, S and H evolve in each key channel alone. So all segments and channels are
+//    replayed in parallel, and each sum over value rows stays within one simdgroup:
+//
+//      M_t  = H_t - beta_t du_t k_t^T          dgamma_t = sum over rows of M_t * S_(t-1)
+//      dq_t = S_t^T dy_t                       dk_t = H_t^T u_t - beta_t (S_(t-1) gamma_t)^T du_t
+//
+// The sweeps own value rows, as the forward kernels do. Nothing is divided by a gate.
+#include "common.h"
+
+namespace mk {
+
+template <typename Beta>
+inline float beta_at(Head head, Beta beta, int t, bool live) {
+  return read_if(live, beta, head.gate + t * head.gate_step);
+}
+
+// Where a sweep keeps the state of the segment that holds token t.
+template <int Dk>
+inline size_t kept_at(Head head, int t) {
+  return span_index<kSegment>(head, t) * head.rows * Dk;
+}
+
+// Whether a sweep enters a segment as it reaches tokens [first, first + count).
+template <bool Reverse>
+inline bool enters_segment(Head head, int first, int count) {
+  if (!Reverse) return first % kSegment == 0;
+  return (first + count) % kSegment == 0 || first + count >= head.tokens;
+}
+
+// The offset of token t in an array of [tokens][Hv][size].
+inline size_t by_head(Head head, int t, size_t size) { return (head.gate + t * head.gate_step) * size; }
+
+}  // namespace mk

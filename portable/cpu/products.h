@@ -1,0 +1,77 @@
+// Small matrix products, tiled so that their sums stay in AVX2's sixteen registers.
+//
+// They round the rows of a result up to whole tiles, so operands must have room for that.
+#pragma once
+
+#include "simd.h"
+
+namespace mk {
+
+// out[rows][kPanel] = a[rows][depth] @ b[depth][kPanel], six rows at a time.
+inline void multiply_panel(Matrix a, int64_t rows, Matrix b, int64_t depth, Matrix out) {
+  for (int64_t first = 0; first < rows; first += 6) {
+    Vec total[6][kVecs] = {};
+    _Pragma("GCC unroll 2")
+    for (int64_t i = 0; i < depth; ++i) {
+      MK_UNROLL
+      for (int r = 0; r < 6; ++r) {
+        MK_UNROLL
+        for (int j = 0; j < kVecs; ++j) total[r][j] += a[first + r][i] * load(b[i] + j * kLanes);
+      }
+    }
+    MK_UNROLL
+    for (int r = 0; r < 6; ++r) {
+      MK_UNROLL
+      for (int j = 0; j < kVecs; ++j) store(out[first + r] + j * kLanes, total[r][j]);
+    }
+  }
+}
+
+// out[rows][columns] = a[rows][depth] @ b[columns][depth]^T, in tiles of 3 by 4.
+inline void multiply_transposed(Matrix a, int64_t rows, Matrix b, int64_t columns, int64_t depth,
+                                Matrix out) {
+  for (int64_t column = 0; column < columns; column += 4) {
+    for (int64_t row = 0; row < rows; row += 3) {
+      Vec total[3][4] = {};
+      for (int64_t i = 0; i < depth; i += kLanes) {
+        Vec left[3];
+        MK_UNROLL
+        for (int r = 0; r < 3; ++r) left[r] = in_register(load(a[row + r] + i));
+        MK_UNROLL
+        for (int c = 0; c < 4; ++c) {
+          const Vec right = in_register(load(b[column + c] + i));
+          MK_UNROLL
+          for (int r = 0; r < 3; ++r) total[r][c] += left[r] * right;
+        }
+      }
+      MK_UNROLL
+      for (int r = 0; r < 3; ++r) store(out[row + r] + column, sums(total[r]));
+    }
+  }
+}
+
+// to[4][kPanel] = start(r, j) + a[depth][4]^T @ b[depth][kPanel]
+template <typename Start>
+inline void update_tile(Start start, Matrix a, Matrix b, int64_t depth, Matrix to) {
+  Vec total[4][kVecs];
+  MK_UNROLL
+  for (int r = 0; r < 4; ++r) {
+    MK_UNROLL
+    for (int j = 0; j < kVecs; ++j) total[r][j] = start(r, j * kLanes);
+  }
+  for (int64_t i = 0; i < depth; ++i) {
+    MK_UNROLL
+    for (int j = 0; j < kVecs; ++j) {
+      const Vec right = in_register(load(b[i] + j * kLanes));
+      MK_UNROLL
+      for (int r = 0; r < 4; ++r) total[r][j] += a[i][r] * right;
+    }
+  }
+  MK_UNROLL
+  for (int r = 0; r < 4; ++r) {
+    MK_UNROLL
+    for (int j = 0; j < kVecs; ++j) store(to[r] + j * kLanes, total[r][j]);
+  }
+}
+
+}  // namespace mk
