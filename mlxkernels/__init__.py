@@ -3,7 +3,7 @@
 The public API is `__all__`. Importing it loads neither MLX nor JAX.
 """
 
-from mlxkernels import device
+from mlxkernels import compat, device
 from mlxkernels._errors import FallbackWarning, UnsupportedError
 from mlxkernels._explain import Explanation, explain
 from mlxkernels.lm import Patch, patch
@@ -16,6 +16,7 @@ __all__ = [
     "FallbackWarning",
     "Patch",
     "UnsupportedError",
+    "compat",
     "device",
     "explain",
     "gated_delta_update",

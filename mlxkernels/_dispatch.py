@@ -1,5 +1,6 @@
 """The one dispatcher: which back end takes a call, and running it there."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -108,20 +109,16 @@ def _run_on(call: Call, chosen: Explanation) -> tuple[Array, ...]:
     if call.kind != "mlx" or (at_once and not _transforms.is_transformed(call.arrays)):
         return backend.run(call, chosen.variant)
 
-    def kernel(*arrays: Array | None) -> tuple[Array, ...]:
-        return backend.run(call.with_arrays(arrays), chosen.variant)
+    def again(arrays: Sequence[Array | None]) -> tuple[Array, ...]:
+        return run(call.with_arrays(arrays))
 
-    def in_plain_ops(*arrays: Array | None) -> tuple[Array, ...]:
-        return _backend("mlx").run(call.with_arrays(arrays), "ops")
-
-    def gradients(*arrays_and_cotangents: Array | None) -> tuple[Array, ...]:
-        return run(call.with_arrays(arrays_and_cotangents))
-
-    # The gradient of a gradient has no kernel.
-    wrapped = _transforms.transformable(
-        kernel, in_plain_ops, None if call.cotangents else gradients
+    rules = _transforms.Rules(
+        kernel=lambda arrays: backend.run(call.with_arrays(arrays), chosen.variant),
+        equivalent=lambda arrays: _backend("mlx").run(call.with_arrays(arrays), "transformable"),
+        backward=None if call.cotangents else again,  # the gradient of a gradient has no kernel
+        with_more_rows=again if call.inputs.offsets is None else None,
     )
-    return wrapped(*call.arrays)
+    return _transforms.apply(rules, call.arrays)
 
 
 def _run_empty(call: Call) -> tuple[Array, ...]:

@@ -1,15 +1,24 @@
 """Lets MLX differentiate and vectorise a kernel that it cannot see into."""
 
-import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from mlxkernels._arrays import Array, dtype_name, namespace, present, refill
 
-Function = Callable[..., tuple[Array, ...]]
-Arguments = Sequence[Array | None]
+Function = Callable[[Sequence[Array | None]], tuple[Array, ...]]
+Arrays = Sequence[Array]
 
 
-def is_transformed(arguments: Arguments) -> bool:
+class Rules(NamedTuple):
+    """Each function takes the same list of arguments, some of which may be None."""
+
+    kernel: Function
+    equivalent: Function  # in MLX ops, for whatever the other two do not cover
+    backward: Function | None  # also takes the cotangents; gives the leading arguments' gradients
+    with_more_rows: Function | None  # if axis 0 of every argument and result is a batch
+
+
+def is_transformed(arguments: Sequence[Array | None]) -> bool:
     """Whether these evaluated arrays are being differentiated, which MLX tells only by refusing."""
     mx, arrays = namespace("mlx"), present(arguments)
     try:
@@ -19,46 +28,53 @@ def is_transformed(arguments: Arguments) -> bool:
     return False
 
 
-def transformable(kernel: Function, equivalent: Function, backward: Function | None) -> Function:
-    """`kernel`, with the derivatives and the vmap of `equivalent`, which is made of MLX ops.
-
-    `backward(*arguments, *cotangents)`, if given, has the gradients of the leading arguments.
-    """
+def apply(rules: Rules, arguments: Sequence[Array | None]) -> tuple[Array, ...]:
+    """The kernel's results, which MLX can then transform."""
     mx = namespace("mlx")
 
-    def of_floats(arguments: Arguments) -> tuple[Arguments, Function]:
-        floats = [None if x is None or "float" not in dtype_name(x) else x for x in arguments]
+    # MLX miscounts the axes of a custom function that is given None, so it gets arrays alone.
+    def whole(arrays: Arrays) -> list[Array | None]:
+        return refill(arguments, arrays)
+
+    def of_floats(arrays: Arrays) -> tuple[list[int], Callable[..., tuple[Array, ...]]]:
+        indices = [i for i, x in enumerate(arrays) if "float" in dtype_name(x)]
 
         def function(*values: Array) -> tuple[Array, ...]:
-            pairs = zip(refill(floats, values), arguments, strict=True)
-            return equivalent(*(old if new is None else new for new, old in pairs))
+            changed = dict(zip(indices, values, strict=True))
+            return rules.equivalent(whole([changed.get(i, x) for i, x in enumerate(arrays)]))
 
-        return floats, function
+        return indices, function
 
-    def vjp(arguments: Arguments, cotangents: Sequence[Array], _: object) -> Arguments:
-        if backward is None:
-            floats, function = of_floats(arguments)
-            gradients = refill(floats, mx.vjp(function, present(floats), list(cotangents))[1])
+    def vjp(arrays: Arrays, cotangents: Arrays, _: object) -> Arrays:
+        indices, function = of_floats(arrays)
+        if rules.backward is None:
+            gradients = mx.vjp(function, [arrays[i] for i in indices], list(cotangents))[1]
         else:
-            gradients = list(backward(*arguments, *cotangents))
-        # MLX expects a gradient for every array, a mask too.
-        pairs = itertools.zip_longest(gradients, arguments)
-        return tuple(x if x is None else mx.zeros_like(x) if g is None else g for g, x in pairs)
+            pairs = zip(rules.backward([*whole(arrays), *cotangents]), arguments, strict=False)
+            gradients = [gradient for gradient, x in pairs if x is not None]
+        known = dict(zip(indices, gradients, strict=True))
+        return tuple(known[i] if i in known else mx.zeros_like(x) for i, x in enumerate(arrays))
 
-    def jvp(arguments: Arguments, tangents: Arguments) -> Arguments:
-        floats, function = of_floats(arguments)
-        pairs = zip(floats, tangents, strict=True)
-        filled = [mx.zeros_like(x) if t is None else t for x, t in pairs if x is not None]
-        return tuple(mx.jvp(function, present(floats), filled)[1])
+    def jvp(arrays: Arrays, tangents: Sequence[Array | None]) -> Arrays:
+        indices, function = of_floats(arrays)
+        filled = [mx.zeros_like(arrays[i]) if tangents[i] is None else tangents[i] for i in indices]
+        return tuple(mx.jvp(function, [arrays[i] for i in indices], filled)[1])
 
-    def vmap(arguments: Arguments, axes: Sequence[int | None]) -> tuple[Arguments, Sequence[int]]:
-        in_axes = tuple(axis for x, axis in zip(arguments, axes, strict=True) if x is not None)
-        mapped = mx.vmap(lambda *values: equivalent(*refill(arguments, values)), in_axes)
-        results = mapped(*present(arguments))
-        return results, (0,) * len(results)
+    def vmap(arrays: Arrays, axes: Sequence[int | None]) -> tuple[Arrays, Sequence[int]]:
+        if rules.with_more_rows is None:
+            results = mx.vmap(lambda *each: rules.equivalent(whole(each)), tuple(axes))(*arrays)
+            return results, (0,) * len(results)
+        pairs = list(zip(arrays, axes, strict=True))
+        size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+        stacked = [
+            mx.broadcast_to(x, (size, *x.shape)) if axis is None else mx.moveaxis(x, axis, 0)
+            for x, axis in pairs
+        ]
+        results = rules.with_more_rows(whole([x.flatten(0, 1) for x in stacked]))
+        return tuple(mx.unflatten(x, 0, (size, -1)) for x in results), (0,) * len(results)
 
-    wrapped = mx.custom_function(kernel)
+    wrapped = mx.custom_function(lambda *arrays: rules.kernel(whole(arrays)))
     wrapped.vjp(vjp)
     wrapped.jvp(jvp)
     wrapped.vmap(vmap)
-    return wrapped
+    return wrapped(*present(arguments))

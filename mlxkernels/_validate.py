@@ -80,7 +80,7 @@ class Checker:
         sizes["N"] = offsets.shape[0] - 1
 
     def offsets(self, kind: Kind, offsets: Array, T: int) -> Array:
-        """`cu_seqlens` as int32. Traced offsets cannot be checked, so they are forced into range."""
+        """`cu_seqlens` as int32. Traced offsets cannot be read, so they are forced into range."""
         xp = namespace(kind)
         if is_traced(kind, [offsets]):
             return valid_offsets(xp, offsets, T) if offsets.shape[0] > 1 else offsets

@@ -18,7 +18,7 @@ import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402
 
 import mlxkernels as mk  # noqa: E402
-from mlxkernels import _errors  # noqa: E402
+from mlxkernels import _dispatch, _errors  # noqa: E402
 from mlxkernels.metal.sim import static  # noqa: E402
 from tests.targets import TARGETS  # noqa: E402
 
@@ -41,6 +41,11 @@ def pytest_addoption(parser):
         help="run only the contract tests of this back end; may be repeated",
     )
     parser.addoption("--require-clang", action="store_true", help="fail if clang is missing")
+
+
+def pytest_configure(config):
+    # Compiling is most of the quick suite's time. `make test-full` keeps XLA's optimiser on.
+    jax.config.update("jax_disable_most_optimizations", config.option.markexpr == "not full")
 
 
 def _marks(target):
@@ -77,6 +82,7 @@ def pytest_collection_modifyitems(config, items):
 def _fresh():
     _errors._warned.clear()
     yield
+    mk.device.synchronize()
     mk.device.empty_cache()
 
 
@@ -84,6 +90,14 @@ def _fresh():
 def _released_programs():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The calls that reach the dispatcher."""
+    seen, run = [], _dispatch.run
+    monkeypatch.setattr(_dispatch, "run", lambda call: seen.append(call) or run(call))
+    return seen
 
 
 @pytest.fixture

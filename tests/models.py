@@ -57,14 +57,14 @@ CONFIGS = {
 }
 
 
-def config(name):
-    return _BASE | CONFIGS[name] | {"model_type": name}
+def config(name, **changes):
+    return _BASE | CONFIGS[name] | {"model_type": name} | changes
 
 
-def build(name):
+def build(name, **changes):
     mx.random.seed(0)
     module = importlib.import_module(f"mlx_lm.models.{name}")
-    model = module.Model(module.ModelArgs.from_dict(config(name)))
+    model = module.Model(module.ModelArgs.from_dict(config(name, **changes)))
     for layer in model.modules():
         if "A_log" in layer:
             layer.A_log = mx.full(layer.A_log.shape, 0.0)
@@ -74,12 +74,12 @@ def build(name):
     return model
 
 
-def save(name, folder):
+def save(name, folder, **changes):
     """Writes a checkpoint that mlx-lm loads, with a token for each byte."""
     folder.mkdir()
-    weights = dict(tree_flatten(build(name).parameters()))
+    weights = dict(tree_flatten(build(name, **changes).parameters()))
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
-    (folder / "config.json").write_text(json.dumps(config(name)))
+    (folder / "config.json").write_text(json.dumps(config(name, **changes)))
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])

@@ -52,7 +52,7 @@ def relative_rms(got, expected):
 def gated_delta_gradients(
     cotangents, q, k, v, gamma, beta, initial_state=None, mask=None, cu_seqlens=None, **options
 ):
-    """By the chain rule, with every state kept. `test_oracle.py` checks it by finite differences."""
+    """By the chain rule, with every state kept. A test checks it by finite differences."""
     given = {"q": q, "k": k, "v": v, "gamma": gamma, "beta": beta}
     gradients = {name: np.zeros(x.shape) for name, x in given.items()}
     gradients["initial_state"] = cotangents[1].astype(float)

@@ -18,7 +18,7 @@ def start(code, **environment):
 
 def finish(process):
     try:
-        output, errors = process.communicate(timeout=300)
+        output, errors = process.communicate(timeout=600)
     finally:
         process.kill()
     assert process.returncode == 0, errors

@@ -1,6 +1,5 @@
 """Every way to run an op. Adding a back end to the contract suites is adding a line here."""
 
-import os
 from dataclasses import dataclass
 from unittest import mock
 
@@ -9,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 import mlxkernels as mk
+from mlxkernels import _settings
 from tests import arrays
 from tests.oracle import relative_rms
 
@@ -40,7 +40,7 @@ class Target:
             assert (plan.backend, plan.variant) == (self.backend, self.variant)
             return op(**data, **options)
 
-        with self._environment():
+        with self._preference():
             return (jax.jit(function) if self.jit else function)(data)
 
     def run(self, op, **arguments):
@@ -59,7 +59,7 @@ class Target:
 
         primals = [arguments[name] for name in names]
         cotangents = tuple(arrays.to_library(x, self.kind) for x in cotangents)
-        with self._environment():
+        with self._preference():
             if self.kind == "jax":
                 results, pull_back = jax.vjp(function, *primals)
                 gradients = pull_back(cotangents)
@@ -69,8 +69,9 @@ class Target:
             zip(names, map(arrays.to_numpy, gradients), strict=True)
         )
 
-    def _environment(self):
-        return mock.patch.dict(os.environ, MLXKERNELS_NATIVE=str(int(self.variant != "xla")))
+    def _preference(self):
+        # Not through os.environ: XLA's threads call getenv, and crash if it is rewritten meanwhile.
+        return mock.patch.object(_settings, "native_enabled", return_value=self.variant != "xla")
 
     def tolerance(self, hard=False):
         if self.variant == "nax":
@@ -78,12 +79,20 @@ class Target:
         return 1e-4 if hard else 1e-5
 
     def assert_close(self, results, expected, hard=False):
-        """A 16-bit result may add the error of rounding the exact one, and nothing more."""
         for index, (got, want) in enumerate(zip(results, expected, strict=True)):
-            want = np.asarray(want)
-            rounding = relative_rms(want.astype(got.dtype), want) if got.itemsize == 2 else 0.0
-            error, limit = relative_rms(got, want), self.tolerance(hard) + rounding
-            assert error <= limit, f"result {index}: relative RMS error {error:.2e} > {limit:.2e}"
+            _assert_within(got, want, self.tolerance(hard), f"result {index}")
+
+    def assert_gradient(self, got, expected, name=""):
+        """No backward pass uses nax, so every target has float32's limit."""
+        _assert_within(got, expected, 1e-4, f"gradient of {name}")
+
+
+def _assert_within(got, want, tolerance, title):
+    """A 16-bit result may add the error of rounding the exact one, and nothing more."""
+    want = np.asarray(want)
+    rounding = relative_rms(want.astype(got.dtype), want) if got.itemsize == 2 else 0.0
+    error, limit = relative_rms(got, want), tolerance + rounding
+    assert error <= limit, f"{title}: relative RMS error {error:.2e} > {limit:.2e}"
 
 
 TARGETS = [

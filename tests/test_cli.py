@@ -77,6 +77,25 @@ def test_bench_json(capsys):
         )
 
 
+def test_bench_backward(capsys):
+    options = ["--tokens", "20", "--only", "arrays", "mx.fast", "transformers"]
+    assert main(["bench", "--backward", "--json", *options, *SMALL]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"]
+    assert [row["status"] for row in rows[:3]] == ["ok"] * 3
+    assert rows[3]["status"] == "ok" or "No module" in rows[3]["note"]
+
+
+@pytest.mark.parametrize("wrong", range(2, 8))
+def test_bench_checks_every_gradient(wrong):
+    shape = gated_delta.Shape(1, 1, 2, 32, 16, "float32", per_key=False, backward=True)
+    case = gated_delta.case(shape, 20, ["MLX arrays"])
+    runner = case.contenders[0].build()
+    results = runner.read(runner.run())
+    assert case.error_of(results) < 1e-5
+    results[wrong] = results[wrong] * 1.1
+    assert case.error_of(results) > 1e-3
+
+
 def test_bench_tables(capsys):
     options = ["--per-key", "--dtype", "bfloat16", "--only", "MLX", "mlx-lm"]
     assert main(["bench", "--tokens", "8", "16", *options, *SMALL]) == 0

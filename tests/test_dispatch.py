@@ -80,7 +80,7 @@ def test_a_new_length_does_not_compile_the_op_again(monkeypatch, caplog, kind, n
             OP(**case, backend="jax")
     compiles = [message for message in caplog.messages if message.startswith("Compiling")]
     is_xla = mk.explain(OP, **first, backend="jax").variant == "xla"
-    assert sum("_program" in message for message in compiles) == is_xla
+    assert sum("_differentiable" in message for message in compiles) == is_xla
     assert is_xla or not compiles
 
 

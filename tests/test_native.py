@@ -6,6 +6,7 @@ import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -13,14 +14,16 @@ import mlxkernels as mk
 from mlxkernels import _build
 from mlxkernels.portable.cpu import native
 from tests import arrays, oracle, processes
-from tests.gated_delta.cases import OP, make
+from tests.gated_delta.cases import OP, check_gradients, cotangents, make
+from tests.targets import Target
 
+NATIVE = Target("jax", "native", "mlx")
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int answer() { return VALUE; }'
 
 
 @pytest.fixture(autouse=True)
 def _on_the_host():
-    with jax.default_device(jax.devices("cpu")[0]):
+    with jax.default_device(jax.devices("cpu")[0]), mx.stream(mx.cpu):
         yield
 
 
@@ -33,7 +36,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def rebuilt():
     """Makes this process forget its kernels, before the test and after."""
-    functions = native.kernel, native.failure
+    functions = native.kernel, native.is_ready
     [function.cache_clear() for function in functions]
     yield
     [function.cache_clear() for function in functions]
@@ -112,15 +115,17 @@ def test_every_vector_width(rebuilt, monkeypatch, lanes):
     flags = (*native._KERNEL_FLAGS, "-O1", f"-DMK_LANES={lanes}")
     monkeypatch.setattr(native, "_KERNEL_FLAGS", flags)
     for T, per_key in ((3, False), (3, True), (41, False), (41, True)):
-        assert_correct(make(T=T, Dk=37, Dv=45, per_key=per_key, masked=True) | {"qk_l2norm": True})
+        case = make(T=T, Dk=37, Dv=45, per_key=per_key, masked=True) | {"qk_l2norm": True}
+        assert_correct(case)
+        check_gradients(NATIVE, case)
 
 
 @pytest.mark.parametrize("T", [9, 50])
 def test_results_do_not_depend_on_the_number_of_threads(monkeypatch, T):
-    case, results = make(T=T, Hv=3, Dk=128, Dv=200), []
+    case, results = make(T=T, Hk=2, Hv=4, Dk=128, Dv=200), []
     for threads in ("1", "2", "7", "3"):
         monkeypatch.setenv("MLXKERNELS_THREADS", threads)
-        results.append(OP(**case))
+        results.append(NATIVE.gradients(OP, cotangents(case), **case))
     np.testing.assert_equal(results[1:], results[:-1])
     assert_correct(case)
 

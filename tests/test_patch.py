@@ -10,19 +10,10 @@ from mlx_lm.models import olmo_hybrid
 from mlx_lm.models.cache import make_prompt_cache
 
 import mlxkernels as mk
-from mlxkernels import _dispatch
 from tests import models
 from tests.oracle import relative_rms
 
 TOKENS = mx.array([list(b"A recurrent state cannot be cut back like a cache of keys.")])
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The calls that reach our dispatcher."""
-    seen, run = [], _dispatch.run
-    monkeypatch.setattr(_dispatch, "run", lambda call: seen.append(call) or run(call))
-    return seen
 
 
 def functions():

@@ -37,16 +37,20 @@ def layout(engine: Engine, B: int, T: int, offsets: Array | None, chunk: int) ->
     return Packed(engine.xp, offsets, T, size)
 
 
-def forward(
-    engine: Engine,
-    blocks: Batched | Packed,
-    step: Step,
-    sequences: Sequence[Array],
-    mask: Array | None,
-    initial: Array,
-) -> tuple[Array, Array]:
+class Recurrence(NamedTuple):
+    engine: Engine
+    blocks: Batched | Packed
+    step: Step
+    sequences: Sequence[Array]
+    mask: Array | None
+    initial: Array
+
+
+def forward(recurrence: Recurrence) -> tuple[Array, Array]:
+    engine, blocks, step, sequences, mask, initial = recurrence
+
     def body(state: Array, block: Any) -> tuple[Array, Array]:
-        y, state = step(*block, state)
+        y, state = step(block[0], block[1], state)
         return state, y
 
     parts = tuple(map(blocks.split, sequences)), blocks.live(mask)
@@ -54,19 +58,12 @@ def forward(
     return blocks.join(y), state
 
 
-def backward(
-    engine: Engine,
-    blocks: Batched | Packed,
-    step: Step,
-    sequences: Sequence[Array],
-    mask: Array | None,
-    initial: Array,
-    cotangents: Sequence[Array],
-) -> list[Array]:
+def backward(recurrence: Recurrence, cotangents: Sequence[Array]) -> tuple[Array, ...]:
     """The gradients of the sequences, and then of the initial state."""
+    engine, blocks, step, sequences, mask, initial = recurrence
 
     def replay(state: Array, block: Any) -> tuple[Array, Array]:
-        return step(*block, state)[1], state
+        return step(block[0], block[1], state)[1], state
 
     def body(d_state: Array, block: Any) -> tuple[Array, tuple[Array, ...]]:
         (part, live), state, dy = block
@@ -84,7 +81,7 @@ def backward(
     dy, d_last = cotangents
     xs = parts, states, blocks.split(dy)
     d_initial, gradients = _carry(engine, blocks, body, d_last, xs, reverse=True)
-    return [*map(blocks.join, gradients), d_initial]
+    return *map(blocks.join, gradients), d_initial
 
 
 def _carry(

@@ -1,7 +1,9 @@
 """The gated delta rule in array operations.
 
-Value heads are split as [Hk, G], so that a key head broadcasts over its G value heads. For a chunk
-of C tokens, with S the state before it and D(s,t) the decay after token s through t:
+Heads are laid out as [B * Hk, G], so that a key head broadcasts over its G value heads. Ranks stay
+low on purpose: jaxlib 0.10.2 can crash on a CPU in products and sums of seven axes or so.
+
+For a chunk of C tokens, with S the state before it and D(s,t) the decay after token s through t:
 
     A[t,s] = beta_t k_t . D(s,t) k_s  (s < t)        P[t,s] = q_t . D(s,t) k_s  (s <= t)
     U = (I + A)^-1 beta (V - (D(0,t) K) S^T)
@@ -10,7 +12,7 @@ of C tokens, with S the state before it and D(s,t) the decay after token s throu
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -58,7 +60,7 @@ class Options(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """Float32 inputs with masks and options applied, each [B, T, Hk, G or 1, channels]."""
+    """Float32 inputs with masks and options applied, each [T, B * Hk, G or 1, channels]."""
 
     q: Array
     k: Array
@@ -68,7 +70,7 @@ class Tokens(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """All that a chunk needs besides the state. Each is [..., B, Hk, G, rows, columns]."""
+    """All that a chunk needs besides the state. Each is [chunks, B * Hk, G, rows, columns]."""
 
     probes: Array  # D(0,t) K above D(0,t) Q
     values: Array
@@ -91,9 +93,9 @@ def first_state(xp: Namespace, inputs: Inputs) -> Array:
 
 
 def grouped_state(xp: Namespace, inputs: Inputs) -> Array:
-    """[B, Hk, G, Dv, Dk]"""
+    """[B * Hk, G, Dv, Dk]"""
     B, _, Hk, Hv, Dk, Dv = inputs.sizes
-    return first_state(xp, inputs).reshape(B, Hk, Hv // Hk, Dv, Dk)
+    return first_state(xp, inputs).reshape(B * Hk, Hv // Hk, Dv, Dk)
 
 
 def inverse_norm(xp: Namespace, x: Array) -> Array:
@@ -102,15 +104,22 @@ def inverse_norm(xp: Namespace, x: Array) -> Array:
 
 def tokens(xp: Namespace, inputs: Inputs, options: Options) -> Tokens:
     """A masked token becomes one that changes nothing and reads nothing."""
-    B, T, Hk, Hv, _, _ = inputs.sizes
+    B, T, Hk = inputs.sizes[:3]
     q, k, v, beta = (masked(xp, x, inputs.mask) for x in (*inputs[:3], inputs.beta))
     decay = linear_decay(xp, inputs.gamma, inputs.mask, options.log_decay)
     if options.qk_l2norm:
         q, k = (x * inverse_norm(xp, x) for x in (q, k))
     if options.scale != 1.0:
         q = q * options.scale
-    v, decay, beta = (x.reshape(B, T, Hk, Hv // Hk, -1) for x in (v, decay, beta))
-    return Tokens(q[:, :, :, None], k[:, :, :, None], v, decay, beta)
+    return Tokens._make(
+        x.swapaxes(0, 1).reshape(T, B * Hk, x.shape[2] // Hk, -1) for x in (q, k, v, decay, beta)
+    )
+
+
+def _like_values(y: Array, v: Array) -> Array:
+    """Outputs that are laid out like `Tokens`, in the shape and dtype of `v`."""
+    B, T, Hv, Dv = v.shape
+    return y.reshape(T, B, Hv, Dv).swapaxes(0, 1).astype(v.dtype)
 
 
 def stepwise(xp: Namespace, inputs: Inputs, options: Options) -> tuple[Array, Array]:
@@ -119,22 +128,21 @@ def stepwise(xp: Namespace, inputs: Inputs, options: Options) -> tuple[Array, Ar
     state, outputs = grouped_state(xp, inputs), []
     sequence = tokens(xp, inputs, options)
     for t in range(y_spec.shape[1]):
-        q, k, v, decay, beta = (x[:, t] for x in sequence)
+        q, k, v, decay, beta = (x[t] for x in sequence)
         state = state * decay[..., None, :]
         update = beta * (v - (state * k[..., None, :]).sum(axis=-1))
         state = state + update[..., None] * k[..., None, :]
         outputs.append((state * q[..., None, :]).sum(axis=-1))
-    y = xp.stack(outputs, axis=1).reshape(y_spec.shape)
-    return y.astype(inputs.v.dtype), state.reshape(state_spec.shape)
+    return _like_values(xp.stack(outputs), inputs.v), state.reshape(state_spec.shape)
 
 
 def chunks(xp: Namespace, sequence: Tokens, size: int) -> Chunk:
-    """The state-free work of all chunks at once, with the chunks on a new first axis."""
-    B, T = sequence.q.shape[:2]
-    count = T // size
+    """The state-free work of all chunks at once."""
+    count, heads = sequence.q.shape[0] // size, sequence.q.shape[1]
 
     def split(x: Array) -> Array:
-        return x.reshape(B, count, size, *x.shape[2:]).transpose(1, 0, 3, 4, 2, 5)
+        by_chunk = x.reshape(count, size, *x.shape[1:]).transpose(0, 2, 3, 1, 4)
+        return by_chunk.reshape(count * heads, *by_chunk.shape[2:])
 
     q, k, v, before, beta = map(split, sequence)
     per_key = before.shape[-1] > 1
@@ -165,7 +173,8 @@ def chunks(xp: Namespace, sequence: Tokens, size: int) -> Chunk:
 
     probes = xp.concatenate([k * before, q * before], axis=-2)
     solve = inverse * beta.swapaxes(-1, -2)
-    return Chunk(probes, v, solve, attend, k * after, before[..., -1:, :])
+    parts = probes, v, solve, attend, k * after, before[..., -1:, :]
+    return Chunk._make(x.reshape(count, heads, *x.shape[1:]) for x in parts)
 
 
 def advance(state: Array, chunk: Chunk) -> tuple[Array, Array]:
@@ -192,31 +201,30 @@ def _block(
         return stepwise(xp, inputs, options)
     local = chunks(xp, tokens(xp, inputs, options), min(T, _chunk_size(inputs)))
     last, y = engine.scan(advance, grouped_state(xp, inputs), local)
-    return y.transpose(1, 0, 4, 2, 3, 5).reshape(v.shape).astype(v.dtype), last.reshape(state.shape)
+    return _like_values(y.transpose(0, 3, 1, 2, 4), v), last.reshape(state.shape)
 
 
-def _in_blocks(engine: Engine, inputs: Inputs, options: Options) -> tuple[Any, ...]:
+def _in_blocks(engine: Engine, inputs: Inputs, options: Options) -> blocks.Recurrence:
     layout = blocks.layout(engine, *inputs.sizes[:2], inputs.offsets, _chunk_size(inputs))
-    step = functools.partial(_block, engine, options)
-    return engine, layout, step, inputs[:5], inputs.mask, first_state(engine.xp, inputs)
+    step, initial = functools.partial(_block, engine, options), first_state(engine.xp, inputs)
+    return blocks.Recurrence(engine, layout, step, inputs[:5], inputs.mask, initial)
 
 
 def forward(engine: Engine, inputs: Inputs, options: Options) -> tuple[Array, ...]:
-    return blocks.forward(*_in_blocks(engine, inputs, options))
+    return blocks.forward(_in_blocks(engine, inputs, options))
 
 
 def backward(
     engine: Engine, inputs: Inputs, options: Options, cotangents: Sequence[Array]
 ) -> tuple[Array, ...]:
     """The gradients of q, k, v, gamma, beta and the state."""
-    in_blocks = functools.partial(blocks.backward, *_in_blocks(engine, inputs, options))
-    return tuple(in_blocks(cotangents))
+    return blocks.backward(_in_blocks(engine, inputs, options), cotangents)
 
 
 def around_kernel(
     xp: Namespace, inputs: Inputs, options: Options, kernel: Callable[[Inputs], Sequence[Array]]
 ) -> tuple[Array, ...]:
-    """The same gradients, from a kernel that knows no `qk_l2norm` and gives that of linear decay."""
+    """The same gradients, from a kernel that knows only linear decay and no `qk_l2norm`."""
     raw = [masked(xp, x, inputs.mask) for x in inputs[:2]] if options.qk_l2norm else []
     norms = [inverse_norm(xp, x) for x in raw]
     units = [x * norm for x, norm in zip(raw, norms, strict=True)]

@@ -19,6 +19,10 @@ def linear_decay(xp: Namespace, gamma: Array, mask: Array | None, is_log: bool) 
     return xp.exp(masked(xp, gamma, mask)) if is_log else masked(xp, gamma, mask, 1.0)
 
 
+def sigmoid(xp: Namespace, x: Array) -> Array:
+    return xp.exp(-xp.logaddexp(-x, 0.0))
+
+
 def pad_tokens(xp: Namespace, x: Array, length: int) -> Array:
     """`x` extended with zeros to `length` along axis 1."""
     if x.shape[1] == length:
@@ -46,7 +50,7 @@ def merge_decays(xp: Namespace, before: Array, after: Array, width: int) -> tupl
     cannot overflow, where differences of summed logarithms fail.
     """
     shape = before.shape
-    paired = (*shape[:-2], -1, 2, width, shape[-1])
+    paired = (-1, 2, width, shape[-1])
     before, after = before.reshape(paired), after.reshape(paired)
     first, second = before[..., :1, -1:, :], before[..., 1:, -1:, :]
     one = xp.ones_like(first)

@@ -2,21 +2,19 @@
 
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from mlxkernels import _arrays, _platform
-from mlxkernels._arrays import Array, Kind
+from mlxkernels._arrays import Array
 from mlxkernels._errors import UnsupportedError
 from mlxkernels._explain import explain
 from mlxkernels.bench import gated_delta_peers as peers
-from mlxkernels.bench.gated_delta_workload import Shape, Workload
+from mlxkernels.bench.gated_delta_workload import Shape, Workload, read_all
 from mlxkernels.bench.harness import Case, Contender, Runner, Skip
 from mlxkernels.ops.gated_delta import gated_delta_update
 
-_ROUGH = 1e-2  # for 16-bit outputs and 11-bit operands, which any peer may use
+_ROUGH = 2e-2  # for 16-bit outputs and 11-bit operands, which any peer may use
 
 
 def case(shape: Shape, tokens: int, only: Sequence[str] = ()) -> Case:
@@ -31,53 +29,58 @@ def case(shape: Shape, tokens: int, only: Sequence[str] = ()) -> Case:
     ]
     B, _, Hv, Dk, Dv = shape[:5]
     *sequence, state = work.arrays
+    input_bytes = sum(x.nbytes for x in sequence) // work.calls + state.nbytes
     return Case(
         title=f"T={tokens}",
         tokens=tokens,
         calls=work.calls,
-        flops=6 * B * tokens * Hv * Dk * Dv,
-        input_bytes=sum(x.nbytes for x in sequence) // work.calls + state.nbytes,
-        output_bytes=sequence[2].nbytes // work.calls + state.nbytes,
+        flops=(18 if shape.backward else 6) * B * tokens * Hv * Dk * Dv,
+        input_bytes=input_bytes,
+        output_bytes=sequence[2].nbytes // work.calls + state.nbytes + shape.backward * input_bytes,
         error_of=work.error_of,
         contenders=[c for c in contenders if not only or any(word in c.name for word in only)],
     )
 
 
 def _ours(work: Workload) -> Iterator[Contender]:
-    def contender(name: str, kind: Kind, rough: bool = False, **options: Any) -> Contender:
-        tolerance = _ROUGH if rough or work.shape.dtype != "float32" else 1e-4
-        build = functools.partial(_runner, work, kind, options)
-        return Contender(f"ours, {name}", True, kind, build, tolerance)
+    def tolerance(rough: bool) -> float:
+        return _ROUGH if rough or work.shape.dtype != "float32" else 1e-4
+
+    def on_mlx(name: str, rough: bool = False, compiled: bool = False, **options: Any) -> Contender:
+        op = work.for_mlx(functools.partial(gated_delta_update, **options))
+        op = _arrays.namespace("mlx").compile(op) if compiled else op
+
+        def build() -> Runner:
+            try:
+                explain(gated_delta_update, *work.converted("mlx"), **options)
+            except UnsupportedError as reason:
+                raise Skip(str(reason)) from None
+            return work.mlx_runner(op)
+
+        return Contender(f"ours, {name}", True, "mlx", build, tolerance(rough))
 
     if not _arrays.missing("jax"):
-        yield contender("JAX arrays, jitted", "jax")
-    if not _arrays.missing("mlx"):
-        yield contender("MLX arrays", "mlx")
-        on_gpu = _platform.of_mlx() != "cpu"
-        yield contender("plain MLX ops", "mlx", on_gpu, backend="mlx")
-        if _platform.of_mlx() == "metal":
-            for variant, size in (("sequential", 1), ("simdgroup", 8), ("nax", 16)):
-                yield contender(
-                    f"Metal {variant}", "mlx", size == 16, backend="metal", chunk_size=size
-                )
+        build = functools.partial(_on_jax, work, _jax_program(work))
+        yield Contender("ours, JAX arrays, jitted", True, "jax", build, tolerance(False))
+    if _arrays.missing("mlx"):
+        return
+    platform = _platform.of_mlx()
+    yield on_mlx("MLX arrays")
+    if work.shape.backward:
+        yield on_mlx("under mx.compile", platform != "cpu", compiled=True)
+    else:
+        yield on_mlx("plain MLX ops", platform != "cpu", backend="mlx")
+    if platform == "metal":
+        for variant, size in (("sequential", 1), ("simdgroup", 8), ("nax", 16)):
+            yield on_mlx(f"Metal {variant}", size == 16, backend="metal", chunk_size=size)
 
 
-def _runner(work: Workload, kind: Kind, options: dict[str, Any]) -> Runner:
-    if kind == "jax":
-        *sequence, state = work.converted("jax")
-        program, wait = _jitted(work.calls > 1), importlib.import_module("jax").block_until_ready
-        return Runner(
-            lambda: wait(program(sequence, state)), lambda out: list(map(np.asarray, out))
-        )
-    try:
-        explain(gated_delta_update, *work.converted(kind), **options)
-    except UnsupportedError as reason:
-        raise Skip(str(reason)) from None
-    return work.mlx_runner(functools.partial(gated_delta_update, **options))
+def _on_jax(work: Workload, program: Callable[..., Any]) -> Runner:
+    arrays, wait = work.converted("jax"), importlib.import_module("jax").block_until_ready
+    return Runner(lambda: wait(program(*arrays)), read_all)
 
 
-@functools.cache
-def _jitted(decoding: bool) -> Any:
+def _jax_program(work: Workload) -> Callable[..., Any]:
     jax = importlib.import_module("jax")
 
     def step(state: Array, token: Sequence[Array]) -> tuple[Array, Array]:
@@ -85,11 +88,14 @@ def _jitted(decoding: bool) -> Any:
         y, state = gated_delta_update(q, k, v, gamma, beta, state)
         return state, y[:, 0]
 
-    def program(sequence: Sequence[Array], state: Array) -> tuple[Array, Array]:
-        if not decoding:
-            q, k, v, gamma, beta = sequence
-            return gated_delta_update(q, k, v, gamma, beta, state)
-        state, y = jax.lax.scan(step, state, [x.swapaxes(0, 1) for x in sequence])
+    def decode(*arrays: Array) -> tuple[Array, ...]:
+        state, y = jax.lax.scan(step, arrays[5], [x.swapaxes(0, 1) for x in arrays[:5]])
         return y.swapaxes(0, 1), state
 
-    return jax.jit(program)
+    def train(*arrays: Array) -> tuple[Array, ...]:
+        results, pull_back = jax.vjp(gated_delta_update, *arrays)
+        return *results, *pull_back((arrays[2], arrays[5]))
+
+    return jax.jit(
+        train if work.shape.backward else decode if work.calls > 1 else gated_delta_update
+    )

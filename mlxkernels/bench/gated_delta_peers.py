@@ -7,16 +7,15 @@ import numpy as np
 
 from mlxkernels import _arrays, _platform
 from mlxkernels._arrays import Array
+from mlxkernels.bench import limits
 from mlxkernels.bench.gated_delta_workload import Workload
 from mlxkernels.bench.harness import Runner, Skip
 
-_MAX_UNROLLED_BYTES = 6 * 2**30
-
 
 def _require_room_to_unroll(work: Workload) -> None:
-    needed = work.tokens * work.arrays[-1].nbytes
-    if needed > _MAX_UNROLLED_BYTES:
-        raise Skip(f"it unrolls the loop here, and a state a token is {needed / 2**30:.0f} GiB")
+    needed = work.tokens * work.arrays[-1].nbytes * (5 if work.shape.backward else 1)
+    if needed > limits.physical_bytes() / 2:
+        raise Skip(f"it unrolls the loop here, which would take about {needed / 2**30:.0f} GiB")
 
 
 def _on_metal() -> bool:
@@ -25,17 +24,17 @@ def _on_metal() -> bool:
 
 def mx_fast(work: Workload) -> Runner:
     mx = _arrays.namespace("mlx")
-    if not (_on_metal() and work.shape.Dk == work.shape.Dv == 128):
+    if work.shape.backward or not (_on_metal() and work.shape.Dk == work.shape.Dv == 128):
         _require_room_to_unroll(work)
-    return work.mlx_runner(mx.fast.gated_delta_update)
+    return work.mlx_runner(work.for_mlx(mx.fast.gated_delta_update))
 
 
 def mlx_lm(work: Workload) -> Runner:
     stock = importlib.import_module("mlx_lm.models.gated_delta")
-    if _on_metal() and work.shape.Dk % 32 == 0:
+    if _on_metal() and work.shape.Dk % 32 == 0 and not work.shape.backward:
         return work.mlx_runner(stock.gated_delta_kernel)
     _require_room_to_unroll(work)
-    return work.mlx_runner(stock.gated_delta_ops)
+    return work.mlx_runner(work.for_mlx(stock.gated_delta_ops))
 
 
 def _transposed(state: Array) -> Array:
@@ -44,7 +43,9 @@ def _transposed(state: Array) -> Array:
 
 def onnxruntime(work: Workload) -> Runner:
     runtime, onnx = map(importlib.import_module, ("onnxruntime", "onnx"))
-    B, Hk, Hv, _, Dv, dtype, _ = work.shape
+    B, Hk, Hv, _, Dv, dtype, _, backward = work.shape
+    if backward:
+        raise Skip("it has no backward pass")
     if dtype != "float32":
         raise Skip("its CPU kernel takes float32 only")
     names, outputs, make = ["q", "k", "v", "state", "decay", "beta"], ["y", "next"], onnx.helper
@@ -79,7 +80,7 @@ def transformers(work: Workload) -> Runner:
     model = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
     if work.shape.per_key:
         raise Skip("its Qwen3.5 rule takes scalar decay only")
-    decoding = work.tokens == 1
+    decoding = work.calls > 1
     rule = (
         model.torch_recurrent_gated_delta_rule if decoding else model.torch_chunk_gated_delta_rule
     )
@@ -89,8 +90,28 @@ def transformers(work: Workload) -> Runner:
             return rule(*arrays[:5], initial_state=arrays[5], output_final_state=True)
 
     q, k, v, gamma, beta, state = (x.astype(np.float32) for x in work.arrays)
-    q = q * work.shape.Dk**0.5  # it always scales by Dk ** -0.5
-    sequence = [torch.from_numpy(x) for x in (q, k, v, np.log(gamma), beta)]
-    return work.runner(
-        step, sequence, torch.from_numpy(_transposed(state)), np.asarray, _transposed
-    )
+    factor = work.shape.Dk**0.5  # it always scales by Dk ** -0.5
+    arrays = q * factor, k, v, np.log(gamma), beta, _transposed(state)
+    *sequence, first = inputs = [torch.from_numpy(x) for x in arrays]
+    if not work.shape.backward:
+        return work.runner(step, sequence, first, np.asarray, _transposed)
+
+    def train() -> list[Array]:
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        results = rule(*leaves[:5], initial_state=leaves[5], output_final_state=True)
+        return [*results, *torch.autograd.grad(results, leaves, (inputs[2], first))]
+
+    def read(results: list[Array]) -> list[Array]:
+        y, last, dq, dk, dv, d_log, d_beta, d_first = (x.detach().numpy() for x in results)
+        return [
+            y,
+            _transposed(last),
+            dq * factor,
+            dk,
+            dv,
+            d_log / gamma,
+            d_beta,
+            _transposed(d_first),
+        ]
+
+    return Runner(train, read)

@@ -13,6 +13,7 @@ from mlxkernels._arrays import Array
 
 _MIN_ROUNDS = 3
 _SECONDS_EACH = 4.0  # after _MIN_ROUNDS, a contender that has used this much sits out
+_SLOW_SECONDS = 5.0  # a contender that takes longer is timed once, as its memory is measured
 _SETTLE_SECONDS = 0.05  # lets the last contender's threads stop spinning
 
 
@@ -75,15 +76,12 @@ def measure(
             done = (len(results) * (round_ + 2) + index) / steps
             progress(f"timing {result.contender.name}, {result.case.title}", done)
             time.sleep(_SETTLE_SECONDS)
-            start = time.perf_counter()
-            outputs = runner.run()
-            result.seconds.append((time.perf_counter() - start) / result.case.calls)
-            del outputs
+            result.seconds.append(_time(runner) / result.case.calls)
     return results
 
 
 def _admit(result: Result) -> Runner | None:
-    """Checks the contender's results and measures its memory. None if it is not to be timed."""
+    """Checks the contender's results and measures its memory. None if it takes no turns."""
     contender = result.contender
     try:
         runner = contender.build()
@@ -106,8 +104,16 @@ def _admit(result: Result) -> Runner | None:
     of = contender.library or np.empty(0)
     device.empty_cache()
     resets, before = device.reset_peak_memory(of), device.peak_memory(of)
-    outputs = runner.run()
+    seconds = _time(runner)
     if resets:
         result.peak_bytes = device.peak_memory(of) - before
-    del outputs
-    return runner
+    if seconds < _SLOW_SECONDS:
+        return runner
+    result.seconds.append(seconds / result.case.calls)
+    return None
+
+
+def _time(runner: Runner) -> float:
+    start = time.perf_counter()
+    _outputs = runner.run()  # freed only once the clock has been read
+    return time.perf_counter() - start

@@ -1,6 +1,7 @@
 """How fast this machine multiplies matrices and moves memory, as yardsticks for a kernel."""
 
 import functools
+import os
 import timeit
 from collections.abc import Callable
 
@@ -10,6 +11,10 @@ from mlxkernels import _arrays, device
 from mlxkernels._arrays import Array, Kind
 
 _MAX_COPY_BYTES = 2**28
+
+
+def physical_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def library_for(library: str | None) -> Kind:

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import os
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from mlxkernels._validate import ACTIVATIONS
-from mlxkernels.bench import gated_delta, harness, report
+from mlxkernels.bench import gated_delta, harness, limits, report
 from mlxkernels.bench.gated_delta_workload import Shape
 from mlxkernels.cli.arguments import CommandError, positive
 
@@ -17,7 +16,14 @@ _COPIES = 12  # of the inputs and outputs, across all contenders
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--tokens", type=positive, nargs="+", default=[1, 1024, 10240], metavar="T")
+    add("--backward", action="store_true", help="time the forward and backward pass together")
+    add(
+        "--tokens",
+        type=positive,
+        nargs="+",
+        metavar="T",
+        help="default: 1 1024 10240, or 1024 backward",
+    )
     add("--batch", type=positive, default=1, metavar="B")
     add("--heads", type=positive, nargs=2, default=[16, 32], metavar=("HK", "HV"))
     add("--head-size", type=positive, nargs=2, default=[128, 128], metavar=("DK", "DV"))
@@ -29,8 +35,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    (Hk, Hv), (Dk, Dv), lengths = arguments.heads, arguments.head_size, sorted({*arguments.tokens})
-    shape = Shape(arguments.batch, Hk, Hv, Dk, Dv, arguments.dtype, arguments.per_key)
+    (Hk, Hv), (Dk, Dv) = arguments.heads, arguments.head_size
+    lengths = sorted({*(arguments.tokens or ([1024] if arguments.backward else [1, 1024, 10240]))})
+    shape = Shape(
+        arguments.batch, Hk, Hv, Dk, Dv, arguments.dtype, arguments.per_key, arguments.backward
+    )
     _check(shape, lengths)
     cases = [gated_delta.case(shape, tokens, arguments.only) for tokens in lengths]
     if not cases[0].contenders:
@@ -63,8 +72,14 @@ def _check(shape: Shape, lengths: list[int]) -> None:
     if Hv % Hk:
         raise CommandError(f"--heads: {Hv} value heads are not a multiple of {Hk} key heads.")
     token = 2 * Hk * Dk + 2 * Hv * Dv + shape.per_key * Hv * Dk
-    needed = _COPIES * 4 * B * sum(max(T, 64) * token + 2 * Hv * Dk * Dv for T in lengths)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    needed = (
+        _COPIES
+        * (1 + shape.backward)
+        * 4
+        * B
+        * sum(max(T, 64) * token + 2 * Hv * Dk * Dv for T in lengths)
+    )
+    memory = limits.physical_bytes()
     if needed > memory:
         raise CommandError(
             f"these sizes need about {needed / 2**30:.0f} GiB, and this machine has "

@@ -53,7 +53,7 @@ def _require_same_rule(stock: Callable[..., Any]) -> None:
     inputs = rule.Inputs(q, k, v, g, beta, state, None)
     expected = rule.stepwise(mx, inputs, rule.Options(False, 1.0, False))
     try:
-        pairs = zip(stock(*inputs), expected, strict=True)
+        pairs = zip(stock(q, k, v, g, beta, state), expected, strict=True)
         same = all(a.shape == b.shape and mx.allclose(a, b, atol=1e-2) for a, b in pairs)
     except (TypeError, ValueError, IndexError):
         same = False

@@ -2,7 +2,7 @@
 
 from mlxkernels._arrays import Array
 from mlxkernels._call import Call, Choice
-from mlxkernels.plain.engine import ENGINE
+from mlxkernels.plain.engine import ENGINE, TRANSFORMABLE
 
 
 class Plain:
@@ -11,9 +11,10 @@ class Plain:
 
     def run(self, call: Call, variant: str) -> tuple[Array, ...]:
         rule = call.implementation("_math")
+        engine = ENGINE if variant == "ops" else TRANSFORMABLE
         if call.cotangents:
-            return rule.backward(ENGINE, call.inputs, call.options, call.cotangents)
-        return rule.forward(ENGINE, call.inputs, call.options)
+            return rule.backward(engine, call.inputs, call.options, call.cotangents)
+        return rule.forward(engine, call.inputs, call.options)
 
 
 BACKEND = Plain()

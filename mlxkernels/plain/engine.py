@@ -39,4 +39,6 @@ def _after(arrays: Sequence[Array], others: Sequence[Array]) -> Any:
     return mx.depends(list(arrays), list(others))
 
 
-ENGINE = Engine(mx, _scan, _vjp, _after, block=128)
+ENGINE = Engine(mx, _scan, _vjp, _after, block=256)
+# MLX can neither map nor forward-differentiate `depends`. Without it, memory is not bounded.
+TRANSFORMABLE = ENGINE._replace(after=lambda arrays, _: arrays)

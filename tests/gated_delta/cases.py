@@ -1,6 +1,7 @@
 """Inputs for the gated delta rule. Decay is slow, so that the carried state matters."""
 
 import numpy as np
+import pytest
 
 import mlxkernels as mk
 from tests import oracle
@@ -8,6 +9,8 @@ from tests.arrays import DTYPES
 
 OP = mk.gated_delta_update
 SEQUENCES = ("q", "k", "v", "gamma", "beta", "mask")
+
+both_decays = pytest.mark.parametrize("per_key", [False, True], ids=["scalar", "per-key"])
 
 
 def make(T=20, B=1, Hk=1, Hv=2, Dk=32, Dv=16, dtype="float32", per_key=False, masked=False, seed=0):
@@ -26,6 +29,14 @@ def make(T=20, B=1, Hk=1, Hv=2, Dk=32, Dv=16, dtype="float32", per_key=False, ma
     if masked:
         case["mask"] = random.random((B, T)) < 0.7
     return case
+
+
+def packed(offsets, **options):
+    states = make(T=1, B=len(offsets) - 1, seed=1, **options)["initial_state"]
+    return make(T=offsets[-1], **options) | {
+        "initial_state": states,
+        "cu_seqlens": np.int32(offsets),
+    }
 
 
 def in_logs(case):
@@ -47,3 +58,22 @@ def check(target, case, hard=False):
     assert (y.dtype, state.dtype) == (case["v"].dtype, np.float32)
     target.assert_close((y, state), oracle.gated_delta(**case), hard)
     return y, state
+
+
+def cotangents(case):
+    v, random = case["v"], np.random.default_rng(9)
+    rows = len(case["cu_seqlens"]) - 1 if "cu_seqlens" in case else len(v)
+    d_state = random.standard_normal((rows, *v.shape[2:], case["k"].shape[3]), np.float32)
+    return random.standard_normal(v.shape).astype(v.dtype), d_state
+
+
+def check_gradients(target, case, weights=None):
+    """Compares every gradient with the oracle's, and returns both sets."""
+    weights = weights or cotangents(case)
+    _, got = target.gradients(OP, weights, **case)
+    expected = oracle.gated_delta_gradients(weights, **case)
+    assert len(got) == 5 + (case["initial_state"] is not None)
+    for name, gradient in got.items():
+        assert gradient.dtype == case[name].dtype
+        target.assert_gradient(gradient, expected[name], name)
+    return got, expected

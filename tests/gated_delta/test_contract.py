@@ -9,9 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import arrays, oracle
-from tests.gated_delta.cases import OP, check, in_logs, make, row, tokens
-
-both_decays = pytest.mark.parametrize("per_key", [False, True], ids=["scalar", "per-key"])
+from tests.gated_delta.cases import OP, both_decays, check, in_logs, make, row, tokens
 
 
 @both_decays

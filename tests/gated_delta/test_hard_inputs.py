@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 from tests import arrays, oracle
-from tests.gated_delta.cases import OP, check, in_logs, make, row, tokens
-
-both_decays = pytest.mark.parametrize("per_key", [False, True], ids=["scalar", "per-key"])
+from tests.gated_delta.cases import OP, both_decays, check, in_logs, make, row, tokens
 
 
 @both_decays

@@ -10,10 +10,13 @@ import mlxkernels as mk
 from mlxkernels import _platform
 from mlxkernels.metal import backend, sim
 from tests import arrays, oracle
-from tests.gated_delta.cases import OP, make
+from tests.gated_delta.cases import OP, cotangents, make
 
 FAULTS = {
-    "wrong": (lambda source: source.replace("flags)", "flags & ~mk::kHasState)"), "disagrees"),
+    "wrong": (
+        lambda source: source.replace("offsets, flags,", "offsets, flags & ~mk::kHasState,"),
+        "disagrees",
+    ),
     "broken": (lambda source: source + "no_such_function();", "does not build"),
 }
 
@@ -25,7 +28,7 @@ class Gpu:
         self.faults, self.has_nax = {}, True
 
     def metal_kernel(self, name, source, **rest):
-        fault = self.faults.get(name.rpartition("_")[2])
+        fault = self.faults.get(name.removeprefix("mk_gated_delta_"))
         return sim.metal_kernel(name, source=FAULTS[fault][0](source) if fault else source, **rest)
 
 
@@ -104,7 +107,7 @@ def test_an_order_for_a_kernel_that_does_not_fit_raises(gpu):
 
 def test_a_count_past_32_bits_is_refused(gpu):
     shapes = [(2**26, 1, 1, 16)] * 2 + [(2**26, 1, 64, 16)] + [(2**26, 1, 64)] * 2
-    with pytest.raises(mk.UnsupportedError, match=r"B \* Hv"):
+    with pytest.raises(mk.UnsupportedError, match="up to 2147483520"):
         OP(*map(mx.zeros, shapes), backend="metal")
 
 
@@ -124,6 +127,23 @@ def test_a_new_length_or_head_count_compiles_nothing(gpu, chunk_size):
             case = make(T=T, B=B, Hv=Hv, Dv=Dv, masked=T == 21)
             OP(**arrays.all_to("mlx", case), chunk_size=chunk_size)
     assert len({run.program for run in runs}) == (1 if chunk_size == 1 else 2)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("failing", [0, 1, 2])
+def test_the_backward_pass_is_checked_and_steps_down_too(gpu, recwarn, fault, failing):
+    gpu.faults = dict.fromkeys(["simdgroup_sweep", "sequential_sweep"][:failing], fault)
+    case = make(T=40)
+    given, weights = arrays.all_to("mlx", case), cotangents(case)
+    for _ in range(2):
+        with sim.recording() as runs:
+            (dk,) = mx.vjp(
+                lambda k: OP(**given | {"k": k}), [given["k"]], list(map(mx.array, weights))
+            )[1]
+    assert oracle.relative_rms(dk, oracle.gated_delta_gradients(weights, **case)["k"]) < 1e-4
+    last = ["simdgroup_keys", "sequential_keys", "simdgroup_float"][failing]
+    assert last in runs[-1].program.name
+    assert sum("backward kernel" in str(warning.message) for warning in recwarn) == failing
 
 
 def test_first_use_may_come_inside_mx_compile(gpu):

@@ -10,6 +10,8 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels.metal import kernel, sim
+from mlxkernels.metal.gated_delta import backward, shared
+from mlxkernels.ops.gated_delta import validate
 from tests import arrays, oracle
 from tests.gated_delta.cases import OP, check, make, tokens
 
@@ -60,6 +62,27 @@ def test_a_large_output_is_written_in_full(target, dtype):
     check(target, make(T=1100, Hv=1, Dk=4, Dv=2048, dtype=dtype, masked=True))
 
 
+@pytest.mark.parametrize("chunk_size", [1, 8])
+def test_metal_keeps_at_most_a_sixteenth_of_a_state_for_each_token(chunk_size, monkeypatch):
+    """Counts every buffer that the sweeps and `prepare` hand on to the later kernels."""
+    kept = []
+
+    def launch(compiler, file, inputs, outputs, *rest):
+        if file.endswith(("sweep", "prepare")):
+            kept.extend(4 * np.prod(spec.shape) for spec in outputs.values())
+        return [mx.zeros(spec.shape) for spec in outputs.values()]
+
+    for module in (backward, shared):
+        monkeypatch.setattr(module, "launch", launch)
+    case = arrays.all_to("mlx", make(T=1024, Hk=16, Hv=32, Dk=128, Dv=128))
+    call = validate(*case.values(), None, False, 1.0, False, None, None, None)
+    call = call._replace(cotangents=(case["v"], case["initial_state"]))
+    backward.run(None, {1: "sequential", 8: "simdgroup"}[chunk_size], call)
+    share = sum(kept) / (1024 * case["initial_state"].nbytes)
+    print(f"{share:.4f} of a state for each token")
+    assert 0 < share <= 1 / 16
+
+
 def test_cpu_kernel_reads_past_2_to_the_31_elements():
     T, Dk = 2**21 + 16, 1024
     case = make(T=16, Hv=1, Dk=Dk, Dv=1, dtype="float16")
@@ -82,14 +105,14 @@ def test_metal_offsets_are_64_bit():
     header = kernel.expand(kernel._FOLDER / "gated_delta" / "chunked.h", set())
     source = """
         const uint last = ks[0] * vs[2] - 1;
-        const mk::Head head = mk::locate(ks, vs, last, 0);
+        const mk::Head head = mk::locate(ks, vs, ks, 0, last);
         const int t = head.tokens - 1;
         out[0] = head.key + t * head.key_step;
         out[1] = head.value + t * head.value_step;
         out[2] = head.gate + t * head.gate_step;
-        out[3] = head.mask + t;
+        out[3] = head.token + t;
         out[4] = head.state;
-        out[5] = mk::record_offset<8, 1>(head, last, t / 8);
+        out[5] = mk::span_index<8>(head, t);
     """
     (offsets,) = sim.metal_kernel("offsets", ["ks", "vs"], ["out"], source, header)(
         inputs=[mx.array([B, T, Hk, D]), mx.array([B, T, Hv, D])],
@@ -98,6 +121,6 @@ def test_metal_offsets_are_64_bit():
         grid=(1, 1, 1),
         threadgroup=(1, 1, 1),
     )
-    n, records = B * T, B * Hv * T // 8
+    n, records = B * T, (B * T // 8 + B - 1) * Hv
     last = [(n * Hk - 1) * D, (n * Hv - 1) * D, n * Hv - 1, n - 1, (B * Hv - 1) * D * D]
-    assert offsets.tolist() == [*last, (records - 1) * 8 * 21]
+    assert offsets.tolist() == [*last, records - 1]

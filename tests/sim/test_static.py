@@ -6,7 +6,8 @@ import mlx.core as mx
 import pytest
 
 import mlxkernels.metal
-from mlxkernels.metal import gated_delta, sim
+from mlxkernels.metal import sim
+from mlxkernels.metal.gated_delta import backward, forward
 from mlxkernels.metal.sim import program
 from mlxkernels.metal.sim.lint import lint
 from mlxkernels.ops.gated_delta import validate
@@ -30,13 +31,15 @@ def generated(programs):
 
 def our_programs(dtype, small, per_key):
     programs = []
-    for variant in gated_delta.VARIANTS:
+    for variant in forward.VARIANTS:
         sizes = {"T": 1, "Hv": 1} if small else {}
         sizes |= {"Dk": 2, "Dv": 2} if small and variant == "sequential" else {}
         case = arrays.all_to("mlx", make(dtype=dtype, per_key=per_key, masked=True, **sizes))
         case["beta"] = case["beta"].astype(case["q"].dtype)
-        call = validate(*case.values(), False, 1.0, per_key, None, None)
-        gated_delta.run(generated(programs), variant, call.inputs, call.options)
+        call = validate(*case.values(), False, 1.0, per_key, None, None, None)
+        results = forward.run(generated(programs), variant, call)
+        if variant in backward.VARIANTS:
+            backward.run(generated(programs), variant, call._replace(cotangents=results))
     return programs
 
 

@@ -1,0 +1,1 @@
+"""One module for each library that `mk.compat` stands in for."""
