@@ -3,6 +3,7 @@
 `python -m tests.lora` compares time and memory, each run in a process of its own.
 """
 
+import contextlib
 import json
 import pydoc_data.topics
 import statistics
@@ -19,6 +20,10 @@ import mlxkernels as mk
 from mlxkernels.cli import main
 from tests import models, processes
 
+RUNS = [
+    *((mode, 512, 30) for mode in ("stock", "patched", "command")),
+    *((mode, 4096, 3) for mode in ("patched", "command")),
+]
 REAL_HEADS = {
     "qwen3_5": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     "kimi_linear": {
@@ -37,34 +42,37 @@ class Log(TrainingCallback):
         self.seconds.append(1 / report["iterations_per_second"])
 
 
-def train(folder, name, patched, tokens, steps=30, **changes):
+def train(folder, name, mode, tokens, steps=30, **changes):
+    """`mode` is "stock", "patched" for `mk.patch()`, or "command" for `mlxkernels lm`."""
     folder.mkdir()
     text = " ".join(" ".join(sorted(pydoc_data.topics.topics.values())).split())
     text = text.encode("ascii", "ignore").decode()
     size = tokens - 1  # mlx-lm appends an end token
     rows = [json.dumps({"text": text[i * size : (i + 1) * size]}) for i in range(steps)]
     (folder / "train.jsonl").write_text("\n".join(rows))
+    # At ten times this rate training is chaotic: stock parts from itself if the rate is nudged.
     arguments = [
         *("lora", "--train", "--model", models.save(name, folder / "model", **changes)),
         *("--data", folder, "--adapter-path", folder / "adapters", "--iters", steps),
-        *("--batch-size", 1, "--num-layers", 2, "--learning-rate", 1e-3),
+        *("--batch-size", 1, "--num-layers", 2, "--learning-rate", 1e-4),
         *("--max-seq-length", tokens, "--steps-per-report", 1),
     ]
     arguments, log = list(map(str, arguments)), Log()
     with mock.patch.object(mlx_lm.lora, "get_reporting_callbacks", return_value=log):
-        if patched:
+        if mode == "command":
             assert main(["lm", *arguments]) == 0
         else:
-            with mock.patch.object(sys, "argv", ["mlx_lm", *arguments]):
+            patch = mk.patch() if mode == "patched" else contextlib.nullcontext()
+            with patch, mock.patch.object(sys, "argv", ["mlx_lm", *arguments]):
                 mlx_lm.cli.main()
     return log
 
 
-def report(name, patched, tokens, steps):
+def report(name, mode, tokens, steps):
     with tempfile.TemporaryDirectory() as folder:
-        log = train(Path(folder, "run"), name, patched, tokens, steps, **REAL_HEADS[name])
+        log = train(Path(folder, "run"), name, mode, tokens, steps, **REAL_HEADS[name])
     print(
-        f"\n{name}, {'patched' if patched else 'stock'}, {tokens} tokens: "
+        f"\n{name}, {mode}, {tokens} tokens: "
         f"{statistics.median(log.seconds[1:]):.2f} s a step, first {log.seconds[0]:.0f} s, "
         f"{mk.device.peak_memory() / 2**20:.0f} MiB peak, "
         f"loss {log.losses[0]:.4f} to {log.losses[-1]:.4f} in {steps} steps"
@@ -73,6 +81,6 @@ def report(name, patched, tokens, steps):
 
 if __name__ == "__main__":
     for name in REAL_HEADS:
-        for run in ((False, 512, 30), (True, 512, 30), (True, 4096, 3)):
+        for run in RUNS:
             output = processes.python(f"from tests import lora; lora.report({name!r}, *{run})")
             print(output.splitlines()[-1], flush=True)

@@ -12,15 +12,23 @@ from tests import lora, models
 from tests.oracle import relative_rms
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear"])
-def test_lora_follows_the_stock_loss_curve(name, tmp_path, calls):
-    stock = lora.train(tmp_path / "stock", name, patched=False, tokens=65).losses
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        ("qwen3_5", "command"),
+        ("kimi_linear", "command"),
+        ("qwen3_5", "patched"),
+        pytest.param("kimi_linear", "patched", marks=pytest.mark.full),
+    ],
+)
+def test_lora_follows_the_stock_loss_curve(name, mode, tmp_path, calls):
+    stock = lora.train(tmp_path / "stock", name, "stock", tokens=65).losses
     assert not calls
-    patched = lora.train(tmp_path / "patched", name, patched=True, tokens=65).losses
+    patched = lora.train(tmp_path / "patched", name, mode, tokens=65).losses
     assert any(call.cotangents for call in calls)
     assert len(patched) == 30
-    np.testing.assert_allclose(patched, stock, rtol=1e-3)
-    assert np.mean(patched[-5:]) < 0.8 * patched[0]
+    np.testing.assert_allclose(patched, stock, rtol=1e-5)
+    assert np.mean(patched[-5:]) < np.mean(patched[:5]) - 0.3
 
 
 @pytest.mark.parametrize("name", models.CONFIGS)

@@ -1,11 +1,13 @@
 """Run any mlx-lm command with the patch applied, as in `mlxkernels lm lora --train ...`."""
 
 import argparse
+import contextlib
 import importlib
 import sys
 from unittest import mock
 
 import mlxkernels as mk
+from mlxkernels._arrays import namespace
 from mlxkernels.cli.arguments import CommandError, require_mlx_lm
 
 
@@ -17,7 +19,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     require_mlx_lm()
     argv = [f"mlxkernels lm {arguments.subcommand}", arguments.subcommand, *arguments.arguments]
-    with mk.patch(), mock.patch.object(sys, "argv", argv):
+    with mk.patch(), mock.patch.object(sys, "argv", argv), contextlib.ExitStack() as stack:
+        if arguments.subcommand == "lora" and _trains_faster_uncompiled():
+            namespace("mlx").disable_compile()
+            stack.callback(namespace("mlx").enable_compile)
         try:
             importlib.import_module("mlx_lm.cli").main()
         except ValueError as error:
@@ -25,3 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
                 raise
             raise CommandError(f"mlx-lm has no {arguments.subcommand!r}: {error}") from None
     return 0
+
+
+def _trains_faster_uncompiled() -> bool:
+    """The trainer compiles its step, which would put the C++ kernels out of reach."""
+    x = namespace("mlx").zeros((1, 1, 1, 1))
+    return mk.explain(mk.gated_delta_update, x, x, x, x[0], x[0]).variant == "native"

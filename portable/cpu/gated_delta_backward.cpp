@@ -25,10 +25,13 @@ constexpr int64_t kSegment = 96;  // chunks whose states are held at once
 class Store {
  public:
   Store(const GatedDeltaInputs& a, int64_t count)
-      : rows_(round_up(a.Dv, kPanel)),
+      : count(count),
+        rows_(round_up(a.Dv, kPanel)),
         // The extra cache line keeps a walk down a column from landing in a few cache sets.
         states_(count * rows_, round_up(a.Dk, kPanel) + 16),
         errors_(count * kChunk, rows_) {}
+
+  const int64_t count;
 
   Matrix state(int64_t i) const { return states_.from(i * rows_, 0); }
   Matrix errors(int64_t i) const { return errors_.from(i * kChunk, 0); }
@@ -92,15 +95,19 @@ class Backward {
     for (int64_t r = 0; from.data && r < a_.Dv; ++r) from.read(head_.sequence, head_.hv, r, a_.Dk, to[r]);
   }
 
-  // to = from D(0,C) + values^T @ keys. Meanwhile prefetch(i) fetches the next chunk's tokens.
+  // to = from D(0,C) + values^T @ keys. Meanwhile it fetches what the next chunk needs: the
+  // stored state `ahead`, and token i through prefetch(i).
   template <typename Prefetch>
-  void advance(Matrix from, Matrix values, Matrix keys, int depth, Matrix to, Prefetch prefetch) const {
+  void advance(Matrix from, Matrix values, Matrix keys, int depth, Matrix to, Matrix ahead,
+               Prefetch prefetch) const {
     const float* decay = chunk_.decay[0];
     const int64_t tiles = rows_ / 4;
     for (int64_t tile = 0; tile < tiles; ++tile) {
       for (int64_t i = kChunk * tile / tiles; i < kChunk * (tile + 1) / tiles; ++i) prefetch(i);
       for (int64_t d = 0, v = 4 * tile; d < width_; d += kPanel) {
         const auto start = [=](int r, int j) { return load(from[v + r] + d + j) * load(decay + d + j); };
+        MK_UNROLL
+        for (int r = 0; r < 4; ++r) __builtin_prefetch(ahead[v + r] + d, 0, 2);
         update_tile(start, values.from(0, v), keys.from(0, d), depth, to.from(v, d));
       }
     }
@@ -122,7 +129,8 @@ class Backward {
         store(updates_[t] + v, error * chunk_.beta[t]);
       }
     }
-    advance(S, updates_, chunk_.written, chunk_.count, store_.state(to), [&](int64_t i) MK_INLINE {
+    const Matrix ahead = store_.state(std::min(2 * to - from, store_.count - 1));
+    advance(S, updates_, chunk_.written, chunk_.count, store_.state(to), ahead, [&](int64_t i) MK_INLINE {
       if (next + i >= head_.stop) return;
       head_.prefetch(next + i);
       a_.v.prefetch(b_, next + i, head_.hv, a_.Dv);
@@ -148,7 +156,8 @@ class Backward {
     }
     write_key_gradients();
 
-    advance(H, signals_, chunk_.probes, 2 * count, H, [&](int64_t i) MK_INLINE {
+    const Matrix ahead = store_.state(std::max<int64_t>(slot - 1, 0));
+    advance(H, signals_, chunk_.probes, 2 * count, H, ahead, [&](int64_t i) MK_INLINE {
       if (c == 0) return;
       const int64_t t = starts_[c - 1] + i;
       head_.prefetch(t);
