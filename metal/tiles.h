@@ -13,7 +13,8 @@ struct Cell {
 };
 
 inline Cell tile_cell(uint lane) {
-  return Cell{int(((lane >> 2) & 4) | ((lane >> 1) & 3)), int(((lane >> 1) & 4) | ((lane << 1) & 2))};
+  return Cell{int(((lane >> 2) & 4) | ((lane >> 1) & 3)),
+              int(((lane >> 1) & 4) | ((lane << 1) & 2))};
 }
 
 inline Tile tile_of(float first, float second) {

@@ -1,5 +1,5 @@
-// The backward pass. With e_t = v_t - S_(t-1) gamma_t k_t, u_t = beta_t e_t, and H_t the gradient of
-// S_t, it has three steps, none of which holds a state for each token or uses an atomic:
+// The backward pass. With e_t = v_t - S_(t-1) gamma_t k_t, u_t = beta_t e_t, and H_t the gradient
+// of S_t, it has three steps, none of which holds a state for each token or uses an atomic:
 //
 // 1. A sweep forwards writes e, and keeps S at the start of every segment of kSegment tokens.
 // 2. A sweep backwards writes du_t = H_t k_t, and keeps H at the end of every segment.
@@ -33,6 +33,8 @@ inline bool enters_segment(Head head, int first, int count) {
 }
 
 // The offset of token t in an array of [tokens][Hv][size].
-inline size_t by_head(Head head, int t, size_t size) { return (head.gate + t * head.gate_step) * size; }
+inline size_t by_head(Head head, int t, size_t size) {
+  return (head.gate + t * head.gate_step) * size;
+}
 
 }  // namespace mk

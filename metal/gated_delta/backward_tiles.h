@@ -18,7 +18,8 @@ inline Tile load_decays(Pointer decays, int d, Cell cell) {
 
 // The same channels of q or k for the chunk at token `first`, times those decays.
 template <int Width, bool Transposed, typename Pointer, typename Decays>
-inline Tile load_decayed(Head head, Pointer x, Decays decays, int first, int d, uint live, Cell cell) {
+inline Tile load_decayed(Head head, Pointer x, Decays decays, int first, int d, uint live,
+                         Cell cell) {
   const size_t at = head.key + first * head.key_step + d;
   const Tile raw = Transposed ? load_columns(x + at, head.key_step, live, cell)
                               : load_rows(x + at, head.key_step, live, cell);

@@ -8,7 +8,8 @@
 // for per-key decay; a scalar D(0,t) is part of b and c. With n_t = beta_t / |k_t|^2 under
 // qk_l2norm and else beta_t:
 //
-//   X = (I + A)^-1      A[t,s] = n_t k_t . D(s,t) k_s  (s < t)      P[t,s] ~ q_t . D(s,t) k_s  (s <= t)
+//   X = (I + A)^-1      A[t,s] = n_t k_t . D(s,t) k_s  (s < t)
+//   P[t,s] = q_t . D(s,t) k_s  (s <= t), times the scale and q's inverse norm
 #include "common.h"
 
 namespace mk {
@@ -18,13 +19,13 @@ namespace mk {
 template <int C, int Width, bool Backward = false>
 struct Record {
   enum {
-    kInverse = 0,                    // X, [C][C]
-    kAttend = C * C,                 // P, [C][C]
-    kWeights = 2 * C * C,            // a, b and c, [C][3]
-    kBefore = kWeights + 3 * C,      // D(0,t), [C][Width]
-    kAfter = kBefore + C * Width,    // D(s,C), [C][Width]
-    kWhole = kAfter - Width,         // D(0,C), the last row of kBefore
-    kErrors = kAfter + C * Width,    // backward only: X with beta on the columns of A, [C][C]
+    kInverse = 0,                  // X, [C][C]
+    kAttend = C * C,               // P, [C][C]
+    kWeights = 2 * C * C,          // a, b and c, [C][3]
+    kBefore = kWeights + 3 * C,    // D(0,t), [C][Width]
+    kAfter = kBefore + C * Width,  // D(s,C), [C][Width]
+    kWhole = kAfter - Width,       // D(0,C), the last row of kBefore
+    kErrors = kAfter + C * Width,  // backward only: X with beta on the columns of A, [C][C]
     kSize = kErrors + (Backward ? C * C : 0)
   };
 };

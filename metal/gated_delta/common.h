@@ -55,8 +55,8 @@ inline Head locate(const constant int* k_shape, const constant int* v_shape, Off
   return head;
 }
 
-// Scratch for spans of `Length` tokens is laid out as [slot][head]. A sequence's spans start at slot
-// token / Length + sequence, which needs no running sum and leaves at most one slot unused.
+// Scratch for spans of `Length` tokens is laid out as [slot][head]. A sequence's spans start at
+// slot token / Length + sequence, which needs no running sum and leaves at most one slot unused.
 template <int Length>
 inline size_t span_index(Head head, int t) {
   return (head.token / Length + head.sequence + t / Length) * head.heads + head.hv;
@@ -100,7 +100,8 @@ inline uint live_bits(Head head, Mask mask, int first) {
 // The linear decay of token t. `Width` is Dk for per-key gamma, and else 1.
 template <int Width, typename Gamma>
 inline float decay_at(Head head, Gamma gamma, int t, int channel) {
-  const float stored = static_cast<float>(gamma[(head.gate + t * head.gate_step) * Width + channel]);
+  const float stored =
+      static_cast<float>(gamma[(head.gate + t * head.gate_step) * Width + channel]);
   return (head.flags & kLogDecay) != 0 ? metal::precise::exp(stored) : stored;
 }
 

@@ -18,7 +18,8 @@ const size_t state_at = head.state + first_row * Dk;
 mk::Fragment S[2 * Pairs] = {};
 const uint stored = (head.flags & mk::kHasState) != 0 ? mk::kAllRows : 0;
 MK_UNROLL
-for (int d = 0; d < Dk; d += 16) S[d / 16] = mk::load_fragment(state + state_at + d, Dk, stored, corner);
+for (int d = 0; d < Dk; d += 16)
+  S[d / 16] = mk::load_fragment(state + state_at + d, Dk, stored, corner);
 
 for (int first = 0; first < head.tokens; first += 16) {
   const auto record = records + mk::span_index<16>(head, first) * Record::kSize;
@@ -100,4 +101,5 @@ for (int first = 0; first < head.tokens; first += 16) {
 }
 
 MK_UNROLL
-for (int d = 0; d < Dk; d += 16) mk::store_fragment(S[d / 16], new_state + state_at + d, Dk, corner);
+for (int d = 0; d < Dk; d += 16)
+  mk::store_fragment(S[d / 16], new_state + state_at + d, Dk, corner);

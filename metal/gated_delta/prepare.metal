@@ -107,11 +107,9 @@ for (int d = 0; d < Dk; d += 8) {
     for (int j = 0; j <= t / 8; ++j) {
       const int s = 8 * j + cell.column, n = t / 8 + j;
       after[j] = mk::scaled(after[j], s < t ? gate : 1.0f, s + 1 < t ? gate : 1.0f);
-      const mk::Tile decayed =
-          mk::times(earlier[j], after[j]);
+      const mk::Tile decayed = mk::times(earlier[j], after[j]);
       key_key[n] = mk::multiply_add(mk::scaled(keys[t / 8], chosen), decayed, key_key[n]);
-      query_key[n] =
-          mk::multiply_add(mk::scaled(queries[t / 8], chosen), decayed, query_key[n]);
+      query_key[n] = mk::multiply_add(mk::scaled(queries[t / 8], chosen), decayed, query_key[n]);
     }
   }
   MK_UNROLL

@@ -1,5 +1,5 @@
-// The matrix products of step 3 of backward.h. With S the state before a chunk, and H the gradient of
-// the state after it, this writes for every token and key channel
+// The matrix products of step 3 of backward.h. With S the state before a chunk, and H the gradient
+// of the state after it, this writes for every token and key channel
 //
 //   projections = dy^T S, du^T S and e^T H         overlaps = the sum over value rows of S * H
 //
@@ -11,8 +11,8 @@
 constexpr int Width = PerKey ? Dk : 1;
 constexpr int Chunks = mk::kSegment / 8;
 typedef mk::Record<8, Width, true> Record;
-const mk::Span span =
-    mk::locate_span<mk::kSegment>(k_shape, v_shape, offsets, flags, sequences, thread_position_in_grid.z);
+const mk::Span span = mk::locate_span<mk::kSegment>(k_shape, v_shape, offsets, flags, sequences,
+                                                    thread_position_in_grid.z);
 const mk::Head head = span.head;
 if (span.first >= head.tokens) return;
 const mk::Cell cell = mk::tile_cell(thread_index_in_simdgroup);
@@ -38,7 +38,8 @@ for (int row = 0; row < head.rows; row += 8) {
     if (live[c] == 0) continue;
     const auto record = records + mk::span_index<8>(head, first) * Record::kSize;
     const size_t at = head.value + first * head.value_step + row;
-    const mk::Tile keys = mk::load_decayed<Width, false>(head, k, record + Record::kAfter, first, d, live[c], cell);
+    const mk::Tile keys =
+        mk::load_decayed<Width, false>(head, k, record + Record::kAfter, first, d, live[c], cell);
     S[c + 1] = mk::multiply_add(mk::load_columns(errors + at, head.value_step, live[c], cell),
                                 mk::scaled(keys, record[Record::kWeights + 3 * cell.row]),
                                 mk::scaled(S[c], record[whole_at], record[whole_at + PerKey]));
@@ -59,9 +60,11 @@ for (int row = 0; row < head.rows; row += 8) {
     const auto record = records + mk::span_index<8>(head, first) * Record::kSize;
     const auto before = record + Record::kBefore;
     const mk::Tile keys = mk::load_decayed<Width, false>(head, k, before, first, d, live[c], cell);
-    const mk::Tile queries = mk::load_decayed<Width, false>(head, q, before, first, d, live[c], cell);
+    const mk::Tile queries =
+        mk::load_decayed<Width, false>(head, q, before, first, d, live[c], cell);
     H = mk::scaled(H, record[whole_at], record[whole_at + PerKey]);
-    H = mk::multiply_add(mk::load_columns(dy + at, step, live[c], cell), mk::scaled(queries, scale), H);
+    H = mk::multiply_add(mk::load_columns(dy + at, step, live[c], cell), mk::scaled(queries, scale),
+                         H);
     H = mk::multiply_add(mk::load_columns(du + at, step, live[c], cell),
                          mk::scaled(keys, -record[Record::kWeights + 3 * cell.row]), H);
   }

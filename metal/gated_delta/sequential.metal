@@ -63,7 +63,8 @@ for (int first = 0; first < head.tokens; first += 4) {
     }
     const float key_norm = L2Norm ? mk::inverse_norm(mk::group_sum<Lanes>(key_squares)) : 1.0f;
     const float error = mk::group_sum<Lanes>((part == j ? value : 0.0f) - key_norm * recalled);
-    const float update = error * key_norm * static_cast<float>(beta[head.gate + t * head.gate_step]);
+    const float update =
+        error * key_norm * static_cast<float>(beta[head.gate + t * head.gate_step]);
 
     float query_squares = 0.0f;
     MK_UNROLL

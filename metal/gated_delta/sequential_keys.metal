@@ -14,7 +14,8 @@ struct Step {
 };
 
 template <int Width, typename Query, typename Key, typename Gamma, typename Beta>
-inline Step step_at(Head head, Query q, Key k, Gamma gamma, Beta beta, int t, int channel, bool live) {
+inline Step step_at(Head head, Query q, Key k, Gamma gamma, Beta beta, int t, int channel,
+                    bool live) {
   const size_t at = head.key + t * head.key_step + channel;
   return Step{live ? decay_at<Width>(head, gamma, t, Width == 1 ? 0 : channel) : 1.0f,
               read_if(live, q, at), read_if(live, k, at), beta_at(head, beta, t, live)};
@@ -24,13 +25,14 @@ inline Step step_at(Head head, Query q, Key k, Gamma gamma, Beta beta, int t, in
 
 // ---- Kernel body. MLX writes the signature. ----
 constexpr int Width = PerKey ? Dk : 1;
-const mk::Span span =
-    mk::locate_span<mk::kSpan>(k_shape, v_shape, offsets, flags, sequences, thread_position_in_grid.z);
+const mk::Span span = mk::locate_span<mk::kSpan>(k_shape, v_shape, offsets, flags, sequences,
+                                                 thread_position_in_grid.z);
 const mk::Head head = span.head;
 const int first = span.first;
 const int channel = thread_position_in_grid.y * 32 + thread_position_in_grid.x;
 if (first >= head.tokens || channel >= Dk) return;
-const int start = first / mk::kSegment * mk::kSegment, stop = min(start + mk::kSegment, head.tokens);
+const int start = first / mk::kSegment * mk::kSegment,
+          stop = min(start + mk::kSegment, head.tokens);
 const uint live = mk::live_bits<mk::kSpan>(head, mask, first);
 
 float d_query[mk::kSpan] = {}, d_key[mk::kSpan] = {}, d_gate[mk::kSpan] = {};
@@ -38,7 +40,8 @@ for (int row = 0; row < head.rows; ++row) {
   const size_t element_at = mk::kept_at<Dk>(head, first) + size_t(row) * Dk + channel;
   float S = states[element_at], H = d_states[element_at];
   for (int t = start; t < first; ++t) {
-    const mk::Step x = mk::step_at<Width>(head, q, k, gamma, beta, t, channel, mk::is_live(head, mask, t));
+    const mk::Step x =
+        mk::step_at<Width>(head, q, k, gamma, beta, t, channel, mk::is_live(head, mask, t));
     S = S * x.decay + x.beta * errors[head.value + t * head.value_step + row] * x.key;
   }
   for (int t = stop - 1; t >= first + mk::kSpan; --t) {

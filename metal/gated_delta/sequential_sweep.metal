@@ -1,4 +1,5 @@
-// Steps 1 and 2 of backward.h, token by token. `values` is v, or dy in Reverse; `signal` is e, or du.
+// Steps 1 and 2 of backward.h, token by token. `values` is v, or dy in Reverse; `signal` is e, or
+// du.
 //
 // Grid: x lane, y simdgroup, z head. `Lanes` lanes share a value row, as in sequential.metal.
 #include "backward.h"
@@ -16,7 +17,8 @@ const bool stored = Reverse || (head.flags & mk::kHasState) != 0;
 
 float S[Owned];
 MK_UNROLL
-for (int i = 0; i < Owned; ++i) S[i] = mk::read_if(stored && i < owned, state, head.state + in_state + i);
+for (int i = 0; i < Owned; ++i)
+  S[i] = mk::read_if(stored && i < owned, state, head.state + in_state + i);
 
 for (int count = 0; count < head.tokens; ++count) {
   const int t = Reverse ? head.tokens - 1 - count : count;

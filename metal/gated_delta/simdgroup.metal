@@ -37,7 +37,8 @@ for (int first = 0; first < head.tokens; first += 8) {
     mk::Tile keys = mk::load_rows(k + key_at + d, head.key_step, live, cell);
     mk::Tile queries = mk::load_rows(q + key_at + d, head.key_step, live, cell);
     if (PerKey) {
-      const mk::Tile before = mk::load_rows(record + Record::kBefore + d, Width, mk::kAllRows, cell);
+      const mk::Tile before =
+          mk::load_rows(record + Record::kBefore + d, Width, mk::kAllRows, cell);
       keys = mk::times(keys, before);
       queries = mk::times(queries, before);
     }
@@ -57,8 +58,9 @@ for (int first = 0; first < head.tokens; first += 8) {
   MK_UNROLL
   for (int n = 0; n < Columns; ++n) {
     const mk::Tile values = mk::load_rows(v + value_at + 8 * n, head.value_step, live, cell);
-    const mk::Tile errors = mk::tile_of(a * mk::element(values, 0) - b * mk::element(recalled[n], 0),
-                                        a * mk::element(values, 1) - b * mk::element(recalled[n], 1));
+    const mk::Tile errors =
+        mk::tile_of(a * mk::element(values, 0) - b * mk::element(recalled[n], 0),
+                    a * mk::element(values, 1) - b * mk::element(recalled[n], 1));
     updates[n] = mk::multiply(inverse, errors);
     const mk::Tile outputs = mk::multiply_add(attend, updates[n], mk::scaled(read[n], c));
     updates[n] = mk::scaled(updates[n], shared_after);
@@ -75,7 +77,8 @@ for (int first = 0; first < head.tokens; first += 8) {
   for (int d = 0; d < Dk; d += 8) {
     mk::Tile keys = mk::load_columns(k + key_at + d, head.key_step, live, cell);
     if (PerKey) {
-      const mk::Tile after = mk::load_columns(record + Record::kAfter + d, Width, mk::kAllRows, cell);
+      const mk::Tile after =
+          mk::load_columns(record + Record::kAfter + d, Width, mk::kAllRows, cell);
       keys = mk::times(keys, after);
     }
     const float whole = PerKey ? record[Record::kWhole + d + cell.row] : shared_whole;

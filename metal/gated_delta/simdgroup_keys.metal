@@ -49,11 +49,13 @@ for (int base = 0; base < Dk; base += 32) {
   for (int t = 0; t < 8; ++t) {
     const bool on = mk::has_bit(live, t);
     float d_gate = overlap;
-    float d_key = mk::read_if(on, projections, mk::by_head(head, first + t, 3 * Dk) + 2 * Dk + channel);
+    float d_key =
+        mk::read_if(on, projections, mk::by_head(head, first + t, 3 * Dk) + 2 * Dk + channel);
     overlap = gate[t] * overlap + key[t] * d_key;
     MK_UNROLL
     for (int r = 7; r > t; --r) {
-      const float with_output = mk::entry(output_error, r, t), with_recall = mk::entry(recall_error, r, t);
+      const float with_output = mk::entry(output_error, r, t),
+                  with_recall = mk::entry(recall_error, r, t);
       d_gate = gate[r] * (d_gate + query[r] * output[r] - key[r] * recall[r]);
       d_key = gate[r] * (d_key + query[r] * with_output - key[r] * with_recall);
       output[r] = gate[t] * output[r] + key[t] * with_output;

@@ -1,5 +1,5 @@
-// Steps 1 and 2 of backward.h, in chunks of 8 tokens. `values` is V, or dY in Reverse; `signal` is E,
-// or dU. With the records of chunked.h, whose kErrors is called X' here:
+// Steps 1 and 2 of backward.h, in chunks of 8 tokens. `values` is V, or dY in Reverse; `signal` is
+// E, or dU. With the records of chunked.h, whose kErrors is called X' here:
 //
 //   E  = X' (V - D(0,t) K S^T)           S <- S D(0,C) + (beta E)^T D(s,C) K
 //   dU = X^T (D(s,C) K H^T + P^T dY)     H <- H D(0,C) + dY^T D(0,t) Q - (beta dU)^T D(0,t) K
@@ -51,7 +51,8 @@ for (int count = 0; count < chunks; ++count) {
                           mk::plus(given, mk::scaled(result, -1.0f)));
   }
   const bool shown = mk::has_bit(live, cell.row);
-  result = mk::tile_of(shown ? mk::element(result, 0) : 0.0f, shown ? mk::element(result, 1) : 0.0f);
+  result =
+      mk::tile_of(shown ? mk::element(result, 0) : 0.0f, shown ? mk::element(result, 1) : 0.0f);
   mk::store_rows(result, signal + value_at, head.value_step, cell, head.tokens - first);
 
   const float rate = record[Record::kWeights + 3 * cell.row];

@@ -39,7 +39,9 @@ struct Slab {
   }
 
   void read_values(int64_t t, float* to) const { v.read(head.b, t, head.hv, rows, to); }
-  void write_outputs(int64_t t, const float* from) const { y.write(head.b, t, head.hv, rows, from); }
+  void write_outputs(int64_t t, const float* from) const {
+    y.write(head.b, t, head.hv, rows, from);
+  }
 
   void zero_masked_outputs() const {
     for (int64_t t = head.start; a.mask.data != nullptr && t < head.stop; ++t) {

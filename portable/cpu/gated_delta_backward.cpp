@@ -1,8 +1,8 @@
-// The gated delta rule's gradients on a CPU. A task owns one key head of one sequence, and takes its
-// value heads in turn, so that dq and dk are summed in a fixed order.
+// The gated delta rule's gradients on a CPU. A task owns one key head of one sequence, and takes
+// its value heads in turn, so that dq and dk are summed in a fixed order.
 //
-// It replays the states at the start of each chunk, a segment at a time, and then walks back with H,
-// the gradient of the state. With e_t = v_t - S_(t-1) gamma_t k_t and u_t = beta_t e_t:
+// It replays the states at the start of each chunk, a segment at a time, and then walks back with
+// H, the gradient of the state. With e_t = v_t - S_(t-1) gamma_t k_t and u_t = beta_t e_t:
 //
 //   du_t = H D(t,C) k_t + sum_{r>=t} (q_r . D(t,r) k_t) dy_r - sum_{r>t} (k_r . D(t,r) k_t) dv_r
 //   dv_t = beta_t du_t       dbeta_t = du_t . e_t
@@ -54,7 +54,9 @@ class Backward {
     find_chunks();
     const int64_t chunks = starts_.size(), segments = ceil_div(chunks, kSegment);
     // The short segment comes first: the last one is the only one that is not replayed twice.
-    const auto begin = [&](int64_t i) { return std::max<int64_t>(0, chunks - (segments - i) * kSegment); };
+    const auto begin = [&](int64_t i) {
+      return std::max<int64_t>(0, chunks - (segments - i) * kSegment);
+    };
     const Store checkpoints(a_, segments + 1);
     read_state(a_.state, checkpoints.state(0));
     for (int64_t i = 0; i + 1 < segments; ++i) {
@@ -92,7 +94,8 @@ class Backward {
   }
 
   void read_state(const Tensor& from, Matrix to) const {
-    for (int64_t r = 0; from.data && r < a_.Dv; ++r) from.read(head_.sequence, head_.hv, r, a_.Dk, to[r]);
+    for (int64_t r = 0; from.data && r < a_.Dv; ++r)
+      from.read(head_.sequence, head_.hv, r, a_.Dk, to[r]);
   }
 
   // to = from D(0,C) + values^T @ keys. Meanwhile it fetches what the next chunk needs: the
@@ -105,7 +108,9 @@ class Backward {
     for (int64_t tile = 0; tile < tiles; ++tile) {
       for (int64_t i = kChunk * tile / tiles; i < kChunk * (tile + 1) / tiles; ++i) prefetch(i);
       for (int64_t d = 0, v = 4 * tile; d < width_; d += kPanel) {
-        const auto start = [=](int r, int j) { return load(from[v + r] + d + j) * load(decay + d + j); };
+        const auto start = [=](int r, int j) {
+          return load(from[v + r] + d + j) * load(decay + d + j);
+        };
         MK_UNROLL
         for (int r = 0; r < 4; ++r) __builtin_prefetch(ahead[v + r] + d, 0, 2);
         update_tile(start, values.from(0, v), keys.from(0, d), depth, to.from(v, d));
@@ -130,11 +135,12 @@ class Backward {
       }
     }
     const Matrix ahead = store_.state(std::min(2 * to - from, store_.count - 1));
-    advance(S, updates_, chunk_.written, chunk_.count, store_.state(to), ahead, [&](int64_t i) MK_INLINE {
-      if (next + i >= head_.stop) return;
-      head_.prefetch(next + i);
-      a_.v.prefetch(b_, next + i, head_.hv, a_.Dv);
-    });
+    advance(S, updates_, chunk_.written, chunk_.count, store_.state(to), ahead,
+            [&](int64_t i) MK_INLINE {
+              if (next + i >= head_.stop) return;
+              head_.prefetch(next + i);
+              a_.v.prefetch(b_, next + i, head_.hv, a_.Dv);
+            });
   }
 
   void step_back(int64_t c, int64_t slot, Matrix H) {
@@ -150,7 +156,8 @@ class Backward {
       Vec overlap[kVecs] = {};
       for (int64_t v = 0; v < a_.Dv; ++v) {
         MK_UNROLL
-        for (int j = 0; j < kVecs; ++j) overlap[j] += load(S[v] + d + j * kLanes) * load(H[v] + d + j * kLanes);
+        for (int j = 0; j < kVecs; ++j)
+          overlap[j] += load(S[v] + d + j * kLanes) * load(H[v] + d + j * kLanes);
       }
       key_gradients(d, overlap);
     }
@@ -196,12 +203,14 @@ class Backward {
 
   // dq, dk and the gates' gradients for one panel of channels, without the states between.
   //
-  // Row 2r of through_state_ is -dv_r^T S_t and row 2r + 1 is dy_r^T S_t, stepped along with t, as is
-  // `overlap`, the sum over value rows of H * S_t. The gradients are sums of those over later r,
+  // Row 2r of through_state_ is -dv_r^T S_t and row 2r + 1 is dy_r^T S_t, stepped along with t, as
+  // is `overlap`, the sum over value rows of H * S_t. The gradients are sums of those over later r,
   // decayed by Horner's rule. Nothing is divided by a gate.
   void key_gradients(int64_t column, Vec* overlap) {
     const int count = chunk_.count;
-    const auto at = [=](const Rows& rows, int t, int j) { return load(rows[t] + column + j * kLanes); };
+    const auto at = [=](const Rows& rows, int t, int j) {
+      return load(rows[t] + column + j * kLanes);
+    };
     Vec gates[kChunk][kVecs], seen[2 * kChunk][kVecs];
     for (int t = 0; t < count; ++t) {
       MK_UNROLL
@@ -221,7 +230,8 @@ class Backward {
         overlap[j] = gates[t][j] * overlap[j] + key[j] * dk[j];
       }
       for (int r = count - 1; r > t; --r) {
-        const float error_update = with_updates_[2 * r][t], output_update = with_updates_[2 * r + 1][t];
+        const float error_update = with_updates_[2 * r][t],
+                    output_update = with_updates_[2 * r + 1][t];
         MK_UNROLL
         for (int j = 0; j < kVecs; ++j) {
           const Vec k = at(chunk_.keys, r, j), q = at(chunk_.queries, r, j);

@@ -33,16 +33,18 @@ ffi::Error run(ffi::RemainingArgs operands, ffi::RemainingRets results, bool bac
   const int64_t T = size(v, -3), Hv = size(v, -2), Dv = size(v, -1);
   const int64_t B = v.element_count() / (T * Hv * Dv);
   const int64_t N = offsets.element_count() ? size(offsets, -1) - 1 : 1;
+  // clang-format off
   const mk::GatedDeltaInputs inputs{
       B, T, size(k, -2), Hv, size(k, -1), Dv, N, per_key, log_decay, qk_l2norm, threads, scale,
       view(x[0], 4), view(k, 4), view(v, 4), view(x[3], gate_rank), view(x[4], 3),
       view(x[5], 4), view(x[6], 2), view(offsets, 1)};
+  // clang-format on
 
   bool finished;
   if (backward) {
     const mk::GatedDeltaBackward args{
-        inputs, view(x[8], 4), view(x[9], 4), view(x[10], 4), view(x[11], 4), view(x[12], 4),
-        view(x[13], gate_rank), view(x[14], 3), view(x[15], 4)};
+        inputs,         view(x[8], 4),          view(x[9], 4),  view(x[10], 4), view(x[11], 4),
+        view(x[12], 4), view(x[13], gate_rank), view(x[14], 3), view(x[15], 4)};
     finished = backward_kernel(&args);
   } else {
     const mk::GatedDelta args{inputs, view(x[8], 4), view(x[9], 4)};
@@ -55,7 +57,9 @@ ffi::Error run(ffi::RemainingArgs operands, ffi::RemainingRets results, bool bac
 }  // namespace
 
 MK_EXPORT void bind_gated_delta(decltype(forward_kernel) kernel) { forward_kernel = kernel; }
-MK_EXPORT void bind_gated_delta_backward(decltype(backward_kernel) kernel) { backward_kernel = kernel; }
+MK_EXPORT void bind_gated_delta_backward(decltype(backward_kernel) kernel) {
+  backward_kernel = kernel;
+}
 MK_EXPORT XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame);
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(handler, run,

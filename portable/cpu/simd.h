@@ -39,7 +39,9 @@ inline Vec load(const float* from) {
 }
 
 template <typename Vector>
-inline void store(float* to, Vector x) { std::memcpy(to, &x, sizeof x); }
+inline void store(float* to, Vector x) {
+  std::memcpy(to, &x, sizeof x);
+}
 
 // Stops GCC from reading `x` from memory again at each use, which makes a loop load-bound.
 inline Vec in_register(Vec x) {

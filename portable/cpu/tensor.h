@@ -71,18 +71,24 @@ struct Tensor {
 
   void read(int64_t a, int64_t b, int64_t c, int64_t n, float* to) const {
     switch (dtype) {
-      case Dtype::kFloat16: return widen<Float16>(row(a, b, c), n, to);
-      case Dtype::kBfloat16: return widen<Bfloat16>(row(a, b, c), n, to);
-      default: return widen<float>(row(a, b, c), n, to);
+      case Dtype::kFloat16:
+        return widen<Float16>(row(a, b, c), n, to);
+      case Dtype::kBfloat16:
+        return widen<Bfloat16>(row(a, b, c), n, to);
+      default:
+        return widen<float>(row(a, b, c), n, to);
     }
   }
 
   // Results are contiguous along their last axis.
   void write(int64_t a, int64_t b, int64_t c, int64_t n, const float* from) const {
     switch (dtype) {
-      case Dtype::kFloat16: return narrow<Float16>(from, n, row(a, b, c));
-      case Dtype::kBfloat16: return narrow<Bfloat16>(from, n, row(a, b, c));
-      default: return narrow<float>(from, n, row(a, b, c));
+      case Dtype::kFloat16:
+        return narrow<Float16>(from, n, row(a, b, c));
+      case Dtype::kBfloat16:
+        return narrow<Bfloat16>(from, n, row(a, b, c));
+      default:
+        return narrow<float>(from, n, row(a, b, c));
     }
   }
 

@@ -27,7 +27,9 @@ inline void resolve_reduce(const Lanes& lanes, const Thread& any) {
   for (Thread* lane : lanes) {
     if (!lane) continue;
     const double before = total, x = lane->number;
-    total = !extreme ? total + x : kind == Reduction::kMax ? std::max(total, x) : std::min(total, x);
+    total = !extreme                  ? total + x
+            : kind == Reduction::kMax ? std::max(total, x)
+                                      : std::min(total, x);
     if (any.flag) total = float(total);
     lane->number = kind == Reduction::kExclusiveSum ? before : total;
   }
@@ -71,12 +73,13 @@ inline void resolve_multiply(const Lanes& lanes, const Thread& any) {
     fault("the matrix operation at line %d needs all 32 lanes", any.line);
   }
   const Product p = any.product;
-  const auto gather = [&](const float* Thread::*operand, int rows, int columns, bool transposed,
+  const auto gather = [&](const float* Thread::* operand, int rows, int columns, bool transposed,
                           float (*to)[32]) {
     for_each_element(transposed ? columns : rows, transposed ? rows : columns,
                      [&](int lane, int i, int row, int column) {
                        const float x = (lanes[lane]->*operand)[i];
-                       (transposed ? to[column][row] : to[row][column]) = p.tensor_op ? keep_11_bits(x) : x;
+                       (transposed ? to[column][row] : to[row][column]) =
+                           p.tensor_op ? keep_11_bits(x) : x;
                      });
   };
   float a[32][32], b[32][32];

@@ -14,7 +14,8 @@ namespace sim {
 class Mapping {
  public:
   explicit Mapping(size_t bytes) : bytes_(bytes) {
-    void* at = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+    void* at =
+        mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
     if (at == MAP_FAILED) throw std::bad_alloc();
     data_ = static_cast<char*>(at);
   }
@@ -22,7 +23,9 @@ class Mapping {
   ~Mapping() { munmap(data_, bytes_); }
 
   char* data() const { return data_; }
-  bool holds(const void* address) const { return size_t(static_cast<const char*>(address) - data_) < bytes_; }
+  bool holds(const void* address) const {
+    return size_t(static_cast<const char*>(address) - data_) < bytes_;
+  }
 
  private:
   char* data_;

@@ -12,9 +12,9 @@ inline void check(const void* address, int64_t bytes, bool write) {
 
 }  // namespace sim
 
-#define SIM_HOOKS(n)                                                               \
-  void __tsan_read##n(void* address) { sim::check(address, n, false); }            \
-  void __tsan_write##n(void* address) { sim::check(address, n, true); }            \
+#define SIM_HOOKS(n)                                                              \
+  void __tsan_read##n(void* address) { sim::check(address, n, false); }           \
+  void __tsan_write##n(void* address) { sim::check(address, n, true); }           \
   void __tsan_unaligned_read##n(void* address) { sim::check(address, n, false); } \
   void __tsan_unaligned_write##n(void* address) { sim::check(address, n, true); }
 
@@ -35,7 +35,9 @@ void* __tsan_memmove(void* to, const void* from, size_t bytes) {
   return std::memmove(to, from, bytes);
 }
 
-void* __tsan_memcpy(void* to, const void* from, size_t bytes) { return __tsan_memmove(to, from, bytes); }
+void* __tsan_memcpy(void* to, const void* from, size_t bytes) {
+  return __tsan_memmove(to, from, bytes);
+}
 
 void* __tsan_memset(void* to, int value, size_t bytes) {
   sim::check(to, bytes, true);

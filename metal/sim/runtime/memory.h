@@ -15,7 +15,8 @@ class Memory {
  public:
   // Each buffer and each threadgroup variable sits alone in the middle of a wide slot, so a stray
   // address tells which one it strayed from.
-  Memory() : slot_bits_(slot_bits()), space_(size_t(launch->buffer_count + kVariables) << slot_bits_) {
+  Memory()
+      : slot_bits_(slot_bits()), space_(size_t(launch->buffer_count + kVariables) << slot_bits_) {
     for (int i = 0; i < launch->buffer_count; ++i) {
       const Buffer& buffer = launch->buffers[i];
       std::memcpy(start(i), buffer.data, buffer.bytes);
@@ -57,7 +58,8 @@ class Memory {
     }
     const char* at = static_cast<const char*>(address);
     const int64_t slot = (at - space_.data()) >> slot_bits_, offset = at - start(slot);
-    if (slot >= launch->buffer_count) return access_variable(slot - launch->buffer_count, offset, bytes, write);
+    if (slot >= launch->buffer_count)
+      return access_variable(slot - launch->buffer_count, offset, bytes, write);
 
     const Buffer& buffer = launch->buffers[slot];
     if (offset < 0 || offset + bytes > buffer.bytes) {
@@ -103,16 +105,17 @@ class Memory {
   void access_variable(int index, int64_t offset, int64_t bytes, bool write) {
     auto& histories = histories_[index];
     if (offset < 0 || offset + bytes > int64_t(histories.size())) {
-      fault("out-of-bounds %s at byte %lld of a threadgroup variable of %zu", write ? "write" : "read",
-            (long long)offset, histories.size());
+      fault("out-of-bounds %s at byte %lld of a threadgroup variable of %zu",
+            write ? "write" : "read", (long long)offset, histories.size());
     }
-    const Access now{current->index, current->collectives, current->simd_barriers, current->group_barriers};
+    const Access now{current->index, current->collectives, current->simd_barriers,
+                     current->group_barriers};
     for (int64_t i = offset; i < offset + bytes; ++i) {
       History& history = histories[i];
       const auto require = [&](const Access& earlier, bool was_write) {
         if (ordered(earlier, was_write)) return;
-        fault("missing barrier: %s of threadgroup memory that thread %d %s", write ? "write" : "read",
-              earlier.thread, was_write ? "wrote" : "read");
+        fault("missing barrier: %s of threadgroup memory that thread %d %s",
+              write ? "write" : "read", earlier.thread, was_write ? "wrote" : "read");
       };
       require(history.write, true);
       if (write) {

@@ -150,19 +150,31 @@ unsigned attribute(Attribute which, int axis) {
     return index / below % group_size[axis];
   };
   switch (which) {
-    case Attribute::thread_position_in_grid: return group_position[axis] * launch->group[axis] + local();
-    case Attribute::thread_position_in_threadgroup: return local();
-    case Attribute::threadgroup_position_in_grid: return group_position[axis];
-    case Attribute::threadgroups_per_grid: return groups_along(axis);
-    case Attribute::threads_per_grid: return launch->grid[axis];
-    case Attribute::threads_per_threadgroup: return group_size[axis];
-    case Attribute::dispatch_threads_per_threadgroup: return launch->group[axis];
-    case Attribute::thread_index_in_simdgroup: return index % kLanes;
-    case Attribute::thread_index_in_threadgroup: return index;
-    case Attribute::simdgroup_index_in_threadgroup: return index / kLanes;
-    case Attribute::simdgroups_per_threadgroup: return (threads_in_group() - 1) / kLanes + 1;
+    case Attribute::thread_position_in_grid:
+      return group_position[axis] * launch->group[axis] + local();
+    case Attribute::thread_position_in_threadgroup:
+      return local();
+    case Attribute::threadgroup_position_in_grid:
+      return group_position[axis];
+    case Attribute::threadgroups_per_grid:
+      return groups_along(axis);
+    case Attribute::threads_per_grid:
+      return launch->grid[axis];
+    case Attribute::threads_per_threadgroup:
+      return group_size[axis];
+    case Attribute::dispatch_threads_per_threadgroup:
+      return launch->group[axis];
+    case Attribute::thread_index_in_simdgroup:
+      return index % kLanes;
+    case Attribute::thread_index_in_threadgroup:
+      return index;
+    case Attribute::simdgroup_index_in_threadgroup:
+      return index / kLanes;
+    case Attribute::simdgroups_per_threadgroup:
+      return (threads_in_group() - 1) / kLanes + 1;
     case Attribute::threads_per_simdgroup:
-    case Attribute::thread_execution_width: break;
+    case Attribute::thread_execution_width:
+      break;
   }
   return kLanes;
 }

@@ -13,7 +13,8 @@ enum class Role { kLeft, kRight, kDestination };
 
 template <typename T, int Count, Role>
 struct Cooperative {
-  static_assert(metal::is_same_v<T, float> || metal::is_same_v<T, half> || metal::is_same_v<T, bfloat>,
+  static_assert(metal::is_same_v<T, float> || metal::is_same_v<T, half> ||
+                    metal::is_same_v<T, bfloat>,
                 "the simulator's cooperative tensors hold float, half or bfloat, and not const");
   Cooperative() {
     for (T& x : at) x = T(NAN);
@@ -32,8 +33,13 @@ struct matmul2d_descriptor {
   constexpr matmul2d_descriptor(int m, int n, int k, bool transpose_left = false,
                                 bool transpose_right = false, bool relaxed_precision = false,
                                 mode matmul_mode = mode::multiply)
-      : m(m), n(n), k(k), transpose_left(transpose_left), transpose_right(transpose_right),
-        relaxed_precision(relaxed_precision), matmul_mode(matmul_mode) {}
+      : m(m),
+        n(n),
+        k(k),
+        transpose_left(transpose_left),
+        transpose_right(transpose_right),
+        relaxed_precision(relaxed_precision),
+        matmul_mode(matmul_mode) {}
 
   int m, n, k;
   bool transpose_left, transpose_right, relaxed_precision;
@@ -48,7 +54,8 @@ class matmul2d {
                     D.m + D.n + D.k > 48,
                 "M, N and K must each be 16 or 32, and at least one must be 32");
   static_assert(D.m + D.n + D.k <= 64, "the simulator does not know the layout of a 32x32 operand");
-  static_assert(D.relaxed_precision, "the simulator knows the lane layout of relaxed precision only");
+  static_assert(D.relaxed_precision,
+                "the simulator knows the lane layout of relaxed precision only");
 
   template <typename T>
   using Left = sim::Cooperative<T, D.m * D.k / 32, sim::Role::kLeft>;
@@ -59,11 +66,17 @@ class matmul2d {
 
  public:
   template <typename A, typename B, typename C>
-  Left<A> get_left_input_cooperative_tensor() const { return {}; }
+  Left<A> get_left_input_cooperative_tensor() const {
+    return {};
+  }
   template <typename A, typename B, typename C>
-  Right<B> get_right_input_cooperative_tensor() const { return {}; }
+  Right<B> get_right_input_cooperative_tensor() const {
+    return {};
+  }
   template <typename LeftTensor, typename RightTensor, typename C>
-  Destination<C> get_destination_cooperative_tensor() const { return {}; }
+  Destination<C> get_destination_cooperative_tensor() const {
+    return {};
+  }
 
   template <typename A, typename B, typename C>
   void run(Left<A>& a, Right<B>& b, Destination<C>& c, SIM_LINE) const {

@@ -22,13 +22,21 @@ inline bool isnan(float x) { return x != x; }
 
 // Both arguments have one type: Metal finds max(float, int) ambiguous.
 template <typename T>
-inline T max(T a, T b) { return a < b || a != a ? b : a; }
+inline T max(T a, T b) {
+  return a < b || a != a ? b : a;
+}
 template <typename T>
-inline T min(T a, T b) { return b < a || a != a ? b : a; }
+inline T min(T a, T b) {
+  return b < a || a != a ? b : a;
+}
 template <typename T>
-inline T clamp(T x, T low, T high) { return min(max(x, low), high); }
+inline T clamp(T x, T low, T high) {
+  return min(max(x, low), high);
+}
 template <typename T>
-inline T abs(T x) { return x < 0 ? -x : x; }
+inline T abs(T x) {
+  return x < 0 ? -x : x;
+}
 
 }  // namespace sim::math
 

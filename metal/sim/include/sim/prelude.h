@@ -13,7 +13,9 @@ typedef bfloat bfloat16_t;
 #define MLX_MTL_PRAGMA_UNROLL _Pragma("clang loop unroll(full)")
 
 template <typename T, typename U>
-inline T ceildiv(T n, U unit) { return (n + unit - 1) / unit; }
+inline T ceildiv(T n, U unit) {
+  return (n + unit - 1) / unit;
+}
 
 inline float log1p(float x) { return __builtin_log1pf(x); }
 

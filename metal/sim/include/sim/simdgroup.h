@@ -38,9 +38,13 @@ inline ushort __metal_get_thread_index_in_simdgroup(ushort) { return ushort(sim:
 namespace metal {
 
 template <typename T>
-inline T simd_shuffle(T x, ushort lane, SIM_LINE) { return sim::shuffled(x, lane, line); }
+inline T simd_shuffle(T x, ushort lane, SIM_LINE) {
+  return sim::shuffled(x, lane, line);
+}
 template <typename T>
-inline T simd_broadcast(T x, ushort lane, SIM_LINE) { return sim::shuffled(x, lane, line); }
+inline T simd_broadcast(T x, ushort lane, SIM_LINE) {
+  return sim::shuffled(x, lane, line);
+}
 template <typename T>
 inline T simd_shuffle_xor(T x, ushort mask, SIM_LINE) {
   return sim::shuffled(x, sim::lane() ^ mask, line);
@@ -55,11 +59,17 @@ inline T simd_shuffle_up(T x, ushort delta, SIM_LINE) {
 }
 
 template <typename T>
-inline T simd_sum(T x, SIM_LINE) { return sim::reduced(sim::Reduction::kSum, x, line); }
+inline T simd_sum(T x, SIM_LINE) {
+  return sim::reduced(sim::Reduction::kSum, x, line);
+}
 template <typename T>
-inline T simd_max(T x, SIM_LINE) { return sim::reduced(sim::Reduction::kMax, x, line); }
+inline T simd_max(T x, SIM_LINE) {
+  return sim::reduced(sim::Reduction::kMax, x, line);
+}
 template <typename T>
-inline T simd_min(T x, SIM_LINE) { return sim::reduced(sim::Reduction::kMin, x, line); }
+inline T simd_min(T x, SIM_LINE) {
+  return sim::reduced(sim::Reduction::kMin, x, line);
+}
 template <typename T>
 inline T simd_prefix_inclusive_sum(T x, SIM_LINE) {
   return sim::reduced(sim::Reduction::kInclusiveSum, x, line);
@@ -73,8 +83,12 @@ enum class mem_flags { mem_none = 0, mem_device = 1, mem_threadgroup = 2 };
 
 constexpr mem_flags operator|(mem_flags a, mem_flags b) { return mem_flags(int(a) | int(b)); }
 
-inline void simdgroup_barrier(mem_flags flags, SIM_LINE) { sim::barrier(false, int(flags) & 2, line); }
-inline void threadgroup_barrier(mem_flags flags, SIM_LINE) { sim::barrier(true, int(flags) & 2, line); }
+inline void simdgroup_barrier(mem_flags flags, SIM_LINE) {
+  sim::barrier(false, int(flags) & 2, line);
+}
+inline void threadgroup_barrier(mem_flags flags, SIM_LINE) {
+  sim::barrier(true, int(flags) & 2, line);
+}
 
 template <typename T, int Columns, int Rows = Columns>
 class simdgroup_matrix {

@@ -69,7 +69,9 @@ template <typename T>
 struct Components<T, 2> {
   union {
     T at[2];
-    struct { T x, y; };
+    struct {
+      T x, y;
+    };
   };
 };
 
@@ -77,7 +79,9 @@ template <typename T>
 struct Components<T, 3> {
   union {
     T at[3];
-    struct { T x, y, z; };
+    struct {
+      T x, y, z;
+    };
   };
 };
 
@@ -85,7 +89,9 @@ template <typename T>
 struct Components<T, 4> {
   union {
     T at[4];
-    struct { T x, y, z, w; };
+    struct {
+      T x, y, z, w;
+    };
   };
 };
 
@@ -108,12 +114,12 @@ struct vec : sim::Components<T, N> {
   T& operator[](int i) { return this->at[i]; }
   const T& operator[](int i) const { return this->at[i]; }
 
-#define SIM_ELEMENTWISE(op)                                    \
-  vec& operator op##=(vec other) {                             \
-    for (int i = 0; i < N; ++i) this->at[i] op##= other.at[i]; \
-    return *this;                                              \
-  }                                                            \
-  friend vec operator op(vec a, vec b) { return a op##= b; }
+#define SIM_ELEMENTWISE(op)                                     \
+  vec& operator op## = (vec other) {                            \
+    for (int i = 0; i < N; ++i) this->at[i] op## = other.at[i]; \
+    return *this;                                               \
+  }                                                             \
+  friend vec operator op(vec a, vec b) { return a op## = b; }
   SIM_ELEMENTWISE(+)
   SIM_ELEMENTWISE(-)
   SIM_ELEMENTWISE(*)
