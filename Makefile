@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+EXTRAS_lm := cpu,lm
+EXTRAS_dev := cpu,lm,dev
+EXTRAS_bench := cpu,lm,bench
 
 .PHONY: demo test test-full lint bench
 
@@ -26,5 +29,5 @@ $(BIN)/python:
 
 # One stamp for each extra. On macOS `cpu` adds only JAX: MLX keeps its Metal build.
 .venv/.lm .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[cpu,lm,$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS_$*)]"
 	touch $@

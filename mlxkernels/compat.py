@@ -1,6 +1,6 @@
 """Other libraries' signatures and layouts, for porting a model. They take MLX, JAX or NumPy arrays.
 
-An option that would change the result and that we lack raises `UnsupportedError`.
+An option that we lack raises `UnsupportedError`.
 """
 
 from mlxkernels._compat.fla import (
