@@ -11,6 +11,7 @@ for name in (
     os.environ.pop(name, None)
 
 import gc  # noqa: E402
+from collections import Counter  # noqa: E402
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
@@ -45,7 +46,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     # Compiling is most of the quick suite's time. `make test-full` keeps XLA's optimiser on.
-    jax.config.update("jax_disable_most_optimizations", config.option.markexpr == "not full")
+    if config.option.markexpr == "not full":
+        jax.config.update("jax_disable_most_optimizations", True)
+        if jax.__version__.startswith("0.10."):  # XLA aborts on a flag that it does not know
+            os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 def _marks(target):
@@ -76,6 +80,13 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("metal") and not mx.metal.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an Apple GPU, and MLX finds no Metal"))
     gc.freeze()  # keeps the collection after every test from walking all that was imported
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip, where `-rs` would print one for each test."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.items():
+        terminalreporter.line(f"{count} x {reason}")
 
 
 @pytest.fixture(autouse=True)

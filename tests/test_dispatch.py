@@ -30,6 +30,14 @@ def test_automatic_choice_off_metal(kind):
     assert str(plan).startswith(f"jax/{plan.variant}: ")
 
 
+@pytest.mark.parametrize("kind", ["numpy", "mlx"])
+def test_a_call_without_tokens_returns_a_state_of_its_own(kind):
+    case = arrays.all_to(kind, make(T=0))
+    _, state = OP(**case)
+    state[:] = 0
+    assert case["initial_state"].any()
+
+
 def test_an_argument_is_an_order(monkeypatch):
     monkeypatch.setenv("MLXKERNELS_BACKEND", "mlx")
     assert mk.explain(OP, **make(), backend="jax").backend == "jax"

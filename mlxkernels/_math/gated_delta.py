@@ -83,9 +83,9 @@ class Chunk(NamedTuple):
 def without_tokens(xp: Namespace, inputs: Inputs) -> tuple[Array, Array]:
     """The results when B or T is zero."""
     y, shape = xp.zeros_like(inputs.v), inputs.results[1].shape
-    if inputs.state is None:
+    if inputs.state is None:  # zeros made from y stay on its device
         return y, xp.broadcast_to(y.astype(xp.float32).sum(), shape) * 1.0
-    return y, inputs.state
+    return y, inputs.state * 1.0  # a copy: the caller may write to either
 
 
 def first_state(xp: Namespace, inputs: Inputs) -> Array:
