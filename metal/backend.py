@@ -46,7 +46,7 @@ class Metal:
         stepwise = call.implementation("_math").stepwise
         expected, name = stepwise(mx, inputs, options), variant
         if call.cotangents:
-            floats = [x for x in inputs if x is not None and x.dtype != mx.bool_]
+            floats = [x for x in inputs if x is not None and mx.issubdtype(x.dtype, mx.floating)]
 
             def plain(*values: Array) -> Array:
                 return stepwise(mx, inputs._make([*values, *inputs[len(values) :]]), options)

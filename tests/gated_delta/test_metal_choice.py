@@ -10,7 +10,8 @@ import mlxkernels as mk
 from mlxkernels import _platform
 from mlxkernels.metal import backend, sim
 from tests import arrays, oracle
-from tests.gated_delta.cases import OP, cotangents, make
+from tests.gated_delta.cases import OP, check_gradients, cotangents, make, packed
+from tests.targets import Target
 
 FAULTS = {
     "wrong": (
@@ -144,6 +145,14 @@ def test_the_backward_pass_is_checked_and_steps_down_too(gpu, recwarn, fault, fa
     last = ["simdgroup_keys", "sequential_keys", "simdgroup_float"][failing]
     assert last in runs[-1].program.name
     assert sum("backward kernel" in str(warning.message) for warning in recwarn) == failing
+
+
+@pytest.mark.parametrize("variant", ["sequential", "simdgroup"])
+@pytest.mark.parametrize(
+    "case", [make(T=5, masked=True), packed([0, 7, 20])], ids=["mask", "offsets"]
+)
+def test_first_use_with_an_input_of_under_eight_elements(gpu, variant, case):
+    check_gradients(Target("metal", variant, "mlx"), case)
 
 
 def test_first_use_may_come_inside_mx_compile(gpu):
