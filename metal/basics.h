@@ -24,4 +24,23 @@ inline float group_sum(float x) {
   return x;
 }
 
+// Leaves the total of x[j], for j under 4, in lane j of each group of 4 or 8 `Lanes`.
+template <int Lanes>
+inline float transposed_sum(const thread float* x, int part) {
+  const bool odd = (part & 1) != 0, upper = (part & 2) != 0;
+  const float low = (odd ? x[1] : x[0]) + simd_shuffle_xor(odd ? x[0] : x[1], ushort(1));
+  const float high = (odd ? x[3] : x[2]) + simd_shuffle_xor(odd ? x[2] : x[3], ushort(1));
+  const float total = (upper ? high : low) + simd_shuffle_xor(upper ? low : high, ushort(2));
+  return Lanes == 8 ? total + simd_shuffle_xor(total, ushort(4)) : total;
+}
+
+inline float sigmoid(float x) { return 1.0f / (1.0f + metal::precise::exp(-x)); }
+
+inline float silu(float x) { return x * sigmoid(x); }
+
+inline float silu_slope(float x) {
+  const float s = sigmoid(x);
+  return s * (1.0f + x * (1.0f - s));
+}
+
 }  // namespace mk

@@ -51,12 +51,16 @@ def launch(
     """Runs a kernel on a [y, z] grid of simdgroups. The grid's x is the lane."""
     return _build(compiler, file, tuple(inputs), tuple(outputs))(
         inputs=list(inputs.values()),
-        template=list(template.items()),
+        template=list(template.items()) or None,
         grid=(_SIMD_WIDTH, *simdgroups),
         threadgroup=(_SIMD_WIDTH, _SIMDGROUPS, 1),
         output_shapes=[spec.shape for spec in outputs.values()],
         output_dtypes=[dtype_in(mx, spec.dtype) for spec in outputs.values()],
     )
+
+
+def floats(**shapes: Sequence[int]) -> dict[str, Spec]:
+    return {name: Spec(tuple(shape), "float32") for name, shape in shapes.items()}
 
 
 def or_placeholder(x: Array | None, dtype: Any) -> Array:

@@ -8,7 +8,11 @@ from mlxkernels._errors import UnsupportedError, warn_once
 
 
 def kernels(call: Call) -> Any:
-    """The module that lists and launches the call's kernels: the op's forward or backward ones."""
+    """The module that lists and launches the call's kernels: the op's forward or backward ones.
+
+    It has `VARIANTS` in the order of stepping down, `refusal` and `run`. It may have `preferred`, to
+    start further down, and `STAND_INS` for variants that it lacks.
+    """
     return load(f"metal.{call.module}.{'backward' if call.cotangents else 'forward'}")
 
 
@@ -20,10 +24,10 @@ def choose(call: Call, obstacle: Callable[[Call, str], str | None]) -> Choice:
     op = kernels(call)
 
     def refusal(variant: str) -> str | None:
-        return op.refusal(variant, call.inputs) or obstacle(call, variant)
+        return op.refusal(variant, call) or obstacle(call, variant)
 
     if (wish := call.variant) is not None:
-        name = op.STAND_INS.get(wish.name, wish.name)
+        name = getattr(op, "STAND_INS", {}).get(wish.name, wish.name)
         reason = refusal(name)
         if reason is None:
             return Choice(name, wish.source)
@@ -31,7 +35,9 @@ def choose(call: Call, obstacle: Callable[[Call, str], str | None]) -> Choice:
             raise UnsupportedError(f"{wish.source} names the {name} kernel, but {reason}")
         warn_once(f"[{call.op}] Ignoring {wish.source}: {reason}.")
 
-    best, why = op.preferred(call.inputs)
+    best, why = op.VARIANTS[0], "the first kernel that fits"
+    if hasattr(op, "preferred"):
+        best, why = op.preferred(call.inputs)
     reasons: list[str] = []
     for variant in op.VARIANTS[op.VARIANTS.index(best) :]:
         if (reason := refusal(variant)) is None:

@@ -53,10 +53,31 @@ inline float row_sum(float x) {
   return x + simd_shuffle_xor(x, ushort(8));
 }
 
+inline ushort lane_of(int row, int column) {
+  return ushort(((row & 4) << 2) | ((row & 3) << 1) | ((column & 4) << 1) | ((column & 2) >> 1));
+}
+
 // Hands every lane the entry at (row, column).
 inline float entry(Tile tile, int row, int column) {
-  const int lane = ((row & 4) << 2) | ((row & 3) << 1) | ((column & 4) << 1) | ((column & 2) >> 1);
-  return simd_shuffle(element(tile, column & 1), ushort(lane));
+  return simd_shuffle(element(tile, column & 1), lane_of(row, column));
+}
+
+inline Tile transposed(Tile tile, Cell cell) {
+  float picked[2];
+  MK_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const ushort lane = lane_of(cell.column + i, cell.row);
+    const float even = simd_shuffle(element(tile, 0), lane);
+    const float odd = simd_shuffle(element(tile, 1), lane);
+    picked[i] = (cell.row & 1) != 0 ? odd : even;
+  }
+  return tile_of(picked[0], picked[1]);
+}
+
+// With zeros above the diagonal.
+inline Tile lower(Tile tile, Cell cell) {
+  return tile_of(cell.column <= cell.row ? element(tile, 0) : 0.0f,
+                 cell.column < cell.row ? element(tile, 1) : 0.0f);
 }
 
 // Eight rows that lie `step` apart. A row whose bit in `live` is clear is zero, and is not read.

@@ -7,7 +7,10 @@ from mlxkernels import compat, device
 from mlxkernels._errors import FallbackWarning, UnsupportedError
 from mlxkernels._explain import Explanation, explain
 from mlxkernels.lm import Patch, patch
+from mlxkernels.ops.causal_conv1d import causal_conv1d
 from mlxkernels.ops.gated_delta import gated_delta_update
+from mlxkernels.ops.selective_scan import selective_scan
+from mlxkernels.ops.ssd import ssd
 
 __version__ = "0.1.0"
 
@@ -16,9 +19,12 @@ __all__ = [
     "FallbackWarning",
     "Patch",
     "UnsupportedError",
+    "causal_conv1d",
     "compat",
     "device",
     "explain",
     "gated_delta_update",
     "patch",
+    "selective_scan",
+    "ssd",
 ]

@@ -22,7 +22,7 @@ class Call(NamedTuple):
     op: str  # the public name
     module: str  # the name of the op's module in every back end
     kind: Kind
-    inputs: Any  # the op's named tuple of arrays, None if left out; the first is [B, T, ...]
+    inputs: Any  # see `_math.inputs`
     options: Any  # the op's hashable named tuple of everything else
     backend: Request | None
     variant: Request | None
@@ -55,7 +55,7 @@ class Backend(Protocol):
     def run(self, call: Call, variant: str) -> tuple[Array, ...]:
         """The results of a call that is not empty.
 
-        Given cotangents, they are the gradients of the float inputs, which come first in `inputs`.
+        Given cotangents, they are the gradients of `operands(inputs)`, and then the state's.
         """
 
 

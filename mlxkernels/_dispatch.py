@@ -8,6 +8,7 @@ from mlxkernels import _arrays, _platform, _settings, _transforms
 from mlxkernels._arrays import Array, Kind
 from mlxkernels._call import Backend, Call, Request, load
 from mlxkernels._errors import UnsupportedError, warn_once
+from mlxkernels._math.inputs import without_tokens
 from mlxkernels._validate import Checker
 
 
@@ -78,7 +79,7 @@ def plan(call: Call) -> Explanation:
 def run(call: Call) -> tuple[Array, ...]:
     chosen = plan(call)
     if 0 in call.inputs[0].shape:
-        return _run_empty(call)
+        return without_tokens(_arrays.namespace(call.kind), call.inputs)
     entry = _BACKENDS[chosen.backend]
     if call.kind in entry.takes:
         return _run_on(call, chosen)
@@ -115,12 +116,16 @@ def _run_on(call: Call, chosen: Explanation) -> tuple[Array, ...]:
     rules = _transforms.Rules(
         kernel=lambda arrays: backend.run(call.with_arrays(arrays), chosen.variant),
         equivalent=lambda arrays: _backend("mlx").run(call.with_arrays(arrays), "transformable"),
-        backward=None if call.cotangents else again,  # the gradient of a gradient has no kernel
-        with_more_rows=again if call.inputs.offsets is None else None,
+        again=again,
+        has_backward=not call.cotangents,  # the gradient of a gradient has no kernel
+        batched=_batched(call),
     )
     return _transforms.apply(rules, call.arrays)
 
 
-def _run_empty(call: Call) -> tuple[Array, ...]:
-    xp = _arrays.namespace(call.kind)
-    return call.implementation("_math").without_tokens(xp, call.inputs)
+def _batched(call: Call) -> list[bool]:
+    """The arrays whose first axis a mapped axis can join. None can, if the rows are summed."""
+    inputs = call.inputs
+    if inputs.offsets is not None or (call.cotangents and inputs.shared):
+        return [False] * len(call.arrays)
+    return [name not in inputs.shared for name in inputs._fields] + [True] * len(call.cotangents)

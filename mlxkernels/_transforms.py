@@ -13,9 +13,10 @@ class Rules(NamedTuple):
     """Each function takes the same list of arguments, some of which may be None."""
 
     kernel: Function
-    equivalent: Function  # in MLX ops, for whatever the other two do not cover
-    backward: Function | None  # also takes the cotangents; gives the leading arguments' gradients
-    with_more_rows: Function | None  # if axis 0 of every argument and result is a batch
+    equivalent: Function  # in MLX ops, for forward mode and whatever has no backward kernel
+    again: Function  # dispatches anew. With cotangents appended, it gives the floats' gradients
+    has_backward: bool
+    batched: Sequence[bool]  # for each argument: its first axis is the batch, as in the results
 
 
 def is_transformed(arguments: Sequence[Array | None]) -> bool:
@@ -47,12 +48,11 @@ def apply(rules: Rules, arguments: Sequence[Array | None]) -> tuple[Array, ...]:
 
     def vjp(arrays: Arrays, cotangents: Arrays, _: object) -> Arrays:
         indices, function = of_floats(arrays)
-        if rules.backward is None:
-            gradients = mx.vjp(function, [arrays[i] for i in indices], list(cotangents))[1]
+        if rules.has_backward:
+            gradients = rules.again([*whole(arrays), *cotangents])
         else:
-            pairs = zip(rules.backward([*whole(arrays), *cotangents]), arguments, strict=False)
-            gradients = [gradient for gradient, x in pairs if x is not None]
-        known = dict(zip(indices, gradients, strict=True))
+            gradients = tuple(mx.vjp(function, [arrays[i] for i in indices], list(cotangents))[1])
+        known = dict(zip(indices, gradients, strict=False))  # an absent state has one too
         return tuple(known[i] if i in known else mx.zeros_like(x) for i, x in enumerate(arrays))
 
     def jvp(arrays: Arrays, tangents: Sequence[Array | None]) -> Arrays:
@@ -61,17 +61,20 @@ def apply(rules: Rules, arguments: Sequence[Array | None]) -> tuple[Array, ...]:
         return tuple(mx.jvp(function, [arrays[i] for i in indices], filled)[1])
 
     def vmap(arrays: Arrays, axes: Sequence[int | None]) -> tuple[Arrays, Sequence[int]]:
-        if rules.with_more_rows is None:
-            results = mx.vmap(lambda *each: rules.equivalent(whole(each)), tuple(axes))(*arrays)
-            return results, (0,) * len(results)
-        pairs = list(zip(arrays, axes, strict=True))
-        size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+        batched = [b for b, x in zip(rules.batched, arguments, strict=True) if x is not None]
+        size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
         stacked = [
             mx.broadcast_to(x, (size, *x.shape)) if axis is None else mx.moveaxis(x, axis, 0)
-            for x, axis in pairs
+            for x, axis in zip(arrays, axes, strict=True)
         ]
-        results = rules.with_more_rows(whole([x.flatten(0, 1) for x in stacked]))
-        return tuple(mx.unflatten(x, 0, (size, -1)) for x in results), (0,) * len(results)
+        if all(b or axis is None for b, axis in zip(batched, axes, strict=True)):
+            rows = zip(batched, stacked, arrays, strict=True)
+            joined = rules.again(whole([many.flatten(0, 1) if b else x for b, many, x in rows]))
+            results = [x.reshape(size, len(x) // size, *x.shape[1:]) for x in joined]
+        else:
+            each = [rules.again(whole([x[i] for x in stacked])) for i in range(size)]
+            results = [mx.stack(list(parts)) for parts in zip(*each, strict=True)]
+        return tuple(results), (0,) * len(results)
 
     wrapped = mx.custom_function(lambda *arrays: rules.kernel(whole(arrays)))
     wrapped.vjp(vjp)

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlxkernels._arrays import TITLES, Array, Kind, Spec, is_traced, kind_of, namespace
+from mlxkernels._math.inputs import Inputs
 from mlxkernels._math.packing import valid_offsets
 
 ACTIVATIONS = ("float32", "float16", "bfloat16")
 FLOATS = (*ACTIVATIONS, "float64")
+COMPLEX = ("complex64", "complex128")
 
 _MAX_PACKED_TOKENS = 2**30  # block positions are int32, and padding can double them
 
@@ -65,19 +67,56 @@ class Checker:
         )
         raise self.value_error(f"{name} has shape {shape}; expected {expected}.")
 
-    def packing(self, offsets: Spec, sizes: dict[str, int]) -> None:
-        """Checks the form of `cu_seqlens`, and enters the number of sequences N in `sizes`."""
+    def not_empty(self, name: str, x: Spec, axis: int, least: str) -> None:
+        if 0 in x.shape[axis:]:
+            raise self.value_error(f"{name} has shape {x.shape}; expected at least {least}.")
+
+    def multiple(self, has: str, count: int, of: str, unit: int) -> None:
+        """`has` and `of` each hold a {} for their number."""
+        if unit == 0 or count % unit:
+            has, of = has.format(count), of.format(unit)
+            raise self.value_error(f"{has}, which is not a multiple of {of}.")
+
+    def floats(self, specs: Inputs, sizes: dict[str, int], **layouts: str) -> dict[str, str]:
+        """Checks those of these inputs that were given, against layouts such as "H|H P".
+
+        Returns the casts that they need.
+        """
+        casts = {}
+        for name, layout in layouts.items():
+            if (x := getattr(specs, name)) is not None:
+                self.shape(name, x, sizes, *layout.split("|"))
+                if self.dtype(name, x, FLOATS) == "float64":
+                    casts[name] = "float32"
+        return casts
+
+    def carried(
+        self, specs: Inputs, sizes: dict[str, int], row: str, allowed: Sequence[str] = FLOATS
+    ) -> str | None:
+        """Checks the offsets, the mask, and a state whose rows are `row`. Returns its dtype."""
+        if specs.offsets is not None:
+            self._packing(specs.offsets, sizes)
+        if specs.mask is not None:
+            self.shape("mask", specs.mask, sizes, "B T")
+            self.dtype("mask", specs.mask, ("bool",))
+        if specs.state is None:
+            return None
+        rows = "B" if specs.offsets is None else "sequences"
+        self.shape("initial_state", specs.state, sizes, f"{rows} {row}")
+        return self.dtype("initial_state", specs.state, allowed)
+
+    def _packing(self, offsets: Spec, sizes: dict[str, int]) -> None:
         B, T = sizes["B"], sizes["T"]
         self.dtype("cu_seqlens", offsets, ("int32", "int64", "uint32"))
         if len(offsets.shape) != 1 or offsets.shape[0] < (2 if T else 1):
             raise self.value_error(
-                f"cu_seqlens has shape {offsets.shape}; expected [N + 1], from 0 to T={T}."
+                f"cu_seqlens has shape {offsets.shape}; expected [sequences + 1], from 0 to T={T}."
             )
         if B != 1:
             raise self.value_error(f"cu_seqlens packs one row, but the batch has B={B}.")
         if T > _MAX_PACKED_TOKENS:
             raise self.value_error(f"cu_seqlens packs up to {_MAX_PACKED_TOKENS} tokens, not {T}.")
-        sizes["N"] = offsets.shape[0] - 1
+        sizes["sequences"] = offsets.shape[0] - 1
 
     def offsets(self, kind: Kind, offsets: Array, T: int) -> Array:
         """`cu_seqlens` as int32. Traced offsets cannot be read, so they are forced into range."""

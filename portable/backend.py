@@ -8,6 +8,7 @@ from mlxkernels import _arrays, _platform, _settings
 from mlxkernels._arrays import Array
 from mlxkernels._call import Call, Choice
 from mlxkernels._errors import UnsupportedError
+from mlxkernels._math.inputs import extend, operands
 from mlxkernels._math.sequence import pad_tokens
 from mlxkernels.portable import programs
 from mlxkernels.portable.cpu import native
@@ -27,6 +28,8 @@ class Portable:
             return Choice("xla", f"XLA on {platform}")
         if not _settings.native_enabled():
             return Choice("xla", "XLA, because MLXKERNELS_NATIVE=0")
+        if getattr(call.options, "is_complex", False):
+            return Choice("xla", "XLA, because A is complex")
         if not traced and _is_sharded(call):
             return Choice("xla", "XLA, because the arrays span several devices")
         if not native.is_ready(call.module + "_backward" * bool(call.cotangents), traced):
@@ -63,7 +66,7 @@ def _bucket(length: int) -> int:
 
 def _run_bucketed(call: Call) -> tuple[Array, ...]:
     T, xp = call.inputs[0].shape[1], _arrays.namespace(call.kind)
-    arrays = [*call.implementation("portable").extend(xp, call.inputs, _bucket(T))]
+    arrays = [*extend(xp, call.inputs, _bucket(T))]
     if call.cotangents:
         arrays += pad_tokens(xp, call.cotangents[0], _bucket(T)), *call.cotangents[1:]
     where = None
@@ -78,8 +81,9 @@ def _run_bucketed(call: Call) -> tuple[Array, ...]:
         )
     else:
         results = programs.forward(padded.inputs, call.module, call.options, False)
-    *sequences, state = (_arrays.convert(x, call.kind) for x in results)
-    return *(x[:, :T] for x in sequences), state
+    *others, state = (_arrays.convert(x, call.kind) for x in results)
+    named = zip(operands(call.inputs) if call.cotangents else ["y"], others, strict=True)
+    return *(x if name in call.inputs.shared else x[:, :T] for name, x in named), state
 
 
 BACKEND = Portable()

@@ -1,7 +1,6 @@
 """An op as XLA runs it. The platform is settled only when a program is lowered."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +9,9 @@ import jax.numpy as jnp
 
 from mlxkernels._arrays import Array
 from mlxkernels._call import load
+from mlxkernels._math import blocks
 from mlxkernels._math.blocks import Engine
+from mlxkernels._math.inputs import operands
 from mlxkernels.portable.cpu import native
 
 
@@ -20,19 +21,16 @@ def _vjp(function: Callable[..., Any], primals: Sequence[Array], cotangents: Any
 
 # A GPU wants large batches of chunks, and a CPU wants temporaries that stay in its caches.
 GPU = Engine(jnp, jax.lax.scan, _vjp, after=lambda arrays, _: arrays, block=1024)
-CPU = GPU._replace(block=32)
+CPU = GPU._replace(block=32, cheap_loops=True)
 
 
 def _on_any_platform(
     inputs: Any, module: str, options: Any, with_native: bool, cotangents: Sequence[Array] = ()
 ) -> tuple[Array, ...]:
     def in_xla(engine: Engine, inputs: Any, cotangents: Sequence[Array]) -> tuple[Array, ...]:
-        rule = load(f"_math.{module}")
         # CUDA would otherwise round float32 operands to TF32.
         with jax.default_matmul_precision("highest"):
-            if cotangents:
-                return rule.backward(engine, inputs, options, cotangents)
-            return rule.forward(engine, inputs, options)
+            return blocks.run(engine, load(f"_math.{module}"), inputs, options, cotangents)
 
     def in_cpp(inputs: Any, cotangents: Sequence[Array]) -> tuple[Array, ...]:
         return load(f"portable.cpu.{module}").run("jax", inputs, options, cotangents, traced=True)
@@ -56,8 +54,8 @@ def _gradients(
 ) -> tuple[Any]:
     with_native = with_native and native.is_ready(f"{module}_backward", traced=True)
     gradients = backward(inputs, module, options, with_native, cotangents)
-    pairs = itertools.zip_longest(gradients, inputs)
-    return (inputs._make(None if x is None else g for g, x in pairs),)
+    named = dict(zip([*operands(inputs), "state"], gradients, strict=True))
+    return (inputs._make(None if x is None else named.get(n) for n, x in inputs._asdict().items()),)
 
 
 _differentiable.defvjp(_keep_inputs, _gradients)

@@ -63,9 +63,12 @@ def _marks(target):
 
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
-        only = metafunc.definition.get_closest_marker("targets")
-        chosen = [target for target in TARGETS if only is None or only.kwargs["where"](target)]
-        parameters = [pytest.param(t, marks=list(_marks(t)), id=str(t)) for t in chosen]
+        marker = metafunc.definition.get_closest_marker("targets")
+        where, quick = ((marker.kwargs if marker else {}).get(k, bool) for k in ("where", "quick"))
+        parameters = [
+            pytest.param(t, marks=[*_marks(t), *[pytest.mark.full] * (not quick(t))], id=str(t))
+            for t in filter(where, getattr(metafunc.module, "TARGETS", TARGETS))
+        ]
         metafunc.parametrize("target", parameters)
 
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 
-def _sequences(B, T, mask, cu_seqlens):
+def sequences(B, T, mask, cu_seqlens):
     """For each sequence: its row of the state, its batch row, and its unmasked tokens."""
     spans = [(b, 0, T) for b in range(B)]
     if cu_seqlens is not None:
@@ -31,10 +31,10 @@ class _Token:
 
 
 def gated_delta(q, k, v, gamma, beta, initial_state=None, mask=None, cu_seqlens=None, **options):
-    sequences, y = _sequences(*k.shape[:2], mask, cu_seqlens), np.zeros(v.shape)
-    shape = (len(sequences), *v.shape[2:], k.shape[3])
+    spans, y = sequences(*k.shape[:2], mask, cu_seqlens), np.zeros(v.shape)
+    shape = (len(spans), *v.shape[2:], k.shape[3])
     state = np.zeros(shape) if initial_state is None else initial_state.astype(float)
-    for n, b, span in sequences:
+    for n, b, span in spans:
         for t, h in itertools.product(span, range(v.shape[2])):
             token = _Token(q, k, v, gamma, beta, b, t, h, **options)
             state[n, h] = token.step(state[n, h])
@@ -44,7 +44,9 @@ def gated_delta(q, k, v, gamma, beta, initial_state=None, mask=None, cu_seqlens=
 
 def relative_rms(got, expected):
     """NaN if either holds one, which fails every comparison."""
-    got, expected = (np.asarray(x).astype(float) for x in (got, expected))
+    got, expected = (
+        np.asarray(x).astype(complex if np.iscomplexobj(x) else float) for x in (got, expected)
+    )
     assert got.shape == expected.shape
     return np.linalg.norm(got - expected) / max(np.linalg.norm(expected), 1e-300)
 
@@ -57,7 +59,7 @@ def gated_delta_gradients(
     gradients = {name: np.zeros(x.shape) for name, x in given.items()}
     gradients["initial_state"] = cotangents[1].astype(float)
     scale, group = options.get("scale", 1.0), v.shape[2] // k.shape[2]
-    for n, b, span in _sequences(*k.shape[:2], mask, cu_seqlens):
+    for n, b, span in sequences(*k.shape[:2], mask, cu_seqlens):
         for h in range(v.shape[2]):
             H = gradients["initial_state"][n, h]
             S = np.zeros_like(H) if initial_state is None else initial_state[n, h].astype(float)

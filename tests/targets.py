@@ -1,5 +1,6 @@
 """Every way to run an op. Adding a back end to the contract suites is adding a line here."""
 
+import re
 from dataclasses import dataclass
 from unittest import mock
 
@@ -33,11 +34,14 @@ class Target:
         """Runs `op` on this target's own arrays, and makes sure that nothing else ran instead."""
         data = {n: x for n, x in arguments.items() if isinstance(x, arrays.TYPES[self.kind])}
         options = {n: x for n, x in arguments.items() if n not in data}
-        options |= {"backend": self.backend, "chunk_size": _CHUNK_SIZES.get(self.variant)}
+        options["backend"] = self.backend
+        if self.variant in _CHUNK_SIZES:
+            options["chunk_size"] = _CHUNK_SIZES[self.variant]
 
         def function(data):
             plan = mk.explain(op, **data, **options)
-            assert (plan.backend, plan.variant) == (self.backend, self.variant)
+            assert plan.backend == self.backend
+            assert self.variant in (plan.variant, "automatic")
             return op(**data, **options)
 
         with self._preference():
@@ -52,7 +56,7 @@ class Target:
     def gradients(self, op, cotangents, **arguments):
         """The results and the gradient of every float array, from NumPy to NumPy."""
         arguments = arrays.all_to(self.kind, arguments)
-        names = [n for n, x in arguments.items() if "float" in str(getattr(x, "dtype", ""))]
+        names = [n for n, x in arguments.items() if re.search("float|complex", _dtype(x))]
 
         def function(*floats):
             return self.call(op, **arguments | dict(zip(names, floats, strict=True)))
@@ -62,7 +66,8 @@ class Target:
         with self._preference():
             if self.kind == "jax":
                 results, pull_back = jax.vjp(function, *primals)
-                gradients = pull_back(cotangents)
+                # JAX's complex gradients are the conjugates of MLX's.
+                gradients = [x.conj() for x in pull_back(tuple(x.conj() for x in cotangents))]
             else:
                 results, gradients = mx.vjp(function, primals, cotangents)
         return list(map(arrays.to_numpy, results)), dict(
@@ -87,6 +92,10 @@ class Target:
         _assert_within(got, expected, 1e-4, f"gradient of {name}")
 
 
+def _dtype(x):
+    return str(getattr(x, "dtype", ""))
+
+
 def _assert_within(got, want, tolerance, title):
     """A 16-bit result may add the error of rounding the exact one, and nothing more."""
     want = np.asarray(want)
@@ -95,11 +104,17 @@ def _assert_within(got, want, tolerance, title):
     assert error <= limit, f"{title}: relative RMS error {error:.2e} > {limit:.2e}"
 
 
-TARGETS = [
+_PORTABLE = [
     Target("jax", "native", "jax"),
     Target("jax", "native", "jax", jit=True),
     Target("jax", "native", "mlx"),
     Target("jax", "xla", "jax"),
     Target("mlx", "ops", "mlx"),
-    *(Target(backend, name, "mlx") for backend in ("metal-sim", "metal") for name in _CHUNK_SIZES),
 ]
+_METAL = ("metal-sim", "metal")
+TARGETS = [
+    *_PORTABLE,
+    *(Target(backend, name, "mlx") for backend in _METAL for name in _CHUNK_SIZES),
+]
+# For ops whose Metal variant follows from the shapes. A test module may import it as TARGETS.
+AUTOMATIC = [*_PORTABLE, *(Target(backend, "automatic", "mlx") for backend in _METAL)]

@@ -25,13 +25,6 @@ inline size_t kept_at(Head head, int t) {
   return span_index<kSegment>(head, t) * head.rows * Dk;
 }
 
-// Whether a sweep enters a segment as it reaches tokens [first, first + count).
-template <bool Reverse>
-inline bool enters_segment(Head head, int first, int count) {
-  if (!Reverse) return first % kSegment == 0;
-  return (first + count) % kSegment == 0 || first + count >= head.tokens;
-}
-
 // The offset of token t in an array of [tokens][Hv][size].
 inline size_t by_head(Head head, int t, size_t size) {
   return (head.gate + t * head.gate_step) * size;

@@ -5,12 +5,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxkernels._arrays import Array, Spec
+from mlxkernels._arrays import Array
 from mlxkernels._call import Call
 from mlxkernels._math.gated_delta import Inputs, Options, around_kernel
 from mlxkernels._math.sequence import masked
+from mlxkernels._math.inputs import mean_length, sequences
 from mlxkernels.metal.gated_delta import shared
-from mlxkernels.metal.kernel import Compiler, launch, or_placeholder
+from mlxkernels.metal.kernel import Compiler, floats, launch, or_placeholder
 
 VARIANTS = ("simdgroup", "sequential")  # the order of stepping down
 STAND_INS = {"nax": "simdgroup"}
@@ -22,18 +23,17 @@ refusal = shared.refusal
 
 
 def preferred(inputs: Inputs) -> tuple[str, str]:
-    if shared.mean_length(inputs) < shared.MIN_CHUNKED_TOKENS:
+    if mean_length(inputs) < shared.MIN_CHUNKED_TOKENS:
         return "sequential", f"under {shared.MIN_CHUNKED_TOKENS} tokens"
     return "simdgroup", "a long call"
 
 
 def run(compiler: Compiler, variant: str, call: Call) -> tuple[Array, ...]:
-    options = call.options._replace(qk_l2norm=False)
     return around_kernel(
         mx,
         call.inputs,
         call.options,
-        lambda inputs: _gradients(compiler, variant, inputs, options, call.cotangents),
+        lambda inputs, options: _gradients(compiler, variant, inputs, options, call.cotangents),
     )
 
 
@@ -48,10 +48,8 @@ def _gradients(
         common["records"] = shared.prepare(compiler, inputs, options, 8, backward=True)
 
     def kernel(name: str, buffers: Any, outputs: Any, grid: Any, **more: Any) -> list[Array]:
-        specs = {key: Spec(shape, "float32") for key, shape in outputs.items()}
-        return launch(
-            compiler, f"gated_delta/{name}", common | buffers, specs, template | more, grid
-        )
+        file = f"gated_delta/{name}"
+        return launch(compiler, file, common | buffers, floats(**outputs), template | more, grid)
 
     def sweep(values: Array, state: Array | None, reverse: bool) -> list[Array]:
         lanes = shared.row_packing(Dk) if variant == "sequential" else 4
@@ -63,14 +61,14 @@ def _gradients(
                 "kept": (shared.spans(inputs, _SEGMENT), Dv, Dk),
                 "last": d_last.shape,
             },
-            (-(-Dv * lanes // 32), inputs.sequences * Hv),
+            (-(-Dv * lanes // 32), sequences(inputs) * Hv),
             Reverse=reverse,
             **({"Lanes": lanes} if variant == "sequential" else {}),
         )
 
     errors, states, _ = sweep(inputs.v, inputs.state, reverse=False)
     du, d_states, d_first = sweep(dy, d_last, reverse=True)
-    signals = {"errors": errors, "du": du, "dy": dy, "sequences": inputs.sequences}
+    signals = {"errors": errors, "du": du, "dy": dy}
     kept = {"states": states, "d_states": d_states}
     by_head = dict.fromkeys(("dq", "dk", "d_decay"), (B, T, Hv, Dk))
     if variant == "sequential":

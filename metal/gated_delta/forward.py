@@ -5,17 +5,17 @@ import mlx.core as mx
 from mlxkernels._arrays import Array, dtype_name
 from mlxkernels._call import Call
 from mlxkernels._math.gated_delta import Inputs
+from mlxkernels._math.inputs import mean_length, sequences
 from mlxkernels.metal.gated_delta import shared
 from mlxkernels.metal.kernel import Compiler, launch, or_placeholder
 
 VARIANTS = ("nax", "simdgroup", "sequential")  # the order of stepping down
-STAND_INS: dict[str, str] = {}
 
 refusal = shared.refusal
 
 
 def preferred(inputs: Inputs) -> tuple[str, str]:
-    if shared.mean_length(inputs) < shared.MIN_CHUNKED_TOKENS:
+    if mean_length(inputs) < shared.MIN_CHUNKED_TOKENS:
         return "sequential", f"under {shared.MIN_CHUNKED_TOKENS} tokens, one launch serves best"
     if inputs.per_key:
         return "sequential", "per-key decay needs no scratch token by token"
@@ -41,5 +41,5 @@ def run(compiler: Compiler, variant: str, call: Call) -> tuple[Array, ...]:
     else:
         buffers["records"], rows = shared.prepare(compiler, inputs, options, 16), 16
     results = dict(zip(("y", "new_state"), inputs.results, strict=True))
-    grid = -(-Dv // rows), inputs.sequences * Hv
+    grid = -(-Dv // rows), sequences(inputs) * Hv
     return tuple(launch(compiler, f"gated_delta/{variant}", buffers, results, template, grid))

@@ -6,20 +6,6 @@
 // outputs cost three shuffles where separate sums would cost eight.
 #include "common.h"
 
-namespace mk {
-
-// Leaves the row's total of x[j] in its lane j.
-template <int Lanes>
-inline float transposed_sum(const thread float* x, int part) {
-  const bool odd = (part & 1) != 0, upper = (part & 2) != 0;
-  const float low = (odd ? x[1] : x[0]) + simd_shuffle_xor(odd ? x[0] : x[1], ushort(1));
-  const float high = (odd ? x[3] : x[2]) + simd_shuffle_xor(odd ? x[2] : x[3], ushort(1));
-  const float total = (upper ? high : low) + simd_shuffle_xor(upper ? low : high, ushort(2));
-  return Lanes == 8 ? total + simd_shuffle_xor(total, ushort(4)) : total;
-}
-
-}  // namespace mk
-
 // ---- Kernel body. MLX writes the signature. ----
 constexpr int Owned = (Dk + Lanes - 1) / Lanes;
 constexpr bool Even = Dk % Lanes == 0;

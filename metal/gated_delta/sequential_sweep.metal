@@ -22,7 +22,7 @@ for (int i = 0; i < Owned; ++i)
 
 for (int count = 0; count < head.tokens; ++count) {
   const int t = Reverse ? head.tokens - 1 - count : count;
-  if (mk::enters_segment<Reverse>(head, t, 1)) {
+  if (mk::enters_segment<mk::kSegment, Reverse>(head, t, 1)) {
     MK_UNROLL
     for (int i = 0; i < Owned; ++i) {
       if (i < owned) kept[mk::kept_at<Dk>(head, t) + in_state + i] = S[i];

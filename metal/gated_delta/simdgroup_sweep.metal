@@ -24,7 +24,7 @@ for (int d = 0; d < Dk; d += 8) {
 const int chunks = (head.tokens + 7) / 8;
 for (int count = 0; count < chunks; ++count) {
   const int first = 8 * (Reverse ? chunks - 1 - count : count);
-  if (mk::enters_segment<Reverse>(head, first, 8)) {
+  if (mk::enters_segment<mk::kSegment, Reverse>(head, first, 8)) {
     device float* to = kept + mk::kept_at<Dk>(head, first) + first_row * Dk;
     MK_UNROLL
     for (int d = 0; d < Dk; d += 8) mk::store_columns(S[d / 8], to + d, Dk, cell);

@@ -10,15 +10,14 @@ For a chunk of C tokens, with S the state before it and D(s,t) the decay after t
     Y = (D(0,t) Q) S^T + P U                         S <- S D(0,C) + U^T (D(s,C) K)
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from mlxkernels._arrays import Array, Namespace, Spec, dtype_name
-from mlxkernels._math import blocks
 from mlxkernels._math.blocks import Engine
+from mlxkernels._math.inputs import first_state, sequences
 from mlxkernels._math.sequence import halves, linear_decay, masked, merge_decays
 
 
@@ -43,13 +42,13 @@ class Inputs(NamedTuple):
         return B, T, Hk, Hv, Dk, Dv
 
     @property
-    def sequences(self) -> int:
-        return self.k.shape[0] if self.offsets is None else self.offsets.shape[0] - 1
+    def shared(self) -> tuple[str, ...]:
+        return ()
 
     @property
     def results(self) -> tuple[Spec, Spec]:
         B, T, _, Hv, Dk, Dv = self.sizes
-        state = Spec((self.sequences, Hv, Dv, Dk), "float32")
+        state = Spec((sequences(self), Hv, Dv, Dk), "float32")
         return Spec((B, T, Hv, Dv), dtype_name(self.v)), state
 
 
@@ -78,18 +77,6 @@ class Chunk(NamedTuple):
     attend: Array  # P
     keys: Array  # D(s,C) K
     decay: Array  # D(0,C)
-
-
-def without_tokens(xp: Namespace, inputs: Inputs) -> tuple[Array, Array]:
-    """The results when B or T is zero."""
-    y, shape = xp.zeros_like(inputs.v), inputs.results[1].shape
-    if inputs.state is None:  # zeros made from y stay on its device
-        return y, xp.broadcast_to(y.astype(xp.float32).sum(), shape) * 1.0
-    return y, inputs.state * 1.0  # a copy: the caller may write to either
-
-
-def first_state(xp: Namespace, inputs: Inputs) -> Array:
-    return xp.zeros(inputs.results[1].shape, xp.float32) if inputs.state is None else inputs.state
 
 
 def grouped_state(xp: Namespace, inputs: Inputs) -> Array:
@@ -186,49 +173,33 @@ def advance(state: Array, chunk: Chunk) -> tuple[Array, Array]:
     return state * chunk.decay + updates.swapaxes(-1, -2) @ chunk.keys, y
 
 
-def _chunk_size(inputs: Inputs) -> int:
+def sizes(engine: Engine, inputs: Inputs) -> tuple[int, int]:
     """Per-key decay takes a matrix product for every doubling, so its chunks are shorter."""
-    return 16 if inputs.per_key else 32
+    return 16 if inputs.per_key else 32, engine.block
 
 
-def _block(
-    engine: Engine, options: Options, sequences: Sequence[Array], mask: Array | None, state: Array
-) -> tuple[Array, Array]:
-    """The results for one block, whose length is whole chunks or a smaller power of two."""
-    q, k, v, gamma, beta = sequences
-    xp, inputs, T = engine.xp, Inputs(q, k, v, gamma, beta, state, mask), q.shape[1]
+def block(engine: Engine, inputs: Inputs, options: Options) -> tuple[Array, Array]:
+    """The block's length is whole chunks, or a smaller power of two."""
+    xp, T = engine.xp, inputs.q.shape[1]
     if T == 1:
         return stepwise(xp, inputs, options)
-    local = chunks(xp, tokens(xp, inputs, options), min(T, _chunk_size(inputs)))
+    local = chunks(xp, tokens(xp, inputs, options), min(T, sizes(engine, inputs)[0]))
     last, y = engine.scan(advance, grouped_state(xp, inputs), local)
-    return _like_values(y.transpose(0, 3, 1, 2, 4), v), last.reshape(state.shape)
-
-
-def _in_blocks(engine: Engine, inputs: Inputs, options: Options) -> blocks.Recurrence:
-    layout = blocks.layout(engine, *inputs.sizes[:2], inputs.offsets, _chunk_size(inputs))
-    step, initial = functools.partial(_block, engine, options), first_state(engine.xp, inputs)
-    return blocks.Recurrence(engine, layout, step, inputs[:5], inputs.mask, initial)
-
-
-def forward(engine: Engine, inputs: Inputs, options: Options) -> tuple[Array, ...]:
-    return blocks.forward(_in_blocks(engine, inputs, options))
-
-
-def backward(
-    engine: Engine, inputs: Inputs, options: Options, cotangents: Sequence[Array]
-) -> tuple[Array, ...]:
-    """The gradients of q, k, v, gamma, beta and the state."""
-    return blocks.backward(_in_blocks(engine, inputs, options), cotangents)
+    return _like_values(y.transpose(0, 3, 1, 2, 4), inputs.v), last.reshape(inputs.results[1].shape)
 
 
 def around_kernel(
-    xp: Namespace, inputs: Inputs, options: Options, kernel: Callable[[Inputs], Sequence[Array]]
+    xp: Namespace,
+    inputs: Inputs,
+    options: Options,
+    kernel: Callable[[Inputs, Options], Sequence[Array]],
 ) -> tuple[Array, ...]:
-    """The same gradients, from a kernel that knows only linear decay and no `qk_l2norm`."""
+    """The gradients, from a kernel that gives the linear decay's and knows no `qk_l2norm`."""
     raw = [masked(xp, x, inputs.mask) for x in inputs[:2]] if options.qk_l2norm else []
     norms = [inverse_norm(xp, x) for x in raw]
     units = [x * norm for x, norm in zip(raw, norms, strict=True)]
-    gradients = list(kernel(inputs._replace(q=units[0], k=units[1]) if units else inputs))
+    normalised = inputs._replace(q=units[0], k=units[1]) if units else inputs
+    gradients = list(kernel(normalised, options._replace(qk_l2norm=False)))
     for i, (unit, norm) in enumerate(zip(units, norms, strict=True)):
         along = (gradients[i] * unit).sum(axis=-1, keepdims=True)
         gradients[i] = (gradients[i] - unit * along) * norm

@@ -23,6 +23,15 @@ def sigmoid(xp: Namespace, x: Array) -> Array:
     return xp.exp(-xp.logaddexp(-x, 0.0))
 
 
+def silu(xp: Namespace, x: Array) -> Array:
+    return x * sigmoid(xp, x)
+
+
+def unstack(xp: Namespace, x: Array, axis: int) -> list[Array]:
+    """The gradient of a split is one concatenation, where that of each index is a whole array."""
+    return [piece.squeeze(axis) for piece in xp.split(x, x.shape[axis], axis=axis)]
+
+
 def pad_tokens(xp: Namespace, x: Array, length: int) -> Array:
     """`x` extended with zeros to `length` along axis 1."""
     if x.shape[1] == length:

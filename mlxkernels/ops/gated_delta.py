@@ -1,13 +1,13 @@
 """The gated delta rule."""
 
-import functools
 import numbers
 
-from mlxkernels import _arrays, _dispatch, _settings
-from mlxkernels._arrays import Array, Spec
+from mlxkernels import _dispatch, _settings
+from mlxkernels._arrays import Array
 from mlxkernels._call import Call, Request
 from mlxkernels._math.gated_delta import Inputs, Options
-from mlxkernels._validate import ACTIVATIONS, FLOATS, Checker
+from mlxkernels._validate import ACTIVATIONS, Checker
+from mlxkernels.ops import _arguments
 
 _CHECK = Checker("gated_delta_update")
 _VARIANTS = {"0": "sequential", "1": "sequential", "8": "simdgroup", "16": "nax"}
@@ -51,8 +51,8 @@ def gated_delta_update(
         scale: Multiplies the output.
         qk_l2norm: First map q and k to `x / sqrt(sum(x**2) + 1e-6)`.
         chunk_size: The Metal kernel: 0 or 1 sequential, 8 simdgroup, 16 nax, None automatic.
-        cu_seqlens: `[N + 1]` integers that rise from 0 to T, with `B = 1`: N packed sequences, each
-            with its own row of the state.
+        cu_seqlens: `[sequences + 1]` integers that rise from 0 to T, with `B = 1`: packed
+            sequences, each with its own row of the state.
         backend: "metal", "jax", "mlx", "metal-sim", or None to choose by the arrays.
 
     Returns:
@@ -84,74 +84,30 @@ def validate(
     cu_seqlens: Array | None,
     backend: object,
 ) -> Call:
-    check = _CHECK
-    kind = check.kind(
-        {"q": q, "k": k, "v": v, "gamma": gamma, "beta": beta},
-        {"initial_state": initial_state, "mask": mask, "cu_seqlens": cu_seqlens},
-    )
     inputs = Inputs(q, k, v, gamma, beta, initial_state, mask, cu_seqlens)
-    if widen := _check_arrays(*map(_arrays.spec_of, inputs)):
-        xp = _arrays.namespace(kind)
-        inputs = inputs._replace(
-            **{f: _arrays.cast(xp, getattr(inputs, f), "float32") for f in widen}
-        )
-    if cu_seqlens is not None:
-        inputs = inputs._replace(offsets=check.offsets(kind, cu_seqlens, q.shape[1]))
-    return Call(
-        op=check.op,
-        module="gated_delta",
-        kind=kind,
-        inputs=inputs,
-        options=Options(
-            check.flag("log_decay", log_decay),
-            check.number("scale", scale),
-            check.flag("qk_l2norm", qk_l2norm),
-        ),
-        backend=_dispatch.backend_request(check, backend),
-        variant=_variant_request(chunk_size),
+    options = Options(
+        _CHECK.flag("log_decay", log_decay),
+        _CHECK.number("scale", scale),
+        _CHECK.flag("qk_l2norm", qk_l2norm),
     )
+    variant = _variant_request(chunk_size)
+    return _arguments.call(_CHECK, "gated_delta", _signature, inputs, 5, options, backend, variant)
 
 
-@functools.lru_cache(maxsize=256)  # decoding repeats one signature, where microseconds count
-def _check_arrays(
-    q: Spec,
-    k: Spec,
-    v: Spec,
-    gamma: Spec,
-    beta: Spec,
-    state: Spec | None,
-    mask: Spec | None,
-    offsets: Spec | None,
-) -> tuple[str, ...]:
-    """Returns the inputs that must first become float32."""
+def _signature(specs: Inputs) -> dict[str, str]:
     check, sizes = _CHECK, dict[str, int]()
-    check.shape("q", q, sizes, "B T Hk Dk")
-    check.shape("k", k, sizes, "B T Hk Dk")
-    check.shape("v", v, sizes, "B T Hv Dv")
-    for name, x in (("k", k), ("v", v)):
-        if 0 in x.shape[2:]:
-            raise check.value_error(
-                f"{name} has shape {x.shape}; expected at least one head and one channel."
-            )
-    if sizes["Hv"] % sizes["Hk"]:
-        raise check.value_error(
-            f"v has {sizes['Hv']} heads, which is not a multiple of k's {sizes['Hk']}."
-        )
-    check.shape("gamma", gamma, sizes, "B T Hv", "B T Hv Dk")
-    check.shape("beta", beta, sizes, "B T Hv")
-    dtypes = {check.dtype(name, x, ACTIVATIONS) for name, x in (("q", q), ("k", k), ("v", v))}
-    widen = ["q", "k", "v"] if len(dtypes) > 1 else []
-    for name, x in (("gamma", gamma), ("beta", beta)):
-        widen += [name] * (check.dtype(name, x, FLOATS) == "float64")
-    if offsets is not None:
-        check.packing(offsets, sizes)
-    if state is not None:
-        check.shape("initial_state", state, sizes, f"{'N' if offsets else 'B'} Hv Dv Dk")
-        widen += ["state"] * (check.dtype("initial_state", state, FLOATS) != "float32")
-    if mask is not None:
-        check.shape("mask", mask, sizes, "B T")
-        check.dtype("mask", mask, ("bool",))
-    return tuple(widen)
+    check.shape("q", specs.q, sizes, "B T Hk Dk")
+    check.shape("k", specs.k, sizes, "B T Hk Dk")
+    check.shape("v", specs.v, sizes, "B T Hv Dv")
+    for name in "kv":
+        check.not_empty(name, getattr(specs, name), 2, "one head and one channel")
+    check.multiple("v has {} heads", sizes["Hv"], "k's {}", sizes["Hk"])
+    casts = check.floats(specs, sizes, gamma="B T Hv|B T Hv Dk", beta="B T Hv")
+    if len({check.dtype(name, getattr(specs, name), ACTIVATIONS) for name in "qkv"}) > 1:
+        casts |= dict.fromkeys("qkv", "float32")
+    if check.carried(specs, sizes, "Hv Dv Dk") not in (None, "float32"):
+        casts["state"] = "float32"
+    return casts
 
 
 def _variant_request(chunk_size: object) -> Request | None:

@@ -2,6 +2,7 @@
 
 from mlxkernels._arrays import Array
 from mlxkernels._call import Call, Choice
+from mlxkernels._math import blocks
 from mlxkernels.plain.engine import ENGINE, TRANSFORMABLE
 
 
@@ -10,11 +11,8 @@ class Plain:
         return Choice("ops", "plain MLX ops")
 
     def run(self, call: Call, variant: str) -> tuple[Array, ...]:
-        rule = call.implementation("_math")
-        engine = ENGINE if variant == "ops" else TRANSFORMABLE
-        if call.cotangents:
-            return rule.backward(engine, call.inputs, call.options, call.cotangents)
-        return rule.forward(engine, call.inputs, call.options)
+        engine, rule = ENGINE if variant == "ops" else TRANSFORMABLE, call.implementation("_math")
+        return blocks.run(engine, rule, call.inputs, call.options, call.cotangents)
 
 
 BACKEND = Plain()

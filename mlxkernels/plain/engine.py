@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlxkernels._arrays import Array
 from mlxkernels._math.blocks import Engine
+from mlxkernels._math.sequence import unstack
 
 
 def _map(function: Callable[..., Any], *trees: Any) -> Any:
@@ -20,8 +21,7 @@ def _map(function: Callable[..., Any], *trees: Any) -> Any:
 
 
 def _scan(step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> tuple[Any, Any]:
-    # The gradient of a split is one concatenation, where that of each index is a full-size array.
-    pieces = _map(lambda x: [piece.squeeze(0) for piece in mx.split(x, len(x))], xs)
+    pieces = _map(lambda x: unstack(mx, x, 0), xs)
     first = pieces
     while isinstance(first, tuple):
         first = first[0]
@@ -40,5 +40,5 @@ def _after(arrays: Sequence[Array], others: Sequence[Array]) -> Any:
 
 
 ENGINE = Engine(mx, _scan, _vjp, _after, block=256)
-# MLX can neither map nor forward-differentiate `depends`. Without it, memory is not bounded.
+# MLX cannot forward-differentiate `depends`. Without it, memory is not bounded.
 TRANSFORMABLE = ENGINE._replace(after=lambda arrays, _: arrays)

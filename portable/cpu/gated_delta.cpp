@@ -215,17 +215,16 @@ class Chunked {
 }  // namespace
 }  // namespace mk
 
-bool mk_gated_delta(const mk::GatedDelta* args) {
+MK_EXPORT bool mk_gated_delta(const mk::GatedDelta* args) {
   using namespace mk;
   const GatedDelta& a = *args;
-  const int64_t heads = a.B * a.N * a.Hv, threads = useful_threads(a);
+  const int64_t heads = a.sequences() * a.Hv, threads = a.useful_threads(a.Hv * a.Dv * a.Dk);
   // Splitting a head repeats its key products, so heads are split only to feed idle threads.
   const int64_t rows = round_up(ceil_div(a.Dv, ceil_div(threads, heads)), kPanel);
   const int64_t slabs = ceil_div(a.Dv, rows);
-  a.y.prefer_huge_pages(a.B);
+  a.y.prefer_huge_pages(a.rows);
 
   return Pool::run(heads * slabs, threads, [&](int64_t task, int64_t) {
-    [[maybe_unused]] const FlushSubnormals flush;
     const int64_t head = task / slabs, first = task % slabs * rows;
     const Slab slab{a, {a, head / a.Hv, head % a.Hv}, first, std::min(rows, a.Dv - first)};
     slab.zero_masked_outputs();

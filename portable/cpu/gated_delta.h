@@ -1,16 +1,14 @@
 // The arguments of the gated delta rule's CPU kernels. `gated_delta.py` packs the same words.
 #pragma once
 
-#include "tensor.h"
+#include "sequence.h"
 
 namespace mk {
 
-struct GatedDeltaInputs {
-  int64_t B, T, Hk, Hv, Dk, Dv;
-  int64_t N;  // sequences in each batch row: 1 unless there are offsets
-  int64_t per_key, log_decay, qk_l2norm, threads;
+struct GatedDeltaInputs : Batch {
+  int64_t Hk, Hv, Dk, Dv, per_key, log_decay, qk_l2norm;
   double scale;
-  Tensor q, k, v, gamma, beta, state, mask, offsets;
+  Tensor q, k, v, gamma, beta, state;
 };
 
 struct GatedDelta : GatedDeltaInputs {
@@ -24,7 +22,3 @@ struct GatedDeltaBackward : GatedDeltaInputs {
 };
 
 }  // namespace mk
-
-// Each returns false if memory ran out.
-MK_EXPORT bool mk_gated_delta(const mk::GatedDelta* args);
-MK_EXPORT bool mk_gated_delta_backward(const mk::GatedDeltaBackward* args);

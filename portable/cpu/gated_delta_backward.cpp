@@ -291,15 +291,14 @@ class Backward {
 }  // namespace
 }  // namespace mk
 
-bool mk_gated_delta_backward(const mk::GatedDeltaBackward* args) {
+MK_EXPORT bool mk_gated_delta_backward(const mk::GatedDeltaBackward* args) {
   using namespace mk;
   const GatedDeltaBackward& a = *args;
-  const int64_t threads = useful_threads(a), group = a.Hv / a.Hk;
-  for (const Tensor* x : {&a.dq, &a.dk, &a.dv, &a.d_decay}) x->prefer_huge_pages(a.B);
+  const int64_t threads = a.useful_threads(a.Hv * a.Dv * a.Dk), group = a.Hv / a.Hk;
+  for (const Tensor* x : {&a.dq, &a.dk, &a.dv, &a.d_decay}) x->prefer_huge_pages(a.rows);
 
   std::vector<std::optional<Store>> stores(threads);
-  return Pool::run(a.B * a.N * a.Hk, threads, [&](int64_t task, int64_t seat) {
-    [[maybe_unused]] const FlushSubnormals flush;
+  return Pool::run(a.sequences() * a.Hk, threads, [&](int64_t task, int64_t seat) {
     if (!stores[seat]) stores[seat].emplace(a, std::min(kSegment, ceil_div(a.T, kChunk)) + 1);
     for (int64_t hv = task % a.Hk * group, end = hv + group; hv < end; ++hv) {
       const Head head{a, task / a.Hk, hv};

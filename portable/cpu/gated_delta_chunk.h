@@ -12,24 +12,14 @@
 namespace mk {
 
 constexpr int kChunk = 12;
-constexpr int64_t kMinWorkPerThread = 1 << 16;  // state elements times tokens
 
-inline int64_t useful_threads(const GatedDeltaInputs& a) {
-  return std::clamp<int64_t>(a.B * a.T * a.Hv * a.Dv * a.Dk / kMinWorkPerThread, 1, a.threads);
-}
+// One value head of one sequence.
+struct Head : Sequence {
+  Head(const GatedDeltaInputs& a, int64_t sequence, int64_t hv)
+      : Sequence(a, sequence), a(a), hv(hv), hk(hv / (a.Hv / a.Hk)) {}
 
-// One value head of one sequence, which is tokens [start, stop) of batch row b.
-struct Head {
   const GatedDeltaInputs& a;
-  int64_t sequence, hv;
-  int64_t b = sequence / a.N, hk = hv / (a.Hv / a.Hk);
-  int64_t start = a.offsets.data ? offset(0) : 0, stop = a.offsets.data ? offset(1) : a.T;
-
-  int64_t offset(int side) const {
-    return *reinterpret_cast<const int32_t*>(a.offsets.row(sequence + b + side, 0));
-  }
-
-  bool live(int64_t t) const { return a.mask.data == nullptr || *a.mask.row(b, t) != 0; }
+  int64_t hv, hk;
 
   void read_direction(const Tensor& x, int64_t t, float scale, float* to) const {
     x.read(b, t, hk, a.Dk, to);

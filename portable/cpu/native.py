@@ -8,13 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from mlxkernels import _arrays, _build
+from mlxkernels import _arrays, _build, _settings
 from mlxkernels._arrays import Array, Kind, Spec
 from mlxkernels._errors import warn_once
+from mlxkernels._math.inputs import Inputs, sequences
 from mlxkernels.portable.cpu import mlx_buffers
 
 _FOLDER = Path(__file__).parent
+_TARGET = "mlxkernels"
 _DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "bool": 3, "int32": 3}  # mk::Dtype
 _TENSOR = struct.Struct("Q5q")
 _ABSENT = bytes(_TENSOR.size)
@@ -36,23 +40,22 @@ def kernel(name: str) -> Any:
 
 
 @functools.cache
-def ffi_target(name: str) -> str:
-    """Registers that kernel with XLA. The adapter is built apart, as only traced calls need it."""
+def _adapter() -> ctypes.CDLL:
+    """Built apart from the kernels, as only traced calls need it."""
     include = Path(jax.ffi.include_dir())
     flags = ["-std=c++17", "-O1", "-isystem", str(include)]
-    headers = list(include.glob("xla/ffi/api/*.h"))
-    adapter = _library(f"{name.removesuffix('_backward')}_ffi", flags, headers)
-    getattr(adapter, f"bind_{name}")(kernel(name))
-    target = f"mlxkernels_{name}"
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(adapter.handler), platform="cpu")
-    return target
+    adapter = _library("ffi", flags, list(include.glob("xla/ffi/api/*.h")))
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(adapter.handler), platform="cpu")
+    return adapter
 
 
 @functools.cache
 def is_ready(name: str, traced: bool) -> bool:
     """Builds this kernel, or warns that it cannot. A failure is not tried again."""
     try:
-        (ffi_target if traced else kernel)(name)
+        function = kernel(name)
+        if traced:
+            _adapter().bind_kernel(name.encode(), function)
     except _build.BuildError as error:
         warn_once(f"Using XLA in place of the faster C++ kernels: {error}")
         return False
@@ -60,20 +63,54 @@ def is_ready(name: str, traced: bool) -> bool:
 
 
 def call(
-    name: str, kind: Kind, inputs: Sequence[Array | None], specs: Sequence[Spec], scalars: bytes
+    module: str,
+    kind: Kind,
+    inputs: Inputs,
+    cotangents: Sequence[Array],
+    specs: Sequence[Spec],
+    scalars: Sequence[int | float],
+    traced: bool,
 ) -> tuple[Array, ...]:
-    """Runs a kernel on concrete arrays where they lie: no copy, and no compile for a new shape.
+    """Runs an op's forward kernel, or with cotangents its backward one.
 
-    The kernel receives `scalars`, and then an `mk::Tensor` for each input and each result.
+    The kernel receives an `mk::Batch`, `scalars` as int64_t or double, and an `mk::Tensor` for each
+    input but the mask and offsets, each cotangent and each result.
     """
+    name = f"{module}_backward" if cotangents else module
+    per_row = 1 if inputs.offsets is None else sequences(inputs)
+    words = *inputs[0].shape[:2], per_row, _settings.threads(), *scalars
+    packed = struct.pack("".join("d" if isinstance(x, float) else "q" for x in words), *words)
+    operands = inputs.mask, inputs.offsets, *inputs[:-2], *cotangents
+    if not traced:
+        return _call_directly(name, kind, operands, specs, packed)
+
+    # A decoding loop then updates its state in place. XLA copies one that is still needed.
+    in_place = inputs.state is not None and not cotangents
+    function = jax.ffi.ffi_call(
+        _TARGET,
+        [jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype)) for spec in specs],
+        vmap_method="sequential",
+        input_output_aliases={len(operands) - 1: 1} if in_place else {},
+    )
+    buffers = (jnp.zeros(0) if x is None else x for x in operands)
+    return tuple(function(*buffers, kernel=name, scalars=np.frombuffer(packed, np.int64)))
+
+
+def _call_directly(
+    name: str, kind: Kind, operands: Sequence[Array | None], specs: Sequence[Spec], scalars: bytes
+) -> tuple[Array, ...]:
+    """On concrete arrays where they lie: no copy, and no compile for a new shape."""
     allocate = mlx_buffers.empty if kind == "mlx" else _arrays.aligned_empty
     results = [allocate(spec) for spec in specs]
     views: list[Any] = []  # they keep the memory alive while the kernel runs
-    tensors = [_ABSENT if x is None else _tensor(x, kind, views) for x in (*inputs, *results)]
-    if not kernel(name)(scalars + b"".join(tensors)):
+    tensors = [
+        _ABSENT if x is None or not x.size else _tensor(x, kind, views)
+        for x in (*operands, *results)
+    ]
+    if not kernel(name)(b"".join([*tensors[:2], scalars, *tensors[2:]])):
         raise MemoryError(f"The {name} CPU kernel could not allocate its scratch memory.")
     if kind == "jax":
-        results = jax.device_put(results, _arrays.placement(inputs), may_alias=True)
+        results = jax.device_put(results, _arrays.placement(operands), may_alias=True)
     return tuple(results)
 
 

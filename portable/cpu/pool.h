@@ -16,6 +16,8 @@
 #include <system_error>
 #include <thread>
 
+#include "simd.h"
+
 namespace mk {
 
 class Pool {
@@ -56,6 +58,7 @@ class Pool {
     // A thread starts on the same share in every job, so a decoding loop finds each head's state in
     // the cache where it left it. Then it helps with the other shares.
     void work(int64_t seat) {
+      [[maybe_unused]] const FlushSubnormals flush;
       int64_t mine = 0;
       for (int64_t turn = 0; turn < seats; ++turn) {
         const int64_t share = (seat + turn) % seats;

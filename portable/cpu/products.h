@@ -7,23 +7,48 @@
 
 namespace mk {
 
+// R rows of kPanel sums, in registers.
+template <int R>
+struct Tile {
+  // += a[R][depth] @ b[depth][kPanel]
+  MK_INLINE void add(Matrix a, Matrix b, int64_t depth) {
+    _Pragma("GCC unroll 2")
+    for (int64_t i = 0; i < depth; ++i) {
+      each([&](Vec& total, int r, int j) MK_INLINE { total += a[r][i] * load(b[i] + j); });
+    }
+  }
+
+  MK_INLINE void scale_rows(const float* factors) {
+    each([&](Vec& total, int r, int) MK_INLINE { total *= factors[r]; });
+  }
+
+  MK_INLINE void load_from(Matrix from) {
+    each([&](Vec& total, int r, int j) MK_INLINE { total = load(from[r] + j); });
+  }
+
+  MK_INLINE void store_to(Matrix to) {
+    each([&](Vec& total, int r, int j) MK_INLINE { store(to[r] + j, total); });
+  }
+
+ private:
+  template <typename Visit>
+  MK_INLINE void each(Visit visit) {
+    MK_UNROLL
+    for (int r = 0; r < R; ++r) {
+      MK_UNROLL
+      for (int j = 0; j < kVecs; ++j) visit(totals_[r][j], r, j * kLanes);
+    }
+  }
+
+  Vec totals_[R][kVecs] = {};
+};
+
 // out[rows][kPanel] = a[rows][depth] @ b[depth][kPanel], six rows at a time.
 inline void multiply_panel(Matrix a, int64_t rows, Matrix b, int64_t depth, Matrix out) {
   for (int64_t first = 0; first < rows; first += 6) {
-    Vec total[6][kVecs] = {};
-    _Pragma("GCC unroll 2")
-    for (int64_t i = 0; i < depth; ++i) {
-      MK_UNROLL
-      for (int r = 0; r < 6; ++r) {
-        MK_UNROLL
-        for (int j = 0; j < kVecs; ++j) total[r][j] += a[first + r][i] * load(b[i] + j * kLanes);
-      }
-    }
-    MK_UNROLL
-    for (int r = 0; r < 6; ++r) {
-      MK_UNROLL
-      for (int j = 0; j < kVecs; ++j) store(out[first + r] + j * kLanes, total[r][j]);
-    }
+    Tile<6> tile;
+    tile.add(a.from(first, 0), b, depth);
+    tile.store_to(out.from(first, 0));
   }
 }
 

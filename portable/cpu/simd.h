@@ -12,6 +12,8 @@
 
 // Full unrolling is what lets an array of vectors live in registers.
 #define MK_UNROLL _Pragma("GCC unroll 16")
+// For what must stay in registers, and what only prefetches: GCC drops such a call as idle.
+#define MK_INLINE __attribute__((always_inline))
 
 namespace mk {
 

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <cstring>
 
+#include "simd.h"
+
 #define MK_EXPORT extern "C" __attribute__((visibility("default")))
-// For whatever only prefetches. Left as a call, GCC finds it has no effect and drops it.
-#define MK_INLINE __attribute__((always_inline))
 
 namespace mk {
 
@@ -69,7 +69,8 @@ struct Tensor {
     return data + a * strides[0] + b * strides[1] + c * strides[2];
   }
 
-  void read(int64_t a, int64_t b, int64_t c, int64_t n, float* to) const {
+  // Inlining these two at every use would double the time to compile a kernel.
+  [[gnu::noinline]] void read(int64_t a, int64_t b, int64_t c, int64_t n, float* to) const {
     switch (dtype) {
       case Dtype::kFloat16:
         return widen<Float16>(row(a, b, c), n, to);
@@ -80,8 +81,7 @@ struct Tensor {
     }
   }
 
-  // Results are contiguous along their last axis.
-  void write(int64_t a, int64_t b, int64_t c, int64_t n, const float* from) const {
+  [[gnu::noinline]] void write(int64_t a, int64_t b, int64_t c, int64_t n, const float* from) const {
     switch (dtype) {
       case Dtype::kFloat16:
         return narrow<Float16>(from, n, row(a, b, c));
@@ -109,6 +109,13 @@ struct Tensor {
 #endif
   }
 
+  // The same array, read and written along one of its first three axes in place of the fourth.
+  Tensor along(int axis) const {
+    Tensor turned = *this;
+    turned.strides[3] = strides[axis];
+    return turned;
+  }
+
   // The same rows from element `first` on.
   Tensor from_column(int64_t first) const {
     Tensor rest = *this;
@@ -128,8 +135,13 @@ struct Tensor {
   }
 
   template <typename T>
-  static void narrow(const float* __restrict from, int64_t n, char* to) {
-    for (int64_t i = 0; i < n; ++i) reinterpret_cast<T*>(to)[i] = T(from[i]);
+  void narrow(const float* __restrict from, int64_t n, char* to) const {
+    const int64_t step = strides[3];
+    if (step == sizeof(T)) {
+      for (int64_t i = 0; i < n; ++i) reinterpret_cast<T*>(to)[i] = T(from[i]);
+    } else {
+      for (int64_t i = 0; i < n; ++i) *reinterpret_cast<T*>(to + i * step) = T(from[i]);
+    }
   }
 };
 

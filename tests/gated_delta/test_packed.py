@@ -78,7 +78,7 @@ def test_bad_offsets(target, offsets, message):
 def test_other_mistakes():
     with pytest.raises(ValueError, match="packs one row, but the batch has B=2"):
         OP(**make(B=2), cu_seqlens=np.array([0, 9, 20]))
-    with pytest.raises(ValueError, match=r"initial_state has shape .*; expected \[N=2, "):
+    with pytest.raises(ValueError, match=r"initial_state has shape .*; expected \[sequences=2, "):
         OP(**make(), cu_seqlens=np.array([0, 9, 20]))
     with pytest.raises(TypeError, match="cu_seqlens has dtype float64"):
         OP(**make(), cu_seqlens=np.array([0.0, 20.0]))
@@ -102,5 +102,5 @@ def test_traced_offsets_are_forced_into_range(target):
 
 def test_sequences_are_not_padded_to_the_longest():
     offsets = mx.array([*range(0, 500, 5), 4000])
-    layout = blocks.layout(ENGINE, 1, 4000, offsets, 32)
+    layout = blocks.layout(mx, 1, 4000, offsets, 32, ENGINE.block)
     assert layout.split(mx.zeros((1, 4000))).size < 2 * 4000

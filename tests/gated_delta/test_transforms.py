@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
+from mlxkernels._math import blocks
 from mlxkernels._math import gated_delta as rule
 from mlxkernels.portable.programs import GPU
 from tests import arrays, oracle
@@ -156,7 +157,7 @@ def test_the_gpu_form_of_the_xla_program():
 
     @jax.jit
     def both(inputs):
-        return *rule.forward(GPU, inputs, options), *rule.backward(GPU, inputs, options, weights)
+        return [x for dy in ((), weights) for x in blocks.run(GPU, rule, inputs, options, dy)]
 
     expected = *oracle.gated_delta(**case), *oracle.gated_delta_gradients(weights, **case).values()
     with jax.default_matmul_precision("highest"):

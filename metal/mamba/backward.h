@@ -1,0 +1,20 @@
+// The sequential backward pass. Its inputs are float32, and zero at masked tokens: the time step
+// dt, u = dt x, and g, the gradient of C . h. With a = exp(dt A) and H the gradient of h:
+//
+//   H += g C      dC = g h      dB = H u      du = H . B      d(dt A) = H a h_(t-1)      H *= a
+//
+// Two sweeps keep h at the start, and H at the end, of every segment. All spans are then replayed
+// in parallel, with no atomic.
+#include "common.h"
+
+namespace mk {
+
+constant constexpr int kSegment = 32;
+constant constexpr int kSpan = 16;
+
+// Kept states are [slot][N][channels], so that neighbouring lanes read neighbouring floats.
+inline size_t kept_at(Place place, int t, size_t channels, int N, int n, uint channel) {
+  return (span_index<kSegment>(place, t) * N + n) * channels + channel;
+}
+
+}  // namespace mk

@@ -1,0 +1,114 @@
+"""Mamba-2's state space duality layer."""
+
+import math
+import numbers
+
+from mlxkernels import _dispatch
+from mlxkernels._arrays import Array
+from mlxkernels._call import Call
+from mlxkernels._math.mamba import Inputs, Options
+from mlxkernels._validate import ACTIVATIONS, Checker
+from mlxkernels.ops import _arguments
+
+_CHECK = Checker("ssd")
+
+
+def ssd(
+    x: Array,
+    dt: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    initial_state: Array | None = None,
+    mask: Array | None = None,
+    *,
+    D: Array | None = None,
+    z: Array | None = None,
+    dt_bias: Array | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    cu_seqlens: Array | None = None,
+    backend: str | None = None,
+) -> tuple[Array, ...]:
+    """Run Mamba-2's scan over a sequence. For each token and head:
+
+        S = exp(dt * A) * S + dt * outer(x, B)
+        y = (S @ C + D * x) * silu(z)
+
+    Takes MLX, JAX or NumPy arrays and returns the same kind. In shapes, `B` is the batch, `T` the
+    tokens, `H` and `P` the number and size of heads, `G` the groups and `N` the state size. Head
+    `h` reads group `h // (H // G)`.
+
+    Args:
+        x: `[B, T, H, P]`, in float32, float16 or bfloat16.
+        dt: The time step, `[B, T, H]`. It takes the bias, softplus, and then the limits.
+        A: `[H]`, negative for a state that decays.
+        B: `[B, T, G, N]`.
+        C: `[B, T, G, N]`.
+        initial_state: `[B, H, P, N]`. Zeros by default.
+        mask: `[B, T]` bool. A false token leaves the state alone and gives zero, whatever it holds.
+        D: The skip connection, `[H]` or `[H, P]`.
+        z: The gate, `[B, T, H, P]`.
+        dt_bias: `[H]`, added to `dt`.
+        dt_softplus: Apply softplus to `dt`.
+        dt_limit: The least and the greatest time step.
+        cu_seqlens: `[sequences + 1]` integers that rise from 0 to T, with `B = 1`: packed
+            sequences, each with its own row of the state.
+        backend: "metal", "jax", "mlx", "metal-sim", or None to choose by the arrays.
+
+    Returns:
+        `y`, like `x`, and the last state in float32. All arithmetic is float32. Both can be
+        differentiated in reverse mode.
+
+    Raises:
+        TypeError, ValueError: An argument is malformed.
+        UnsupportedError: The named back end cannot run this call.
+    """
+    arrays = x, dt, A, B, C, initial_state, mask, D, z, dt_bias
+    return _dispatch.run(validate(*arrays, dt_softplus, dt_limit, cu_seqlens, backend))
+
+
+def validate(
+    x: Array,
+    dt: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    initial_state: Array | None,
+    mask: Array | None,
+    D: Array | None,
+    z: Array | None,
+    dt_bias: Array | None,
+    dt_softplus: object,
+    dt_limit: object,
+    cu_seqlens: Array | None,
+    backend: object,
+) -> Call:
+    inputs = Inputs(x, dt, A, B, C, D, z, dt_bias, initial_state, mask, cu_seqlens)
+    options = Options(_CHECK.flag("dt_softplus", dt_softplus), *_limits(dt_limit))
+    return _arguments.call(_CHECK, "ssd", _signature, inputs, 5, options, backend)
+
+
+def _signature(specs: Inputs) -> dict[str, str]:
+    check, sizes = _CHECK, dict[str, int]()
+    check.shape("x", specs.x, sizes, "B T H P")
+    check.dtype("x", specs.x, ACTIVATIONS)
+    check.not_empty("x", specs.x, 2, "one head and one channel")
+    casts = check.floats(specs, sizes, dt="B T H", A="H", B="B T G N", C="B T G N")
+    casts |= check.floats(specs, sizes, D="H|H P", z="B T H P", dt_bias="H")
+    check.not_empty("B", specs.B, 2, "one group and one state")
+    check.multiple("x has {} heads", sizes["H"], "B's {} groups", sizes["G"])
+    if check.carried(specs, sizes, "H P N") not in (None, "float32"):
+        casts["state"] = "float32"
+    return casts
+
+
+def _limits(pair: object) -> tuple[float, float]:
+    match pair:
+        case (numbers.Real() as low, numbers.Real() as high):
+            if not (
+                float(low) <= float(high) and float(low) < math.inf and float(high) > -math.inf
+            ):
+                raise _CHECK.value_error(f"dt_limit is {pair}; expected a range, least first.")
+            return float(low), float(high)
+    raise _CHECK.type_error(f"dt_limit is {pair!r}; expected two Python numbers.")

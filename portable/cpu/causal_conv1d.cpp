@@ -1,0 +1,35 @@
+// The causal convolution on a CPU.
+#include "causal_conv1d.h"
+
+namespace mk {
+
+struct Conv : ConvInputs {
+  Tensor y, new_state;  // new_state may be the same memory as state
+};
+
+namespace {
+
+void forward(const Conv& a, Window& window) {
+  const Rows row(1, window.count);
+  float* y = row[0];
+  for (int64_t t = window.start; t < window.stop; ++t) {
+    if (!window.live(t)) {
+      window.write(a.y, window.b, t, window.zeros[0]);
+      continue;
+    }
+    for (const Tensor* x : {&a.x, &a.y}) window.prefetch(*x, t);
+    window.convolve(t, y);
+    for (int64_t j = 0; a.silu && j < window.count; j += kLanes) store(y + j, silu(load(y + j)));
+    window.write(a.y, window.b, t, y);
+    window.inputs.shift();
+  }
+  for (int64_t k = 0; k < a.K - 1; ++k) window.write(a.new_state, window.sequence, k, window.inputs[k]);
+}
+
+}  // namespace
+}  // namespace mk
+
+MK_EXPORT bool mk_causal_conv1d(const mk::Conv* args) {
+  args->y.prefer_huge_pages(args->rows);
+  return mk::run_windows(*args, mk::forward);
+}
