@@ -13,6 +13,7 @@ from mlxkernels._math.packing import valid_offsets
 ACTIVATIONS = ("float32", "float16", "bfloat16")
 FLOATS = (*ACTIVATIONS, "float64")
 COMPLEX = ("complex64", "complex128")
+INTEGERS = ("int32", "int64", "uint32")
 
 _MAX_PACKED_TOKENS = 2**30  # block positions are int32, and padding can double them
 
@@ -107,7 +108,7 @@ class Checker:
 
     def _packing(self, offsets: Spec, sizes: dict[str, int]) -> None:
         B, T = sizes["B"], sizes["T"]
-        self.dtype("cu_seqlens", offsets, ("int32", "int64", "uint32"))
+        self.dtype("cu_seqlens", offsets, INTEGERS)
         if len(offsets.shape) != 1 or offsets.shape[0] < (2 if T else 1):
             raise self.value_error(
                 f"cu_seqlens has shape {offsets.shape}; expected [sequences + 1], from 0 to T={T}."
@@ -138,6 +139,14 @@ class Checker:
         if not isinstance(value, bool | np.bool_):
             raise self.type_error(f"{name} is a {type(value).__name__}; expected True or False.")
         return bool(value)
+
+    def count(self, name: str, value: object, least: int = 0, most: float = math.inf) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise self.type_error(f"{name} is a {type(value).__name__}; expected an integer.")
+        if not least <= int(value) <= most:
+            span = f"at least {least}" if most == math.inf else f"{least} to {most}"
+            raise self.value_error(f"{name} is {value}; expected {span}.")
+        return int(value)
 
     def number(self, name: str, value: object) -> float:
         if not isinstance(value, numbers.Real):

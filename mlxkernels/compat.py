@@ -3,10 +3,25 @@
 An option that we lack raises `UnsupportedError`.
 """
 
+from mlxkernels._compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 from mlxkernels._compat.fla import (
     chunk_gated_delta_rule,
     chunk_kda,
     fused_recurrent_gated_delta_rule,
 )
+from mlxkernels._compat.mamba import (
+    mamba_chunk_scan_combined,
+    selective_scan_fn,
+    selective_state_update,
+)
 
-__all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_recurrent_gated_delta_rule"]
+__all__ = [
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "fused_recurrent_gated_delta_rule",
+    "mamba_chunk_scan_combined",
+    "selective_scan_fn",
+    "selective_state_update",
+]

@@ -6,15 +6,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from mlxkernels import _arrays
 from mlxkernels._arrays import Array, Spec
-from mlxkernels._errors import UnsupportedError
+from mlxkernels._compat.porting import Port
 from mlxkernels._math.sequence import sigmoid
-from mlxkernels._validate import Checker
 from mlxkernels.ops.gated_delta import gated_delta_update
 
 Result = tuple[Array, Array | None]
@@ -135,24 +133,17 @@ def chunk_kda(
     return call.run(decay, rate, initial_state, output_final_state, state_v_first, *options)
 
 
-class _Call:
+class _Call(Port):
     """The steps that the three functions share."""
 
     def __init__(self, name: str, q: Array, k: Array, v: Array, **others: Array | None) -> None:
-        self.check, self.qkv, self.sizes = Checker(name), (q, k, v), dict[str, int]()
-        self.kind = self.check.kind({"q": q, "k": k, "v": v}, others)
-        self.xp = _arrays.namespace(self.kind)
-        self._shape("q", q, "B T H K")
-        self._shape("v", v, "B T HV V")
+        super().__init__(name, {"q": q, "k": k, "v": v}, **others)
+        self.qkv = q, k, v
+        self.shapes(q="B T H K", v="B T HV V")
 
     def _shape(self, name: str, x: Array, layout: str) -> None:
         self.check.kind({"q": self.qkv[0], name: x}, {})
         self.check.shape(name, Spec(x.shape, ""), self.sizes, layout)
-
-    def refuse(self, **options: Any) -> None:
-        for name, value in options.items():
-            if value is not None and value is not False:
-                raise UnsupportedError(f"[{self.check.op}] {name} is not supported.")
 
     def check_hints(
         self, chunk_size: int, allowed: Sequence[int], offsets: Array | None, copy: Array | None
