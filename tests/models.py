@@ -4,6 +4,7 @@ import importlib
 import json
 
 import mlx.core as mx
+import mlx.nn as nn
 import tokenizers
 from mlx.utils import tree_flatten
 
@@ -34,6 +35,23 @@ _SCALAR = {
 }
 _LATENT = {"kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
 _KIMI = {"num_heads": 2, "head_dim": 32, "short_conv_kernel_size": 4, "kda_layers": [1]}
+_MAMBA = {
+    "state_size": 8,
+    "conv_kernel": 4,
+    "use_bias": True,
+    "use_conv_bias": True,
+    "time_step_rank": 4,
+}
+_SSD = {
+    "mamba_n_heads": 4,
+    "mamba_d_head": 16,
+    "mamba_d_state": 16,
+    "mamba_d_conv": 4,
+    "mamba_n_groups": 2,
+    "mamba_conv_bias": True,
+    "mamba_proj_bias": False,
+    "attention_bias": False,
+}
 
 CONFIGS = {
     "qwen3_5": _SCALAR | {"num_experts": 0},
@@ -54,6 +72,44 @@ CONFIGS = {
     "kimi_linear": _LATENT | {"linear_attn_config": _KIMI, "model_max_length": 8192},
     "kimi_k3": _LATENT | {"linear_attn_config": _KIMI | {"gate_lower_bound": -5.0}},
     "bailing_moe_v3": _LATENT | {"layer_group_size": 2, "n_group": 1, "topk_group": 1},
+    "mamba": _MAMBA,
+    "falcon_mamba": _MAMBA,
+    "jamba": {
+        "attn_layer_offset": 1,
+        "attn_layer_period": 2,
+        "expert_layer_offset": 1,
+        "expert_layer_period": 2,
+        "mamba_d_conv": 4,
+        "mamba_d_state": 8,
+        "mamba_expand": 2,
+    },
+    "mamba2": _MAMBA
+    | {
+        "num_heads": 4,
+        "head_dim": 16,
+        "n_groups": 2,
+        "layer_norm_epsilon": 1e-5,
+        "time_step_limit": [0.001, 100.0],
+    },
+    "falcon_h1": _SSD | {"mamba_d_ssm": 64},
+    "granitemoehybrid": _SSD
+    | dict.fromkeys(
+        ["embedding_multiplier", "attention_multiplier", "logits_scaling", "residual_multiplier"],
+        1.0,
+    )
+    | {"layer_types": ["mamba", "attention"]},
+    "nemotron_h": _MAMBA
+    | _SSD
+    | {
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "mlp_bias": False,
+        "layer_norm_epsilon": 1e-5,
+        "hybrid_override_pattern": list("M-*M"),
+    },
+    "plamo2": _SSD | {"mamba_num_heads": 2, "hidden_size_per_head": 32},
 }
 
 
@@ -63,12 +119,19 @@ def config(name, **changes):
 
 def build(name, **changes):
     mx.random.seed(0)
-    module = importlib.import_module(f"mlx_lm.models.{name}")
+    module = importlib.import_module(f"mlx_lm.models.{name.replace('falcon_mamba', 'mamba')}")
     model = module.Model(module.ModelArgs.from_dict(config(name, **changes)))
     for layer in model.modules():
         if "A_log" in layer:
-            layer.A_log = mx.full(layer.A_log.shape, 0.0)
-            layer.dt_bias = mx.full(layer.dt_bias.shape, -4.0)
+            layer.A_log = mx.random.uniform(-0.5, 0.5, layer.A_log.shape)
+            if "dt_bias" in layer:
+                layer.dt_bias = mx.full(layer.dt_bias.shape, -4.0)
+            if "D" in layer:  # with a long step and little skip, the state weighs in the output
+                layer.A_log, layer.D = layer.A_log - 4, 0.1 * mx.random.normal(layer.D.shape)
+            if "D" in layer and "dt_bias" in layer:
+                layer.dt_bias = mx.random.normal(layer.dt_bias.shape)
+        if isinstance(layer, nn.Conv1d) and "bias" in layer:
+            layer.bias = 0.1 * mx.random.normal(layer.bias.shape)
     model.eval()
     mx.eval(model.parameters())
     return model

@@ -15,16 +15,17 @@ from tests.oracle import relative_rms
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
-        ("qwen3_5", "command"),
-        ("kimi_linear", "command"),
-        ("qwen3_5", "patched"),
-        pytest.param("kimi_linear", "patched", marks=pytest.mark.full),
+        pytest.param(
+            name, mode, marks=[pytest.mark.full] * ((name, mode) != ("qwen3_5", "command"))
+        )
+        for name in ("qwen3_5", "kimi_linear", "jamba", "nemotron_h")
+        for mode in ("command", "patched")
     ],
 )
 def test_lora_follows_the_stock_loss_curve(name, mode, tmp_path, calls):
-    stock = lora.train(tmp_path / "stock", name, "stock", tokens=65).losses
+    stock = lora.train(tmp_path / "stock", name, "stock", tokens=33).losses
     assert not calls
-    patched = lora.train(tmp_path / "patched", name, mode, tokens=65).losses
+    patched = lora.train(tmp_path / "patched", name, mode, tokens=33).losses
     assert any(call.cotangents for call in calls)
     assert len(patched) == 30
     np.testing.assert_allclose(patched, stock, rtol=1e-5)

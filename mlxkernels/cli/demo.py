@@ -1,7 +1,6 @@
 """Run real text through mlx-lm's Qwen3.5, stock and patched, and compare."""
 
 import argparse
-import contextlib
 import importlib
 import statistics
 import time
@@ -14,7 +13,7 @@ import numpy as np
 import mlxkernels as mk
 from mlxkernels._arrays import Array, namespace
 from mlxkernels.cli.arguments import CommandError, positive, require_mlx_lm
-from mlxkernels.lm import gated_delta
+from mlxkernels.lm import recording
 
 _ROUNDS = 3
 _DECODE_STEPS = 16
@@ -124,20 +123,17 @@ def _load(name: str, text: str) -> tuple[Any, list[int]]:
 
 def _backends(model: Any, tokens: list[int]) -> tuple[mk.Explanation, mk.Explanation]:
     """Where the model's own calls go. This pass also compiles the kernels."""
-    seen = []
+    seen, run = [], recording.run
 
-    def observed(*arrays: Array) -> tuple[Array, Array]:
-        seen.append(mk.explain(mk.gated_delta_update, *arrays))
-        return mk.gated_delta_update(*arrays)
+    def observed(op: Any, tokens: Any, state: Array, mask: Array, **fixed: Any) -> Any:
+        if op is not mk.causal_conv1d:
+            seen.append(mk.explain(op, **tokens, **fixed, initial_state=state, mask=mask))
+        return run(op, tokens, state, mask, **fixed)
 
-    with contextlib.ExitStack() as stack:
-        patch = stack.enter_context(mk.patch())
-        if not patch.models:
-            raise CommandError(str(patch))
-        stack.enter_context(mock.patch.object(gated_delta, "gated_delta_update", observed))
+    with mk.patch() as patch, mock.patch.object(recording, "run", observed):
         _run(model, tokens)
-    if not seen:
-        raise CommandError("this model has no gated delta layer, so the patch changes nothing.")
+        if not seen:
+            raise CommandError(f"this model has no layer that the patch changes. It has:\n{patch}")
     return seen[0], seen[-1]
 
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from mlxkernels._arrays import Array, namespace
 from mlxkernels._math import gated_delta as rule
-from mlxkernels.lm import sites
+from mlxkernels.lm import recording, sites
 from mlxkernels.ops.gated_delta import gated_delta_update
 
-MODELS = ("qwen3_next", "qwen3_5", "olmo_hybrid", "kimi_linear", "kimi_k3", "bailing_moe_v3")
+_MODELS = ("qwen3_next", "qwen3_5", "olmo_hybrid", "kimi_linear", "kimi_k3", "bailing_moe_v3")
 _ENTRY = "gated_delta_update"
 _RECURRENCES = ("gated_delta_ops", "gated_delta_kernel")
 
@@ -29,20 +29,22 @@ def recurrence(
     state: Array | None = None,
     mask: Array | None = None,
 ) -> tuple[Array, Array]:
-    y, state = gated_delta_update(q, k, v, g, beta, state, mask)
+    tokens = {"q": q, "k": k, "v": v, "gamma": g, "beta": beta}
+    y, state = recording.run(gated_delta_update, tokens, state, mask)
     return y.astype(q.dtype), state
 
 
 def find() -> sites.Site:
-    module = sites.model_module("gated_delta")
+    module = sites.module("models.gated_delta")
     for name in _RECURRENCES:
         sites.require_parameters(module, name, recurrence)
         sites.require_call(module, _ENTRY, name)
-    for model in MODELS:
-        if getattr(sites.model_module(model), _ENTRY, None) is not getattr(module, _ENTRY):
+    for model in _MODELS:
+        if getattr(sites.module(f"models.{model}"), _ENTRY, None) is not getattr(module, _ENTRY):
             raise sites.Changed(f"{model} no longer uses {module.__name__}.{_ENTRY}")
     _require_same_rule(module.gated_delta_ops)
-    return sites.Site(module, dict.fromkeys(_RECURRENCES, recurrence), _ENTRY, MODELS)
+    summary = f"{' and '.join(_RECURRENCES)} run on mlxkernels.gated_delta_update"
+    return sites.Site(summary, [(module, name, recurrence) for name in _RECURRENCES])
 
 
 def _require_same_rule(stock: Callable[..., Any]) -> None:

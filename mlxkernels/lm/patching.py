@@ -1,51 +1,76 @@
 """`mk.patch`: swapping functions into mlx-lm, and back out."""
 
 import importlib
+import inspect
 import threading
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from mlxkernels._errors import FallbackWarning
-from mlxkernels.lm import gated_delta
+from mlxkernels.lm import gated_delta, ssd
+from mlxkernels.lm.families import FAMILIES, Finder
 from mlxkernels.lm.sites import Changed, Site
 
-# Each of these checks mlx-lm's code, and says what to replace in it.
-_FINDERS: tuple[Callable[[], Site], ...] = (gated_delta.find,)
+# Each of these checks mlx-lm's code and says what to replace in it. One may need an earlier one.
+_FINDERS: list[Finder] = [gated_delta.find, ssd.find, *FAMILIES]
+_ABSENT = object()
 
 
-class _Applied(NamedTuple):
-    site: Site
-    originals: dict[str, Any]
-    holders: set["Patch"]
+class _Installation:
+    """All that is changed while any `Patch` is live."""
+
+    def __init__(self, version: str) -> None:
+        self.sites: dict[Finder, Site] = {}
+        self.problems: list[str] = []
+        for find in _FINDERS:
+            if (needed := getattr(find, "needs", None)) is None or needed in self.sites:
+                try:
+                    self.sites[find] = find()
+                except Changed as change:
+                    self.problems.append(
+                        f"[patch] Part of mlx-lm {version} is left alone: {change}."
+                    )
+        self._undo: list[tuple[Any, str, Any, Any]] = []
+
+    def apply(self) -> None:
+        for site in self.sites.values():
+            for owner, name, value in site.changes:
+                self._undo.append((owner, name, value, _own(owner, name)))
+                setattr(owner, name, value)
+
+    def undo(self) -> None:
+        for owner, name, value, original in reversed(self._undo):
+            if _own(owner, name) is not value:
+                continue  # someone else's later replacement is not ours to remove
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+def _own(owner: Any, name: str) -> Any:
+    """An attribute as it is stored, and not one that a class inherits."""
+    return vars(owner).get(name, _ABSENT) if inspect.isclass(owner) else getattr(owner, name)
 
 
 _lock = threading.Lock()
-_applied: dict[Callable[[], Site], _Applied] = {}
+_live: dict["Patch", _Installation] = {}
 
 
 class Patch:
     """What `patch` changed. mlx-lm is stock again once every live `Patch` has been undone."""
 
-    def __init__(self) -> None:
-        self._problems: list[str] = []
-
     @property
     def models(self) -> tuple[str, ...]:
-        """The mlx-lm model modules that this patch has running on mlxkernels."""
-        return tuple(model for site in self._sites() for model in site.models)
+        """The mlx-lm model types that this patch has running on mlxkernels."""
+        sites = _live[self].sites.values() if self in _live else ()
+        return tuple(model for site in sites for model in site.models)
 
     def undo(self) -> None:
         """Withdraw this patch. Calling it again does nothing."""
         with _lock:
-            for find, (site, originals, holders) in list(_applied.items()):
-                holders.discard(self)
-                if not holders:
-                    del _applied[find]
-                    for name, original in originals.items():
-                        # Someone else's later replacement is not ours to remove.
-                        if getattr(site.module, name) is site.replacements[name]:
-                            setattr(site.module, name, original)
+            if (installation := _live.pop(self, None)) and not _live:
+                installation.undo()
 
     def __enter__(self) -> Self:
         return self
@@ -54,15 +79,11 @@ class Patch:
         self.undo()
 
     def __repr__(self) -> str:
-        lines = [
-            f"{site.module.__name__}: {' and '.join(site.replacements)} run on "
-            f"mlxkernels.{site.op}, for {', '.join(site.models)}"
-            for site in self._sites()
-        ]
-        return "\n".join(lines + self._problems) or "mlxkernels patch: undone"
-
-    def _sites(self) -> list[Site]:
-        return [applied.site for applied in list(_applied.values()) if self in applied.holders]
+        if (installation := _live.get(self)) is None:
+            return "mlxkernels patch: undone"
+        return "\n".join(
+            [site.summary for site in installation.sites.values()] + installation.problems
+        )
 
 
 def patch() -> Patch:
@@ -81,17 +102,10 @@ def patch() -> Patch:
 
     result = Patch()
     with _lock:
-        for find in _FINDERS:
-            if find not in _applied:
-                try:
-                    site = find()
-                except Changed as change:
-                    problem = f"[patch] mlx-lm {version} is left alone: {change}."
-                    result._problems.append(problem)
-                    warnings.warn(problem, FallbackWarning, stacklevel=2)
-                    continue
-                originals = {name: getattr(site.module, name) for name in site.replacements}
-                vars(site.module).update(site.replacements)
-                _applied[find] = _Applied(site, originals, set())
-            _applied[find].holders.add(result)
+        if (installation := next(iter(_live.values()), None)) is None:
+            installation = _Installation(version)
+            for problem in installation.problems:
+                warnings.warn(problem, FallbackWarning, stacklevel=2)
+            installation.apply()
+        _live[result] = installation
     return result

@@ -1,8 +1,11 @@
 """Places in mlx-lm that can be patched, and checks that they are still as we know them."""
 
+import functools
+import hashlib
 import importlib
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -12,35 +15,57 @@ class Changed(Exception):
 
 
 class Site(NamedTuple):
-    module: ModuleType
-    replacements: dict[str, Callable[..., Any]]
-    op: str
-    models: tuple[str, ...]
+    """Changes that are made all together, or not at all."""
+
+    summary: str
+    changes: Sequence[tuple[Any, str, Any]]  # an owner, its attribute, and the new value
+    models: tuple[str, ...] = ()  # those that are then patched in full
 
 
-def model_module(name: str) -> ModuleType:
+def module(name: str) -> ModuleType:
     try:
-        return importlib.import_module(f"mlx_lm.models.{name}")
+        return importlib.import_module(f"mlx_lm.{name}")
     except ImportError as error:
-        raise Changed(f"mlx_lm.models.{name} cannot be imported ({error})") from error
+        raise Changed(f"mlx_lm.{name} cannot be imported ({error})") from error
 
 
-def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
-    function = getattr(module, name, None)
-    if not inspect.isfunction(function):
-        raise Changed(f"{module.__name__} has no function {name}")
+def class_in(owner: ModuleType, name: str) -> Any:
+    if not inspect.isclass(found := getattr(owner, name, None)):
+        raise Changed(f"{owner.__name__} has no class {name}")
+    return found
+
+
+def function_in(owner: Any, name: str) -> Callable[..., Any]:
+    function = getattr(owner, name, None)
+    if not callable(function) or not inspect.isfunction(inspect.unwrap(function)):
+        raise Changed(f"{owner.__name__} has no function {name}")
     return function
 
 
-def require_parameters(module: ModuleType, name: str, replacement: Callable[..., Any]) -> None:
+def require_parameters(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     found, expected = (
         ", ".join(inspect.signature(function).parameters)
-        for function in (function_in(module, name), replacement)
+        for function in (function_in(owner, name), replacement)
     )
     if found != expected:
-        raise Changed(f"{module.__name__}.{name} takes ({found}), not ({expected})")
+        raise Changed(f"{owner.__name__}.{name} takes ({found}), not ({expected})")
 
 
-def require_call(module: ModuleType, caller: str, callee: str) -> None:
-    if callee not in inspect.unwrap(function_in(module, caller)).__code__.co_names:
-        raise Changed(f"{module.__name__}.{caller} no longer calls {callee}")
+def require_call(owner: Any, caller: str, callee: str) -> None:
+    if callee not in inspect.unwrap(function_in(owner, caller)).__code__.co_names:
+        raise Changed(f"{owner.__name__}.{caller} no longer calls {callee}")
+
+
+def require_source(owner: Any, name: str, expected: str) -> None:
+    """For code that we replace with the same steps, where any edit could change the model."""
+    if (found := _digest(function_in(owner, name))) != expected:
+        raise Changed(f"{owner.__name__}.{name} has been edited (its digest is {found})")
+
+
+@functools.cache
+def _digest(function: Callable[..., Any]) -> str:
+    try:
+        source = inspect.getsource(function)
+    except (OSError, TypeError):
+        return "unknown"
+    return hashlib.sha256(re.sub(r"#.*|[\s,]", "", source).encode()).hexdigest()[:8]
