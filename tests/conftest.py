@@ -19,8 +19,10 @@ import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402
 
 import mlxkernels as mk  # noqa: E402
-from mlxkernels import _dispatch, _errors  # noqa: E402
+from mlxkernels import _dispatch, _errors, _platform  # noqa: E402
+from mlxkernels.metal import backend  # noqa: E402
 from mlxkernels.metal.sim import static  # noqa: E402
+from tests.gpu import Gpu  # noqa: E402
 from tests.targets import TARGETS  # noqa: E402
 
 hypothesis.settings.register_profile(
@@ -119,3 +121,13 @@ def clang(request):
     if static.find_clang() is None:
         stop = pytest.fail if request.config.getoption("--require-clang") else pytest.skip
         stop("the static pass needs clang 17 or newer")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    gpu = Gpu()
+    monkeypatch.setattr(_platform, "of_mlx", lambda: "metal")
+    monkeypatch.setattr(mx.fast, "metal_kernel", gpu.metal_kernel)
+    monkeypatch.setattr(mx.metal, "is_nax_available", lambda: gpu.has_nax)
+    monkeypatch.setattr(backend, "BACKEND", backend.Metal())
+    return gpu

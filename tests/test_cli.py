@@ -6,11 +6,23 @@ import re
 import numpy as np
 import pytest
 
-from mlxkernels.bench import gated_delta, harness, limits
+from mlxkernels import _dispatch
+from mlxkernels.bench import harness, limits, recurrences
 from mlxkernels.cli import main
 from tests import models
 
-SMALL = ["--heads", "1", "2", "--head-size", "32", "16", "--rounds", "2"]
+SIZES = {
+    "gated_delta_update": {"Hk": 1, "Hv": 2, "Dk": 32, "Dv": 16},
+    "selective_scan": {"D": 12, "N": 5},
+    "ssd": {"H": 4, "P": 8, "G": 2, "N": 16},
+    "causal_conv1d": {"C": 37},
+}
+every_op = pytest.mark.parametrize("op", SIZES)
+
+
+def bench(op, *options):
+    sizes = [f"{name}={size}" for name, size in SIZES[op].items()]
+    return main(["bench", op, *options, "--rounds", "2", "--size", *sizes])
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +60,9 @@ def test_demo_on_a_checkpoint_and_a_text(tmp_path, capsys):
         (["demo", "--text", "{}/short"], "the text has 2 tokens"),
         (["demo", "--model", "{}"], "cannot load the model"),
         (["demo", "--tokens", "100000"], "takes up to"),
-        (["bench", "--heads", "4", "6"], "not a multiple"),
+        (["bench", "--size", "Hk=4", "Hv=6"], "not a multiple"),
+        (["bench", "ssd", "--size", "Hk=4"], "ssd take no 'Hk'"),
+        (["bench", "rwkv"], "there is no suite 'rwkv'"),
         (["bench", "--tokens", "1000000000"], "GiB, and this machine has"),
         (["bench", "--tokens", "2", "--only", "ggml"], "no contender"),
     ],
@@ -60,45 +74,43 @@ def test_mistakes_get_a_message(tmp_path, capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-def test_bench_json(capsys):
-    assert main(["bench", "--tokens", "1", "40", "--json", *SMALL]) == 0
-    rows = json.loads(capsys.readouterr().out)["results"]
-    assert all(
-        row["status"] == "ok" or "No module" in row["note"] or "nax" in row["note"] for row in rows
-    )
+@every_op
+def test_bench_json(capsys, op):
+    assert bench(op, "--tokens", "1", "20", "--json") == 0
+    rows = json.loads(capsys.readouterr().out)[0]["results"]
+    assert all(re.search("^$|No module|nax|only its prefill", row["note"]) for row in rows)
     rows = {(row["tokens"], row["name"]): row for row in rows}
-    for tokens in (1, 40):
-        ours, peer = rows[tokens, "ours, MLX arrays"], rows[tokens, "mx.fast"]
+    for tokens in (1, 20):
+        ours, peer = rows[tokens, "ours, MLX arrays"], rows[tokens, "mlx-lm"]
         assert ours["runs"] == 2
         assert ours["error"] < 1e-5
         assert ours["p20_ms"] <= ours["median_ms"] <= ours["p80_ms"]
-        assert ours["speedup_over"]["mx.fast"] == pytest.approx(
+        assert ours["speedup_over"]["mlx-lm"] == pytest.approx(
             peer["median_ms"] / ours["median_ms"]
         )
 
 
-def test_bench_backward(capsys):
-    options = ["--tokens", "20", "--only", "arrays", "mx.fast", "transformers"]
-    assert main(["bench", "--backward", "--json", *options, *SMALL]) == 0
-    rows = json.loads(capsys.readouterr().out)["results"]
-    assert [row["status"] for row in rows[:3]] == ["ok"] * 3
-    assert rows[3]["status"] == "ok" or "No module" in rows[3]["note"]
+@every_op
+def test_bench_backward(capsys, op):
+    assert bench(op, "--backward", "--json", "--tokens", "20", "--only", "arrays", "mlx-lm") == 0
+    rows = json.loads(capsys.readouterr().out)[0]["results"]
+    assert [row["status"] for row in rows] == ["ok"] * 3
 
 
-@pytest.mark.parametrize("wrong", range(2, 8))
-def test_bench_checks_every_gradient(wrong):
-    shape = gated_delta.Shape(1, 1, 2, 32, 16, "float32", per_key=False, backward=True)
-    case = gated_delta.case(shape, 20, ["MLX arrays"])
-    runner = case.contenders[0].build()
+@every_op
+def test_bench_checks_every_result_and_gradient(op):
+    suite = recurrences.SUITES[op]
+    (case,) = suite.cases(harness.Settings(suite.sizes | SIZES[op], [20], "float32", True))
+    runner = case.only(["MLX arrays"]).contenders[0].build()
     results = runner.read(runner.run())
     assert case.error_of(results) < 1e-5
-    results[wrong] = results[wrong] * 1.1
-    assert case.error_of(results) > 1e-3
+    for wrong, x in enumerate(results):
+        assert case.error_of([*results[:wrong], 1.1 * x, *results[wrong + 1 :]]) > 1e-3
 
 
 def test_bench_tables(capsys):
-    options = ["--per-key", "--dtype", "bfloat16", "--only", "MLX", "mlx-lm"]
-    assert main(["bench", "--tokens", "8", "16", *options, *SMALL]) == 0
+    options = ["--dtype", "bfloat16", "--only", "MLX", "mlx-lm"]
+    assert bench("gated_delta_update", "--tokens", "8", "16", *options) == 0
     output = capsys.readouterr().out
     assert re.search(r"ours, MLX arrays: \S+x mlx-lm", output)
     assert "From T=8 to T=16" in output
@@ -106,11 +118,10 @@ def test_bench_tables(capsys):
 
 @pytest.mark.parametrize("factor", [0.0, 1.001, np.nan])
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, factor):
-    op = gated_delta.gated_delta_update
-    monkeypatch.setattr(gated_delta, "explain", lambda *arguments, **options: None)
-    monkeypatch.setattr(gated_delta, "gated_delta_update", lambda *a: [x * factor for x in op(*a)])
-    assert main(["bench", "--tokens", "8", "--only", "MLX arrays", "--json", *SMALL]) == 1
-    (row,) = json.loads(capsys.readouterr().out)["results"]
+    run = _dispatch.run
+    monkeypatch.setattr(_dispatch, "run", lambda call: [x * factor for x in run(call)])
+    assert bench("ssd", "--tokens", "8", "--only", "MLX arrays", "--json") == 1
+    (row,) = json.loads(capsys.readouterr().out)[0]["results"]
     assert row["status"] == "wrong"
     assert "median_ms" not in row
 

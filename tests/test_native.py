@@ -1,6 +1,7 @@
 """The C++ build cache, and the CPU kernels' vector widths, threads and conversions."""
 
 import ctypes
+import itertools
 import os
 import shlex
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from mlxkernels import _build
 from mlxkernels.portable.cpu import native
 from tests import arrays, oracle, processes
 from tests.gated_delta.cases import OP, check_gradients, cotangents, make
+from tests.mamba import cases as mamba
 from tests.targets import Target
 
 NATIVE = Target("jax", "native", "mlx")
@@ -110,7 +112,7 @@ def test_without_a_compiler_it_warns_once_and_uses_xla(rebuilt, monkeypatch, cxx
     assert_correct(make())
 
 
-@pytest.mark.parametrize("lanes", [4, 8, 16], ids=["NEON", "AVX2", "AVX-512"])
+@pytest.mark.parametrize("lanes", [4, mamba.full(8), mamba.full(16)])  # NEON, AVX2, AVX-512
 def test_every_vector_width(rebuilt, monkeypatch, lanes):
     flags = (*native._KERNEL_FLAGS, "-O1", f"-DMK_LANES={lanes}")
     monkeypatch.setattr(native, "_KERNEL_FLAGS", flags)
@@ -118,6 +120,21 @@ def test_every_vector_width(rebuilt, monkeypatch, lanes):
         case = make(T=T, Dk=37, Dv=45, per_key=per_key, masked=True) | {"qk_l2norm": True}
         assert_correct(case)
         check_gradients(NATIVE, case)
+    for op, T in itertools.product((mamba.SCAN, mamba.SSD, mamba.CONV), (3, 41)):
+        op.check_gradients(NATIVE, op.make(T=T))
+
+
+@pytest.mark.parametrize(
+    ("op", "sizes"),
+    [(mamba.SCAN, {"D": 600}), (mamba.SSD, {"H": 20, "P": 40}), (mamba.CONV, {"C": 3000})],
+    ids=["scan", "ssd", "conv"],
+)
+def test_the_mamba_ops_do_not_depend_on_the_number_of_threads(monkeypatch, op, sizes):
+    case, results = op.make(**sizes), []
+    for threads in ("1", "2", "7"):
+        monkeypatch.setenv("MLXKERNELS_THREADS", threads)
+        results.append(op.check_gradients(NATIVE, case))
+    np.testing.assert_equal(results[1:], results[:-1])
 
 
 @pytest.mark.parametrize("T", [9, 50])

@@ -8,8 +8,8 @@ import mlx.core as mx
 from mlxkernels._arrays import Array
 from mlxkernels._call import Call
 from mlxkernels._math.gated_delta import Inputs, Options, around_kernel
-from mlxkernels._math.sequence import masked
 from mlxkernels._math.inputs import mean_length, sequences
+from mlxkernels._math.sequence import masked
 from mlxkernels.metal.gated_delta import shared
 from mlxkernels.metal.kernel import Compiler, floats, launch, or_placeholder
 

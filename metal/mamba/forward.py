@@ -34,8 +34,8 @@ def refusal(variant: str, call: Call) -> str | None:
 
 def located(inputs: Inputs, options: Options) -> dict[str, Any]:
     """What common.h needs."""
-    skip = inputs.D is not None
-    given = inputs.dt_bias is not None, skip, skip and inputs.D.ndim == 1, inputs.z is not None
+    skip, by_head = inputs.D is not None, inputs.D is not None and inputs.D.ndim == 1
+    given = inputs.dt_bias is not None, skip, by_head, inputs.z is not None
     return sequence.located(inputs, options.dt_softplus, *given)
 
 

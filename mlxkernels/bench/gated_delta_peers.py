@@ -1,21 +1,15 @@
 """Other libraries' gated delta rules. Changes of layout happen before or after the timed part."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mlxkernels import _arrays, _platform
 from mlxkernels._arrays import Array
-from mlxkernels.bench import limits
-from mlxkernels.bench.gated_delta_workload import Workload
 from mlxkernels.bench.harness import Runner, Skip
-
-
-def _require_room_to_unroll(work: Workload) -> None:
-    needed = work.tokens * work.arrays[-1].nbytes * (5 if work.shape.backward else 1)
-    if needed > limits.physical_bytes() / 2:
-        raise Skip(f"it unrolls the loop here, which would take about {needed / 2**30:.0f} GiB")
+from mlxkernels.bench.workload import Workload
 
 
 def _on_metal() -> bool:
@@ -24,16 +18,16 @@ def _on_metal() -> bool:
 
 def mx_fast(work: Workload) -> Runner:
     mx = _arrays.namespace("mlx")
-    if work.shape.backward or not (_on_metal() and work.shape.Dk == work.shape.Dv == 128):
-        _require_room_to_unroll(work)
+    if work.backward or not (_on_metal() and work.sample.state.shape[2:] == (128, 128)):
+        work.require_room_to_unroll()
     return work.mlx_runner(work.for_mlx(mx.fast.gated_delta_update))
 
 
 def mlx_lm(work: Workload) -> Runner:
     stock = importlib.import_module("mlx_lm.models.gated_delta")
-    if _on_metal() and work.shape.Dk % 32 == 0 and not work.shape.backward:
+    if _on_metal() and work.settings.sizes["Dk"] % 32 == 0 and not work.backward:
         return work.mlx_runner(stock.gated_delta_kernel)
-    _require_room_to_unroll(work)
+    work.require_room_to_unroll()
     return work.mlx_runner(work.for_mlx(stock.gated_delta_ops))
 
 
@@ -43,10 +37,10 @@ def _transposed(state: Array) -> Array:
 
 def onnxruntime(work: Workload) -> Runner:
     runtime, onnx = map(importlib.import_module, ("onnxruntime", "onnx"))
-    B, Hk, Hv, _, Dv, dtype, _, backward = work.shape
-    if backward:
+    B, Hk, Hv, Dv = (work.settings.sizes[name] for name in ("B", "Hk", "Hv", "Dv"))
+    if work.backward:
         raise Skip("it has no backward pass")
-    if dtype != "float32":
+    if work.settings.dtype != "float32":
         raise Skip("its CPU kernel takes float32 only")
     names, outputs, make = ["q", "k", "v", "state", "decay", "beta"], ["y", "next"], onnx.helper
     attributes = {"q_num_heads": Hv, "kv_num_heads": Hv, "update_rule": "gated_delta", "scale": 1.0}
@@ -78,7 +72,7 @@ def onnxruntime(work: Workload) -> Runner:
 def transformers(work: Workload) -> Runner:
     torch = importlib.import_module("torch")
     model = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
-    if work.shape.per_key:
+    if work.settings.sizes["per_key"]:
         raise Skip("its Qwen3.5 rule takes scalar decay only")
     decoding = work.calls > 1
     rule = (
@@ -90,10 +84,10 @@ def transformers(work: Workload) -> Runner:
             return rule(*arrays[:5], initial_state=arrays[5], output_final_state=True)
 
     q, k, v, gamma, beta, state = (x.astype(np.float32) for x in work.arrays)
-    factor = work.shape.Dk**0.5  # it always scales by Dk ** -0.5
+    factor = work.settings.sizes["Dk"] ** 0.5  # it always scales by Dk ** -0.5
     arrays = q * factor, k, v, np.log(gamma), beta, _transposed(state)
     *sequence, first = inputs = [torch.from_numpy(x) for x in arrays]
-    if not work.shape.backward:
+    if not work.backward:
         return work.runner(step, sequence, first, np.asarray, _transposed)
 
     def train() -> list[Array]:
@@ -115,3 +109,11 @@ def transformers(work: Workload) -> Runner:
         ]
 
     return Runner(train, read)
+
+
+PEERS: dict[str, tuple[str | None, Callable[[Workload], Runner]]] = {
+    "mx.fast": ("mlx", mx_fast),
+    "mlx-lm": ("mlx", mlx_lm),
+    "onnxruntime": (None, onnxruntime),
+    "transformers": (None, transformers),
+}

@@ -46,6 +46,25 @@ class Case(NamedTuple):
     error_of: Callable[[Sequence[Array]], float]
     contenders: Sequence[Contender]
 
+    def only(self, words: Sequence[str]) -> "Case":
+        """Keeps the contenders whose names hold one of these words, if there are any words."""
+        kept = [c for c in self.contenders if not words or any(word in c.name for word in words)]
+        return self._replace(contenders=kept)
+
+
+class Settings(NamedTuple):
+    sizes: dict[str, int]
+    tokens: Sequence[int]  # empty for the suite's own lengths
+    dtype: str
+    backward: bool
+
+
+class Suite(NamedTuple):
+    sizes: dict[str, int]
+    cases: Callable[[Settings], Sequence[Case]]
+    facts: Callable[[Settings], dict[str, Any]] = lambda _: {}  # figures that are not times
+    has_backward: bool = False
+
 
 @dataclass
 class Result:

@@ -17,6 +17,14 @@ def physical_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def require_memory(needed: int) -> None:
+    if needed > (memory := physical_bytes()):
+        raise MemoryError(
+            f"these sizes need about {needed / 2**30:.0f} GiB, and this machine has "
+            f"{memory / 2**30:.0f}. Give smaller --tokens or --size."
+        )
+
+
 def library_for(library: str | None) -> Kind:
     """Whose operations set the limit. On a CPU that is NumPy, whose BLAS is a tuned one."""
     if library is None or device.current(library).platform == "cpu":

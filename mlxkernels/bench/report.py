@@ -17,7 +17,9 @@ from mlxkernels.bench.harness import Result
 _PACKAGES = ("mlxkernels", "mlx", "mlx-lm", "jax", "onnxruntime", "torch", "transformers")
 
 
-def summarise(workload: dict[str, Any], results: Sequence[Result]) -> dict[str, Any]:
+def summarise(
+    workload: dict[str, Any], results: Sequence[Result], facts: dict[str, Any]
+) -> dict[str, Any]:
     timed = [result for result in results if result.seconds]
     machine = {
         "devices": [str(device.current(x)) for x in ("mlx", "jax") if not _arrays.missing(x)],
@@ -34,6 +36,7 @@ def summarise(workload: dict[str, Any], results: Sequence[Result]) -> dict[str, 
         "machine": machine,
         "versions": {name: installed[name] for name in _PACKAGES if name in installed},
         "results": [_row(result, timed) for result in results],
+        "facts": facts,
     }
 
 
@@ -58,8 +61,12 @@ def _row(result: Result, timed: Sequence[Result]) -> dict[str, Any]:
         "p20_ms": low * 1e3,
         "p80_ms": high * 1e3,
         "peak_bytes": peak,
-        "memory_over_inputs_and_outputs": peak and (case.input_bytes + peak) / moved,
-        "share_of_limit": limits.seconds(contender.library, case.flops, moved) / median,
+        "memory_over_inputs_and_outputs": (case.input_bytes + peak) / moved
+        if peak and moved
+        else None,
+        "share_of_limit": limits.seconds(contender.library, case.flops, moved) / median
+        if case.flops
+        else None,
         "speedup_over": {
             other.contender.name: float(np.median(other.seconds)) / median
             for other in timed
@@ -76,6 +83,8 @@ def show(summary: dict[str, Any], console: Console) -> None:
     for title, group in itertools.groupby(rows, key=lambda row: row["case"]):
         _show_case(title, list(group), console)
     _show_growth([row for row in rows if row["ours"] and "median_ms" in row], console)
+    for name, value in summary["facts"].items():
+        console.print(f"{name}: {value:.4g}" if isinstance(value, float) else f"{name}: {value}")
 
     best, in_mlx = machine["matmul_gflops"], machine.get("mlx_matmul_gflops")
     console.print(
@@ -87,6 +96,7 @@ def show(summary: dict[str, Any], console: Console) -> None:
             f"MLX multiplies matrices at {in_mlx:.1f} GFLOP/s here, with the BLAS that it bundles. "
             "That slows whatever uses mx.matmul. OpenBLAS in LD_PRELOAD mends it."
         )
+    console.print()
 
 
 def _show_case(title: str, rows: list[dict[str, Any]], console: Console) -> None:
@@ -100,7 +110,7 @@ def _show_case(title: str, rows: list[dict[str, Any]], console: Console) -> None
                 f"{row['median_ms']:.4g}",
                 f"{row['p20_ms']:.4g} to {row['p80_ms']:.4g}",
                 "unknown" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 2**20:.0f}",
-                f"{row['share_of_limit']:.0%}",
+                "" if row["share_of_limit"] is None else f"{row['share_of_limit']:.0%}",
             )
     console.print()
     console.print(table)
@@ -114,7 +124,7 @@ def _show_case(title: str, rows: list[dict[str, Any]], console: Console) -> None
 
 def _show_growth(rows: list[dict[str, Any]], console: Console) -> None:
     """How each of ours scales between the two longest lengths."""
-    lengths = sorted({row["tokens"] for row in rows} - {1})[-2:]
+    lengths = sorted({row["tokens"] for row in rows} - {0, 1})[-2:]
     if len(lengths) < 2:
         return
     short, long = ({row["name"]: row for row in rows if row["tokens"] == n} for n in lengths)

@@ -1,49 +1,75 @@
-"""Time the gated delta rule beside every installed peer."""
+"""Time our kernels beside every installed peer."""
 
 import argparse
 import json
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from mlxkernels._validate import ACTIVATIONS
-from mlxkernels.bench import gated_delta, harness, limits, report
-from mlxkernels.bench.gated_delta_workload import Shape
+from mlxkernels.bench import harness, recurrences, report
 from mlxkernels.cli.arguments import CommandError, positive
 
-_COPIES = 12  # of the inputs and outputs, across all contenders
+_SUITES = {**recurrences.SUITES}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(_SUITES)} (default: all)")
     add("--backward", action="store_true", help="time the forward and backward pass together")
-    add(
-        "--tokens",
-        type=positive,
-        nargs="+",
-        metavar="T",
-        help="default: 1 1024 10240, or 1024 backward",
-    )
-    add("--batch", type=positive, default=1, metavar="B")
-    add("--heads", type=positive, nargs=2, default=[16, 32], metavar=("HK", "HV"))
-    add("--head-size", type=positive, nargs=2, default=[128, 128], metavar=("DK", "DV"))
+    add("--tokens", type=positive, nargs="+", default=[], metavar="T", help="the lengths to time")
+    sizes = "; ".join(f"{name}: {_spelled(suite.sizes)}" for name, suite in _SUITES.items())
+    add("--size", type=_size, nargs="+", default=[], metavar="NAME=N", help=f"defaults are {sizes}")
     add("--dtype", choices=ACTIVATIONS, default="float32")
-    add("--per-key", action="store_true", help="a decay for each key channel")
     add("--rounds", type=positive, default=15, help="turns for each contender (default 15)")
     add("--only", nargs="+", default=[], metavar="WORD", help="contenders with one in their name")
-    add("--json", action="store_true", help="print the results as JSON")
+    add("--json", action="store_true", help="print a JSON list, with an entry for each suite")
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, _, value = text.partition("=")
+    return name, positive(value)
+
+
+def _spelled(sizes: dict[str, int]) -> str:
+    return " ".join(f"{name}={size}" for name, size in sizes.items())
 
 
 def run(arguments: argparse.Namespace) -> int:
-    (Hk, Hv), (Dk, Dv) = arguments.heads, arguments.head_size
-    lengths = sorted({*(arguments.tokens or ([1024] if arguments.backward else [1, 1024, 10240]))})
-    shape = Shape(
-        arguments.batch, Hk, Hv, Dk, Dv, arguments.dtype, arguments.per_key, arguments.backward
+    fitting = [name for name, suite in _SUITES.items() if suite.has_backward >= arguments.backward]
+    names = arguments.suites or fitting
+    for name in set(names) - set(fitting):
+        raise CommandError(f"there is no suite {name!r} here; choose from {', '.join(fitting)}.")
+    for size in dict(arguments.size).keys() - {s for name in names for s in _SUITES[name].sizes}:
+        raise CommandError(f"--size: {' and '.join(names)} take no {size!r}.")
+    summaries = []
+    for name in names:
+        summaries.append(_measure(name, arguments))
+        if not arguments.json:
+            report.show(summaries[-1], Console(highlight=False, markup=False, soft_wrap=True))
+    if arguments.json:
+        print(json.dumps(summaries, indent=2))
+    rows = [row for summary in summaries for row in summary["results"]]
+    return int(any(row["ours"] and row["status"] == "wrong" for row in rows))
+
+
+def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    suite, only = _SUITES[name], arguments.only
+    sizes = {size: dict(arguments.size).get(size, value) for size, value in suite.sizes.items()}
+    settings = harness.Settings(
+        sizes, sorted({*arguments.tokens}), arguments.dtype, arguments.backward
     )
-    _check(shape, lengths)
-    cases = [gated_delta.case(shape, tokens, arguments.only) for tokens in lengths]
-    if not cases[0].contenders:
-        raise CommandError(f"no contender has {' or '.join(arguments.only)} in its name.")
+    try:
+        cases = [case.only(only) for case in suite.cases(settings)]
+    except harness.Skip as reason:
+        if arguments.suites:
+            raise CommandError(f"{name} cannot run: {reason}") from None
+        return report.summarise({"suite": name}, [], {"skipped": str(reason)})
+    except (ValueError, MemoryError) as error:
+        raise CommandError(str(error)) from None
+    if not any(case.contenders for case in cases):
+        raise CommandError(f"no contender of {name} has {' or '.join(only)} in its name.")
 
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
     # No background redraw: it would take a core from whatever is being timed.
@@ -58,30 +84,5 @@ def run(arguments: argparse.Namespace) -> int:
                 bar.console.print(text, highlight=False)
 
         results = harness.measure(cases, arguments.rounds, progress)
-
-    summary = report.summarise({"op": "gated_delta_update", **shape._asdict()}, results)
-    if arguments.json:
-        print(json.dumps(summary, indent=2))
-    else:
-        report.show(summary, Console(highlight=False, markup=False, soft_wrap=True))
-    return int(any(result.contender.ours and result.status == "wrong" for result in results))
-
-
-def _check(shape: Shape, lengths: list[int]) -> None:
-    B, Hk, Hv, Dk, Dv = shape[:5]
-    if Hv % Hk:
-        raise CommandError(f"--heads: {Hv} value heads are not a multiple of {Hk} key heads.")
-    token = 2 * Hk * Dk + 2 * Hv * Dv + shape.per_key * Hv * Dk
-    needed = (
-        _COPIES
-        * (1 + shape.backward)
-        * 4
-        * B
-        * sum(max(T, 64) * token + 2 * Hv * Dk * Dv for T in lengths)
-    )
-    memory = limits.physical_bytes()
-    if needed > memory:
-        raise CommandError(
-            f"these sizes need about {needed / 2**30:.0f} GiB, and this machine has "
-            f"{memory / 2**30:.0f}. Give smaller --tokens or --batch."
-        )
+    workload = {"suite": name, **sizes, "dtype": settings.dtype, "backward": settings.backward}
+    return report.summarise(workload, results, {} if only else suite.facts(settings))

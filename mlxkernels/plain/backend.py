@@ -1,5 +1,6 @@
 """What the dispatcher sees of the "mlx" back end."""
 
+from mlxkernels import _platform
 from mlxkernels._arrays import Array
 from mlxkernels._call import Call, Choice
 from mlxkernels._math import blocks
@@ -12,6 +13,7 @@ class Plain:
 
     def run(self, call: Call, variant: str) -> tuple[Array, ...]:
         engine, rule = ENGINE if variant == "ops" else TRANSFORMABLE, call.implementation("_math")
+        engine = engine._replace(cheap_loops=_platform.of_mlx() == "cpu")
         return blocks.run(engine, rule, call.inputs, call.options, call.cotangents)
 
 

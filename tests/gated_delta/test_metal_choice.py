@@ -1,46 +1,14 @@
-"""Choosing a Metal kernel, checking it at first use, and stepping down.
-
-The real "metal" back end runs here, with the simulator in the place of `mx.fast.metal_kernel`.
-"""
+"""Choosing a Metal kernel, checking it at first use, and stepping down."""
 
 import mlx.core as mx
 import pytest
 
 import mlxkernels as mk
-from mlxkernels import _platform
-from mlxkernels.metal import backend, sim
+from mlxkernels.metal import sim
 from tests import arrays, oracle
 from tests.gated_delta.cases import OP, check_gradients, cotangents, make, packed
+from tests.gpu import FAULTS
 from tests.targets import Target
-
-FAULTS = {
-    "wrong": (
-        lambda source: source.replace("offsets, flags,", "offsets, flags & ~mk::kHasState,"),
-        "disagrees",
-    ),
-    "broken": (lambda source: source + "no_such_function();", "does not build"),
-}
-
-
-class Gpu:
-    """Stands for an M5 whose compiler damages the kernels named in `faults`."""
-
-    def __init__(self):
-        self.faults, self.has_nax = {}, True
-
-    def metal_kernel(self, name, source, **rest):
-        fault = self.faults.get(name.removeprefix("mk_gated_delta_"))
-        return sim.metal_kernel(name, source=FAULTS[fault][0](source) if fault else source, **rest)
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    gpu = Gpu()
-    monkeypatch.setattr(_platform, "of_mlx", lambda: "metal")
-    monkeypatch.setattr(mx.fast, "metal_kernel", gpu.metal_kernel)
-    monkeypatch.setattr(mx.metal, "is_nax_available", lambda: gpu.has_nax)
-    monkeypatch.setattr(backend, "BACKEND", backend.Metal())
-    return gpu
 
 
 def chosen(case, **options):

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
+from mlxkernels._explain import validated
 from mlxkernels.metal import kernel, sim
 from mlxkernels.metal.gated_delta import backward, shared
-from mlxkernels.ops.gated_delta import validate
 from tests import arrays, oracle
 from tests.gated_delta.cases import OP, check, make, tokens
 
@@ -75,7 +75,7 @@ def test_metal_keeps_at_most_a_sixteenth_of_a_state_for_each_token(chunk_size, m
     for module in (backward, shared):
         monkeypatch.setattr(module, "launch", launch)
     case = arrays.all_to("mlx", make(T=1024, Hk=16, Hv=32, Dk=128, Dv=128))
-    call = validate(*case.values(), None, False, 1.0, False, None, None, None)
+    call = validated(OP, **case)
     call = call._replace(cotangents=(case["v"], case["initial_state"]))
     backward.run(None, {1: "sequential", 8: "simdgroup"}[chunk_size], call)
     share = sum(kept) / (1024 * case["initial_state"].nbytes)

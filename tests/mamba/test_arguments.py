@@ -95,7 +95,7 @@ def test_mistakes(calls, op, change, error, message):
 @every_op
 def test_arrays_of_two_libraries(op):
     case = op.make()
-    with pytest.raises(TypeError, match="x is from MLX and .* is from NumPy"):
+    with pytest.raises(TypeError, match=r"x is from MLX and .* is from NumPy"):
         op.function(**case | {"x": arrays.to_library(case["x"], "mlx")})
 
 

@@ -8,7 +8,7 @@ import pytest
 import mlxkernels as mk
 from tests import arrays
 from tests.mamba.cases import CONV, EXTRAS, SCAN, SSD, full
-from tests.targets import AUTOMATIC as TARGETS  # noqa: F401
+from tests.targets import AUTOMATIC as TARGETS
 
 FORMS = ("constant", "variable", "grouped")
 MIXES = list(itertools.product(FORMS, FORMS))

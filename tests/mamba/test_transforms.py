@@ -5,12 +5,12 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxkernels import _explain
+from mlxkernels import _explain, _platform
 from mlxkernels._math import blocks
 from mlxkernels.portable.programs import GPU
 from tests import arrays, oracle
 from tests.mamba.cases import CONV, every_op, full
-from tests.targets import AUTOMATIC as TARGETS  # noqa: F401
+from tests.targets import AUTOMATIC as TARGETS
 from tests.targets import Target
 
 pytestmark = every_op
@@ -96,6 +96,11 @@ def test_lowers_for_cuda_without_the_cpu_kernel_or_tf32(op):
     module = jax.export.export(jax.jit(gradients), platforms=["cuda"])(floats).mlir_module()
     assert "custom_call" not in module
     assert all("HIGHEST" in line for line in module.splitlines() if "stablehlo.dot_general" in line)
+
+
+def test_the_gpu_form_in_mlx(op, monkeypatch):
+    monkeypatch.setattr(_platform, "of_mlx", lambda: "cuda")
+    op.check_gradients(Target("mlx", "ops", "mlx"), op.make())
 
 
 @pytest.mark.full

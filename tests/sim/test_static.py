@@ -6,13 +6,13 @@ import mlx.core as mx
 import pytest
 
 import mlxkernels.metal
-from mlxkernels.metal import sim
-from mlxkernels.metal.gated_delta import backward, forward
+from mlxkernels import _explain
+from mlxkernels.metal import selection, sim
 from mlxkernels.metal.sim import program
 from mlxkernels.metal.sim.lint import lint
-from mlxkernels.ops.gated_delta import validate
 from tests import arrays
-from tests.gated_delta.cases import make
+from tests.gated_delta.cases import OP, make
+from tests.mamba.cases import CONV, SCAN, SSD, full
 
 
 def generated(programs):
@@ -29,31 +29,48 @@ def generated(programs):
     return metal_kernel
 
 
-def our_programs(dtype, small, per_key):
+def our_calls(dtype, small):
+    """Small ones have inputs of under eight elements."""
+    for per_key in (False, True):
+        sizes = [{"T": 1, "Hv": 1}, {"T": 1, "Hv": 1, "Dk": 2, "Dv": 2}] if small else [{}]
+        for size in sizes:
+            case = make(dtype=dtype, per_key=per_key, masked=True, **size)
+            yield OP, case | {"beta": case["beta"].astype(case["q"].dtype), "qk_l2norm": per_key}
+    tiny = {"T": 1, "rows": 1} if small else {}
+    for op, sizes in [
+        (SCAN, {"D": 6, "N": 1} if small else {}),
+        (SSD, {"H": 1, "G": 1, "N": 8} if small else {}),
+        (SSD, {"H": 1, "G": 1, "N": 2, "P": 2} if small else {"N": 256, "P": 16}),
+        (CONV, {"C": 2, "K": 2} if small else {}),
+    ]:
+        yield op.function, op.make(dtype=dtype, **tiny, **sizes)
+
+
+def our_programs(dtype, small):
     programs = []
-    for variant in forward.VARIANTS:
-        sizes = {"T": 1, "Hv": 1} if small else {}
-        sizes |= {"Dk": 2, "Dv": 2} if small and variant == "sequential" else {}
-        case = arrays.all_to("mlx", make(dtype=dtype, per_key=per_key, masked=True, **sizes))
-        case["beta"] = case["beta"].astype(case["q"].dtype)
-        call = validate(*case.values(), False, 1.0, per_key, None, None, None)
-        results = forward.run(generated(programs), variant, call)
-        if variant in backward.VARIANTS:
-            backward.run(generated(programs), variant, call._replace(cotangents=results))
-    return programs
+    for op, case in our_calls(dtype, small):
+        call = _explain.validated(op, **arrays.all_to("mlx", case))
+        results = tuple(mx.zeros(x.shape, getattr(mx, x.dtype)) for x in call.inputs.results)
+        for step in (call, call._replace(cotangents=results)):
+            kernels = selection.kernels(step)
+            for variant in kernels.VARIANTS:
+                if kernels.refusal(variant, step) is None:
+                    kernels.run(generated(programs), variant, step)
+    return list(dict.fromkeys(programs))
 
 
-@pytest.mark.parametrize("dtype", arrays.DTYPES)
+@pytest.mark.parametrize("dtype", ["bfloat16", full("float16"), full("float32")])
 @pytest.mark.parametrize("small", [False, True], ids=["device", "constant"])
-@pytest.mark.parametrize("per_key", [False, True])
-def test_our_kernels_pass(clang, dtype, small, per_key):
-    for kernel in our_programs(dtype, small, per_key):
-        assert ("const constant bool* mask" in kernel.source) == small
+def test_our_kernels_pass(clang, dtype, small):
+    for kernel in our_programs(dtype, small):
+        assert (
+            "bool* mask" not in kernel.source or ("constant bool* mask" in kernel.source) == small
+        )
         assert sim.check(kernel) == []
 
 
 def test_no_kernel_is_left_out_and_only_nax_needs_metal_4():
-    programs = our_programs("float32", False, False)
+    programs = our_programs("float32", False)
     for path in Path(mlxkernels.metal.__file__).parent.rglob("*.metal"):
         assert any(f"mk_{path.parent.name}_{path.stem}_" in kernel.name for kernel in programs)
     for kernel in programs:
