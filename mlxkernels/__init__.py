@@ -3,7 +3,7 @@
 The public API is `__all__`. Importing it loads neither MLX nor JAX.
 """
 
-from mlxkernels import compat, device
+from mlxkernels import compat, device, lm
 from mlxkernels._errors import FallbackWarning, UnsupportedError
 from mlxkernels._explain import Explanation, explain
 from mlxkernels.lm import Patch, patch
@@ -24,6 +24,7 @@ __all__ = [
     "device",
     "explain",
     "gated_delta_update",
+    "lm",
     "patch",
     "selective_scan",
     "ssd",

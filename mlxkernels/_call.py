@@ -27,6 +27,7 @@ class Call(NamedTuple):
     backend: Request | None
     variant: Request | None
     cotangents: tuple[Array, ...] = ()  # of the results, in a call for gradients
+    states_at: tuple[int, ...] | None = None
 
     @property
     def arrays(self) -> tuple[Array | None, ...]:

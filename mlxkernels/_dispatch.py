@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlxkernels import _arrays, _platform, _settings, _transforms
+from mlxkernels import _arrays, _platform, _settings, _states_at, _transforms
 from mlxkernels._arrays import Array, Kind
 from mlxkernels._call import Backend, Call, Request, load
 from mlxkernels._errors import UnsupportedError, warn_once
@@ -77,6 +77,8 @@ def plan(call: Call) -> Explanation:
 
 
 def run(call: Call) -> tuple[Array, ...]:
+    if call.states_at is not None:
+        return _states_at.run(call, run)
     chosen = plan(call)
     if 0 in call.inputs[0].shape:
         return without_tokens(_arrays.namespace(call.kind), call.inputs)

@@ -1,8 +1,10 @@
 """Argument checks that the ops share. The only values that they read are offsets."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -135,6 +137,22 @@ class Checker:
             raise self.value_error(f"cu_seqlens ends at {values[-1]}; expected T={T}.")
         return offsets.astype(xp.int32)
 
+    def positions(self, states_at: Any, T: int) -> tuple[int, ...]:
+        if kind := kind_of(states_at):
+            if is_traced(kind, [states_at]):
+                raise self.type_error("states_at is traced; expected counts that are known now.")
+            states_at = states_at.tolist()
+        if not isinstance(states_at, Sequence):
+            found = type(states_at).__name__
+            raise self.type_error(f"states_at is a {found}; expected a sequence of token counts.")
+        counts = tuple(self.count("an entry of states_at", t, 0, T) for t in states_at)
+        for earlier, later in itertools.pairwise(counts):
+            if later < earlier:
+                raise self.value_error(
+                    f"states_at has {later} after {earlier}; expected it sorted."
+                )
+        return counts
+
     def flag(self, name: str, value: object) -> bool:
         if not isinstance(value, bool | np.bool_):
             raise self.type_error(f"{name} is a {type(value).__name__}; expected True or False.")
@@ -147,6 +165,12 @@ class Checker:
             span = f"at least {least}" if most == math.inf else f"{least} to {most}"
             raise self.value_error(f"{name} is {value}; expected {span}.")
         return int(value)
+
+    def counts(self, each: str, values: Any, most: float = math.inf) -> list[int]:
+        """From one integer, or a sequence or readable array of them."""
+        values = values.tolist() if kind_of(values) else values
+        listed = values if isinstance(values, Sequence) else [values]
+        return [self.count(each, value, 0, most) for value in listed]
 
     def number(self, name: str, value: object) -> float:
         if not isinstance(value, numbers.Real):

@@ -108,6 +108,14 @@ def test_bench_checks_every_result_and_gradient(op):
         assert case.error_of([*results[:wrong], 1.1 * x, *results[wrong + 1 :]]) > 1e-3
 
 
+def test_bench_serving(capsys):
+    sizes = ["--size", "Hk=1", "Hv=2", "D=16", "steps=25"]
+    assert main(["bench", "serving", "--tokens", "100", "--rounds", "1", "--json", *sizes]) == 0
+    (summary,) = json.loads(capsys.readouterr().out)
+    assert [row["status"] for row in summary["results"]] == ["ok"] * 5
+    assert len(summary["facts"]) == 3
+
+
 def test_bench_tables(capsys):
     options = ["--dtype", "bfloat16", "--only", "MLX", "mlx-lm"]
     assert bench("gated_delta_update", "--tokens", "8", "16", *options) == 0

@@ -1,5 +1,7 @@
 """Checks contenders, then times them in turns, so that all meet the same machine."""
 
+import contextlib
+import importlib
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -21,9 +23,17 @@ class Skip(Exception):
     """A contender cannot take this workload."""
 
 
+def require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Skip(str(error)) from None
+
+
 class Runner(NamedTuple):
     run: Callable[[], Any]  # returns once the work is done
     read: Callable[[Any], Sequence[Array]]  # the results as NumPy arrays, in our layout
+    context: Callable[[], Any] = contextlib.nullcontext  # around each run, and not timed
 
 
 class Contender(NamedTuple):
@@ -94,8 +104,9 @@ def measure(
                 continue
             done = (len(results) * (round_ + 2) + index) / steps
             progress(f"timing {result.contender.name}, {result.case.title}", done)
-            time.sleep(_SETTLE_SECONDS)
-            result.seconds.append(_time(runner) / result.case.calls)
+            with runner.context():
+                time.sleep(_SETTLE_SECONDS)
+                result.seconds.append(_time(runner) / result.case.calls)
     return results
 
 
@@ -104,7 +115,10 @@ def _admit(result: Result) -> Runner | None:
     contender = result.contender
     try:
         runner = contender.build()
-        error = result.case.error_of(runner.read(runner.run()))
+        with runner.context():
+            outputs = runner.read(runner.run())
+        error = result.case.error_of(outputs)
+        del outputs
     except (Skip, ImportError) as reason:
         result.status, result.note = "skipped", str(reason)
         return None
@@ -121,9 +135,10 @@ def _admit(result: Result) -> Runner | None:
     # A new runner, since the first may keep an arena that would hide its memory.
     runner = contender.build()
     of = contender.library or np.empty(0)
-    device.empty_cache()
-    resets, before = device.reset_peak_memory(of), device.peak_memory(of)
-    seconds = _time(runner)
+    with runner.context():
+        device.empty_cache()
+        resets, before = device.reset_peak_memory(of), device.peak_memory(of)
+        seconds = _time(runner)
     if resets:
         result.peak_bytes = device.peak_memory(of) - before
     if seconds < _SLOW_SECONDS:

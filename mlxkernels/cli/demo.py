@@ -12,28 +12,13 @@ import numpy as np
 
 import mlxkernels as mk
 from mlxkernels._arrays import Array, namespace
+from mlxkernels.bench import model as example
 from mlxkernels.cli.arguments import CommandError, positive, require_mlx_lm
 from mlxkernels.lm import recording
 
 _ROUNDS = 3
 _DECODE_STEPS = 16
 _MAX_TOKENS = 8192  # off Metal, stock mlx-lm holds a state for every token
-
-# Qwen3.5-4B's heads and its pattern of layers, around a narrow residual stream.
-_SMALL_MODEL = {
-    "model_type": "qwen3_5",
-    "vocab_size": 256,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 32,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-}
 
 
 class _Pass(NamedTuple):
@@ -89,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _read(path: Path | None) -> str:
     if path is None:
-        return importlib.import_module("pydoc_data.topics").topics["types"]
+        return example.text()
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -99,17 +84,8 @@ def _read(path: Path | None) -> str:
 
 
 def _build(text: str) -> tuple[Any, list[int]]:
-    mx, qwen = namespace("mlx"), importlib.import_module("mlx_lm.models.qwen3_5")
-    mx.random.seed(0)
-    model = qwen.Model(qwen.ModelArgs.from_dict(_SMALL_MODEL))
-    for layer in model.layers:
-        if layer.is_linear:
-            # Slow decay, so that agreement depends on the whole state and not the last few tokens.
-            layer.linear_attn.A_log = mx.linspace(-7, -1, _SMALL_MODEL["linear_num_value_heads"])
-    model.eval()
-    mx.eval(model.parameters())
     print("Model:     a small Qwen3.5 with RANDOM weights and real head sizes; bytes are tokens")
-    return model, list(text.encode())
+    return example.small_qwen(), list(text.encode())
 
 
 def _load(name: str, text: str) -> tuple[Any, list[int]]:

@@ -8,10 +8,17 @@ from unittest import mock
 
 import mlxkernels as mk
 from mlxkernels._arrays import namespace
-from mlxkernels.cli.arguments import CommandError, require_mlx_lm
+from mlxkernels.cli.arguments import CommandError, positive, require_mlx_lm
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--snapshots",
+        type=positive,
+        default=0,
+        metavar="N",
+        help="recurrent states to keep for each prompt, for the server to resume from",
+    )
     parser.add_argument("subcommand", help="generate, chat, lora, server, or another of mlx-lm's")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on as they are")
 
@@ -19,7 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     require_mlx_lm()
     argv = [f"mlxkernels lm {arguments.subcommand}", arguments.subcommand, *arguments.arguments]
-    with mk.patch(), mock.patch.object(sys, "argv", argv), contextlib.ExitStack() as stack:
+    try:
+        patch = mk.patch(snapshots=arguments.snapshots)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    with patch, mock.patch.object(sys, "argv", argv), contextlib.ExitStack() as stack:
         if arguments.subcommand == "lora" and _trains_faster_uncompiled():
             namespace("mlx").disable_compile()
             stack.callback(namespace("mlx").enable_compile)

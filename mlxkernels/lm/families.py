@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mlxkernels.lm import gated_delta, layers, recording, sites, ssd
+from mlxkernels.lm import caches, gated_delta, layers, recording, sites, ssd
 
 Finder = Callable[[], sites.Site]
 
@@ -27,7 +27,16 @@ class Family:
             sites.require_source(owner, name, digest)
         changes = {(layer, "__call__"): sites.function_in(layer, "__call__")}
         changes[owner, method] = self.replacement
+        if hasattr(layer, "_decode_core"):
+            changes[layer, "__call__"] = layers.without_compiled_step(changes[layer, "__call__"])
         changes[layer, "__call__"] = recording.layer_call(changes[layer, "__call__"])
+        for model in vars(module).values():
+            if (
+                isinstance(model, type)
+                and model.__module__ == module.__name__
+                and "make_cache" in vars(model)
+            ):
+                changes[model, "make_cache"] = caches.adopting(vars(model)["make_cache"])
         ops = "causal_conv1d" if self.needs else "causal_conv1d and selective_scan"
         summary = f"{self.models[0]}.{self.layer} runs on mlxkernels.{ops}"
         return sites.Site(summary, [(*key, value) for key, value in changes.items()], self.models)

@@ -50,6 +50,19 @@ def kimi_conv(
     return _convolve(self.conv, x, state, mask)
 
 
+def without_compiled_step(call: Callable[..., Array]) -> Callable[..., Array]:
+    """Given no mask, Kimi K3 compiles its decode step on Metal, which hides its ops' inputs."""
+
+    @functools.wraps(call)
+    def wrapper(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
+        mx = namespace("mlx")
+        if mask is None and recording.current.history and mx.metal.is_available():
+            mask = mx.ones(x.shape[:2], mx.bool_)
+        return call(self, x, mask, cache)
+
+    return wrapper
+
+
 def qwen3_5(self: Any, inputs: Array, mask: Array | None = None, cache: Any = None) -> Array:
     group = self.sharding_group
     if group is not None:

@@ -7,13 +7,16 @@ import warnings
 from typing import Any, Self
 
 from mlxkernels._errors import FallbackWarning
-from mlxkernels.lm import gated_delta, ssd
+from mlxkernels._validate import Checker
+from mlxkernels.lm import caches, gated_delta, serving, ssd
 from mlxkernels.lm.families import FAMILIES, Finder
+from mlxkernels.lm.history import Options
 from mlxkernels.lm.sites import Changed, Site
 
 # Each of these checks mlx-lm's code and says what to replace in it. One may need an earlier one.
-_FINDERS: list[Finder] = [gated_delta.find, ssd.find, *FAMILIES]
+_FINDERS: list[Finder] = [gated_delta.find, ssd.find, *FAMILIES, serving.find]
 _ABSENT = object()
+_MAX_COUNT = 4096
 
 
 class _Installation:
@@ -60,6 +63,8 @@ _live: dict["Patch", _Installation] = {}
 class Patch:
     """What `patch` changed. mlx-lm is stock again once every live `Patch` has been undone."""
 
+    _options = Options(window=0, snapshots=0)
+
     @property
     def models(self) -> tuple[str, ...]:
         """The mlx-lm model types that this patch has running on mlxkernels."""
@@ -71,6 +76,7 @@ class Patch:
         with _lock:
             if (installation := _live.pop(self, None)) and not _live:
                 installation.undo()
+            caches.defaults = next(reversed(_live), Patch)._options
 
     def __enter__(self) -> Self:
         return self
@@ -86,14 +92,27 @@ class Patch:
         )
 
 
-def patch() -> Patch:
+def patch(*, rollback_window: int = 16, snapshots: int = 0) -> Patch:
     """Make stock mlx-lm run on these kernels, for models built before or after this call.
 
     Code that no longer looks as expected is left alone, with a `FallbackWarning`.
 
+    Args:
+        rollback_window: How many of its latest tokens a new recurrent cache can take back, up to
+            4,096. 0 turns that off.
+        snapshots: How many older states it keeps for each sequence, up to 4,096. mlx-lm's server
+            resumes from them when a prompt leaves a stored one midway.
+
     Raises:
         ImportError: mlx-lm is not installed.
     """
+    check = Checker("patch")
+    options = Options(
+        check.count("rollback_window", rollback_window, 0, _MAX_COUNT),
+        check.count("snapshots", snapshots, 0, _MAX_COUNT),
+    )
+    if options.snapshots and not options.window:
+        raise check.value_error("snapshots need a rollback_window above 0.")
     try:
         version = importlib.import_module("mlx_lm").__version__
     except ImportError as error:
@@ -108,4 +127,7 @@ def patch() -> Patch:
                 warnings.warn(problem, FallbackWarning, stacklevel=2)
             installation.apply()
         _live[result] = installation
+        if serving.find in installation.sites:
+            result._options = options
+        caches.defaults = result._options
     return result

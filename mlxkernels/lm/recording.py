@@ -1,21 +1,32 @@
-"""The call of a recurrent layer that this thread is in, and the ops that it runs."""
+"""Notes what a recurrent layer feeds its ops, for its cache's history."""
 
 import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from mlxkernels._arrays import Array
+from mlxkernels._arrays import Array, is_traced, present
+from mlxkernels.lm import caches
+from mlxkernels.lm.history import Feed, History, Replay, settle
 
 Op: TypeAlias = Callable[..., tuple[Array, ...]]
 
 
-class _Current(threading.local):
+class _Step(NamedTuple):
+    replay: Replay
+    tokens: dict[str, Array]
+    mask: Array | None
+    at_stops: Array | None
+
+
+class _LayerCall(threading.local):
     mask: Array | None = None
+    history: History | None = None
+    steps: dict[int, _Step]  # by the identity of the state that each gave
 
 
-current = _Current()
+current = _LayerCall()
 
 
 def layer_call(call: Callable[..., Array]) -> Callable[..., Array]:
@@ -24,11 +35,18 @@ def layer_call(call: Callable[..., Array]) -> Callable[..., Array]:
 
     @functools.wraps(call)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Array:
-        current.mask = (dict(zip(names, args, strict=False)) | kwargs).get("mask")
+        given = dict(zip(names, args, strict=False)) | kwargs
+        cache: Any = given.get("cache")
+        steps: dict[int, _Step] = {}
+        history = caches.adopt(cache)
+        current.mask, current.history, current.steps = given.get("mask"), history, steps
         try:
-            return call(self, *args, **kwargs)
+            y = call(self, *args, **kwargs)
         finally:
-            current.mask = None
+            current.mask, current.history, current.steps = None, None, {}
+        if history:
+            _record(history, cache, [steps.get(id(state)) for state in cache.cache], y.shape[1])
+        return y
 
     return wrapper
 
@@ -37,5 +55,22 @@ def run(
     op: Op, tokens: dict[str, Array], state: Array | None, mask: Array | None, **fixed: Any
 ) -> tuple[Array, Array]:
     """`tokens` holds the arguments that are [B, T, ...]."""
-    y, state = op(**tokens, **fixed, initial_state=state, mask=mask)
+    history = current.history
+    stops = history.stops(next(iter(tokens.values())).shape[1]) if history else ()
+    y, state, *more = op(**tokens, **fixed, initial_state=state, mask=mask, states_at=stops or None)
+    if history:
+        replay = functools.partial(op, **fixed)
+        current.steps[id(state)] = _Step(replay, tokens, mask, more[0] if more else None)
     return y, state
+
+
+def _record(history: History, cache: Any, by_slot: list[Any], T: int) -> None:
+    """A call that cannot be replayed is left out, and the history then starts anew."""
+    if None in by_slot:
+        return
+    replays, tokens, (mask, *_), at_stops = zip(*by_slot, strict=True)
+    if mask is not None and at_stops[0] is not None and is_traced("mlx", [mask]):
+        return
+    if history.is_due():  # mlx-lm reads only one layer's counters, so the others' graphs would grow
+        settle(present([cache.left_padding, cache.lengths]))
+    history.add(Feed(tokens, mask, T), replays, cache.cache, at_stops)

@@ -37,7 +37,7 @@ def class_in(owner: ModuleType, name: str) -> Any:
 
 def function_in(owner: Any, name: str) -> Callable[..., Any]:
     function = getattr(owner, name, None)
-    if not callable(function) or not inspect.isfunction(inspect.unwrap(function)):
+    if not inspect.isfunction(function) and not inspect.ismethod(function):
         raise Changed(f"{owner.__name__} has no function {name}")
     return function
 
@@ -58,12 +58,12 @@ def require_call(owner: Any, caller: str, callee: str) -> None:
 
 def require_source(owner: Any, name: str, expected: str) -> None:
     """For code that we replace with the same steps, where any edit could change the model."""
-    if (found := _digest(function_in(owner, name))) != expected:
+    if (found := _digest(getattr(owner, name, None))) != expected:
         raise Changed(f"{owner.__name__}.{name} has been edited (its digest is {found})")
 
 
 @functools.cache
-def _digest(function: Callable[..., Any]) -> str:
+def _digest(function: Any) -> str:
     try:
         source = inspect.getsource(function)
     except (OSError, TypeError):

@@ -22,6 +22,7 @@ def call(
     inputs: Inputs,
     required: int,
     options: Any,
+    states_at: object,
     backend: object,
     variant: Request | None = None,
 ) -> Call:
@@ -40,7 +41,8 @@ def call(
     if inputs.offsets is not None:
         inputs = inputs._replace(offsets=check.offsets(kind, inputs.offsets, inputs[0].shape[1]))
     request = _dispatch.backend_request(check, backend)
-    return Call(check.op, module, kind, inputs, options, request, variant)
+    stops = None if states_at is None else check.positions(states_at, inputs[0].shape[1])
+    return Call(check.op, module, kind, inputs, options, request, variant, (), stops)
 
 
 @functools.lru_cache(maxsize=512)  # decoding repeats a few signatures, where microseconds count

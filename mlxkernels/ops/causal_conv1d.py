@@ -1,5 +1,7 @@
 """The short depthwise convolution that comes before a recurrence."""
 
+from collections.abc import Sequence
+
 from mlxkernels import _dispatch
 from mlxkernels._arrays import Array
 from mlxkernels._call import Call
@@ -20,6 +22,7 @@ def causal_conv1d(
     bias: Array | None = None,
     activation: str | None = None,
     cu_seqlens: Array | None = None,
+    states_at: Sequence[int] | Array | None = None,
     backend: str | None = None,
 ) -> tuple[Array, ...]:
     """Convolve each channel with its own K taps, over the current token and the K - 1 before it.
@@ -36,6 +39,8 @@ def causal_conv1d(
         activation: None or "silu".
         cu_seqlens: `[sequences + 1]` integers that rise from 0 to T, with `B = 1`: packed
             sequences, each with its own row of the state.
+        states_at: Sorted token counts from 0 to T. The states after that many tokens become a
+            third result, stacked on axis 1.
         backend: "metal", "jax", "mlx", "metal-sim", or None to choose by the arrays.
 
     Returns:
@@ -46,7 +51,9 @@ def causal_conv1d(
         TypeError, ValueError: An argument is malformed.
         UnsupportedError: The named back end cannot run this call.
     """
-    call = validate(x, weight, initial_state, mask, bias, activation, cu_seqlens, backend)
+    call = validate(
+        x, weight, initial_state, mask, bias, activation, cu_seqlens, states_at, backend
+    )
     return _dispatch.run(call)
 
 
@@ -58,13 +65,16 @@ def validate(
     bias: Array | None,
     activation: object,
     cu_seqlens: Array | None,
+    states_at: object,
     backend: object,
 ) -> Call:
     if activation is not None and not (isinstance(activation, str) and activation == "silu"):
         raise _CHECK.value_error(f"activation is {activation!r}; expected None or 'silu'.")
     inputs = Inputs(x, weight, bias, initial_state, mask, cu_seqlens)
     options = Options(silu=activation is not None)
-    return _arguments.call(_CHECK, "causal_conv1d", _signature, inputs, 2, options, backend)
+    return _arguments.call(
+        _CHECK, "causal_conv1d", _signature, inputs, 2, options, states_at, backend
+    )
 
 
 def _signature(specs: Inputs) -> dict[str, str]:

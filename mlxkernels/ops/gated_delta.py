@@ -1,6 +1,7 @@
 """The gated delta rule."""
 
 import numbers
+from collections.abc import Sequence
 
 from mlxkernels import _dispatch, _settings
 from mlxkernels._arrays import Array
@@ -27,8 +28,9 @@ def gated_delta_update(
     qk_l2norm: bool = False,
     chunk_size: int | None = None,
     cu_seqlens: Array | None = None,
+    states_at: Sequence[int] | Array | None = None,
     backend: str | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     """Run the gated delta rule over a sequence. For each token and value head:
 
         S *= gamma
@@ -53,6 +55,8 @@ def gated_delta_update(
         chunk_size: The Metal kernel: 0 or 1 sequential, 8 simdgroup, 16 nax, None automatic.
         cu_seqlens: `[sequences + 1]` integers that rise from 0 to T, with `B = 1`: packed
             sequences, each with its own row of the state.
+        states_at: Sorted token counts from 0 to T. The states after that many tokens become a
+            third result, stacked on axis 1.
         backend: "metal", "jax", "mlx", "metal-sim", or None to choose by the arrays.
 
     Returns:
@@ -64,9 +68,10 @@ def gated_delta_update(
         UnsupportedError: The named back end or Metal kernel cannot run this call.
     """
     arrays = q, k, v, gamma, beta, initial_state, mask
-    call = validate(*arrays, log_decay, scale, qk_l2norm, chunk_size, cu_seqlens, backend)
-    y, state = _dispatch.run(call)
-    return y, state
+    call = validate(
+        *arrays, log_decay, scale, qk_l2norm, chunk_size, cu_seqlens, states_at, backend
+    )
+    return _dispatch.run(call)
 
 
 def validate(
@@ -82,6 +87,7 @@ def validate(
     qk_l2norm: object,
     chunk_size: object,
     cu_seqlens: Array | None,
+    states_at: object,
     backend: object,
 ) -> Call:
     inputs = Inputs(q, k, v, gamma, beta, initial_state, mask, cu_seqlens)
@@ -91,7 +97,9 @@ def validate(
         _CHECK.flag("qk_l2norm", qk_l2norm),
     )
     variant = _variant_request(chunk_size)
-    return _arguments.call(_CHECK, "gated_delta", _signature, inputs, 5, options, backend, variant)
+    return _arguments.call(
+        _CHECK, "gated_delta", _signature, inputs, 5, options, states_at, backend, variant
+    )
 
 
 def _signature(specs: Inputs) -> dict[str, str]:

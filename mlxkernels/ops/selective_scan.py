@@ -1,5 +1,7 @@
 """Mamba's selective scan."""
 
+from collections.abc import Sequence
+
 from mlxkernels import _arrays, _dispatch
 from mlxkernels._arrays import Array, Namespace
 from mlxkernels._call import Call
@@ -24,6 +26,7 @@ def selective_scan(
     dt_bias: Array | None = None,
     dt_softplus: bool = False,
     cu_seqlens: Array | None = None,
+    states_at: Sequence[int] | Array | None = None,
     backend: str | None = None,
 ) -> tuple[Array, ...]:
     """Run Mamba's selective scan over a sequence. For each token and channel:
@@ -50,6 +53,8 @@ def selective_scan(
         dt_softplus: Apply softplus to `dt`, after the bias.
         cu_seqlens: `[sequences + 1]` integers that rise from 0 to T, with `B = 1`: packed
             sequences, each with its own row of the state.
+        states_at: Sorted token counts from 0 to T. The states after that many tokens become a
+            third result, stacked on axis 1.
         backend: "metal", "jax", "mlx", "metal-sim", or None to choose by the arrays.
 
     Returns:
@@ -61,7 +66,7 @@ def selective_scan(
         UnsupportedError: The named back end cannot run this call.
     """
     arrays = x, dt, A, B, C, initial_state, mask, D, z, dt_bias
-    call = validate(*arrays, dt_softplus, cu_seqlens, backend)
+    call = validate(*arrays, dt_softplus, cu_seqlens, states_at, backend)
     y, *states = _dispatch.run(call)
     if call.options.is_complex:
         states = [_from_parts(_arrays.namespace(call.kind), state) for state in states]
@@ -81,11 +86,14 @@ def validate(
     dt_bias: Array | None,
     dt_softplus: object,
     cu_seqlens: Array | None,
+    states_at: object,
     backend: object,
 ) -> Call:
     inputs = Inputs(x, dt, A, B, C, D, z, dt_bias, initial_state, mask, cu_seqlens)
     options = Options(_CHECK.flag("dt_softplus", dt_softplus))
-    call = _arguments.call(_CHECK, "selective_scan", _signature, inputs, 5, options, backend)
+    call = _arguments.call(
+        _CHECK, "selective_scan", _signature, inputs, 5, options, states_at, backend
+    )
     arrays = call.inputs._asdict()
     arrays |= {name: arrays[name][:, :, None] for name in "BC" if arrays[name].ndim == 3}
     if _arrays.dtype_name(A) in COMPLEX:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 
 from mlxkernels import _dispatch
 from mlxkernels._arrays import Array
@@ -28,6 +29,7 @@ def ssd(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, math.inf),
     cu_seqlens: Array | None = None,
+    states_at: Sequence[int] | Array | None = None,
     backend: str | None = None,
 ) -> tuple[Array, ...]:
     """Run Mamba-2's scan over a sequence. For each token and head:
@@ -54,6 +56,8 @@ def ssd(
         dt_limit: The least and the greatest time step.
         cu_seqlens: `[sequences + 1]` integers that rise from 0 to T, with `B = 1`: packed
             sequences, each with its own row of the state.
+        states_at: Sorted token counts from 0 to T. The states after that many tokens become a
+            third result, stacked on axis 1.
         backend: "metal", "jax", "mlx", "metal-sim", or None to choose by the arrays.
 
     Returns:
@@ -65,7 +69,7 @@ def ssd(
         UnsupportedError: The named back end cannot run this call.
     """
     arrays = x, dt, A, B, C, initial_state, mask, D, z, dt_bias
-    return _dispatch.run(validate(*arrays, dt_softplus, dt_limit, cu_seqlens, backend))
+    return _dispatch.run(validate(*arrays, dt_softplus, dt_limit, cu_seqlens, states_at, backend))
 
 
 def validate(
@@ -82,11 +86,12 @@ def validate(
     dt_softplus: object,
     dt_limit: object,
     cu_seqlens: Array | None,
+    states_at: object,
     backend: object,
 ) -> Call:
     inputs = Inputs(x, dt, A, B, C, D, z, dt_bias, initial_state, mask, cu_seqlens)
     options = Options(_CHECK.flag("dt_softplus", dt_softplus), *_limits(dt_limit))
-    return _arguments.call(_CHECK, "ssd", _signature, inputs, 5, options, backend)
+    return _arguments.call(_CHECK, "ssd", _signature, inputs, 5, options, states_at, backend)
 
 
 def _signature(specs: Inputs) -> dict[str, str]:

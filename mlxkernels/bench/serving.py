@@ -1,0 +1,126 @@
+"""What rollback costs a whole model's decode step, and what a shared prefix saves."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlxkernels import device
+from mlxkernels._arrays import Array, namespace
+from mlxkernels._reference import relative_error
+from mlxkernels.bench import model as example
+from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Suite, require
+from mlxkernels.lm import PrefixCache, patch
+
+_DECODE_STEPS = 64
+_SHARED = 0.9
+_MAX_TOKENS = 16384
+
+
+def _model(settings: Settings) -> Any:
+    require("mlx_lm")
+    model = example.small_qwen(*(settings.sizes[name] for name in ("Hk", "Hv", "D")))
+    model.set_dtype(getattr(namespace("mlx"), settings.dtype))
+    return model
+
+
+def _last_logits(model: Any, tokens: Sequence[int], cache: Any) -> Array:
+    mx = namespace("mlx")
+    return np.array(model(mx.array([tokens]), cache=cache)[0, -1].astype(mx.float32))
+
+
+def _cases(settings: Settings) -> list[Case]:
+    if max(lengths := settings.tokens or [2048]) > _MAX_TOKENS:
+        raise ValueError(f"the serving suite takes up to {_MAX_TOKENS} tokens.")
+    model, text = _model(settings), list(example.text().encode())
+    tolerance = 1e-3 if settings.dtype == "float32" else 5e-2
+
+    def case(title: str, calls: int, tokens: list[int], builders: dict[str, Any]) -> Case:
+        @functools.cache
+        def expected() -> Array:
+            with patch():
+                return _last_logits(model, tokens, None)
+
+        contenders = [
+            Contender(name, name.startswith("ours"), "mlx", build, tolerance)
+            for name, build in builders.items()
+        ]
+        return Case(
+            title, 0, calls, 0, 0, 0, lambda got: relative_error(got[0], expected()), contenders
+        )
+
+    steps = text[:_DECODE_STEPS]
+    contexts = {
+        "ours, with rollback": patch,
+        "without rollback": functools.partial(patch, rollback_window=0),
+        "stock mlx-lm": contextlib.nullcontext,
+    }
+    builders = {name: functools.partial(_decoding, model, steps, c) for name, c in contexts.items()}
+    cases = [case("decode step", _DECODE_STEPS, steps, builders)]
+    for T in lengths:
+        stored, shared = text[:T], int(_SHARED * T)
+        prompt = stored[:shared] + [255 - token for token in stored[shared:]]
+        builders = {
+            "ours, 90% shared": functools.partial(_resuming, model, stored, prompt),
+            "from cold": functools.partial(_from_cold, model, prompt),
+        }
+        cases.append(case(f"first token, T={T}", 1, prompt, builders))
+    return cases
+
+
+def _decoding(model: Any, tokens: list[int], context: Callable[[], Any]) -> Runner:
+    def run() -> list[Array]:
+        cache = model.make_cache()
+        return [_last_logits(model, [token], cache) for token in tokens][-1:]
+
+    return Runner(run, list, context)
+
+
+def _resuming(model: Any, stored: list[int], prompt: list[int]) -> Runner:
+    stores: list[PrefixCache] = []
+
+    @contextlib.contextmanager
+    def after_the_stored_prompt() -> Iterator[None]:
+        with patch():
+            stores[:] = [PrefixCache(model)]
+            stores[0].prefill(stored)
+            yield
+
+    def run() -> list[Array]:
+        return [_last_logits(model, prompt[-1:], stores[0].prefill(prompt)[0])]
+
+    return Runner(run, list, after_the_stored_prompt)
+
+
+def _from_cold(model: Any, prompt: list[int]) -> Runner:
+    """As mlx-lm prefills: the last token apart, so that the others need no logits."""
+
+    def run() -> list[Array]:
+        mx, cache = namespace("mlx"), model.make_cache()
+        if len(prompt) > 1:
+            model(mx.array([prompt[:-1]]), cache=cache)
+        return [_last_logits(model, prompt[-1:], cache)]
+
+    return Runner(run, list, patch)
+
+
+def _facts(settings: Settings) -> dict[str, Any]:
+    """Live memory in a long decode, less the attention layer's keys and values, which must grow."""
+    mx, model, steps = namespace("mlx"), _model(settings), settings.sizes["steps"]
+    facts, tokens = {}, itertools.cycle(example.text().encode())
+    with patch():
+        cache = model.make_cache()
+        for step in range(1, steps + 1):
+            _last_logits(model, [next(tokens)], cache)
+            if step in (steps // 25, steps // 5, steps):
+                device.synchronize()
+                device.empty_cache()
+                live = mx.get_active_memory() - cache[-1].nbytes
+                facts[f"MiB live after {step} steps, less the KV cache"] = live / 2**20
+    return facts
+
+
+SUITE = Suite({"Hk": 16, "Hv": 32, "D": 128, "steps": 20_000}, _cases, _facts)

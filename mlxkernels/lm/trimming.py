@@ -1,0 +1,163 @@
+"""Taking tokens back from a whole prompt cache: from every layer, or from none."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlxkernels._arrays import Array
+from mlxkernels._validate import Checker
+from mlxkernels.lm.caches import history_of, leaves
+
+_CHECK = Checker("rollback")
+
+
+class OutOfReach(ValueError):
+    """A recurrent layer has neither the inputs nor a snapshot to go back that far."""
+
+
+def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
+    """Take the last tokens back from an mlx-lm prompt cache, in place.
+
+    Args:
+        cache: The list that a patched model has been filling.
+        counts: How many tokens to forget: one number, or one for each row of the batch.
+
+    Raises:
+        TypeError, ValueError: A count is malformed, or lies beyond the rollback window. The cache
+            is then as it was.
+    """
+    amounts = np.array(_CHECK.counts("a count", counts))
+    if not len(amounts):
+        raise _CHECK.value_error("counts is empty; expected one for each row.")
+    for layer in leaves(cache):
+        if not layer.is_trimmable():
+            raise _CHECK.value_error(
+                f"this {type(layer).__name__} cannot be trimmed. Has a patched model filled it?"
+            )
+        if history_of(layer):
+            _targets(layer, amounts)
+        else:
+            _check_keys(layer, amounts)
+    if len(set(amounts)) > 1:
+        cache[:] = map(_with_own_offsets, cache)
+    for layer in leaves(cache):
+        if history_of(layer):
+            _rewind(layer, _targets(layer, amounts))
+            continue
+        layer.trim(int(amounts.min()))
+        if len(set(amounts)) > 1:  # the rest goes as right padding does after a prefill
+            layer.prepare(right_padding=(amounts - amounts.min()).tolist())
+            layer.finalize()
+
+
+def trim_layer(cache: Any, n: int) -> int:
+    """`ArraysCache.trim`. Like a cache of keys, it stops at the first token."""
+    n = _within(cache, n)
+    _rewind(cache, _targets(cache, np.array([n])))
+    return n
+
+
+def trim_all(cache: Sequence[Any], n: int) -> int:
+    """As `trim_prompt_cache`, but it raises `OutOfReach` before any layer has changed."""
+    if not cache or not all(layer.is_trimmable() for layer in cache):
+        return 0
+    for layer in filter(history_of, leaves(cache)):
+        _targets(layer, np.array([_within(layer, n)]))
+    return [layer.trim(n) for layer in cache][0]  # noqa: RUF015
+
+
+def latest_prefix(cache: Sequence[Any], length: int, wanted: int) -> int:
+    """The longest prefix up to `wanted` that a one-row cache of `length` tokens can be cut to."""
+    position = min(wanted, *(size_of(layer, length) for layer in leaves(cache)))
+    while position:
+        least = min(_nearest(layer, length, position) for layer in leaves(cache))
+        if least == position:
+            break
+        position = least
+    return position
+
+
+def cut(cache: Sequence[Any], length: int, position: int) -> None:
+    for layer in leaves(cache):
+        if surplus := size_of(layer, length) - position:
+            layer.trim(surplus)
+
+
+def size_of(layer: Any, length: int) -> int:
+    """The tokens in a one-row cache. Speculation can leave a layer short of the `length` filed."""
+    if history := history_of(layer):
+        return int(history.positions().sum()) if history.from_empty else length
+    return offset if isinstance(offset := getattr(layer, "offset", None), int) else length
+
+
+def _nearest(layer: Any, length: int, position: int) -> int:
+    size = size_of(layer, length)
+    if (history := history_of(layer)) is None:
+        return position if position == size or layer.is_trimmable() else 0
+    origin = size - int(history.positions().sum())
+    found = history.nearest(position - origin)
+    return 0 if found is None else found + origin
+
+
+def _within(cache: Any, n: int) -> int:
+    history, n = history_of(cache), _CHECK.count("a count", n)
+    return min(n, int(history.positions().max(initial=0))) if history and history.from_empty else n
+
+
+def _targets(cache: Any, amounts: Array) -> Array:
+    if (history := history_of(cache)) is None:
+        raise OutOfReach("[rollback] No patched model has filled this cache.")
+    positions = history.positions() if not cache.empty() else np.zeros(len(amounts), int)
+    _check_rows(len(positions), amounts)
+    if not amounts.any():
+        return positions
+    if cache.lengths is not None:
+        raise OutOfReach("[rollback] The cache is inside a padded prefill; finalize it first.")
+    if cache.empty() or not history.reaches(positions - amounts):
+        raise OutOfReach(
+            f"[rollback] Cannot take back {amounts.tolist()} tokens: a recurrent layer reaches "
+            f"{(history.positions() - history.positions(0)).tolist()}. "
+            f"The rollback_window of mk.patch is {history.options.window}."
+        )
+    return positions - amounts
+
+
+def _rewind(cache: Any, targets: Array) -> None:
+    if not cache.empty() and (history := history_of(cache)):
+        history.rewind(targets)
+        cache.cache = list(history.states)
+
+
+def _check_rows(rows: int, amounts: Array) -> None:
+    if len(amounts) not in (1, rows):
+        raise _CHECK.value_error(f"counts has {len(amounts)} entries; the cache has {rows} rows.")
+
+
+def _check_keys(layer: Any, amounts: Array) -> None:
+    sizes, name = np.array(layer.offset), type(layer).__name__
+    if len(set(amounts)) > 1:
+        if name != "KVCache" and not hasattr(layer, "finalize"):
+            raise _CHECK.value_error(f"the rows of a {name} cannot be trimmed apart.")
+        _check_rows(sizes.size if sizes.ndim else 0 if layer.empty() else len(layer.keys), amounts)
+    if (amounts > sizes).any():
+        raise _CHECK.value_error(f"counts is {amounts.tolist()}; the cache holds {sizes.tolist()}.")
+
+
+def _with_own_offsets(layer: Any) -> Any:
+    """A `KVCache` has one offset for all rows, so a `BatchKVCache` takes its place."""
+    stock = importlib.import_module("mlx_lm.models.cache")
+    if isinstance(layer, stock.CacheList):
+        layer.caches = tuple(map(_with_own_offsets, layer.caches))
+    if type(layer) is not stock.KVCache:
+        return layer
+    batch = stock.BatchKVCache([0] * len(layer.keys))
+    batch.state = (
+        layer.keys,
+        layer.values,
+        batch.offset + layer.offset,
+        batch.left_padding,
+        layer.offset,
+    )
+    return batch
