@@ -53,7 +53,7 @@ def _cases(settings: Settings) -> list[Case]:
         )
 
     steps = text[:_DECODE_STEPS]
-    contexts = {
+    contexts: dict[str, Callable[[], Any]] = {
         "ours, with rollback": patch,
         "without rollback": functools.partial(patch, rollback_window=0),
         "stock mlx-lm": contextlib.nullcontext,
