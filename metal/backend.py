@@ -8,6 +8,7 @@ from mlxkernels import _platform
 from mlxkernels._arrays import Array
 from mlxkernels._call import Call, Choice
 from mlxkernels._errors import UnsupportedError, warn_once
+from mlxkernels._math import attention
 from mlxkernels.metal import first_use, selection
 
 
@@ -18,6 +19,12 @@ class Metal:
     def choose(self, call: Call) -> Choice:
         if (platform := _platform.of_mlx()) != "metal":
             raise UnsupportedError(f"MLX is running on {platform}, not on an Apple GPU")
+        if (
+            call.module == "attention"
+            and call.backend is None
+            and attention.fused(mx, call.inputs, call.options)
+        ):
+            raise UnsupportedError("MLX's own fused attention fits")
         return selection.choose(call, self._obstacle)
 
     def run(self, call: Call, variant: str) -> tuple[Array, ...]:

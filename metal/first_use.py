@@ -1,7 +1,8 @@
 """The tiny call that checks a kernel before its first use on a GPU."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -16,25 +17,50 @@ from mlxkernels._math.inputs import operands, per_token
 _TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2, "nax": 1e-2}
 
 
-def _is_small(x: Array | None) -> bool:
+class Trial(NamedTuple):
+    call: Call
+    expected: Sequence[Array]
+    slack: float = 0.0  # the least tolerance
+    read: Callable[[Sequence[Array]], Sequence[Array]] = list  # makes results comparable
+
+
+def is_small(x: Array | None) -> bool:
     """MLX passes such an input in another address space, and compiles the kernel again."""
     return x is not None and x.size < 8
 
 
 def specialisation(call: Call) -> Hashable:
     """Calls that agree on this share their template arguments and signature."""
+    if not call.is_recurrent:
+        return call.implementation("metal").specialisation(call)
     inputs = call.inputs
     arrays = tuple(
         (name, _arrays.dtype_name(x), x.shape if name in inputs.shared else x.shape[2:])
         for name, x in operands(inputs).items()
     )
     flags = tuple(option for option in call.options if isinstance(option, bool))
-    return arrays, tuple(map(_is_small, inputs)), flags
+    return arrays, tuple(map(is_small, inputs)), flags
 
 
 def fault(call: Call, variant: str, run: Callable[[Call, str], tuple[Array, ...]]) -> str | None:
     """What is wrong with the kernel that this call would compile, if anything."""
-    probe, name = _probe(call), f"{variant} backward" if call.cotangents else variant
+    name = f"{variant} backward" if call.cotangents else variant
+    trial = _trial(call) if call.is_recurrent else call.implementation("metal").trial(call)
+    try:
+        results = trial.read(run(trial.call, variant))
+        mx.eval(results)  # MLX compiles a kernel only now
+    except (RuntimeError, ValueError) as error:
+        return f"the {name} kernel does not build on this GPU ({str(error).strip()[:500]})"
+    for got, want in zip(results, trial.expected, strict=True):
+        limit = max(_TOLERANCE[_arrays.dtype_name(got)], _TOLERANCE.get(variant, 0.0), trial.slack)
+        a, b = (_arrays.to_numpy(x).astype(np.float64) for x in (got, want))
+        if not np.linalg.norm(a - b) <= limit * np.linalg.norm(b):
+            return f"the {name} kernel disagrees with plain MLX on this GPU"
+    return None
+
+
+def _trial(call: Call) -> Trial:
+    probe = _probe(call)
     floats = operands(probe.inputs) | {"state": probe.inputs.state}
 
     def plain(*values: Array) -> Array:
@@ -47,23 +73,13 @@ def fault(call: Call, variant: str, run: Callable[[Call, str], tuple[Array, ...]
         pairs = zip(expected, probe.inputs.results, strict=True)
         probe = probe._replace(cotangents=tuple(_arrays.cast(mx, x, s.dtype) for x, s in pairs))
         expected = mx.vjp(plain, wide, [x.astype(mx.float32) for x in probe.cotangents])[1]
-    try:
-        results = run(probe, variant)
-        mx.eval(results)  # MLX compiles a kernel only now
-    except (RuntimeError, ValueError) as error:
-        return f"the {name} kernel does not build on this GPU ({str(error).strip()[:500]})"
-    for got, want in zip(results, expected, strict=True):
-        limit = max(_TOLERANCE[_arrays.dtype_name(got)], _TOLERANCE.get(variant, 0.0))
-        a, b = (_arrays.to_numpy(x).astype(np.float64) for x in (got, want))
-        if not np.linalg.norm(a - b) <= limit * np.linalg.norm(b):
-            return f"the {name} kernel disagrees with plain MLX on this GPU"
-    return None
+    return Trial(probe, expected)
 
 
 def _probe(call: Call) -> Call:
     """Of the same specialisation, and where that allows, with a mask and a ragged tail."""
     like, random = call.inputs, np.random.default_rng(0)
-    is_short = any(map(_is_small, [*per_token(like).values(), like.mask]))
+    is_short = any(map(is_small, [*per_token(like).values(), like.mask]))
     tokens = like[0].shape[:2] if is_short else (1, 19)
     state = like.results[1]._replace(shape=(tokens[0], *like.results[1].shape[1:]))
     specs = {
@@ -79,6 +95,6 @@ def _probe(call: Call) -> Call:
     inputs = like._replace(
         **arrays,
         mask=None if is_short and like.mask is None else mask,
-        offsets=mx.array([0, tokens[1]]) if _is_small(like.offsets) else None,
+        offsets=mx.array([0, tokens[1]]) if is_small(like.offsets) else None,
     )
     return call._replace(inputs=inputs, options=options)

@@ -29,7 +29,9 @@ def expand(path: Path, seen: set[Path]) -> str:
 
 
 @functools.cache
-def _build(compiler: Compiler, file: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Any:
+def _build(
+    compiler: Compiler, file: str, inputs: tuple[str, ...], outputs: tuple[str, ...], strided: bool
+) -> Any:
     header, source = expand(_FOLDER / f"{file}.metal", set()).split(_BODY_MARK)
     return compiler(
         name="mk_" + file.replace("/", "_"),
@@ -37,6 +39,7 @@ def _build(compiler: Compiler, file: str, inputs: tuple[str, ...], outputs: tupl
         output_names=list(outputs),
         source=source,
         header=header,
+        ensure_row_contiguous=not strided,
     )
 
 
@@ -47,9 +50,13 @@ def launch(
     outputs: Mapping[str, Spec],
     template: Mapping[str, Any],
     simdgroups: Sequence[int],
+    strided: bool = False,
 ) -> list[Array]:
-    """Runs a kernel on a [y, z] grid of simdgroups. The grid's x is the lane."""
-    return _build(compiler, file, tuple(inputs), tuple(outputs))(
+    """Runs a kernel on a [y, z] grid of simdgroups. The grid's x is the lane.
+
+    Inputs are made contiguous first, unless the kernel is `strided`.
+    """
+    return _build(compiler, file, tuple(inputs), tuple(outputs), strided)(
         inputs=list(inputs.values()),
         template=list(template.items()) or None,
         grid=(_SIMD_WIDTH, *simdgroups),

@@ -22,7 +22,7 @@ class Call(NamedTuple):
     op: str  # the public name
     module: str  # the name of the op's module in every back end
     kind: Kind
-    inputs: Any  # see `_math.inputs`
+    inputs: Any  # a named tuple of arrays, None if left out
     options: Any  # the op's hashable named tuple of everything else
     backend: Request | None
     variant: Request | None
@@ -32,6 +32,11 @@ class Call(NamedTuple):
     @property
     def arrays(self) -> tuple[Array | None, ...]:
         return *self.inputs, *self.cotangents
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Its inputs then follow `_math.inputs`. Any other op has a module in each back end."""
+        return "state" in self.inputs._fields
 
     def with_arrays(self, arrays: Sequence[Array | None]) -> "Call":
         """The inverse of `arrays`."""

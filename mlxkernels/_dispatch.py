@@ -80,7 +80,7 @@ def run(call: Call) -> tuple[Array, ...]:
     if call.states_at is not None:
         return _states_at.run(call, run)
     chosen = plan(call)
-    if 0 in call.inputs[0].shape:
+    if call.is_recurrent and 0 in call.inputs[0].shape:
         return without_tokens(_arrays.namespace(call.kind), call.inputs)
     entry = _BACKENDS[chosen.backend]
     if call.kind in entry.takes:
@@ -113,7 +113,10 @@ def _run_on(call: Call, chosen: Explanation) -> tuple[Array, ...]:
         return backend.run(call, chosen.variant)
 
     def again(arrays: Sequence[Array | None]) -> tuple[Array, ...]:
-        return run(call.with_arrays(arrays))
+        following = call.with_arrays(arrays)
+        if following.cotangents and not call.is_recurrent and chosen.backend != "jax":
+            following = following._replace(backend=Request("mlx", "a backward pass", binding=True))
+        return run(following)
 
     rules = _transforms.Rules(
         kernel=lambda arrays: backend.run(call.with_arrays(arrays), chosen.variant),
@@ -128,6 +131,6 @@ def _run_on(call: Call, chosen: Explanation) -> tuple[Array, ...]:
 def _batched(call: Call) -> list[bool]:
     """The arrays whose first axis a mapped axis can join. None can, if the rows are summed."""
     inputs = call.inputs
-    if inputs.offsets is not None or (call.cotangents and inputs.shared):
+    if not call.is_recurrent or inputs.offsets is not None or (call.cotangents and inputs.shared):
         return [False] * len(call.arrays)
     return [name not in inputs.shared for name in inputs._fields] + [True] * len(call.cotangents)

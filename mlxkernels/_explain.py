@@ -6,7 +6,7 @@ from typing import Any
 
 from mlxkernels._call import Call
 from mlxkernels._dispatch import Explanation, plan
-from mlxkernels.ops import causal_conv1d, gated_delta, selective_scan, ssd
+from mlxkernels.ops import attention, causal_conv1d, gated_delta, selective_scan, ssd
 
 __all__ = ["Explanation", "explain"]
 
@@ -16,6 +16,7 @@ _OPS: dict[Callable[..., Any], Callable[..., Any]] = {
     selective_scan.selective_scan: selective_scan.validate,
     ssd.ssd: ssd.validate,
     causal_conv1d.causal_conv1d: causal_conv1d.validate,
+    attention.attention: attention.validate,
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlxkernels._arrays import TITLES, Array, Kind, Spec, is_traced, kind_of, namespace
+from mlxkernels._arrays import TITLES, Array, Kind, Spec, dtype_name, is_traced, kind_of, namespace
 from mlxkernels._math.inputs import Inputs
 from mlxkernels._math.packing import valid_offsets
 
@@ -108,34 +108,39 @@ class Checker:
         self.shape("initial_state", specs.state, sizes, f"{rows} {row}")
         return self.dtype("initial_state", specs.state, allowed)
 
-    def _packing(self, offsets: Spec, sizes: dict[str, int]) -> None:
+    def _packing(self, offsets: Spec, sizes: dict[str, int], name: str = "cu_seqlens") -> None:
         B, T = sizes["B"], sizes["T"]
-        self.dtype("cu_seqlens", offsets, INTEGERS)
+        self.dtype(name, offsets, INTEGERS)
         if len(offsets.shape) != 1 or offsets.shape[0] < (2 if T else 1):
             raise self.value_error(
-                f"cu_seqlens has shape {offsets.shape}; expected [sequences + 1], from 0 to T={T}."
+                f"{name} has shape {offsets.shape}; expected [sequences + 1], from 0 to T={T}."
             )
         if B != 1:
-            raise self.value_error(f"cu_seqlens packs one row, but the batch has B={B}.")
+            raise self.value_error(f"{name} packs one row, but the batch has B={B}.")
         if T > _MAX_PACKED_TOKENS:
-            raise self.value_error(f"cu_seqlens packs up to {_MAX_PACKED_TOKENS} tokens, not {T}.")
+            raise self.value_error(f"{name} packs up to {_MAX_PACKED_TOKENS} tokens, not {T}.")
         sizes["sequences"] = offsets.shape[0] - 1
 
-    def offsets(self, kind: Kind, offsets: Array, T: int) -> Array:
+    def offsets(self, kind: Kind, offsets: Array, T: int, name: str = "cu_seqlens") -> Array:
         """`cu_seqlens` as int32. Traced offsets cannot be read, so they are forced into range."""
         xp = namespace(kind)
         if is_traced(kind, [offsets]):
             return valid_offsets(xp, offsets, T) if offsets.shape[0] > 1 else offsets
         values = np.asarray(offsets).astype(np.int64)
         if values[0] != 0:
-            raise self.value_error(f"cu_seqlens starts at {values[0]}; expected 0.")
+            raise self.value_error(f"{name} starts at {values[0]}; expected 0.")
         for i in np.flatnonzero(np.diff(values) < 0)[:1]:
             raise self.value_error(
-                f"cu_seqlens decreases from {values[i]} to {values[i + 1]} at index {i + 1}."
+                f"{name} decreases from {values[i]} to {values[i + 1]} at index {i + 1}."
             )
         if values[-1] != T:
-            raise self.value_error(f"cu_seqlens ends at {values[-1]}; expected T={T}.")
+            raise self.value_error(f"{name} ends at {values[-1]}; expected T={T}.")
         return offsets.astype(xp.int32)
+
+    def packed(self, kind: Kind, name: str, offsets: Array, sizes: dict[str, int]) -> Array:
+        """Both of those checks, for a row of `sizes["T"]` tokens."""
+        self._packing(Spec(offsets.shape, dtype_name(offsets)), sizes, name)
+        return self.offsets(kind, offsets, sizes["T"], name)
 
     def positions(self, states_at: Any, T: int) -> tuple[int, ...]:
         if kind := kind_of(states_at):

@@ -9,6 +9,12 @@ from mlxkernels._compat.fla import (
     chunk_kda,
     fused_recurrent_gated_delta_rule,
 )
+from mlxkernels._compat.flash import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+)
 from mlxkernels._compat.mamba import (
     mamba_chunk_scan_combined,
     selective_scan_fn,
@@ -20,6 +26,10 @@ __all__ = [
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
     "chunk_kda",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
     "fused_recurrent_gated_delta_rule",
     "mamba_chunk_scan_combined",
     "selective_scan_fn",

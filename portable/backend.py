@@ -24,12 +24,26 @@ class Portable:
         traced = _arrays.is_traced(call.kind, call.arrays)
         if traced and call.kind == "mlx":
             raise UnsupportedError("JAX cannot read arrays inside mx.compile or mx.vmap")
+        choice = self._variant(call, traced)
+        if (
+            call.kind == "mlx"
+            and not call.is_recurrent
+            and call.backend is None
+            and choice.variant == "xla"
+            and not call.cotangents
+        ):
+            raise UnsupportedError("XLA would copy all keys and values at every call")
+        return choice
+
+    def _variant(self, call: Call, traced: bool) -> Choice:
         if (platform := _platform_of(call, traced)) != "cpu":
             return Choice("xla", f"XLA on {platform}")
         if not _settings.native_enabled():
             return Choice("xla", "XLA, because MLXKERNELS_NATIVE=0")
         if getattr(call.options, "is_complex", False):
             return Choice("xla", "XLA, because A is complex")
+        if call.cotangents and not call.is_recurrent:
+            return Choice("xla", "XLA, for the backward pass")
         if not traced and _is_sharded(call):
             return Choice("xla", "XLA, because the arrays span several devices")
         if not native.is_ready(call.module + "_backward" * bool(call.cotangents), traced):
@@ -37,12 +51,13 @@ class Portable:
         return Choice("native", "the C++ kernel for this CPU")
 
     def run(self, call: Call, variant: str) -> tuple[Array, ...]:
-        if call.kind == "jax" and _arrays.is_traced("jax", call.inputs):
-            return programs.forward(call.inputs, call.module, call.options, variant == "native")
-        if variant == "native":
+        traced = call.kind == "jax" and _arrays.is_traced("jax", call.inputs)
+        if variant == "native" and not traced:
             op = call.implementation("portable.cpu")
             return op.run(call.kind, call.inputs, call.options, call.cotangents, traced=False)
-        return _run_bucketed(call)
+        if call.is_recurrent and not traced:
+            return _run_bucketed(call)
+        return _in_xla(call, variant == "native")
 
 
 def _platform_of(call: Call, traced: bool) -> str:
@@ -64,24 +79,32 @@ def _bucket(length: int) -> int:
     return length if length == 1 else -(-length // unit) * unit
 
 
+def _in_xla(call: Call, with_native: bool) -> tuple[Array, ...]:
+    where = None
+    if call.kind == "mlx":
+        where = jax.local_devices(backend=_platform_of(call, traced=False))[0]
+    moved = call.with_arrays(
+        [x if x is None else _arrays.convert(x, "jax", where) for x in call.arrays]
+    )
+    module, static = (
+        call.implementation("portable") if not call.is_recurrent else programs,
+        [call.module] * call.is_recurrent,
+    )
+    arguments = moved.inputs, *static, call.options, with_native
+    results = (
+        module.backward(*arguments, moved.cotangents)
+        if call.cotangents
+        else module.forward(*arguments)
+    )
+    return tuple(_arrays.convert(x, call.kind) for x in results)
+
+
 def _run_bucketed(call: Call) -> tuple[Array, ...]:
     T, xp = call.inputs[0].shape[1], _arrays.namespace(call.kind)
     arrays = [*extend(xp, call.inputs, _bucket(T))]
     if call.cotangents:
         arrays += pad_tokens(xp, call.cotangents[0], _bucket(T)), *call.cotangents[1:]
-    where = None
-    if call.kind == "mlx":
-        where = jax.local_devices(backend=_platform_of(call, traced=False))[0]
-    padded = call.with_arrays(
-        [x if x is None else _arrays.convert(x, "jax", where) for x in arrays]
-    )
-    if call.cotangents:
-        results = programs.backward(
-            padded.inputs, call.module, call.options, False, padded.cotangents
-        )
-    else:
-        results = programs.forward(padded.inputs, call.module, call.options, False)
-    *others, state = (_arrays.convert(x, call.kind) for x in results)
+    *others, state = _in_xla(call.with_arrays(arrays), with_native=False)
     named = zip(operands(call.inputs) if call.cotangents else ["y"], others, strict=True)
     return *(x if name in call.inputs.shared else x[:, :T] for name, x in named), state
 

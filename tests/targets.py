@@ -44,7 +44,7 @@ class Target:
             assert self.variant in (plan.variant, "automatic")
             return op(**data, **options)
 
-        with self._preference():
+        with self.preference():
             return (jax.jit(function) if self.jit else function)(data)
 
     def run(self, op, **arguments):
@@ -63,7 +63,7 @@ class Target:
 
         primals = [arguments[name] for name in names]
         cotangents = tuple(arrays.to_library(x, self.kind) for x in cotangents)
-        with self._preference():
+        with self.preference():
             if self.kind == "jax":
                 results, pull_back = jax.vjp(function, *primals)
                 # JAX's complex gradients are the conjugates of MLX's.
@@ -74,7 +74,7 @@ class Target:
             zip(names, map(arrays.to_numpy, gradients), strict=True)
         )
 
-    def _preference(self):
+    def preference(self):
         # Not through os.environ: XLA's threads call getenv, and crash if it is rewritten meanwhile.
         return mock.patch.object(_settings, "native_enabled", return_value=self.variant != "xla")
 

@@ -116,6 +116,16 @@ def test_bench_serving(capsys):
     assert len(summary["facts"]) == 3
 
 
+def test_bench_attention(capsys):
+    sizes = ["--size", "H=4", "Hk=2", "D=64", "keys=128"]
+    assert (
+        main(["bench", "attention", "--tokens", "1", "20", "--rounds", "1", "--json", *sizes]) == 0
+    )
+    (summary,) = json.loads(capsys.readouterr().out)
+    assert all(row["status"] == "ok" or "No module" in row["note"] for row in summary["results"])
+    assert summary["facts"]["int4 bytes over bfloat16's"] <= 0.3
+
+
 def test_bench_tables(capsys):
     options = ["--dtype", "bfloat16", "--only", "MLX", "mlx-lm"]
     assert bench("gated_delta_update", "--tokens", "8", "16", *options) == 0

@@ -15,6 +15,7 @@ import mlxkernels as mk
 from mlxkernels import _build
 from mlxkernels.portable.cpu import native
 from tests import arrays, oracle, processes
+from tests.attention import test_cache
 from tests.gated_delta.cases import OP, check_gradients, cotangents, make
 from tests.mamba import cases as mamba
 from tests.targets import Target
@@ -122,6 +123,8 @@ def test_every_vector_width(rebuilt, monkeypatch, lanes):
         check_gradients(NATIVE, case)
     for op, T in itertools.product((mamba.SCAN, mamba.SSD, mamba.CONV), (3, 41)):
         op.check_gradients(NATIVE, op.make(T=T))
+    for format in ("bfloat16", "fp8", "int4"):
+        test_cache.test_ragged_prefill_and_decode(NATIVE, format, "bfloat16", 2, 16)
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ def metal_kernel(
     output_names: Sequence[str],
     source: str,
     header: str = "",
+    ensure_row_contiguous: bool = True,
     *,
     lockstep: bool = False,
 ) -> Callable[..., list[Array]]:
@@ -74,7 +75,9 @@ def metal_kernel(
         program = generate(lambda arrays: traced(inputs=arrays, **settings), arrays)
         _check_limits(program, grid, threadgroup)
         group = list(map(min, threadgroup, grid))
-        given = _input_buffers(program, dict(zip(input_names, arrays, strict=True)))
+        given = _input_buffers(
+            program, dict(zip(input_names, arrays, strict=True)), ensure_row_contiguous
+        )
 
         orders = []
         for reverse in (False, True):
@@ -111,11 +114,11 @@ def _check_limits(program: Program, grid: Sequence[int], threadgroup: Sequence[i
     raise SimulatorError(f"[metal-sim] {program.name}: {problem}.")
 
 
-def _input_buffers(program: Program, inputs: dict[str, Array]) -> list[Buffer]:
+def _input_buffers(program: Program, inputs: dict[str, Array], by_rows: bool) -> list[Buffer]:
     """The inputs, each followed by whichever of its shape, strides and rank the kernel names."""
     available: dict[str, Array] = {}
     for name, x in inputs.items():
-        data = np.array(_arrays.to_numpy(x), order="C")
+        data = np.array(_arrays.to_numpy(x), order="C" if by_rows else "K")
         available[f"{name}_shape"] = np.array(data.shape, np.int32)
         available[f"{name}_strides"] = np.array(data.strides, np.int64) // data.itemsize
         available[f"{name}_ndim"] = np.array(data.ndim, np.int32)

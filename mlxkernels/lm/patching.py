@@ -8,13 +8,13 @@ from typing import Any, Self
 
 from mlxkernels._errors import FallbackWarning
 from mlxkernels._validate import Checker
-from mlxkernels.lm import caches, gated_delta, serving, ssd
+from mlxkernels.lm import attention, caches, gated_delta, serving, ssd
 from mlxkernels.lm.families import FAMILIES, Finder
 from mlxkernels.lm.history import Options
 from mlxkernels.lm.sites import Changed, Site
 
 # Each of these checks mlx-lm's code and says what to replace in it. One may need an earlier one.
-_FINDERS: list[Finder] = [gated_delta.find, ssd.find, *FAMILIES, serving.find]
+_FINDERS: list[Finder] = [gated_delta.find, ssd.find, *FAMILIES, serving.find, attention.find]
 _ABSENT = object()
 _MAX_COUNT = 4096
 

@@ -9,6 +9,7 @@ import numpy as np
 from mlxkernels._arrays import Array
 from mlxkernels._validate import Checker
 from mlxkernels.lm.caches import history_of, leaves
+from mlxkernels.lm.paged import PagedLayer
 
 _CHECK = Checker("rollback")
 
@@ -45,6 +46,9 @@ def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
     for layer in leaves(cache):
         if history_of(layer):
             _rewind(layer, _targets(layer, amounts))
+            continue
+        if isinstance(layer, PagedLayer):
+            layer.trim_rows(amounts)
             continue
         layer.trim(int(amounts.min()))
         if len(set(amounts)) > 1:  # the rest goes as right padding does after a prefill
@@ -136,7 +140,10 @@ def _check_rows(rows: int, amounts: Array) -> None:
 
 
 def _check_keys(layer: Any, amounts: Array) -> None:
-    sizes, name = np.array(layer.offset), type(layer).__name__
+    sizes, name = (
+        np.array(layer.lengths if isinstance(layer, PagedLayer) else layer.offset),
+        type(layer).__name__,
+    )
     if len(set(amounts)) > 1:
         if name != "KVCache" and not hasattr(layer, "finalize"):
             raise _CHECK.value_error(f"the rows of a {name} cannot be trimmed apart.")

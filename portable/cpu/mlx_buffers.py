@@ -32,5 +32,7 @@ def empty(spec: Spec) -> Array:
     dtype = _arrays.dtype_in(mx, spec.dtype)
     if math.prod(spec.shape) <= _MAX_COPIED_ELEMENTS:
         # A small copy is quicker than waking one of MLX's threads.
-        return mx.array(np.empty(spec.shape, np.float32), dtype)
+        return mx.array(
+            np.empty(spec.shape, np.uint32 if spec.dtype == "uint32" else np.float32), dtype
+        )
     return mx.load(_BlankFile(spec.shape, f"<f{dtype.size}"), format="npy").view(dtype)

@@ -19,7 +19,14 @@ from mlxkernels.portable.cpu import mlx_buffers
 
 _FOLDER = Path(__file__).parent
 _TARGET = "mlxkernels"
-_DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "bool": 3, "int32": 3}  # mk::Dtype
+_DTYPES = {
+    "float32": 0,
+    "float16": 1,
+    "bfloat16": 2,
+    "bool": 3,
+    "int32": 3,
+    "uint32": 3,
+}  # mk::Dtype
 _TENSOR = struct.Struct("Q5q")
 _ABSENT = bytes(_TENSOR.size)
 _KERNEL_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-pthread")
@@ -71,7 +78,7 @@ def call(
     scalars: Sequence[int | float],
     traced: bool,
 ) -> tuple[Array, ...]:
-    """Runs an op's forward kernel, or with cotangents its backward one.
+    """Runs a recurrent op's forward kernel, or with cotangents its backward one.
 
     The kernel receives an `mk::Batch`, `scalars` as int64_t or double, and an `mk::Tensor` for each
     input but the mask and offsets, each cotangent and each result.
@@ -79,18 +86,32 @@ def call(
     name = f"{module}_backward" if cotangents else module
     per_row = 1 if inputs.offsets is None else sequences(inputs)
     words = *inputs[0].shape[:2], per_row, _settings.threads(), *scalars
-    packed = struct.pack("".join("d" if isinstance(x, float) else "q" for x in words), *words)
     operands = inputs.mask, inputs.offsets, *inputs[:-2], *cotangents
-    if not traced:
-        return _call_directly(name, kind, operands, specs, packed)
-
     # A decoding loop then updates its state in place. XLA copies one that is still needed.
     in_place = inputs.state is not None and not cotangents
+    return invoke(
+        name, kind, operands, specs, words, traced, {len(operands) - 1: 1} if in_place else {}
+    )
+
+
+def invoke(
+    name: str,
+    kind: Kind,
+    operands: Sequence[Array | None],
+    specs: Sequence[Spec],
+    words: Sequence[int | float],
+    traced: bool,
+    aliases: dict[int, int] | None = None,
+) -> tuple[Array, ...]:
+    """Runs a kernel whose arguments are two tensors, `words`, the other operands and the results."""
+    packed = struct.pack("".join("d" if isinstance(x, float) else "q" for x in words), *words)
+    if not traced:
+        return _call_directly(name, kind, operands, specs, packed)
     function = jax.ffi.ffi_call(
         _TARGET,
         [jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype)) for spec in specs],
         vmap_method="sequential",
-        input_output_aliases={len(operands) - 1: 1} if in_place else {},
+        input_output_aliases=aliases,
     )
     buffers = (jnp.zeros(0) if x is None else x for x in operands)
     return tuple(function(*buffers, kernel=name, scalars=np.frombuffer(packed, np.int64)))

@@ -1,14 +1,17 @@
 """The static pass: on every kernel of ours, and on planted faults."""
 
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import pytest
 
+import mlxkernels as mk
 import mlxkernels.metal
 from mlxkernels import _explain
 from mlxkernels.metal import selection, sim
 from mlxkernels.metal.sim import program
+from mlxkernels.metal.sim.backend import Simulated
 from mlxkernels.metal.sim.lint import lint
 from tests import arrays
 from tests.gated_delta.cases import OP, make
@@ -46,8 +49,24 @@ def our_calls(dtype, small):
         yield op.function, op.make(dtype=dtype, **tiny, **sizes)
 
 
+def cache_programs(dtype, small):
+    programs, k = [], mx.zeros((1, 1 if small else 40, 1, 32), getattr(mx, dtype))
+
+    def run(self, call, variant):
+        return selection.kernels(call).run(generated(programs), variant, call)
+
+    with mock.patch.object(Simulated, "run", run):
+        for format, splits in [("bfloat16", 1), ("fp8", 2), ("int4", 1)]:
+            rope = mk.Rope(dims=2 if small else 32)
+            cache = mk.KVCache(1, 1, 32, format=format, page_size=2, rope=rope, backend="metal-sim")
+            cache.append(k, k)
+            cache.attend(k, num_splits=splits)
+        mk.attention(*[k[..., :2]] * 3, backend="metal-sim")
+    return programs
+
+
 def our_programs(dtype, small):
-    programs = []
+    programs = cache_programs(dtype, small)
     for op, case in our_calls(dtype, small):
         call = _explain.validated(op, **arrays.all_to("mlx", case))
         results = tuple(mx.zeros(x.shape, getattr(mx, x.dtype)) for x in call.inputs.results)

@@ -1,0 +1,1 @@
+"""The paged KV cache. Its public names are `mk.KVCache` and `mk.Rope`."""

@@ -1,0 +1,116 @@
+"""The pages that a cache and its forks share."""
+
+import functools
+import importlib
+import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlxkernels import _arrays
+from mlxkernels._arrays import Array, Kind, Spec
+
+
+class Pool:
+    """Each array is [pages, Hk, page_size, row]. Callers hold `lock`."""
+
+    def __init__(self, page: Sequence[Spec], max_pages: int) -> None:
+        self.page, self.max_pages = page, max_pages
+        self.lock = threading.RLock()
+        self.arrays: list[Array] = []
+        self.kind: Kind | None = None
+        self.device: Any = None  # of JAX arrays
+        self._users: list[int] = []  # the rows that hold each page
+        self._free: list[int] = []
+        # Pages of caches that were collected, which can happen in the middle of any method here.
+        self.abandoned: deque[list[int]] = deque()
+
+    def users(self, page: int) -> int:
+        return self._users[page]
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._users[page] += 1
+
+    def release(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._users[page] -= 1
+            if not self._users[page]:
+                self._free.append(page)
+
+    def room(self) -> int:
+        """How many more pages can be taken."""
+        while self.abandoned:
+            self.release(self.abandoned.popleft())
+        return len(self._free) + self.max_pages - len(self._users)
+
+    def reserve(self, count: int, like: Array) -> None:
+        """Grows by a quarter or more, so that a token is copied a bounded number of times."""
+        if count <= len(self._free):
+            return
+        kind, size = _arrays.kind_of(like), len(self._users)
+        assert kind is not None
+        added = min(max(count - len(self._free), size // 4), self.max_pages - size)
+        xp, where = _arrays.namespace(kind), {}
+        if kind == "jax":
+            where["device"] = self.device or _arrays.placement([like])
+        blank = [
+            xp.zeros((added, *x.shape), _arrays.dtype_in(xp, x.dtype), **where) for x in self.page
+        ]
+        self.arrays = (
+            list(map(xp.concatenate, map(list, zip(self.arrays, blank, strict=True))))
+            if size
+            else blank
+        )
+        self.kind, self.device = kind, where.get("device")
+        self._users += [0] * added
+        self._free[:0] = range(size + added - 1, size - 1, -1)
+
+    def take(self) -> int:
+        """One of the reserved pages."""
+        page = self._free.pop()
+        self._users[page] = 1
+        return page
+
+    def read(self, pages: Sequence[int]) -> list[Array]:
+        index = self._index(pages)
+        return [x[index] for x in self.arrays]
+
+    def write_pages(self, pages: Sequence[int], contents: Sequence[Array]) -> None:
+        self._write((self._index(pages),), contents)
+
+    def write_tokens(self, pages: Array, slots: Array, rows: Sequence[Array]) -> None:
+        """`rows` are [tokens, Hk, row]."""
+        index = pages[:, None], np.arange(rows[0].shape[1])[None], slots[:, None]
+        self._write(tuple(map(self._index, index)), rows)
+
+    def _index(self, values: Any) -> Array:
+        values = np.array(values, np.int32)
+        return _arrays.convert(values, "mlx") if self.kind == "mlx" else values
+
+    def _write(self, index: tuple[Array, ...], values: Sequence[Array]) -> None:
+        """In place: each library reuses a buffer that nothing else holds."""
+        if self.kind == "jax":
+            self.arrays = _jax_write()(self.arrays, index, list(values))
+            return
+        for x, value in zip(self.arrays, values, strict=True):
+            x[index] = value
+        if self.kind == "mlx":  # or a loop that only appends would pile up a graph
+            _arrays.namespace("mlx").async_eval(self.arrays)
+
+
+@functools.cache
+def _jax_write() -> Any:
+    def write(arrays: list[Array], index: Any, values: list[Array]) -> list[Array]:
+        # XLA's CPU scatter would widen a whole bfloat16 array, so bits are moved as integers.
+        def bits(x: Array) -> Array:
+            return x.view(f"uint{8 * x.dtype.itemsize}")
+
+        return [
+            bits(x).at[index].set(bits(value)).view(x.dtype)
+            for x, value in zip(arrays, values, strict=True)
+        ]
+
+    return importlib.import_module("jax").jit(write, donate_argnums=0)

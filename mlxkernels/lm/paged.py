@@ -1,0 +1,182 @@
+"""`mk.lm.paged_cache`: an `mk.KVCache` in the place of each of mlx-lm's plain KV caches."""
+
+import copy
+import importlib
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from mlxkernels._arrays import Array, namespace
+from mlxkernels._errors import UnsupportedError
+from mlxkernels.kv.cache import KVCache
+
+
+def paged_cache(
+    model: Any, *, format: str = "bfloat16", page_size: int = 64, group_size: int | None = None
+) -> list[Any]:
+    """A prompt cache whose full-attention layers are paged, in one of `mk.KVCache`'s formats.
+
+    Use it under `mk.patch()`, as `prompt_cache` in `generate`, or one for each prompt as
+    `prompt_caches` in `batch_generate`. Other layers keep the caches that mlx-lm gives them.
+    """
+    stock = importlib.import_module("mlx_lm.models.cache")
+    options: dict[str, Any] = {"format": format, "page_size": page_size, "group_size": group_size}
+    KVCache(0, 1, 128, **options)  # checks them now
+
+    def paged(layer: Any) -> Any:
+        if isinstance(layer, stock.CacheList):
+            return stock.CacheList(*map(paged, layer.caches))
+        return PagedLayer(options) if type(layer) is stock.KVCache else layer
+
+    return list(map(paged, stock.make_prompt_cache(model)))
+
+
+def _unsupported(what: str) -> NoReturn:
+    raise UnsupportedError(f"[paged_cache] {what}.")
+
+
+class Pages:
+    """What a layer gets for its keys and for its values. Only the patched attention reads it."""
+
+    def __init__(self, cache: KVCache, lengths: Sequence[int] | None) -> None:
+        self._cache, self._lengths = cache, lengths
+
+    def attend(self, queries: Array, scale: float, mask: Any) -> Array:
+        if not (mask is None or isinstance(mask, str)):
+            _unsupported("This model has a mask of its own")
+        y: Any = self._cache.attend(
+            queries.swapaxes(1, 2), lengths=self._lengths, scale=scale, causal=mask is not None
+        )
+        return y.swapaxes(1, 2)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        _unsupported("This model reads its keys directly")
+
+
+class PagedLayer:
+    """mlx-lm's cache protocol, for one sequence and for a batch. Rows hold no padding."""
+
+    bits = group_size = None  # having `bits` sends a layer to mlx-lm's quantized attention
+
+    def __init__(self, options: dict[str, Any], rows: int = 1) -> None:
+        self._options, self._rows = options, rows  # until the first keys tell the shape
+        self._cache: KVCache | None = None
+        self._remaining: Array | None = None  # of each row's tokens, in a right-padded prefill
+
+    @property
+    def lengths(self) -> list[int]:
+        return [0] * self._rows if self._cache is None else self._cache.lengths
+
+    @property
+    def offset(self) -> int | Array:
+        return (
+            lengths[0]
+            if len(set(lengths := self.lengths)) == 1
+            else namespace("mlx").array(lengths)
+        )
+
+    @property
+    def state(self) -> list[Any]:
+        """Appends are already under way, so there is nothing to evaluate. The object stops a save."""
+        return [_NotSaved()]
+
+    @property
+    def nbytes(self) -> int:
+        """Of its own rows' pages."""
+        if self._cache is None or not self._cache.nbytes:
+            return 0
+        return (
+            self._cache.nbytes
+            // len(self._cache._pool.arrays[0])
+            * sum(map(len, self._cache._pages))
+        )
+
+    def size(self) -> int:
+        return max(self.lengths, default=0)
+
+    def empty(self) -> bool:
+        return not self.size()
+
+    def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> str:
+        if return_array or window_size is not None:
+            _unsupported("This model needs its mask as an array")
+        return "causal"
+
+    def update_and_fetch(self, keys: Array, values: Array) -> tuple[Pages, Pages]:
+        base = importlib.import_module("mlx_lm.models.base")
+        if not hasattr(base.quantized_scaled_dot_product_attention, "reads_pages"):
+            _unsupported("This cache works only under mk.patch()")
+        if keys.shape != values.shape:
+            _unsupported(f"Keys of {keys.shape} and values of {values.shape} differ in shape")
+        B, Hk, T, D = keys.shape
+        cache = self._cache or KVCache(B, Hk, D, **self._options)
+        lengths = None if self._remaining is None else np.clip(self._remaining, 0, T).tolist()
+        cache.append(keys.swapaxes(1, 2), values.swapaxes(1, 2), lengths=lengths)
+        self._cache, self._remaining = (
+            cache,
+            None if self._remaining is None else self._remaining - T,
+        )
+        return Pages(cache, lengths), Pages(cache, lengths)
+
+    def is_trimmable(self) -> bool:
+        return True
+
+    def trim(self, n: int) -> int:
+        n = min(n, self.size())
+        self.trim_rows(np.minimum(self.lengths, n))
+        return n
+
+    def trim_rows(self, counts: Array) -> None:
+        if self._cache is not None:
+            self._cache.trim(np.broadcast_to(counts, len(self.lengths)))
+
+    def prepare(
+        self, *, lengths: Sequence[int] | None = None, left_padding: Any = None, **_: Any
+    ) -> None:
+        if left_padding is not None:
+            _unsupported("Pad on the right, as batch_generate does")
+        self._remaining = None if lengths is None else np.array(lengths)
+
+    def finalize(self) -> None:
+        self._remaining = None
+
+    def filter(self, batch_indices: Any) -> None:
+        self._rows = len(batch_indices)
+        self._cache = self._cache and self._cache.fork(batch_indices)
+        self._remaining = (
+            None if self._remaining is None else self._remaining[np.array(batch_indices)]
+        )
+
+    def extend(self, other: "PagedLayer") -> None:
+        if not isinstance(other, PagedLayer) or other._options != self._options:
+            _unsupported("Every prompt of a batch needs a paged cache of the same format")
+        if (like := self._cache or other._cache) is None:
+            self._rows += other._rows
+            return
+        shape = like._heads, like._D
+        mine, theirs = (
+            x._cache or KVCache(x._rows, *shape, **self._options) for x in (self, other)
+        )
+        mine._extend(theirs)
+        self._cache = mine
+
+    def extract(self, idx: int) -> "PagedLayer":
+        """With pages of its own, so that it does not keep a whole batch's alive."""
+        row = copy.copy(self)
+        row.filter([idx])
+        return self.merge([row])
+
+    @classmethod
+    def merge(cls, caches: Sequence["PagedLayer"]) -> "PagedLayer":
+        merged = cls(caches[0]._options, rows=0)
+        for cache in caches:
+            merged.extend(cache)
+        return merged
+
+
+class _NotSaved:
+    def __repr__(self) -> str:
+        return "a paged cache cannot be saved"

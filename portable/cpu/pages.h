@@ -1,0 +1,83 @@
+// Attention's arguments, and reading its keys and values from their pages.
+#pragma once
+
+#include <algorithm>
+
+#include "formats.h"
+
+namespace mk {
+
+struct Attention {
+  Tensor table, ranges;
+  int64_t B, Tq, H, D, Hk, Dv, page_size, positions;
+  Format format;
+  int64_t heads_first, splits, threads;
+  double scale, softcap;
+  Tensor q, k, v, k_scales, k_biases, v_scales, v_biases;
+  Tensor y, lse;
+};
+
+// The keys or the values of one row and head.
+class Pages {
+ public:
+  Pages(const Attention& a, bool values, int64_t b, int64_t h)
+      : a_(a), b_(b), width_(values ? a.Dv : a.D), data_(of_head(values ? a.v : a.k, h)),
+        scales_(of_head(values ? a.v_scales : a.k_scales, h)),
+        biases_(of_head(values ? a.v_biases : a.k_biases, h)) {}
+
+  // Positions [first, first + count), as float32.
+  void read(int64_t first, int64_t count, Matrix to) const {
+    for (int64_t done = 0; done < count;) {
+      const int64_t index = (first + done) / a_.page_size, slot = (first + done) % a_.page_size;
+      const int64_t page = a_.table.data ? *reinterpret_cast<const int32_t*>(a_.table.row(b_, index)) : b_;
+      const int64_t run = std::min(count - done, a_.page_size - slot);
+      const auto reader = a_.format.bits == 0   ? &Pages::widen
+                          : a_.format.bits == 4 ? &Pages::decode<4, false>
+                          : a_.format.fp8       ? &Pages::decode<8, true>
+                                                : &Pages::decode<8, false>;
+      (this->*reader)(page, slot, run, to.from(done, 0));
+      done += run;
+    }
+  }
+
+ private:
+  // Indexed by page and slot.
+  Tensor of_head(Tensor x, int64_t h) const {
+    if (a_.heads_first) std::swap(x.strides[1], x.strides[2]);
+    if (x.data) x.data += h * x.strides[2];
+    return x;
+  }
+
+  void widen(int64_t page, int64_t slot, int64_t count, Matrix to) const {
+    constexpr int kAhead = 4;
+    for (int64_t i = 0; i < count; ++i) {
+      if (slot + i + kAhead < a_.page_size) data_.prefetch(page, slot + i + kAhead, 0, width_);
+      data_.read(page, slot + i, 0, width_, to[i]);
+    }
+  }
+
+  template <int Bits, bool Fp8>
+  void decode(int64_t page, int64_t slot, int64_t count, Matrix to) const {
+    const Tensor data = data_, scales = scales_, biases = biases_;  // copies stay in registers
+    const int64_t group = a_.format.group, width = width_, step = data.strides[3];
+    for (int64_t i = 0; i < count; ++i) {
+      const char *words = data.row(page, slot + i), *scale = scales.row(page, slot + i), *bias = biases.row(page, slot + i);
+      for (float *out = to[i], *end = out + width; out < end;) {
+        const float s = scalar_of(scale, scales.dtype), b = scalar_of(bias, biases.dtype);
+        for (const float* group_end = out + group; out < group_end; out += 16) {
+          decode_octet<Bits, Fp8>(words, step, s, b, out);
+          decode_octet<Bits, Fp8>(words + Bits / 4 * step, step, s, b, out + 8);
+          words += Bits / 2 * step;
+        }
+        scale += scales.strides[3];
+        bias += biases.strides[3];
+      }
+    }
+  }
+
+  const Attention& a_;
+  const int64_t b_, width_;
+  const Tensor data_, scales_, biases_;
+};
+
+}  // namespace mk
