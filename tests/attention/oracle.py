@@ -19,48 +19,51 @@ def seen(Tq, Tk, causal=False, window=None, cu_seqlens_q=None, cu_seqlens_k=None
 
 
 def attention(
-    q, k, v, scale=None, softcap=None, num_splits=None, dtype=np.float64, times=np.matmul, **masking
+    q, k, v, scale=None, softcap=None, num_splits=None, dtype=np.float64, xp=np, **masking
 ):
     """y, the log-sum-exp, and their pull-back. Every intermediate is rounded to `dtype`."""
     wide = np.float64 if dtype == np.float64 else np.float32
+
+    def run(function, *arrays):
+        return np.array(function(*map(xp.array, arrays)))
 
     def r(x):
         return x.astype(dtype).astype(wide)
 
     G, scale = q.shape[2] // k.shape[2], float(q.shape[3] ** -0.5 if scale is None else scale)
     q, k, v = (x.astype(wide).swapaxes(1, 2) for x in (q, np.repeat(k, G, 2), np.repeat(v, G, 2)))
-    scores, slope = r(r(times(q, k.swapaxes(2, 3))) * scale), scale
+    scores, slope = r(r(run(xp.matmul, q, k.swapaxes(2, 3))) * scale), scale
     if softcap:
         scores = r(softcap * np.tanh(scores / softcap))
         slope = scale * (1 - (scores / softcap) ** 2)
     scores = np.where(seen(q.shape[2], k.shape[2], **masking), scores, -np.inf)
     top = scores.max(axis=3, keepdims=True, initial=-1e30)
-    total = np.exp(scores - top).sum(axis=3, keepdims=True)
-    weights = r(np.exp(scores - top) / np.maximum(total, 1e-30))
+    total = run(xp.exp, scores - top).sum(axis=3, keepdims=True)
+    weights = r(run(xp.exp, scores - top) / np.maximum(total, 1e-30))
     with np.errstate(divide="ignore"):
         lse = (top + np.log(total))[..., 0]
 
     def pull_back(dy, d_lse):
         dy = dy.astype(wide).swapaxes(1, 2)
-        d_weights = r(times(dy, v.swapaxes(2, 3)))
+        d_weights = r(run(xp.matmul, dy, v.swapaxes(2, 3)))
         d_raw = r(
             weights
             * (d_weights - (weights * d_weights).sum(3, keepdims=True) + d_lse[..., None])
             * slope
         )
-        dk, dv = (times(x.swapaxes(2, 3), y).swapaxes(1, 2) for x, y in ((d_raw, q), (weights, dy)))
+        dk, dv = (
+            run(xp.matmul, x.swapaxes(2, 3), y).swapaxes(1, 2)
+            for x, y in ((d_raw, q), (weights, dy))
+        )
         dk, dv = (x.reshape(*x.shape[:2], -1, G, x.shape[3]).sum(axis=3) for x in (dk, dv))
-        return {"q": r(times(d_raw, k)).swapaxes(1, 2), "k": r(dk), "v": r(dv)}
+        return {"q": r(run(xp.matmul, d_raw, k)).swapaxes(1, 2), "k": r(dk), "v": r(dv)}
 
-    return r(times(weights, v)).swapaxes(1, 2), lse, pull_back
+    return r(run(xp.matmul, weights, v)).swapaxes(1, 2), lse, pull_back
 
 
 def plain(target, **case):
-    """In the precision of q. The order of a float32 sum matters, so MLX's back ends meet MLX's."""
-    times = (
-        np.matmul if target.backend == "jax" else lambda a, b: np.array(mx.array(a) @ mx.array(b))
-    )
-    return attention(**case, dtype=case["q"].dtype, times=times)
+    """In the precision of q, with the products and exponentials of the target's own library."""
+    return attention(**case, dtype=case["q"].dtype, xp=np if target.backend == "jax" else mx)
 
 
 def assert_as_good(got, exact, plain, factor=2):
