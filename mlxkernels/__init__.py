@@ -4,14 +4,16 @@ The public API is `__all__`. Importing it loads neither MLX nor JAX.
 """
 
 from mlxkernels import compat, device, lm
-from mlxkernels._errors import FallbackWarning, UnsupportedError
+from mlxkernels._errors import FallbackWarning, MergeError, UnsupportedError
 from mlxkernels._explain import Explanation, explain
 from mlxkernels.kv.cache import KVCache
 from mlxkernels.kv.rope import Rope
 from mlxkernels.lm import Patch, patch
+from mlxkernels.merging.merge import MergeReport, merge_adapter
 from mlxkernels.ops.attention import attention
 from mlxkernels.ops.causal_conv1d import causal_conv1d
 from mlxkernels.ops.gated_delta import gated_delta_update
+from mlxkernels.ops.merge_lora import merge_lora
 from mlxkernels.ops.selective_scan import selective_scan
 from mlxkernels.ops.ssd import ssd
 
@@ -21,6 +23,8 @@ __all__ = [
     "Explanation",
     "FallbackWarning",
     "KVCache",
+    "MergeError",
+    "MergeReport",
     "Patch",
     "Rope",
     "UnsupportedError",
@@ -31,6 +35,8 @@ __all__ = [
     "explain",
     "gated_delta_update",
     "lm",
+    "merge_adapter",
+    "merge_lora",
     "patch",
     "selective_scan",
     "ssd",

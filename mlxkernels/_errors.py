@@ -9,6 +9,17 @@ class UnsupportedError(RuntimeError):
     """The back end or variant that was asked for cannot run this call."""
 
 
+class MergeError(RuntimeError):
+    """A merge cannot be done exactly and whole. Nothing has been changed."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"[merge_adapter] {self.cause}"
+
+
 class FallbackWarning(RuntimeWarning):
     """A preferred path is unavailable, so another one runs. Results stay correct."""
 

@@ -126,6 +126,27 @@ def test_bench_attention(capsys):
     assert summary["facts"]["int4 bytes over bfloat16's"] <= 0.3
 
 
+def test_bench_merge(capsys):
+    assert (
+        main(
+            [
+                "bench",
+                "merge",
+                "--rounds",
+                "1",
+                "--json",
+                "--size",
+                "hidden=16",
+                "layers=1",
+                "vocab=9",
+            ]
+        )
+        == 0
+    )
+    rows = json.loads(capsys.readouterr().out)[0]["results"]
+    assert all(row["status"] == "ok" or "No module" in row["note"] for row in rows)
+
+
 def test_bench_tables(capsys):
     options = ["--dtype", "bfloat16", "--only", "MLX", "mlx-lm"]
     assert bench("gated_delta_update", "--tokens", "8", "16", *options) == 0

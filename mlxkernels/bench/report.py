@@ -14,7 +14,7 @@ from mlxkernels import _arrays, _settings, device
 from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Result
 
-_PACKAGES = ("mlxkernels", "mlx", "mlx-lm", "jax", "onnxruntime", "torch", "transformers")
+_PACKAGES = ("mlxkernels", "mlx", "mlx-lm", "jax", "onnxruntime", "torch", "transformers", "peft")
 
 
 def summarise(

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 import mlxkernels
-from mlxkernels.cli import bench, demo, lm
+from mlxkernels.cli import bench, demo, lm, merge
 from mlxkernels.cli.arguments import CommandError
 
-_COMMANDS = {"demo": demo, "bench": bench, "lm": lm}
+_COMMANDS = {"demo": demo, "bench": bench, "lm": lm, "merge": merge}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

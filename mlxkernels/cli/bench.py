@@ -8,10 +8,15 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from mlxkernels._validate import ACTIVATIONS
-from mlxkernels.bench import attention, harness, recurrences, report, serving
+from mlxkernels.bench import attention, harness, merge, recurrences, report, serving
 from mlxkernels.cli.arguments import CommandError, positive
 
-_SUITES = {**recurrences.SUITES, "attention": attention.SUITE, "serving": serving.SUITE}
+_SUITES = {
+    **recurrences.SUITES,
+    "attention": attention.SUITE,
+    "serving": serving.SUITE,
+    "merge": merge.SUITE,
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -321,5 +321,5 @@ def test_first_use_on_a_gpu(gpu, recwarn, broken):
     cache.cache, k = mk.KVCache(1, 2, 64, format="int4"), noise(1, 40, 2, 64)
     cache.append(k, k)
     assert_round_trip(cache.dequantize()[0], k, "int4")
-    assert_attends(cache, noise(1, 1, 4, 64), num_splits=2)
+    assert_attends(cache, noise(1, 1, 4, 64, dtype="float16"), num_splits=2)
     assert sum("Stepping down" in str(warning.message) for warning in recwarn) == bool(broken)

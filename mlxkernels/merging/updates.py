@@ -1,0 +1,50 @@
+"""What an adapter does to a model, whichever library wrote it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from mlxkernels._arrays import Array
+from mlxkernels.merging.tensors import Stored
+
+
+class Factors(NamedTuple):
+    a: Array  # [E, r, in]
+    b: Array  # [E, out, r]
+    magnitudes: Array | None = None  # DoRA's norm for each of `out`
+
+
+class LowRank(NamedTuple):
+    name: str  # of the weight
+    shape: tuple[int, int, int]  # E, out and in. E is 1 for a dense weight
+    load: Callable[[], Factors]
+    scale: float
+    is_dora: bool = False
+    transposed: bool = False  # the weight is [in, out]
+
+
+class Whole(NamedTuple):
+    name: str
+    value: Stored
+    unties: bool = False  # it was trained as a copy, apart from any weight that it was tied to
+
+
+class Rows(NamedTuple):
+    """New values for some rows of an embedding."""
+
+    name: str
+    indices: Sequence[int]
+    value: Stored
+
+
+class Added(NamedTuple):
+    name: str
+    value: Stored
+    scale: float
+
+
+class Adapter(NamedTuple):
+    is_mlx: bool
+    whole: Sequence[Whole]
+    # It takes the layout, since only the base tells how many experts share a pair of factors.
+    others: Callable[..., Sequence[LowRank | Rows | Added]]
+    notes: Sequence[str] = ()

@@ -1,0 +1,130 @@
+"""mlx-lm's adapters: the merged model against the base with the adapter loaded."""
+
+import json
+import re
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlxkernels as mk
+from mlxkernels.cli import main
+from mlxkernels.merging import arithmetic
+from tests import models
+from tests.merging.adapters import logits, make_adapter, pair, quantize
+from tests.oracle import relative_rms
+
+
+def assert_merges(base, adapter, out):
+    mk.merge_adapter(base, adapter, out)
+    expected = logits(base, adapter)
+    assert relative_rms(logits(out), expected) < 2e-5
+    assert relative_rms(logits(base), expected) > 1e-2
+
+
+@pytest.mark.parametrize("name", models.CONFIGS)
+def test_lora_on_every_family(tmp_path, name):
+    assert_merges(*pair(tmp_path, name), tmp_path / "out")
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora", "full"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_each_kind_with_the_embedding(tmp_path, kind, tied):
+    base = models.save("qwen3_5", tmp_path / "base", tie_word_embeddings=tied, vocab_size=256)
+    keys = [
+        "language_model.model.embed_tokens",
+        "language_model.lm_head",
+        "mlp.up_proj",
+        "linear_attn.out_proj",
+    ]
+    assert_merges(base, make_adapter(base, tmp_path / "adapter", kind, keys=keys), tmp_path / "out")
+
+
+@pytest.mark.parametrize("library", ["mlx", "jax"])
+def test_on_either_library_s_device(tmp_path, monkeypatch, library):
+    monkeypatch.setattr(arithmetic, "library", lambda: library)
+    monkeypatch.setattr(arithmetic, "_GPU_SLAB", 2048)
+    assert_merges(*pair(tmp_path, kind="dora", keys=["linear_attn.in_proj_qkv"]), tmp_path / "out")
+
+
+def rewrite(base, change):
+    weights = change(mx.load(str(base / "model.safetensors")))
+    mx.eval(weights)
+    mx.save_safetensors(str(base / "model.safetensors"), weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("qwen3_5", "lora"),
+        ("qwen3_5", "full"),
+        ("qwen3_next", "lora"),
+        ("falcon_h1", "lora"),
+        ("kimi_k3", "lora"),
+    ],
+)
+def test_a_base_in_hugging_face_s_layout(tmp_path, name, kind):
+    def unconverted(weights):
+        result = {}
+        for key, x in weights.items():
+            key = (
+                key.replace("language_model.model", "model.language_model")
+                if name == "qwen3_5"
+                else key
+            )
+            if "switch_mlp" in key and name == "qwen3_next":
+                result |= {key.replace("switch_mlp", f"experts.{e}"): x[e] for e in range(len(x))}
+            elif "qkv_proj" in key:
+                result |= {
+                    key.replace("qkv", p): part for p, part in zip("qkv", x.split(3), strict=True)
+                }
+            else:
+                result[key] = x.swapaxes(1, 2) if "conv1d.weight" in key else x
+        return result
+
+    multipliers = {"ssm_multipliers": [0.3, 0.4, 0.5, 0.6, 0.7], "mlp_multipliers": [0.5, 2.0]}
+    multipliers |= {
+        f"{x}_multiplier": 0.8 for x in ("ssm_in", "ssm_out", "attention_in", "attention_out")
+    }
+    base = models.save(name, tmp_path / "base", **multipliers)
+    rewrite(base, unconverted)
+    assert_merges(base, make_adapter(base, tmp_path / "adapter", kind), tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "scheme", [{"bits": 4}, {"bits": 6}, {"bits": 4, "mode": "mxfp4"}], ids=str
+)
+def test_a_quantized_base_is_dequantized(tmp_path, scheme):
+    base = models.save("qwen3_next", tmp_path / "base")
+    quantize(base, group_size=32, **scheme)
+    adapter = make_adapter(base, tmp_path / "adapter")
+    mk.merge_adapter(base, adapter, tmp_path / "out")
+    assert "quantization" not in (tmp_path / "out" / "config.json").read_text()
+    limit = 5e-2 if "mode" in scheme else 1e-4  # that mode is bfloat16
+    assert relative_rms(logits(tmp_path / "out"), logits(base, adapter)) < limit
+
+
+@pytest.mark.parametrize(("size", "least", "most"), [(0.01, 0.0, 0.6), (0.2, 0.95, 1.05)])
+def test_requantizing_reports_what_survived(tmp_path, capsys, size, least, most):
+    base = models.save("qwen3_5", tmp_path / "base")
+    quantize(base, group_size=32, bits=4)
+    adapter = make_adapter(base, tmp_path / "adapter", size=size, scale=0.5, keys=["mlp.up_proj"])
+    assert (
+        main(["merge", str(base), str(adapter), str(out := tmp_path / "out"), "--requantize"]) == 0
+    )
+    reported = int(re.search(r"(\d+)% of the update survived", capsys.readouterr().out)[1]) / 100
+
+    old, new = (mx.load(str(folder / "model.safetensors")) for folder in (base, out))
+    factors, exact, stored = mx.load(str(adapter / "adapters.safetensors")), [], []
+    for module in {key.rpartition(".")[0] for key in factors}:
+        exact.append(0.5 * (factors[f"{module}.lora_a"] @ factors[f"{module}.lora_b"]).T)
+        before, after = (
+            mx.dequantize(*(w[f"{module}.{x}"] for x in ("weight", "scales", "biases")), 32, 4)
+            for w in (old, new)
+        )
+        stored.append(after - before)
+    assert reported == pytest.approx(np.vdot(stored, exact) / np.vdot(exact, exact), abs=0.01)
+    assert least < reported < most
+    assert all(mx.array_equal(x, new[key]) for key, x in old.items() if "up_proj" not in key)
+    assert json.loads((out / "config.json").read_text())["quantization"]["bits"] == 4
+    assert np.isfinite(logits(out)).all()

@@ -1,0 +1,291 @@
+"""PEFT's adapters, against its own merge, on Hugging Face's and on mlx-lm's checkpoints."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.utils import load_model
+
+import mlxkernels as mk
+from tests import models, pretrained
+from tests.oracle import relative_rms
+
+torch, peft, transformers = map(pytest.importorskip, ("torch", "peft", "transformers"))
+Auto = transformers.AutoModelForCausalLM
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+SMALL = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
+SMALL |= {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": False,
+    "pad_token_id": 0,
+}
+EXPERTS = {
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+}  # gate and up are square
+TIED = {"tie_word_embeddings": True}
+PROJECTIONS = {"target_modules": ["gate_proj", "up_proj", "down_proj", "q_proj"]}
+
+
+def adapted(folder, model_type, sizes, options, vocabulary=None):
+    """Saves a base and a trained-looking adapter, and returns PEFT's model."""
+    torch.manual_seed(0)
+    model = Auto.from_config(transformers.AutoConfig.for_model(model_type, **SMALL | sizes))
+    model.save_pretrained(folder / "base", max_shard_size="20KB")
+    model = Auto.from_pretrained(folder / "base")
+    if vocabulary:
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    return trained(model, folder, options)
+
+
+def trained(model, folder, options, size=0.1):
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options))
+    with torch.no_grad():
+        for x in filter(lambda x: x.requires_grad, model.parameters()):
+            x += size * torch.randn_like(x)
+    model.save_pretrained(folder / "adapter")
+    return model.eval()
+
+
+def assert_equal_to_peft(folder, model):
+    report = mk.merge_adapter(folder / "base", folder / "adapter", folder / "out")
+    expected = model.merge_and_unload().state_dict()
+    got, problems = Auto.from_pretrained(folder / "out", output_loading_info=True)
+    assert not any(problems.values())
+    for name, x in got.state_dict().items():
+        assert relative_rms(x, expected[name]) < 1e-6, name
+    assert report.changed
+
+
+KINDS = {
+    "lora": ("llama", {}, {"target_modules": "all-linear"}),
+    "rslora": ("llama", {}, PROJECTIONS | {"use_rslora": True}),
+    "dora": (
+        "llama",
+        {},
+        {"target_modules": ["embed_tokens", "up_proj", "lm_head"], "use_dora": True},
+    ),
+    "patterns": (
+        "llama",
+        {},
+        PROJECTIONS
+        | {
+            "rank_pattern": {"q_proj": 2, r"1\.mlp\.up_proj": 7},
+            "alpha_pattern": {"^model.layers.0.mlp.down_proj": 50},
+        },
+    ),
+    "saved-whole": ("llama", {}, {"modules_to_save": ["norm", "lm_head", "up_proj"]}),
+    "biases": ("llama", {"attention_bias": True}, {"lora_bias": True, "bias": "all"}),
+    "tokens": ("llama", {}, {"trainable_token_indices": [3, 9]}),
+    "grown": ("llama", {}, {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}, 57),
+    "grown-whole": ("llama", {}, {"modules_to_save": ["embed_tokens", "lm_head"]}, 57),
+    "grown-tied": ("llama", TIED, {"target_modules": ["embed_tokens"]}, 57),
+    "tied-head": ("llama", TIED, {"target_modules": ["lm_head"]}),
+    "untied": ("llama", TIED, {"modules_to_save": ["lm_head"]}),
+    "kept-tied": (
+        "llama",
+        TIED,
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
+    "transposed": ("gpt2", TIED, {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
+    "experts": ("qwen3_moe", EXPERTS, {"target_modules": [*PROJECTIONS["target_modules"], "gate"]}),
+    "experts-renamed": (
+        "mixtral",
+        {"num_local_experts": 3},
+        {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    ),
+    "experts-transposed": (
+        "gpt_oss",
+        {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 32},
+        {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_merged_weights_equal_peft_s(tmp_path, kind):
+    assert_equal_to_peft(tmp_path, adapted(tmp_path, *KINDS[kind]))
+
+
+def test_tied_factors_count_once(tmp_path):
+    model = adapted(
+        tmp_path, "llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}
+    )
+    mk.merge_adapter(tmp_path / "base", tmp_path / "adapter", tmp_path / "out")
+    with torch.no_grad():
+        got, expected = (
+            m(torch.arange(9)[None]).logits for m in (Auto.from_pretrained(tmp_path / "out"), model)
+        )
+    assert relative_rms(got, expected) < 1e-5
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["base-per-expert", "base-fused"])
+def test_an_adapter_with_a_module_for_each_expert(tmp_path, fused):
+    """As transformers 4 had them. PEFT merges it into modules of the same names."""
+    model = adapted(tmp_path, "qwen3_moe", EXPERTS, PROJECTIONS).unload()
+    stacked, tree = model.model.layers[0].mlp.experts, torch.nn.Module()
+    experts = torch.nn.ModuleList()
+    for gate_up, down in zip(stacked.gate_up_proj.data, stacked.down_proj.data, strict=True):
+        experts.append(torch.nn.Module())
+        for name, x in zip(
+            ("gate_proj", "up_proj", "down_proj"), (*gate_up.chunk(2), down), strict=True
+        ):
+            setattr(experts[-1], name, torch.nn.Linear(*x.shape[::-1], bias=False))
+            getattr(experts[-1], name).weight.data = x.clone()
+    tree.model = torch.nn.ModuleDict(
+        {
+            "layers": torch.nn.ModuleList(
+                [torch.nn.ModuleDict({"mlp": torch.nn.ModuleDict({"experts": experts})})]
+            )
+        }
+    )
+    trained(tree, tmp_path, PROJECTIONS).merge_and_unload()
+    shutil.rmtree(tmp_path / "base")
+    model.save_pretrained(tmp_path / "base", save_original_format=not fused)
+    mk.merge_adapter(tmp_path / "base", tmp_path / "adapter", tmp_path / "out")
+    got = Auto.from_pretrained(tmp_path / "out").model.layers[0].mlp.experts
+    for e, expert in enumerate(experts):
+        assert (
+            relative_rms(
+                got.gate_up_proj.data[e],
+                torch.cat([expert.gate_proj.weight.data, expert.up_proj.weight.data]),
+            )
+            < 1e-6
+        )
+        assert relative_rms(got.down_proj.data[e], expert.down_proj.weight.data) < 1e-6
+
+
+def family(name, like=None, **changes):
+    sizes = models.config(like or name) | {"vocab_size": 50} | changes
+    return name, {key: value for key, value in sizes.items() if key != "model_type"}
+
+
+LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
+ALL = {"target_modules": r".*\.(?!out_proj)\w*(_proj\w*|put_linear)(?<!mlp.gate_up_proj)"}
+STACKED = {"target_parameters": ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]}
+HYBRIDS = [
+    (
+        *family("qwen3_5_text", "qwen3_5", **LINEAR),
+        {"modules_to_save": ["input_layernorm", "conv1d"]},
+    ),
+    (*family("qwen3_5_moe_text", "qwen3_next", **LINEAR), STACKED),
+    (*family("qwen3_next", **LINEAR), STACKED | {"modules_to_save": ["q_norm"]}),
+    (
+        *family(
+            "kimi_linear",
+            linear_attn_config=models.CONFIGS["kimi_linear"]["linear_attn_config"]
+            | {"full_attn_layers": [2]},
+            first_k_dense_replace=1,
+            num_shared_experts=1,
+            q_lora_rank=None,
+        ),
+        STACKED,
+    ),
+    (
+        *family("jamba", use_mamba_kernels=False, expert_layer_offset=0, expert_layer_period=1),
+        STACKED,
+    ),
+    (
+        *family(
+            "falcon_h1",
+            embedding_multiplier=3.0,
+            ssm_in_multiplier=1.5,
+            attention_in_multiplier=0.7,
+            mlp_multipliers=[0.5, 2.0],
+            ssm_multipliers=[0.3, 0.4, 0.5, 0.6, 0.7],
+        ),
+        {"use_dora": True},
+    ),
+    (*family("granitemoehybrid", num_local_experts=2, shared_intermediate_size=32), STACKED),
+    (*family("granitemoehybrid", num_local_experts=0, shared_intermediate_size=32), {}),
+    (
+        *family(
+            "nemotron_h",
+            hybrid_override_pattern="ME*",
+            num_hidden_layers=3,
+            n_routed_experts=2,
+            moe_shared_expert_intermediate_size=32,
+        ),
+        STACKED,
+    ),
+]
+
+
+def as_mlx_lm_reads(folder):
+    config = json.loads((folder / "config.json").read_text())
+    name = config["model_type"].removesuffix("_text")
+    known = models.config(name.removesuffix("_moe")) | {
+        "time_step_limit": [0.0, 1e9],
+        "model_type": name,
+    }
+    extra = {
+        key: value
+        for key, value in known.items()
+        if key not in config or key in ("time_step_limit", "model_type")
+    }
+    if name == "granitemoehybrid":
+        extra["layer_types"] = ["mamba", "attention"]
+    extra.pop("hybrid_override_pattern", None)
+    model, _ = load_model(folder, model_config=extra)
+    return dict(tree_flatten(model.parameters())), config | extra
+
+
+@pytest.mark.parametrize(("name", "sizes", "options"), HYBRIDS, ids=[x[0] for x in HYBRIDS])
+def test_hybrids_in_both_layouts(tmp_path, name, sizes, options):
+    """Merging into the converted base must give what converting the merged one gives."""
+    assert_equal_to_peft(tmp_path, adapted(tmp_path, name, sizes, ALL | options))
+    weights, config = as_mlx_lm_reads(tmp_path / "base")
+    (converted := tmp_path / "converted").mkdir()
+    mx.save_safetensors(str(converted / "model.safetensors"), weights)
+    (converted / "config.json").write_text(json.dumps(config))
+    mk.merge_adapter(converted, tmp_path / "adapter", tmp_path / "second")
+    got, expected = (as_mlx_lm_reads(tmp_path / folder)[0] for folder in ("second", "out"))
+    for key, x in expected.items():
+        assert relative_rms(got[key], x) < 1e-6, key
+
+
+@pytest.mark.full
+@pytest.mark.skipif(
+    not (os.environ.get("MLXKERNELS_LLAMA_CPP") and shutil.which("llama-completion")),
+    reason="needs MLXKERNELS_LLAMA_CPP, and llama-completion on the PATH",
+)
+def test_llama_cpp_generates_what_transformers_does(tmp_path):
+    torch.manual_seed(0)
+    tokenizer, prompt = (
+        transformers.AutoTokenizer.from_pretrained(pretrained.NAME),
+        "The history of the printing press",
+    )
+
+    def generate(model):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        return tokenizer.decode(model.generate(**inputs, max_new_tokens=24, do_sample=False)[0])
+
+    model = Auto.from_pretrained(pretrained.NAME, dtype=torch.float32)
+    before = generate(model)
+    trained(model, tmp_path, {"target_modules": "all-linear"}, size=0.02)
+    report = mk.merge_adapter(pretrained.NAME, tmp_path / "adapter", tmp_path / "out", gguf=True)
+    expected = generate(Auto.from_pretrained(report.folder, dtype=torch.float32))
+    command = [
+        "llama-completion",
+        "-m",
+        report.gguf,
+        "-p",
+        prompt,
+        "-n",
+        "24",
+        "--temp",
+        "0",
+        "-no-cnv",
+    ]
+    output = subprocess.run(
+        command, capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL
+    ).stdout
+    print(repr(before), repr(expected), sep="\n")
+    assert output.strip() == expected.strip() != before.strip()
