@@ -5,16 +5,28 @@ EXTRAS_lm := cpu,lm
 EXTRAS_dev := cpu,lm,dev
 EXTRAS_bench := cpu,lm,bench
 
-.PHONY: demo test test-full lint bench
+.PHONY: demo test test-full test-sanitize test-install notebooks lint bench
 
 demo: .venv/.lm
 	$(BIN)/mlxkernels demo $(ARGS)
 
 test: .venv/.dev
-	$(PYTEST) -m "not full" $(ARGS)
+	$(PYTEST) -m "not full and not notebook" $(ARGS)
 
 test-full: .venv/.dev
 	$(PYTEST) $(ARGS)
+
+# The C++ kernels under AddressSanitizer and UBSan, on Linux with GCC. XLA needs libstdc++ loaded too.
+test-sanitize: .venv/.dev
+	CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	$(PYTEST) -k jax-native-mlx $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) .ci/install
+
+notebooks: .venv/.dev
+	$(PYTEST) -m notebook $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from mlxkernels import _tuning
 from mlxkernels._call import Call, Choice, load
 from mlxkernels._errors import UnsupportedError, warn_once
 
@@ -38,6 +39,8 @@ def choose(call: Call, obstacle: Callable[[Call, str], str | None]) -> Choice:
     best, why = op.VARIANTS[0], "the first kernel that fits"
     if hasattr(op, "preferred"):
         best, why = op.preferred(call.inputs)
+    if (timed := _tuning.winner("metal", call)) and timed.variant in op.VARIANTS:
+        best, why = timed.variant, f"`mlxkernels tune` found it fastest at T={timed.tokens}"
     reasons: list[str] = []
     for variant in op.VARIANTS[op.VARIANTS.index(best) :]:
         if (reason := refusal(variant)) is None:

@@ -1,7 +1,10 @@
 """Sequence-mixing kernels for hybrid language models: one call a layer, on any device.
 
-The public API is `__all__`. Importing it loads neither MLX nor JAX.
+The public API is `__all__`, and `nn`. Importing it loads neither MLX nor JAX.
 """
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from mlxkernels import compat, device, lm
 from mlxkernels._errors import FallbackWarning, MergeError, UnsupportedError
@@ -16,6 +19,9 @@ from mlxkernels.ops.gated_delta import gated_delta_update
 from mlxkernels.ops.merge_lora import merge_lora
 from mlxkernels.ops.selective_scan import selective_scan
 from mlxkernels.ops.ssd import ssd
+
+if TYPE_CHECKING:
+    from mlxkernels import nn as nn
 
 __version__ = "0.1.0"
 
@@ -41,3 +47,9 @@ __all__ = [
     "selective_scan",
     "ssd",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":  # it needs MLX, so it is loaded at first use
+        return importlib.import_module("mlxkernels.nn")
+    raise AttributeError(f"module 'mlxkernels' has no attribute {name!r}")

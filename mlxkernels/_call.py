@@ -38,6 +38,11 @@ class Call(NamedTuple):
         """Its inputs then follow `_math.inputs`. Any other op has a module in each back end."""
         return "state" in self.inputs._fields
 
+    @property
+    def kernel_name(self) -> str:
+        """Of the C++ file."""
+        return self.module + "_backward" * bool(self.cotangents)
+
     def with_arrays(self, arrays: Sequence[Array | None]) -> "Call":
         """The inverse of `arrays`."""
         count = len(self.inputs)

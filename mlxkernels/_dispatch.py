@@ -84,9 +84,9 @@ def run(call: Call) -> tuple[Array, ...]:
         return without_tokens(_arrays.namespace(call.kind), call.inputs)
     entry = _BACKENDS[chosen.backend]
     if call.kind in entry.takes:
-        return _run_on(call, chosen)
+        return run_as(call, chosen)
     inputs = [None if x is None else _arrays.convert(x, entry.library) for x in call.inputs]
-    results = _run_on(call._replace(kind=entry.library, inputs=call.inputs._make(inputs)), chosen)
+    results = run_as(call._replace(kind=entry.library, inputs=call.inputs._make(inputs)), chosen)
     where = _arrays.placement(call.inputs)
     return tuple(_arrays.convert(x, call.kind, where) for x in results)
 
@@ -105,7 +105,8 @@ def _ask(call: Call, name: str, why: str) -> Explanation:
     return Explanation(name, choice.variant, f"{why}; {choice.reason}")
 
 
-def _run_on(call: Call, chosen: Explanation) -> tuple[Array, ...]:
+def run_as(call: Call, chosen: Explanation) -> tuple[Array, ...]:
+    """On arrays that the chosen back end takes."""
     backend = _backend(chosen.backend)
     # Results that are computed at once would turn lazy again if they were wrapped for nothing.
     at_once = chosen.backend == "jax"

@@ -2,12 +2,14 @@
 
 import contextlib
 import importlib
+import os
 import platform
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
-from mlxkernels._arrays import namespace
+from mlxkernels._arrays import missing, namespace
 
 
 def of_mlx() -> str:
@@ -18,7 +20,14 @@ def of_mlx() -> str:
     return "metal" if mx.metal.is_available() else "cuda"
 
 
+def share_gpu() -> None:
+    """JAX reads this when it first opens a card, and by default takes most of its memory."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
 def default_jax_device() -> Any:
+    if "mlx.core" in sys.modules and not missing("mlx") and of_mlx() == "cuda":
+        share_gpu()
     jax = importlib.import_module("jax")
     chosen = jax.config.jax_default_device
     if chosen is None or isinstance(chosen, str):

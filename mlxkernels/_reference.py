@@ -1,4 +1,4 @@
-"""The recurrent ops in float64, token by token, for checking results where the tests are absent.
+"""The ops in float64, by their definitions, for checking results where the tests are absent.
 
 Each takes NumPy arrays under the op's own names, and shares no code with any back end.
 """
@@ -59,6 +59,15 @@ def causal_conv1d(x: Array, weight: Array, initial_state: Array) -> Sequence[Arr
     return y / (1 + np.exp(-y)), inputs[:, T:]
 
 
+def causal_attention(q: Array, k: Array, v: Array) -> Sequence[Array]:
+    """The output and the log-sum-exp, for scores of a moderate size."""
+    k, v = (np.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    seen = np.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1])
+    weights = seen * np.exp(np.einsum("bihd,bjhd->bhij", q, k) * q.shape[3] ** -0.5)
+    totals = weights.sum(axis=3)
+    return np.einsum("bhij,bjhd->bihd", weights / totals[..., None], v), np.log(totals)
+
+
 class Expected:
     """What a call should give. Gradients are judged by finite differences in one direction each."""
 
@@ -66,13 +75,13 @@ class Expected:
         self, reference: Reference, arrays: Mapping[str, Array], cotangents: Sequence[Array] = ()
     ) -> None:
         wide = {name: x.astype(np.float64) for name, x in arrays.items()}
-        self._results = reference(**wide)
+        self.results = reference(**wide)
         self._slopes: list[tuple[Array, float]] = []
         random = np.random.default_rng(1)
         for name, x in wide.items() if cotangents else ():
             direction = random.standard_normal(x.shape)
             moved = zip(
-                reference(**wide | {name: x + _STEP * direction}), self._results, strict=True
+                reference(**wide | {name: x + _STEP * direction}), self.results, strict=True
             )
             rise = sum(np.sum((a - b) * w) for (a, b), w in zip(moved, cotangents, strict=True))
             self._slopes.append((direction, rise / _STEP))
@@ -80,7 +89,7 @@ class Expected:
     def error_of(self, results: Sequence[Array]) -> float:
         """The worst relative error of y, the state, and then a gradient for each array."""
         wide = [x.astype(np.float64) for x in results]
-        errors = [relative_error(a, b) for a, b in zip(wide, self._results, strict=False)]
+        errors = [relative_error(a, b) for a, b in zip(wide, self.results, strict=False)]
         for gradient, (direction, slope) in zip(wide[2:], self._slopes, strict=False):
             # Along a standard normal direction, a slope has the size of the gradient's norm.
             errors.append(abs(np.sum(gradient * direction) - slope) / _norm(gradient))

@@ -11,22 +11,22 @@ from mlxkernels._arrays import Array
 from mlxkernels._math import online_softmax
 from mlxkernels._math.attention import Inputs, Options
 from mlxkernels.portable.cpu import attention as cpu
+from mlxkernels.portable.sharding import varying_like
 
 
 def _each(function: Callable[[Array], Sequence[Array]], count: int) -> Sequence[Array]:
     return jax.lax.map(function, jnp.arange(count))
 
 
-_LOOPS = online_softmax.Loops(
-    jnp, _each, jax.lax.fori_loop, lambda arrays, _: arrays, lambda x: (jnp, x)
-)
-
-
 def _in_xla(
     inputs: Inputs, options: Options, cotangents: Sequence[Array] = ()
 ) -> tuple[Array, ...]:
+    def fold(first: Array, stop: Array, body: Callable[..., Any], start: Any) -> Any:
+        return jax.lax.fori_loop(first, stop, body, varying_like(start, inputs))
+
+    loops = online_softmax.Loops(jnp, _each, fold, lambda arrays, _: arrays, lambda x: (jnp, x))
     with jax.default_matmul_precision("highest"):  # CUDA would otherwise round operands to TF32
-        return online_softmax.run(_LOOPS, inputs, options, cotangents)
+        return online_softmax.run(loops, inputs, options, cotangents)
 
 
 def _on_any_platform(inputs: Inputs, options: Options, with_native: bool) -> tuple[Array, ...]:

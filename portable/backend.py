@@ -1,24 +1,21 @@
 """What the dispatcher sees of the "jax" back end."""
 
-import os
-
 import jax
 
-from mlxkernels import _arrays, _platform, _settings
+from mlxkernels import _arrays, _platform, _settings, _tuning
 from mlxkernels._arrays import Array
 from mlxkernels._call import Call, Choice
 from mlxkernels._errors import UnsupportedError
 from mlxkernels._math.inputs import extend, operands
 from mlxkernels._math.sequence import pad_tokens
-from mlxkernels.portable import programs
+from mlxkernels.portable import programs, sharding
 from mlxkernels.portable.cpu import native
 
 
 class Portable:
     def choose(self, call: Call) -> Choice:
         if call.kind == "mlx" and _platform.of_mlx() == "cuda":
-            # JAX reads this when it first opens the card, and by default takes most of it.
-            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+            _platform.share_gpu()
             if jax.default_backend() == "cpu":
                 raise UnsupportedError("JAX cannot reach the GPU that MLX is using")
         traced = _arrays.is_traced(call.kind, call.arrays)
@@ -46,7 +43,9 @@ class Portable:
             return Choice("xla", "XLA, for the backward pass")
         if not traced and _is_sharded(call):
             return Choice("xla", "XLA, because the arrays span several devices")
-        if not native.is_ready(call.module + "_backward" * bool(call.cotangents), traced):
+        if not traced and (timed := _tuning.winner("jax", call)) and timed.variant == "xla":
+            return Choice("xla", f"XLA, which `mlxkernels tune` found faster at T={timed.tokens}")
+        if not native.is_ready(call.kernel_name, traced):
             return Choice("xla", "XLA, because the C++ kernel could not be built")
         return Choice("native", "the C++ kernel for this CPU")
 
@@ -90,7 +89,12 @@ def _in_xla(call: Call, with_native: bool) -> tuple[Array, ...]:
         call.implementation("portable") if not call.is_recurrent else programs,
         [call.module] * call.is_recurrent,
     )
-    arguments = moved.inputs, *static, call.options, with_native
+    arguments = (
+        sharding.varying_like(moved.inputs, moved.inputs),
+        *static,
+        call.options,
+        with_native,
+    )
     results = (
         module.backward(*arguments, moved.cotangents)
         if call.cotangents

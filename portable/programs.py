@@ -13,14 +13,20 @@ from mlxkernels._math import blocks
 from mlxkernels._math.blocks import Engine
 from mlxkernels._math.inputs import operands
 from mlxkernels.portable.cpu import native
+from mlxkernels.portable.sharding import varying_like
+
+
+def _scan(step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> Any:
+    return jax.lax.scan(step, varying_like(carry, xs), xs, reverse=reverse)
 
 
 def _vjp(function: Callable[..., Any], primals: Sequence[Array], cotangents: Any) -> Any:
+    primals, cotangents = varying_like((primals, cotangents), primals)
     return jax.vjp(function, *primals)[1](cotangents)
 
 
 # A GPU wants large batches of chunks, and a CPU wants temporaries that stay in its caches.
-GPU = Engine(jnp, jax.lax.scan, _vjp, after=lambda arrays, _: arrays, block=1024)
+GPU = Engine(jnp, _scan, _vjp, after=lambda arrays, _: arrays, block=1024)
 CPU = GPU._replace(block=32, cheap_loops=True)
 
 

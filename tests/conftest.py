@@ -2,6 +2,8 @@ import os
 
 # MLX otherwise rounds float32 matrix operands to 11 bits on an M5 and on CUDA.
 os.environ["MLX_ENABLE_TF32"] = "0"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["MLXKERNELS_TUNING"] = os.path.join(os.path.dirname(__file__), "no such file")
 for name in (
     "MLXKERNELS_BACKEND",
     "MLXKERNELS_NATIVE",
@@ -25,6 +27,8 @@ from mlxkernels.metal.sim import static  # noqa: E402
 from tests.gpu import Gpu  # noqa: E402
 from tests.targets import TARGETS  # noqa: E402
 
+NO_NAX = "this Apple GPU has no nax"
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -43,12 +47,15 @@ def pytest_addoption(parser):
         choices=sorted({target.backend for target in TARGETS}),
         help="run only the contract tests of this back end; may be repeated",
     )
+    parser.addoption(
+        "--require-metal", action="store_true", help="fail if a Metal test skips, unless for nax"
+    )
     parser.addoption("--require-clang", action="store_true", help="fail if clang is missing")
 
 
 def pytest_configure(config):
     # Compiling is most of the quick suite's time. `make test-full` keeps XLA's optimiser on.
-    if config.option.markexpr == "not full":
+    if config.option.markexpr.startswith("not full"):
         jax.config.update("jax_disable_most_optimizations", True)
         if jax.__version__.startswith("0.10."):  # XLA aborts on a flag that it does not know
             os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
@@ -58,7 +65,7 @@ def _marks(target):
     if target.backend == "metal":
         yield pytest.mark.metal
         if target.variant == "nax" and mx.metal.is_available() and not mx.metal.is_nax_available():
-            yield pytest.mark.skip(reason="this Apple GPU has no nax")
+            yield pytest.mark.skip(reason=NO_NAX)
     if target.variant == "native" and mk.device.current("jax").platform != "cpu":
         yield pytest.mark.skip(reason="the C++ kernels serve JAX on a CPU only")
 
@@ -85,6 +92,15 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("metal") and not mx.metal.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an Apple GPU, and MLX finds no Metal"))
     gc.freeze()  # keeps the collection after every test from walking all that was imported
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    is_required = item.config.getoption("--require-metal") and item.get_closest_marker("metal")
+    if is_required and report.skipped and NO_NAX not in report.longrepr[2]:
+        report.outcome, report.longrepr = "failed", f"Metal is required. {report.longrepr[2]}"
+    return report
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -1,9 +1,15 @@
 """Running code in a new interpreter."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def start(code, **environment):

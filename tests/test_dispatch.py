@@ -1,13 +1,17 @@
 """Which back end takes a call."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import mlxkernels as mk
 from mlxkernels import _platform
 from tests import arrays, oracle
 from tests.gated_delta.cases import OP, make
+from tests.mamba.cases import CONV, SCAN, SSD
 from tests.processes import python
 
 
@@ -65,9 +69,39 @@ def test_a_bad_variable_is_ignored_with_a_warning(monkeypatch, name):
 def test_mlx_keeps_a_gpu_that_jax_cannot_reach(monkeypatch):
     monkeypatch.setattr(_platform, "of_mlx", lambda: "cuda")
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     plan = mk.explain(OP, **arrays.all_to("mlx", make()))
     assert (plan.backend, "JAX cannot reach the GPU" in plan.reason) == ("mlx", True)
+
+
+@pytest.mark.parametrize("first_use", ["mk.causal_conv1d(x, x[0])", "mk.device.current('jax')"])
+def test_jax_is_told_to_share_a_card_before_it_opens_it(first_use):
+    code = f"""
+        import os, jax._src.xla_bridge as bridge, mlx.core as mx, mlxkernels as mk
+        del os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]
+        mk._platform.of_mlx, x, seen, opens = lambda: "cuda", mx.ones((1, 2, 2)), [], bridge._init_backend
+        bridge._init_backend = lambda name: seen.append(os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")) or opens(name)
+        {first_use}
+        print(set(seen))
+    """
+    assert python(code) == "{'false'}"
+
+
+@pytest.mark.parametrize("kind", arrays.TYPES)
+def test_every_op_from_several_threads(kind):
+    def results(seed):
+        cases = [
+            (OP, make(seed=seed)),
+            *((op.function, op.make(seed=seed)) for op in (SCAN, SSD, CONV)),
+        ]
+        k = arrays.to_library(np.random.default_rng(seed).standard_normal((1, 9, 2, 32), "f"), kind)
+        cache = mk.KVCache(1, 2, 32, format="int8")
+        cache.append(k, k)
+        outputs = [op(**arrays.all_to(kind, case))[0] for op, case in cases]
+        return list(map(np.array, [*outputs, cache.attend(k), mk.attention(k, k, k)]))
+
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(results, [0, 1, 2, 3] * 3))
+    np.testing.assert_equal(together, list(map(results, range(4))) * 3)
 
 
 def test_the_simulator_refuses_a_large_call():

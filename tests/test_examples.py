@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 
 import numpy as np
+import nbclient
+import nbformat
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -20,7 +22,10 @@ def test_manual(page, capsys):
     assert capsys.readouterr().out
 
 
-def test_notebook():
-    cells, names = json.loads((ROOT / "notebooks/gated_delta.ipynb").read_text())["cells"], {}
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
-    np.testing.assert_allclose(names["state"][0, 0, 0, :4], [99, 2.5, 7.5, 20], rtol=3e-3)
+@pytest.mark.notebook
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(path):
+    """Each makes its own assertions."""
+    notebook = nbclient.execute(nbformat.read(path, 4), timeout=900)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)

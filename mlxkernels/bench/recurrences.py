@@ -15,7 +15,7 @@ from mlxkernels.bench.workload import Workload, read_all
 
 _ROUGH = 2e-2  # for 16-bit outputs and 11-bit operands, which any peer may use
 _COPIES = 12  # of the inputs and outputs, across all contenders
-_PEERS = {"gated_delta_update": gated_delta_peers.PEERS, **mamba_peers.PEERS}
+PEERS = {"gated_delta_update": gated_delta_peers.PEERS, **mamba_peers.PEERS}
 
 
 def _cases(op: str, settings: Settings) -> list[Case]:
@@ -38,7 +38,7 @@ def _bytes(op: str, settings: Settings, lengths: Sequence[int]) -> int:
 def _case(op: str, work: Workload) -> Case:
     peers = [
         Contender(name, False, library, functools.partial(build, work), _ROUGH)
-        for name, (library, build) in _PEERS[op].items()
+        for name, (library, build) in PEERS[op].items()
     ]
     sample = work.sample
     input_bytes = sum(x.nbytes for x in sample.tokens.values()) // work.calls + sample.state.nbytes

@@ -14,7 +14,22 @@ from mlxkernels import _arrays, _settings, device
 from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Result
 
-_PACKAGES = ("mlxkernels", "mlx", "mlx-lm", "jax", "onnxruntime", "torch", "transformers", "peft")
+_PACKAGES = (
+    "mlxkernels",
+    "mlx",
+    "mlx-lm",
+    "jax",
+    "numpy",
+    "onnxruntime",
+    "torch",
+    "transformers",
+    "peft",
+)
+
+
+def versions() -> dict[str, str]:
+    installed = {d.name: d.version for d in importlib.metadata.distributions()}
+    return {name: installed[name] for name in _PACKAGES if name in installed}
 
 
 def summarise(
@@ -30,11 +45,10 @@ def summarise(
     }
     if not _arrays.missing("mlx"):
         machine["mlx_matmul_gflops"] = limits.flops_per_second("mlx", 512) / 1e9
-    installed = {d.name: d.version for d in importlib.metadata.distributions()}
     return {
         "workload": workload,
         "machine": machine,
-        "versions": {name: installed[name] for name in _PACKAGES if name in installed},
+        "versions": versions(),
         "results": [_row(result, timed) for result in results],
         "facts": facts,
     }

@@ -53,8 +53,8 @@ class Workload:
         step: Callable[..., Any],
         sequence: Sequence[Array],
         state: Array,
-        read_y: Callable[[Array], Array],
-        read_state: Callable[[Array], Array],
+        read_y: Callable[[Array], Array] = _arrays.to_numpy,
+        read_state: Callable[[Array], Array] = _arrays.to_numpy,
     ) -> Runner:
         """`step(*tokens, state)` gives y and the next state, and waits for them."""
         parts = [sequence]
@@ -95,7 +95,7 @@ class Workload:
 
         if self.backward:
             return Runner(lambda: step(*sequence, arrays[-1]), read_all)
-        return self.runner(step, sequence, arrays[-1], _arrays.to_numpy, _arrays.to_numpy)
+        return self.runner(step, sequence, arrays[-1])
 
     def error_of(self, results: Sequence[Array]) -> float:
         names = [self.sample.like_y, "initial_state", *self.sample.arrays]

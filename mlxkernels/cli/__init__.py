@@ -5,10 +5,19 @@ import sys
 from collections.abc import Sequence
 
 import mlxkernels
-from mlxkernels.cli import bench, demo, lm, merge
+from mlxkernels import _platform
+from mlxkernels.cli import bench, check, demo, doctor, lm, merge, tune
 from mlxkernels.cli.arguments import CommandError
 
-_COMMANDS = {"demo": demo, "bench": bench, "lm": lm, "merge": merge}
+_COMMANDS = {
+    "demo": demo,
+    "doctor": doctor,
+    "check": check,
+    "bench": bench,
+    "tune": tune,
+    "lm": lm,
+    "merge": merge,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
+    _platform.share_gpu()
     try:
         return _COMMANDS[arguments.command].run(arguments)
     except (CommandError, mlxkernels.UnsupportedError) as error:

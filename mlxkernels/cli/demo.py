@@ -101,10 +101,12 @@ def _backends(model: Any, tokens: list[int]) -> tuple[mk.Explanation, mk.Explana
     """Where the model's own calls go. This pass also compiles the kernels."""
     seen, run = [], recording.run
 
-    def observed(op: Any, tokens: Any, state: Array, mask: Array, **fixed: Any) -> Any:
+    def observed(
+        op: Any, tokens: Any, state: Array, mask: Array, stock: Any = None, **fixed: Any
+    ) -> Any:
         if op is not mk.causal_conv1d:
             seen.append(mk.explain(op, **tokens, **fixed, initial_state=state, mask=mask))
-        return run(op, tokens, state, mask, **fixed)
+        return run(op, tokens, state, mask, stock, **fixed)
 
     with mk.patch() as patch, mock.patch.object(recording, "run", observed):
         _run(model, tokens)

@@ -20,31 +20,38 @@ _ENTRY = "gated_delta_update"
 _RECURRENCES = ("gated_delta_ops", "gated_delta_kernel")
 
 
-def recurrence(
-    q: Array,
-    k: Array,
-    v: Array,
-    g: Array,
-    beta: Array,
-    state: Array | None = None,
-    mask: Array | None = None,
-) -> tuple[Array, Array]:
-    tokens = {"q": q, "k": k, "v": v, "gamma": g, "beta": beta}
-    y, state = recording.run(gated_delta_update, tokens, state, mask)
-    return y.astype(q.dtype), state
+def _recurrence(kernel: Callable[..., Any] | None) -> Callable[..., tuple[Array, Array]]:
+    """`kernel` is the stock function, if the one that is replaced is a Metal kernel."""
+
+    def recurrence(
+        q: Array,
+        k: Array,
+        v: Array,
+        g: Array,
+        beta: Array,
+        state: Array | None = None,
+        mask: Array | None = None,
+    ) -> tuple[Array, Array]:
+        tokens = {"q": q, "k": k, "v": v, "gamma": g, "beta": beta}
+        stock = None if kernel is None else lambda call: kernel(*call.inputs[:6])
+        y, state = recording.run(gated_delta_update, tokens, state, mask, stock)
+        return y.astype(q.dtype), state
+
+    return recurrence
 
 
 def find() -> sites.Site:
     module = sites.module("models.gated_delta")
     for name in _RECURRENCES:
-        sites.require_parameters(module, name, recurrence)
+        sites.require_parameters(module, name, _recurrence(None))
         sites.require_call(module, _ENTRY, name)
     for model in _MODELS:
         if getattr(sites.module(f"models.{model}"), _ENTRY, None) is not getattr(module, _ENTRY):
             raise sites.Changed(f"{model} no longer uses {module.__name__}.{_ENTRY}")
     _require_same_rule(module.gated_delta_ops)
     summary = f"{' and '.join(_RECURRENCES)} run on mlxkernels.gated_delta_update"
-    return sites.Site(summary, [(module, name, recurrence) for name in _RECURRENCES])
+    replacements = _recurrence(None), _recurrence(module.gated_delta_kernel)
+    return sites.Site(summary, [(module, *x) for x in zip(_RECURRENCES, replacements, strict=True)])
 
 
 def _require_same_rule(stock: Callable[..., Any]) -> None:

@@ -11,7 +11,7 @@ from mlxkernels.ops.causal_conv1d import causal_conv1d
 from mlxkernels.ops.selective_scan import selective_scan
 
 
-def _convolve(conv: Any, x: Array, state: Array | None, mask: Array | None) -> tuple[Array, Array]:
+def convolve(conv: Any, x: Array, state: Array | None, mask: Array | None) -> tuple[Array, Array]:
     """`conv` is a depthwise `nn.Conv1d`, whose weight is [C, K, 1]."""
     fixed = {"weight": conv.weight.squeeze(2), "bias": conv.get("bias"), "activation": "silu"}
     return recording.run(causal_conv1d, {"x": x}, state, mask, **fixed)
@@ -19,10 +19,10 @@ def _convolve(conv: Any, x: Array, state: Array | None, mask: Array | None) -> t
 
 def _convolve_cached(conv: Any, x: Array, cache: Any, slot: int, mask: Array | None) -> Array:
     if cache is None:
-        return _convolve(conv, x, None, mask)[0]
+        return convolve(conv, x, None, mask)[0]
     if mask is None and cache.lengths is not None:
         mask = cache.make_mask(x.shape[1])
-    y, cache[slot] = _convolve(conv, x, cache[slot], mask)
+    y, cache[slot] = convolve(conv, x, cache[slot], mask)
     return y
 
 
@@ -47,7 +47,7 @@ def kimi_conv(
 ) -> tuple[Array, Array]:
     if mask is None and lengths is not None:
         mask = namespace("mlx").arange(x.shape[1]) < lengths[:, None]
-    return _convolve(self.conv, x, state, mask)
+    return convolve(self.conv, x, state, mask)
 
 
 def without_compiled_step(call: Callable[..., Array]) -> Callable[..., Array]:

@@ -6,11 +6,15 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+from mlxkernels import _states_at, _tuning
 from mlxkernels._arrays import Array, is_traced, present
+from mlxkernels._call import Call
+from mlxkernels._explain import validated
 from mlxkernels.lm import caches
 from mlxkernels.lm.history import Feed, History, Replay, settle
 
 Op: TypeAlias = Callable[..., tuple[Array, ...]]
+Stock: TypeAlias = Callable[[Call], tuple[Array, ...]]
 
 
 class _Step(NamedTuple):
@@ -52,16 +56,33 @@ def layer_call(call: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def run(
-    op: Op, tokens: dict[str, Array], state: Array | None, mask: Array | None, **fixed: Any
+    op: Op,
+    tokens: dict[str, Array],
+    state: Array | None,
+    mask: Array | None,
+    stock: Stock | None = None,
+    **fixed: Any,
 ) -> tuple[Array, Array]:
-    """`tokens` holds the arguments that are [B, T, ...]."""
+    """`tokens` holds the arguments that are [B, T, ...]. `stock` is mlx-lm's Metal kernel for this call."""
     history = current.history
     stops = history.stops(next(iter(tokens.values())).shape[1]) if history else ()
-    y, state, *more = op(**tokens, **fixed, initial_state=state, mask=mask, states_at=stops or None)
+    arguments = tokens | fixed | {"initial_state": state, "mask": mask, "states_at": stops or None}
+    y, state, *more = _where_stock_wins(op, arguments, stock) or op(**arguments)
     if history:
         replay = functools.partial(op, **fixed)
         current.steps[id(state)] = _Step(replay, tokens, mask, more[0] if more else None)
     return y, state
+
+
+def _where_stock_wins(op: Op, arguments: dict[str, Any], stock: Stock | None) -> tuple[Array, ...]:
+    """Its results, or none. mlx-lm's kernels do not all honour a mask."""
+    if stock is None or not _tuning.table() or arguments["mask"] is not None:
+        return ()
+    call = validated(op, **arguments)
+    timed = _tuning.winner("metal", call)
+    if not (timed and timed.stock_is_faster) or call.backend or call.variant:
+        return ()
+    return _states_at.run(call, stock) if call.states_at else stock(call)
 
 
 def _record(history: History, cache: Any, by_slot: list[Any], T: int) -> None:

@@ -1,5 +1,6 @@
 """Where mlx-lm runs SSD: `ssm_update`, which each model imports by name."""
 
+from mlxkernels import _platform
 from mlxkernels._arrays import Array, namespace
 from mlxkernels.lm import recording, sites
 from mlxkernels.ops.ssd import ssd
@@ -25,8 +26,15 @@ def ssm_update(
     if lengths is not None:
         within = mx.arange(dt.shape[1]) < lengths[:, None]
         mask = within if mask is None else mask & within
+
+    def kernel(_: object) -> tuple[Array, Array]:
+        stock = sites.module("models.ssm").ssm_update_kernel
+        return stock(hidden_states, A_log, B, C, D, dt, dt_bias, state, time_step_limit)
+
+    has_kernel = dt.shape[1] == 1 and state is not None and _platform.of_mlx() == "metal"
     return recording.run(
         *(ssd, {"x": hidden_states, "dt": dt, "B": B, "C": C}, state, mask),
+        stock=kernel if has_kernel else None,
         A=-mx.exp(A_log.astype(mx.float32)),
         D=D,
         dt_bias=dt_bias,

@@ -16,6 +16,7 @@ from mlxkernels._arrays import Array, Kind, Spec
 from mlxkernels._errors import warn_once
 from mlxkernels._math.inputs import Inputs, sequences
 from mlxkernels.portable.cpu import mlx_buffers
+from mlxkernels.portable.sharding import varying_like
 
 _FOLDER = Path(__file__).parent
 _TARGET = "mlxkernels"
@@ -83,7 +84,7 @@ def call(
     The kernel receives an `mk::Batch`, `scalars` as int64_t or double, and an `mk::Tensor` for each
     input but the mask and offsets, each cotangent and each result.
     """
-    name = f"{module}_backward" if cotangents else module
+    name = module + "_backward" * bool(cotangents)
     per_row = 1 if inputs.offsets is None else sequences(inputs)
     words = *inputs[0].shape[:2], per_row, _settings.threads(), *scalars
     operands = inputs.mask, inputs.offsets, *inputs[:-2], *cotangents
@@ -113,8 +114,11 @@ def invoke(
         vmap_method="sequential",
         input_output_aliases=aliases,
     )
-    buffers = (jnp.zeros(0) if x is None else x for x in operands)
-    return tuple(function(*buffers, kernel=name, scalars=np.frombuffer(packed, np.int64)))
+    buffers = [jnp.zeros(0) if x is None else x for x in operands]
+    results = function(
+        *varying_like(buffers, operands), kernel=name, scalars=np.frombuffer(packed, np.int64)
+    )
+    return varying_like(tuple(results), operands)
 
 
 def _call_directly(

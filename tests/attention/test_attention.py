@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
+from mlxkernels._math import encode
+from mlxkernels.portable import encode as portable_encode
 from tests import arrays
 from tests.attention import oracle
 from tests.mamba.cases import full
@@ -179,6 +181,24 @@ def test_mlx_s_own_kernel_serves_where_it_fits(gpu, monkeypatch):
             < 1e-5
         )
     check(Target("metal", "automatic", "mlx"), make(), gradients=True)
+
+
+def test_lowers_for_cuda_without_the_cpu_kernel_or_tf32():
+    case = arrays.all_to("jax", packed([0, 9, 600], [0, 5, 3000], causal=True))
+    k, cache = case["k"][:, :9], mk.KVCache(1, 2, 32, format="int4", rope=mk.Rope())
+    cache.append(k, k)
+    appended = encode.Inputs(k, k, jax.numpy.ones((1, 9, 2, 16)))
+    for function in [
+        jax.value_and_grad(lambda k: mk.attention(**case | {"k": k}).sum()),
+        lambda k: cache.attend(k[:, :1]),
+        lambda k: portable_encode.forward(appended, cache._options, False),
+        lambda k: mk.merge_lora(k[0, :32, 0], k[0, :32, 0], k[0, :32, 1], 1.0),
+    ]:
+        module = jax.export.export(jax.jit(function), platforms=["cuda"])(case["k"]).mlir_module()
+        assert "custom_call" not in module
+        assert all(
+            "HIGHEST" in line for line in module.splitlines() if "stablehlo.dot_general" in line
+        )
 
 
 def test_the_oracle_agrees_with_finite_differences():

@@ -109,9 +109,8 @@ def test_requantizing_reports_what_survived(tmp_path, capsys, size, least, most)
     base = models.save("qwen3_5", tmp_path / "base")
     quantize(base, group_size=32, bits=4)
     adapter = make_adapter(base, tmp_path / "adapter", size=size, scale=0.5, keys=["mlp.up_proj"])
-    assert (
-        main(["merge", str(base), str(adapter), str(out := tmp_path / "out"), "--requantize"]) == 0
-    )
+    out = tmp_path / "out"
+    assert main(["merge", str(base), str(adapter), str(out), "--requantize"]) == 0
     reported = int(re.search(r"(\d+)% of the update survived", capsys.readouterr().out)[1]) / 100
 
     old, new = (mx.load(str(folder / "model.safetensors")) for folder in (base, out))

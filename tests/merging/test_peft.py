@@ -38,7 +38,9 @@ def adapted(folder, model_type, sizes, options, vocabulary=None):
     """Saves a base and a trained-looking adapter, and returns PEFT's model."""
     torch.manual_seed(0)
     model = Auto.from_config(transformers.AutoConfig.for_model(model_type, **SMALL | sizes))
-    model.save_pretrained(folder / "base", max_shard_size="20KB")
+    # Qwen3.5's published checkpoints have stacked experts, and mlx-lm reads no others.
+    by_expert = model_type != "qwen3_5_moe_text"
+    model.save_pretrained(folder / "base", max_shard_size="20KB", save_original_format=by_expert)
     model = Auto.from_pretrained(folder / "base")
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
@@ -168,7 +170,7 @@ def family(name, like=None, **changes):
 
 
 LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
-ALL = {"target_modules": r".*\.(?!out_proj)\w*(_proj\w*|put_linear)(?<!mlp.gate_up_proj)"}
+ALL = {"target_modules": r".*\.(?!out_proj|fc)\w*(_proj\w*|put_linear)"}
 STACKED = {"target_parameters": ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]}
 HYBRIDS = [
     (
@@ -182,14 +184,20 @@ HYBRIDS = [
             "kimi_linear",
             linear_attn_config=models.CONFIGS["kimi_linear"]["linear_attn_config"]
             | {"full_attn_layers": [2]},
-            first_k_dense_replace=1,
+            first_k_dense_replace=0,
             num_shared_experts=1,
             q_lora_rank=None,
         ),
         STACKED,
     ),
     (
-        *family("jamba", use_mamba_kernels=False, expert_layer_offset=0, expert_layer_period=1),
+        *family(
+            "jamba",
+            head_dim=16,
+            use_mamba_kernels=False,
+            expert_layer_offset=0,
+            expert_layer_period=1,
+        ),
         STACKED,
     ),
     (
@@ -203,12 +211,19 @@ HYBRIDS = [
         ),
         {"use_dora": True},
     ),
-    (*family("granitemoehybrid", num_local_experts=2, shared_intermediate_size=32), STACKED),
-    (*family("granitemoehybrid", num_local_experts=0, shared_intermediate_size=32), {}),
+    (
+        *family("granitemoehybrid", num_local_experts=2, shared_intermediate_size=32, head_dim=16),
+        STACKED,
+    ),
+    (
+        *family("granitemoehybrid", num_local_experts=0, shared_intermediate_size=32, head_dim=16),
+        {},
+    ),
     (
         *family(
             "nemotron_h",
             hybrid_override_pattern="ME*",
+            use_bias=False,
             num_hidden_layers=3,
             n_routed_experts=2,
             moe_shared_expert_intermediate_size=32,

@@ -171,13 +171,14 @@ def test_configs_as_people_save_them(files):
 def test_no_input_or_stranger_s_folder_is_overwritten(files, capsys):
     out = files.out
     (files.root / "link").symlink_to(files.base)
-    for files.out in (
+    for path in (
         files.base,
         files.adapter,
         files.root,
         files.root / "link",
         files.base / "config.json",
     ):
+        files.out = path
         assert_refused(files, "would overwrite the input", force=True)
     files.out = out
     out.mkdir()

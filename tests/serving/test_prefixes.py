@@ -17,7 +17,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import LRUPromptCache
 
 import mlxkernels as mk
-from tests import models
+from tests import models, processes
 from tests.serving.running import MAIN, TEXT, assert_holds, filled
 
 
@@ -75,8 +75,7 @@ def test_a_cache_that_speculation_left_short_of_its_key(patch):
 
 @contextlib.contextmanager
 def server(log, before, after):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = processes.free_port()
     command = [sys.executable, "-m", "mlxkernels", "lm", *before, "server", *after]
     with log.open("w") as output:
         process = subprocess.Popen(

@@ -1,0 +1,50 @@
+name: nightly
+
+on:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: ubuntu-24.04, python: "3.11", target: test-full }
+          - { os: macos-26, python: "3.13", target: test-full ARGS=--require-metal }
+          - { os: ubuntu-24.04, python: "3.11", target: test-sanitize }
+          - { os: ubuntu-24.04, python: "3.11", target: test-install }
+          - { os: ubuntu-24.04, python: "3.13", target: test-install }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 240
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - if: startsWith(matrix.target, 'test-full')
+        run: make .venv/.bench
+      - run: make ${{ matrix.target }}
+
+  bench:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, macos-26]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: make --silent bench ARGS=--json > forward.json
+      - run: make --silent bench ARGS="--backward --json --only ours transformers" > backward.json
+      - uses: actions/upload-artifact@v4
+        with:
+          name: bench-${{ matrix.os }}
+          path: "*.json"

@@ -1,0 +1,25 @@
+name: push
+
+on: [push, pull_request]
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: ubuntu-24.04, python: "3.11", options: "" }
+          - { os: ubuntu-24.04, python: "3.13", options: "" }
+          # Apple silicon. A Metal test may skip only for want of nax.
+          - { os: macos-26, python: "3.13", options: --require-metal }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - run: .ci/run ${{ matrix.options }}

@@ -1,0 +1,104 @@
+"""Show versions, devices and the compiler, where each op would run and why, and any advice."""
+
+import argparse
+import os
+import platform
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+
+import mlxkernels as mk
+from mlxkernels import _arrays, _build, _samples, _tuning
+from mlxkernels._arrays import Kind
+from mlxkernels.bench import limits, report
+
+_VARIABLES = ("MLXKERNELS_", "GATED_DELTA_", "MLX_", "XLA_", "JAX_", "LD_PRELOAD", "CXX")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """It has no options."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", mk.FallbackWarning)
+        print(*machine(), sep="\n", flush=True)
+        print("\nWhere calls run (the first time, this compiles their kernels):")
+        for line in _choices():
+            print(f"  {line}", flush=True)
+        advice = list(_advice())
+    advice += [str(x.message) for x in caught if x.category is mk.FallbackWarning]
+    print(
+        "\nAdvice:",
+        *(f"- {line}" for line in advice or ["None. All is as it should be."]),
+        sep="\n",
+    )
+    return 0
+
+
+def machine() -> Iterator[str]:
+    yield "Versions: " + ", ".join(
+        f"{name} {version}" for name, version in report.versions().items()
+    )
+    yield f"System:   Python {platform.python_version()} on {platform.platform()}"
+    for kind in _libraries(present=False):
+        yield f"{_arrays.TITLES[kind]}:      {_arrays.missing(kind) or mk.device.current(kind)}"
+    yield f"Compiler: {_compiler() or 'none'}"
+    yield f"Tuning:   {'in use' if _tuning.table() else 'none'}"
+    if variables := [
+        f"{name}={value}"
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_VARIABLES)
+    ]:
+        yield f"Set:      {' '.join(variables)}"
+
+
+def _libraries(present: bool = True) -> list[Kind]:
+    kinds: list[Kind] = ["mlx", "jax"]
+    return [kind for kind in kinds if not (present and _arrays.missing(kind))]
+
+
+def _compiler() -> str | None:
+    try:
+        return _build.execute([*_build.compiler(), "--version"]).partition("\n")[0]
+    except _build.BuildError:
+        return None
+
+
+def _choices() -> Iterator[str]:
+    """For a real layer in bfloat16, in the library that a model would use."""
+    for kind in _libraries()[:1]:
+        for name, (make, sizes) in _samples.MAKERS.items():
+            for title, T in (("decode", 1), ("prefill", 128)):
+                sample = make(1, T, "bfloat16", **sizes)
+                arrays = (_arrays.convert(x, kind) for x in sample.arrays.values())
+                yield f"{name + ', ' + title:28} {mk.explain(name, **sample.keywords(*arrays))}"
+        x = _arrays.convert(_arrays.cast(np, np.zeros((1, 16, 8, 128)), "bfloat16"), kind)
+        yield f"{'attention':28} {mk.explain(mk.attention, x, x, x, causal=True)}"
+        yield f"{'KVCache.attend':28} {mk.explain(mk.attention, x, x, x, return_lse=True)}"
+
+
+def _advice() -> Iterator[str]:
+    libraries = _libraries()
+    where = mk.device.current("mlx").platform if "mlx" in libraries else None
+    if where is None:
+        yield 'MLX is missing, so only JAX and NumPy arrays work. In a clone: pip install ".[cpu]"'
+    if where != "metal" and "jax" not in libraries:
+        yield 'Without JAX, every op runs in slow plain MLX ops. In a clone: pip install ".[jax]"'
+    if where != "metal" and not _compiler():
+        yield "Install a C++ compiler. The CPU kernels are several times faster than XLA."
+    if where == "cpu":
+        ours, best = (limits.flops_per_second(kind, 512) / 1e9 for kind in ("mlx", "numpy"))
+        if ours < best / 4:
+            yield (
+                f"MLX multiplies matrices at {ours:.0f} GFLOP/s with its bundled BLAS, and NumPy at "
+                f"{best:.0f}. Install OpenBLAS (libopenblas0 on Debian) and set LD_PRELOAD=libopenblas.so.0."
+            )
+    if where == "metal" and not _tuning.table():
+        yield "Run `mlxkernels check`, and then `mlxkernels tune` to choose kernels by their times."
+    if where is not None:
+        try:
+            mk.patch().undo()  # warns of whatever it would leave alone
+        except ImportError:
+            yield 'mlx-lm is missing, so mk.patch() has nothing to patch. In a clone: pip install ".[lm]"'

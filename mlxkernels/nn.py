@@ -1,0 +1,213 @@
+"""Recurrent layers for your own MLX model. Their parameters are named as in mlx-lm's.
+
+Each maps `[B, T, dims]` to the same, as `layer(x, mask=None, cache=None)`. `mask` is `[B, T]` bool,
+and a cache from `layer.make_cache()` carries the state from one call to the next.
+"""
+
+import importlib
+import math
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxkernels._validate import Checker
+from mlxkernels.lm import caches, recording
+from mlxkernels.lm.layers import convolve
+from mlxkernels.ops.gated_delta import gated_delta_update
+from mlxkernels.ops.selective_scan import selective_scan
+from mlxkernels.ops.ssd import ssd
+
+__all__ = ["GatedDeltaNet", "Mamba", "Mamba2"]
+
+
+class _Recurrent(nn.Module):
+    """A convolution, whose state is the cache's first slot, and then a recurrence."""
+
+    def __init__(self, **sizes: int) -> None:
+        super().__init__()
+        for name, size in sizes.items():
+            self._check.count(name, size, least=1)
+        self._dims = sizes["dims"]
+
+    @property
+    def _check(self) -> Checker:
+        return Checker(type(self).__name__)
+
+    def make_cache(self) -> Any:
+        """mlx-lm's `ArraysCache`, which under `mk.patch()` can roll back. Without mlx-lm, a list."""
+        try:
+            cache = importlib.import_module("mlx_lm.models.cache").ArraysCache(2)
+        except ImportError:
+            return [None, None]
+        caches.adopt(cache)
+        return cache
+
+    @recording.layer_call
+    def __call__(self, x: mx.array, mask: mx.array | None = None, cache: Any = None) -> mx.array:
+        if x.ndim != 3 or x.shape[2] != self._dims:
+            raise self._check.value_error(f"x has shape {x.shape}; expected [B, T, {self._dims}].")
+        if mask is None and hasattr(cache, "make_mask"):
+            mask = cache.make_mask(x.shape[1])
+        states = [None, None] if cache is None else [cache[0], cache[1]]
+        y, *states = self._mix(x, mask, *states)
+        if cache is not None:
+            cache[0], cache[1] = states
+        if hasattr(cache, "advance"):
+            cache.advance(x.shape[1])
+        return y
+
+
+def _depthwise(channels: int, taps: int, bias: bool) -> nn.Conv1d:
+    return nn.Conv1d(channels, channels, taps, groups=channels, bias=bias)
+
+
+def _step_bias(count: int) -> mx.array:
+    """After softplus, steps spread evenly in the logarithm from 0.001 to 0.1."""
+    return mx.log(mx.expm1(mx.exp(mx.random.uniform(math.log(1e-3), math.log(1e-1), (count,)))))
+
+
+def _decay_rates(A_log: mx.array) -> mx.array:
+    return -mx.exp(A_log.astype(mx.float32))
+
+
+class GatedDeltaNet(_Recurrent):
+    """Qwen3.5's linear attention. `num_value_heads` is a multiple of `num_heads`, or else equal."""
+
+    def __init__(
+        self,
+        dims: int,
+        num_heads: int,
+        *,
+        num_value_heads: int | None = None,
+        key_dim: int = 128,
+        value_dim: int = 128,
+        conv_size: int = 4,
+        eps: float = 1e-6,
+    ) -> None:
+        heads = num_heads if num_value_heads is None else num_value_heads
+        super().__init__(
+            dims=dims,
+            num_heads=num_heads,
+            num_value_heads=heads,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            conv_size=conv_size,
+        )
+        self._check.multiple("num_value_heads is {}", heads, "num_heads={}", num_heads)
+        self._keys, self._values = (num_heads, key_dim), (heads, value_dim)
+        channels = 2 * num_heads * key_dim + heads * value_dim
+        self.in_proj_qkv = nn.Linear(dims, channels, bias=False)
+        self.in_proj_z = nn.Linear(dims, heads * value_dim, bias=False)
+        self.in_proj_b, self.in_proj_a = (nn.Linear(dims, heads, bias=False) for _ in range(2))
+        self.conv1d = _depthwise(channels, conv_size, bias=False)
+        self.A_log, self.dt_bias = mx.log(mx.random.uniform(1, 16, (heads,))), _step_bias(heads)
+        self.norm = nn.RMSNorm(value_dim, eps)
+        self.out_proj = nn.Linear(heads * value_dim, dims, bias=False)
+
+    def _mix(self, x: mx.array, mask: Any, window: Any, state: Any) -> tuple[mx.array, ...]:
+        mixed, window = convolve(self.conv1d, self.in_proj_qkv(x), window, mask)
+        q, k, v = mixed.split([math.prod(self._keys), 2 * math.prod(self._keys)], axis=2)
+        steps = nn.softplus(self.in_proj_a(x).astype(mx.float32) + self.dt_bias)
+        tokens = {
+            "q": mx.unflatten(q, 2, self._keys),
+            "k": mx.unflatten(k, 2, self._keys),
+            "v": mx.unflatten(v, 2, self._values),
+            "gamma": steps * _decay_rates(self.A_log),
+            "beta": mx.sigmoid(self.in_proj_b(x)),
+        }
+        options = {"log_decay": True, "qk_l2norm": True, "scale": self._keys[1] ** -0.5}
+        y, state = recording.run(gated_delta_update, tokens, state, mask, **options)
+        return self.out_proj(self.norm(y).flatten(2) * nn.silu(self.in_proj_z(x))), window, state
+
+
+class Mamba(_Recurrent):
+    """Mamba's mixer, with `expand * dims` channels. `dt_rank` is a sixteenth of `dims` by default."""
+
+    def __init__(
+        self,
+        dims: int,
+        *,
+        state_size: int = 16,
+        expand: int = 2,
+        dt_rank: int | None = None,
+        conv_size: int = 4,
+    ) -> None:
+        rank = -(-dims // 16) if dt_rank is None else dt_rank
+        super().__init__(
+            dims=dims, state_size=state_size, expand=expand, dt_rank=rank, conv_size=conv_size
+        )
+        channels, self._cuts = expand * dims, (rank, rank + state_size)
+        self.in_proj = nn.Linear(dims, 2 * channels, bias=False)
+        self.conv1d = _depthwise(channels, conv_size, bias=True)
+        self.x_proj = nn.Linear(channels, rank + 2 * state_size, bias=False)
+        self.dt_proj = nn.Linear(rank, channels)
+        self.dt_proj.bias = _step_bias(channels)
+        self.A_log, self.D = (
+            mx.tile(mx.log(mx.arange(1.0, state_size + 1)), (channels, 1)),
+            mx.ones(channels),
+        )
+        self.out_proj = nn.Linear(channels, dims, bias=False)
+
+    def _mix(self, x: mx.array, mask: Any, window: Any, state: Any) -> tuple[mx.array, ...]:
+        x, z = self.in_proj(x).split(2, axis=2)
+        x, window = convolve(self.conv1d, x, window, mask)
+        dt, B, C = self.x_proj(x).split(self._cuts, axis=2)
+        tokens = {"x": x, "dt": self.dt_proj(dt), "B": B, "C": C, "z": z}
+        options: dict[str, Any] = {"A": _decay_rates(self.A_log), "D": self.D, "dt_softplus": True}
+        y, state = recording.run(selective_scan, tokens, state, mask, **options)
+        return self.out_proj(y), window, state
+
+
+class Mamba2(_Recurrent):
+    """Mamba-2's mixer. `groups` divides `num_heads`, and the norm spans all heads."""
+
+    def __init__(
+        self,
+        dims: int,
+        num_heads: int,
+        *,
+        head_dim: int = 64,
+        state_size: int = 128,
+        groups: int = 1,
+        conv_size: int = 4,
+        eps: float = 1e-5,
+    ) -> None:
+        super().__init__(
+            dims=dims,
+            num_heads=num_heads,
+            head_dim=head_dim,
+            state_size=state_size,
+            groups=groups,
+            conv_size=conv_size,
+        )
+        self._check.multiple("num_heads is {}", num_heads, "groups={}", groups)
+        self._heads, self._states = (num_heads, head_dim), (groups, state_size)
+        inner = num_heads * head_dim
+        channels = inner + 2 * groups * state_size
+        self.in_proj = nn.Linear(dims, inner + channels + num_heads, bias=False)
+        self.conv1d = _depthwise(channels, conv_size, bias=True)
+        self.A_log, self.D = mx.log(mx.random.uniform(1, 16, (num_heads,))), mx.ones(num_heads)
+        self.dt_bias = _step_bias(num_heads)
+        self.norm = nn.RMSNorm(inner, eps)
+        self.out_proj = nn.Linear(inner, dims, bias=False)
+
+    def _mix(self, x: mx.array, mask: Any, window: Any, state: Any) -> tuple[mx.array, ...]:
+        inner, width = math.prod(self._heads), math.prod(self._states)
+        z, mixed, dt = self.in_proj(x).split((inner, 2 * inner + 2 * width), axis=2)
+        mixed, window = convolve(self.conv1d, mixed, window, mask)
+        x, B, C = mixed.split([inner, inner + width], axis=2)
+        tokens = {
+            "x": mx.unflatten(x, 2, self._heads),
+            "z": mx.unflatten(z, 2, self._heads),
+            "dt": dt,
+        }
+        tokens |= {"B": mx.unflatten(B, 2, self._states), "C": mx.unflatten(C, 2, self._states)}
+        options: dict[str, Any] = {
+            "A": _decay_rates(self.A_log),
+            "D": self.D,
+            "dt_bias": self.dt_bias,
+            "dt_softplus": True,
+        }
+        y, state = recording.run(ssd, tokens, state, mask, **options)
+        return self.out_proj(self.norm(y.flatten(2))), window, state
