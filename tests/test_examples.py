@@ -1,10 +1,8 @@
 """The Python in the manual and the notebooks runs."""
 
-import json
 import re
 from pathlib import Path
 
-import numpy as np
 import nbclient
 import nbformat
 import pytest

@@ -86,9 +86,16 @@ class _Recurrence:
 
         def body(d_state: Array, block: Any) -> tuple[Array, tuple[Array, ...]]:
             (part, live), state, dy = block
-            primals = engine.after([*part, *self.shared, state], [d_state])
-            cotangents = masked(xp, dy, live).astype(dy.dtype), d_state
-            *gradients, d_state = engine.vjp(lambda *x: self.step(live, *x), primals, cotangents)
+            # In float32, or the shares of an input that is used twice would be added in 16 bits.
+            wide = [
+                cast(xp, x, "float32")
+                for x in engine.after([*part, *self.shared, state], [d_state])
+            ]
+            cotangents = masked(xp, dy, live), d_state
+            *gradients, d_state = engine.vjp(lambda *x: self.step(live, *x), wide, cotangents)
+            gradients = [
+                d.astype(x.dtype) for d, x in zip(gradients, [*part, *self.shared], strict=True)
+            ]
             return engine.after([d_state], gradients)[0], tuple(gradients)
 
         _, states = self.carry(replay, first_state(xp, self.inputs), self.parts)

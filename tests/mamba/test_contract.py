@@ -27,6 +27,11 @@ def test_16_bits_and_every_default(target, op, dtype):
     op.check_gradients(target, case)
 
 
+@pytest.mark.targets(quick=lambda target: target.kind == "mlx")
+def test_16_bits_with_every_option(target, op):
+    op.check_gradients(target, op.make(T=33, dtype="bfloat16"))
+
+
 @pytest.mark.parametrize("length", [1, *map(full, (2, 7, 8, 9, 15, 17, 23, 24, 25, 63, 65, 300))])
 def test_ragged_lengths(target, op, length):
     """One token also makes inputs of under eight elements, which Metal passes differently."""
