@@ -38,7 +38,7 @@ def attention(
         slope = scale * (1 - (scores / softcap) ** 2)
     scores = np.where(seen(q.shape[2], k.shape[2], **masking), scores, -np.inf)
     top = scores.max(axis=3, keepdims=True, initial=-1e30)
-    total = run(xp.exp, scores - top).sum(axis=3, keepdims=True)
+    total = run(lambda x: xp.exp(x).sum(axis=3, keepdims=True), scores - top)
     weights = r(run(xp.exp, scores - top) / np.maximum(total, 1e-30))
     with np.errstate(divide="ignore"):
         lse = (top + np.log(total))[..., 0]
@@ -62,7 +62,7 @@ def attention(
 
 
 def plain(target, **case):
-    """In the precision of q, with the products and exponentials of the target's own library."""
+    """In the precision of q, with the products, sums and exponentials of the target's own library."""
     return attention(**case, dtype=case["q"].dtype, xp=np if target.backend == "jax" else mx)
 
 
