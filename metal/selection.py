@@ -11,8 +11,8 @@ from mlxkernels._errors import UnsupportedError, warn_once
 def kernels(call: Call) -> Any:
     """The module that lists and launches the call's kernels: the op's forward or backward ones.
 
-    It has `VARIANTS` in the order of stepping down, `refusal` and `run`. It may have `preferred`, to
-    start further down, and `STAND_INS` for variants that it lacks.
+    It has `VARIANTS` in the order of stepping down, `refusal` and `run`. It may have `preferred`,
+    to start further down, and `STAND_INS` for variants that it lacks.
     """
     return load(f"metal.{call.module}.{'backward' if call.cotangents else 'forward'}")
 

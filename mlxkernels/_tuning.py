@@ -1,4 +1,4 @@
-"""What `mlxkernels tune` found on this chip: for each kind of call, the fastest way at some lengths."""
+"""What `mlxkernels tune` found on this chip: the fastest variants, by kind of call and length."""
 
 import functools
 import json

@@ -35,7 +35,7 @@ class _Recurrent(nn.Module):
         return Checker(type(self).__name__)
 
     def make_cache(self) -> Any:
-        """mlx-lm's `ArraysCache`, which under `mk.patch()` can roll back. Without mlx-lm, a list."""
+        """mlx-lm's `ArraysCache`, which rolls back under `mk.patch()`. Without mlx-lm, a list."""
         try:
             cache = importlib.import_module("mlx_lm.models.cache").ArraysCache(2)
         except ImportError:
@@ -122,7 +122,7 @@ class GatedDeltaNet(_Recurrent):
 
 
 class Mamba(_Recurrent):
-    """Mamba's mixer, with `expand * dims` channels. `dt_rank` is a sixteenth of `dims` by default."""
+    """Mamba's mixer, with `expand * dims` channels. `dt_rank` defaults to `dims / 16`."""
 
     def __init__(
         self,

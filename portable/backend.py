@@ -22,13 +22,8 @@ class Portable:
         if traced and call.kind == "mlx":
             raise UnsupportedError("JAX cannot read arrays inside mx.compile or mx.vmap")
         choice = self._variant(call, traced)
-        if (
-            call.kind == "mlx"
-            and not call.is_recurrent
-            and call.backend is None
-            and choice.variant == "xla"
-            and not call.cotangents
-        ):
+        is_free = call.kind == "mlx" and call.backend is None
+        if is_free and choice.variant == "xla" and not (call.is_recurrent or call.cotangents):
             raise UnsupportedError("XLA would copy all keys and values at every call")
         return choice
 
@@ -85,21 +80,15 @@ def _in_xla(call: Call, with_native: bool) -> tuple[Array, ...]:
     moved = call.with_arrays(
         [x if x is None else _arrays.convert(x, "jax", where) for x in call.arrays]
     )
-    module, static = (
-        call.implementation("portable") if not call.is_recurrent else programs,
-        [call.module] * call.is_recurrent,
-    )
-    arguments = (
-        sharding.varying_like(moved.inputs, moved.inputs),
-        *static,
-        call.options,
-        with_native,
-    )
-    results = (
-        module.backward(*arguments, moved.cotangents)
-        if call.cotangents
-        else module.forward(*arguments)
-    )
+    inputs = sharding.varying_like(moved.inputs, moved.inputs)
+    if call.is_recurrent:
+        program, static = programs, [call.module, call.options, with_native]
+    else:
+        program, static = call.implementation("portable"), [call.options, with_native]
+    if call.cotangents:
+        results = program.backward(inputs, *static, moved.cotangents)
+    else:
+        results = program.forward(inputs, *static)
     return tuple(_arrays.convert(x, call.kind) for x in results)
 
 

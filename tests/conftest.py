@@ -70,10 +70,16 @@ def _marks(target):
         yield pytest.mark.skip(reason="the C++ kernels serve JAX on a CPU only")
 
 
+def _compiles_little(target):
+    """XLA compiles for every shape, so in `make test` it takes the tests marked `quick=bool`."""
+    return target.kind == "mlx"
+
+
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("targets")
-        where, quick = ((marker.kwargs if marker else {}).get(k, bool) for k in ("where", "quick"))
+        given = marker.kwargs if marker else {}
+        where, quick = given.get("where", bool), given.get("quick", _compiles_little)
         parameters = [
             pytest.param(t, marks=[*_marks(t), *[pytest.mark.full] * (not quick(t))], id=str(t))
             for t in filter(where, getattr(metafunc.module, "TARGETS", TARGETS))

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct on real text. `python -m tests.pretrained` prints each cache's perplexity."""
+"""SmolLM2-135M-Instruct on real text. `python -m tests.pretrained` prints perplexities."""
 
 import pydoc_data.topics
 

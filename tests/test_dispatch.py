@@ -78,8 +78,9 @@ def test_jax_is_told_to_share_a_card_before_it_opens_it(first_use):
     code = f"""
         import os, jax._src.xla_bridge as bridge, mlx.core as mx, mlxkernels as mk
         del os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]
-        mk._platform.of_mlx, x, seen, opens = lambda: "cuda", mx.ones((1, 2, 2)), [], bridge._init_backend
-        bridge._init_backend = lambda name: seen.append(os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")) or opens(name)
+        mk._platform.of_mlx, x = lambda: "cuda", mx.ones((1, 2, 2))
+        seen, opens, variable = [], bridge._init_backend, "XLA_PYTHON_CLIENT_PREALLOCATE"
+        bridge._init_backend = lambda name: seen.append(os.environ.get(variable)) or opens(name)
         {first_use}
         print(set(seen))
     """

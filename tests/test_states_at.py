@@ -57,7 +57,6 @@ def test_results_and_gradients(target, op):
         )
 
 
-@pytest.mark.targets(quick=lambda target: target.kind == "mlx")
 @every_op
 def test_packed_positions_count_along_the_row(target, op):
     case = op.packed([0, 3, 3, 40, T])

@@ -16,7 +16,8 @@ struct Address {
 
 template <typename Strides>
 inline long row_offset(Address at, Strides strides) {
-  const long second = at.heads_first ? at.head : at.slot, third = at.heads_first ? at.slot : at.head;
+  const long second = at.heads_first ? at.head : at.slot,
+             third = at.heads_first ? at.slot : at.head;
   return at.page * strides[0] + second * strides[1] + third * strides[2];
 }
 
@@ -27,19 +28,23 @@ inline float from_fp8(uint code) {
 }
 
 // Channels [first, first + 8) of a row of `Width`. They share a scale, and fill one word or two.
-template <int Width, int Bits, bool Fp8, int Group, typename Data, typename Scales, typename Biases, typename Strides>
+template <int Width, int Bits, bool Fp8, int Group, typename Data, typename Scales, typename Biases,
+          typename Strides>
 inline void read_octet(thread float* to, Address at, int first, Data data, Strides data_strides,
                        Scales scales, Strides scale_strides, Biases biases, Strides bias_strides) {
   const long row = row_offset(at, data_strides);
   if (Bits == 0 || !at.wanted || first >= Width) {
     MK_UNROLL
     for (int i = 0; i < 8; ++i) {
-      to[i] = read_if(at.wanted && first + i < Width, data, size_t(row + (first + i) * data_strides[3]));
+      to[i] = read_if(at.wanted && first + i < Width, data,
+                      size_t(row + (first + i) * data_strides[3]));
     }
     return;
   }
-  const float scale = static_cast<float>(scales[row_offset(at, scale_strides) + first / Group * scale_strides[3]]);
-  const float bias = static_cast<float>(biases[row_offset(at, bias_strides) + first / Group * bias_strides[3]]);
+  const float scale =
+      static_cast<float>(scales[row_offset(at, scale_strides) + first / Group * scale_strides[3]]);
+  const float bias =
+      static_cast<float>(biases[row_offset(at, bias_strides) + first / Group * bias_strides[3]]);
   uint word = 0;
   MK_UNROLL
   for (int i = 0; i < 8; ++i) {

@@ -64,12 +64,14 @@ for (int first = start; first < stop; first += 8) {
   MK_UNROLL
   for (int n = 0; n < kKeyTiles; n += 4) {
     float x[8];
-    mk::read_octet<D, Bits, Fp8, Group>(x, at, 8 * n + octet, k, k_strides, k_scales, k_scales_strides, k_biases, k_biases_strides);
+    mk::read_octet<D, Bits, Fp8, Group>(x, at, 8 * n + octet, k, k_strides, k_scales,
+                                        k_scales_strides, k_biases, k_biases_strides);
     MK_UNROLL
     for (int i = 0; i < 4; ++i) {
       const mk::Tile keys = mk::tile_of(x[2 * i], x[2 * i + 1]);
       MK_UNROLL
-      for (int r = 0; r < R; ++r) products[r] = mk::multiply_add(keys, queries[r][n + i], products[r]);
+      for (int r = 0; r < R; ++r)
+        products[r] = mk::multiply_add(keys, queries[r][n + i], products[r]);
     }
   }
 
@@ -82,12 +84,14 @@ for (int first = start; first < stop; first += 8) {
     for (int i = 0; i < 2; ++i) {
       const int key = first + cell.column + i;
       const float scaled = mk::element(raw, i) * scale;
-      const float capped = softcap > 0.0f ? softcap * metal::precise::tanh(scaled / softcap) : scaled;
+      const float capped =
+          softcap > 0.0f ? softcap * metal::precise::tanh(scaled / softcap) : scaled;
       scores[i] = key >= starts[r] && key < metal::min(stops[r], stop) ? capped : -INFINITY;
     }
     const float most = metal::max(top[r], mk::row_max(metal::max(scores[0], scores[1])));
     const float kept = metal::precise::exp(top[r] - most);
-    weights[r] = mk::tile_of(metal::precise::exp(scores[0] - most), metal::precise::exp(scores[1] - most));
+    weights[r] =
+        mk::tile_of(metal::precise::exp(scores[0] - most), metal::precise::exp(scores[1] - most));
     total[r] = total[r] * kept + mk::element(weights[r], 0) + mk::element(weights[r], 1);
     top[r] = most;
     if (simd_min(kept) < 1.0f) {  // rare after the first few keys
@@ -99,12 +103,14 @@ for (int first = start; first < stop; first += 8) {
   MK_UNROLL
   for (int n = 0; n < kValueTiles; n += 4) {
     float x[8];
-    mk::read_octet<Dv, Bits, Fp8, Group>(x, at, 8 * n + octet, v, v_strides, v_scales, v_scales_strides, v_biases, v_biases_strides);
+    mk::read_octet<Dv, Bits, Fp8, Group>(x, at, 8 * n + octet, v, v_strides, v_scales,
+                                         v_scales_strides, v_biases, v_biases_strides);
     MK_UNROLL
     for (int i = 0; i < 4; ++i) {
       const mk::Tile values = mk::tile_of(x[2 * i], x[2 * i + 1]);
       MK_UNROLL
-      for (int r = 0; r < R; ++r) sums[r][n + i] = mk::multiply_add(weights[r], values, sums[r][n + i]);
+      for (int r = 0; r < R; ++r)
+        sums[r][n + i] = mk::multiply_add(weights[r], values, sums[r][n + i]);
     }
   }
 }

@@ -29,14 +29,16 @@ struct Window {
 };
 
 template <int K, typename Weight, typename Bias, typename State>
-inline Window<K> first_window(Place place, Weight weight, Bias bias, State state, size_t C, uint c) {
+inline Window<K> first_window(Place place, Weight weight, Bias bias, State state, size_t C,
+                              uint c) {
   Window<K> window;
   window.bias = read_if(has(place, kHasBias), bias, c);
   MK_UNROLL
   for (int k = 0; k < K; ++k) window.taps[k] = static_cast<float>(weight[size_t(c) * K + k]);
   MK_UNROLL
   for (int k = 0; k < K - 1; ++k) {
-    window.inputs[k] = read_if(has(place, kHasState), state, (size_t(place.sequence) * (K - 1) + k) * C + c);
+    window.inputs[k] =
+        read_if(has(place, kHasState), state, (size_t(place.sequence) * (K - 1) + k) * C + c);
   }
   return window;
 }

@@ -27,5 +27,6 @@ for (int t = slot.first; t < end; ++t) {
 if (end < place.tokens) return;
 MK_UNROLL
 for (int k = 0; k < K - 1; ++k) {
-  new_state[(size_t(place.sequence) * (K - 1) + k) * C + c] = static_cast<Element>(window.inputs[k]);
+  new_state[(size_t(place.sequence) * (K - 1) + k) * C + c] =
+      static_cast<Element>(window.inputs[k]);
 }

@@ -16,7 +16,8 @@ for (int t = slot.first; t < metal::min(slot.first + mk::kSpan, place.tokens); +
   if (!mk::is_live(place, mask, t)) continue;
   const size_t at = (place.token + t) * C + c;
   const float input = static_cast<float>(x[at]);
-  const float slope = mk::has(place, mk::kSilu) ? mk::silu_slope(mk::convolve(window, input)) : 1.0f;
+  const float slope =
+      mk::has(place, mk::kSilu) ? mk::silu_slope(mk::convolve(window, input)) : 1.0f;
   const float signal = static_cast<float>(dy[at]) * slope;
   g[at] = signal;
   MK_UNROLL

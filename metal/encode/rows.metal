@@ -11,7 +11,8 @@ inline float rounded(float x) { return static_cast<float>(static_cast<bfloat16_t
 template <int Lanes>
 inline float group_max(float x) {
   MK_UNROLL
-  for (ushort distance = 1; distance < Lanes; distance *= 2) x = metal::max(x, simd_shuffle_xor(x, distance));
+  for (ushort distance = 1; distance < Lanes; distance *= 2)
+    x = metal::max(x, simd_shuffle_xor(x, distance));
   return x;
 }
 
@@ -115,9 +116,11 @@ for (int i = 0; i < 8; ++i) {
   value[i] = mk::read_if(channel < D, v, row * D + channel);
   if (channel >= 2 * pairs) continue;
   const bool second = interleaved != 0 ? channel % 2 == 1 : channel >= pairs;
-  const int pair = interleaved != 0 ? channel / 2 : channel % pairs, apart = interleaved != 0 ? 1 : pairs;
+  const int pair = interleaved != 0 ? channel / 2 : channel % pairs,
+            apart = interleaved != 0 ? 1 : pairs;
   const float other = static_cast<float>(k[row * D + (second ? channel - apart : channel + apart)]);
-  const float cosine = turns[2 * token * pairs + pair], sine = turns[(2 * token + 1) * pairs + pair];
+  const float cosine = turns[2 * token * pairs + pair],
+              sine = turns[(2 * token + 1) * pairs + pair];
   key[i] = key[i] * cosine + (second ? other : -other) * sine;
 }
 mk::write_octet<D, Bits, Fp8, Group>(key, row, first, k_data, k_scales, k_biases);

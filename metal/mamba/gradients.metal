@@ -33,7 +33,8 @@ const uint channel = slab / per_unit * unit + (real ? within : unit - 1);
 const mk::Projection writing = mk::projection_of(place, B_groups, channel, channels, N);
 const mk::Projection reading = mk::projection_of(place, C_groups, channel, channels, N);
 const int first = slot.first, count = place.tokens - first;
-const int start = first - first % mk::kSegment, end = metal::min(start + mk::kSegment, place.tokens);
+const int start = first - first % mk::kSegment,
+          end = metal::min(start + mk::kSegment, place.tokens);
 const size_t base = place.token * channels + channel, step = channels;
 
 float by_drive[mk::kSpan] = {}, by_decay[mk::kSpan] = {};

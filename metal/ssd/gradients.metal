@@ -12,7 +12,8 @@
 constexpr int Chunks = mk::kSegment / 8;
 const uint heads = u_shape[2], index = thread_position_in_grid.z;
 const size_t P = u_shape[3], N = B_shape[3], n = thread_position_in_grid.y * 8;
-const mk::Slot slot = mk::slot_of<mk::kSegment>(u_shape[1], offsets, flags, sequences, heads, index);
+const mk::Slot slot =
+    mk::slot_of<mk::kSegment>(u_shape[1], offsets, flags, sequences, heads, index);
 const mk::Place place = slot.place;
 if (slot.first >= place.tokens) return;
 const mk::Cell cell = mk::tile_cell(thread_index_in_simdgroup);
@@ -65,8 +66,8 @@ for (size_t p = 0; p < P; p += 8) {
 }
 
 // As left factors, these sum the rows before row r, and those from r on.
-const mk::Tile earlier = mk::tile_of(cell.column < cell.row ? 1.0f : 0.0f,
-                                     cell.column + 1 < cell.row ? 1.0f : 0.0f);
+const mk::Tile earlier =
+    mk::tile_of(cell.column < cell.row ? 1.0f : 0.0f, cell.column + 1 < cell.row ? 1.0f : 0.0f);
 const mk::Tile later = mk::plus(mk::tile_of(1.0f, 1.0f), mk::scaled(earlier, -1.0f));
 MK_UNROLL
 for (int c = 0; c < Chunks; ++c) {

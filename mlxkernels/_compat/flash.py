@@ -8,7 +8,8 @@ from mlxkernels._arrays import Array
 from mlxkernels._compat.porting import Port
 from mlxkernels._math import encode
 from mlxkernels._math.formats import Store
-from mlxkernels.ops import attention as op
+from mlxkernels.ops import _attending as op
+from mlxkernels.ops.attention import attention
 
 
 def flash_attn_func(
@@ -29,7 +30,7 @@ def flash_attn_func(
     port.refuse(
         dropout_p=bool(dropout_p), alibi_slopes=alibi_slopes, return_attn_probs=return_attn_probs
     )
-    return op.attention(
+    return attention(
         q, k, v, scale=softmax_scale, causal=causal, window=window_size, softcap=softcap
     )
 
@@ -90,7 +91,7 @@ def flash_attn_varlen_func(
     sizes = op.check_arrays(check, q=(q, "total_q H D"), k=(k, layout), v=(v, layout))
     if block_table is None:
         options: dict[str, Any] = {"causal": causal, "window": window_size, "softcap": softcap}
-        return op.attention(q[None], k[None], v[None], scale=softmax_scale, **options, **offsets)[0]
+        return attention(q[None], k[None], v[None], scale=softmax_scale, **options, **offsets)[0]
 
     queries = check.packed(port.kind, "cu_seqlens_q", cu_seqlens_q, {"B": 1, "T": len(q)})
     port.sizes |= {"batch": len(queries) - 1, "entries": len(queries)}

@@ -1,4 +1,4 @@
-"""Merging a LoRA adapter into a bfloat16 Llama of random weights, beside PEFT's load, merge and save."""
+"""Merging a LoRA adapter into a random bfloat16 Llama, beside PEFT's load, merge and save."""
 
 import contextlib
 import functools

@@ -92,8 +92,9 @@ def _advice() -> Iterator[str]:
         ours, best = (limits.flops_per_second(kind, 512) / 1e9 for kind in ("mlx", "numpy"))
         if ours < best / 4:
             yield (
-                f"MLX multiplies matrices at {ours:.0f} GFLOP/s with its bundled BLAS, and NumPy at "
-                f"{best:.0f}. Install OpenBLAS (libopenblas0 on Debian) and set LD_PRELOAD=libopenblas.so.0."
+                f"MLX multiplies matrices at {ours:.0f} GFLOP/s with its bundled BLAS, and NumPy "
+                f"at {best:.0f}. Install OpenBLAS (libopenblas0 on Debian), and set "
+                "LD_PRELOAD=libopenblas.so.0."
             )
     if where == "metal" and not _tuning.table():
         yield "Run `mlxkernels check`, and then `mlxkernels tune` to choose kernels by their times."
@@ -101,4 +102,4 @@ def _advice() -> Iterator[str]:
         try:
             mk.patch().undo()  # warns of whatever it would leave alone
         except ImportError:
-            yield 'mlx-lm is missing, so mk.patch() has nothing to patch. In a clone: pip install ".[lm]"'
+            yield 'mk.patch() needs mlx-lm. In a clone: pip install ".[lm]"'

@@ -1,4 +1,4 @@
-"""Time each op's variants on this chip, and save where each wins for the automatic choice to use."""
+"""Time each op's variants on this chip, and save the winners for the automatic choice."""
 
 import argparse
 import functools
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _workloads(backend: str, lengths: Sequence[int]) -> Iterator[Workload]:
-    """At a real layer's sizes. Off Metal, the dtype and the kind of decay hardly move the ranking."""
+    """At a real layer's sizes. Off Metal, only float32 and scalar decay are timed."""
     on_metal = backend == "metal"
     for op, (_, sizes) in _samples.MAKERS.items():
         decays = [{"per_key": 0}, {"per_key": 1}][: 1 + on_metal] if "per_key" in sizes else [{}]

@@ -1,6 +1,5 @@
 """`mk.KVCache`."""
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +14,9 @@ from mlxkernels._math.formats import Format, Store
 from mlxkernels._validate import ACTIVATIONS, Checker
 from mlxkernels.kv.pool import Pool
 from mlxkernels.kv.rope import Rope, turns
-from mlxkernels.ops import attention
+from mlxkernels.kv.table import Table
+from mlxkernels.ops import _attending as attending
+from mlxkernels.ops.attention import attention
 
 _CHECK, _APPEND, _ATTEND = (Checker(f"KVCache{name}") for name in ("", ".append", ".attend"))
 FORMATS = {
@@ -78,11 +79,7 @@ class KVCache:
             _MAX_PAGES if max_pages is None else check.count("max_pages", max_pages, 1, _MAX_PAGES)
         )
         self._pool = Pool(self._options.results((self._heads, self._page_size, self._D)), limit)
-        self._lengths, self._pages = [0] * rows, [list[int]() for _ in range(rows)]
-
-    def __del__(self) -> None:
-        if hasattr(self, "_pages"):
-            self._pool.abandoned.extend(self._pages)
+        self._table = Table(self._pool, self._page_size, rows)
 
     def __copy__(self) -> "KVCache":
         return self.fork()
@@ -96,7 +93,7 @@ class KVCache:
     @property
     def lengths(self) -> list[int]:
         """The tokens in each row."""
-        return list(self._lengths)
+        return list(self._table.lengths)
 
     @property
     def nbytes(self) -> int:
@@ -113,18 +110,12 @@ class KVCache:
             raise _APPEND.type_error("k or v is traced; a cache is filled outside transformations.")
         if not any(counts):
             return
-        with self._pool.lock:
-            _APPEND.count(
-                "a row's new length", max(np.add(self._lengths, counts)), 0, attention.MAX_TOKENS
-            )
-            inputs = encode.Inputs(k, v, self._turns(kind, self._lengths, k.shape[1], of_keys=True))
-            request = _dispatch.backend_request(_APPEND, self._backend)
-            copies, needed = self._plan(counts)
-            stores = _dispatch.run(
-                Call(_APPEND.op, "encode", kind, inputs, self._options, request, None)
-            )
-            self._pool.reserve(needed, k)
-            self._write(stores, counts, copies)
+        starts = self._table.lengths
+        _APPEND.count("a row's new length", max(np.add(starts, counts)), 0, attending.MAX_TOKENS)
+        inputs = encode.Inputs(k, v, self._turns(kind, starts, k.shape[1], of_keys=True))
+        request = _dispatch.backend_request(_APPEND, self._backend)
+        call = Call(_APPEND.op, "encode", kind, inputs, self._options, request, None)
+        self._table.append(_dispatch.run(call), counts)
 
     def attend(
         self,
@@ -146,28 +137,26 @@ class KVCache:
         kind, (_, Tq, H, _) = self._admit(_ATTEND, q=(q, "B Tq H D")), q.shape
         _ATTEND.multiple("q has {} heads", H, "the cache's {}", self._heads)
         counts = self._counts(_ATTEND, "lengths", Tq if lengths is None else lengths, Tq)
-        settings = attention.Settings.checked(
+        settings = attending.Settings.checked(
             _ATTEND, self._D, scale, causal, window, softcap, num_splits
         )
         _ATTEND.flag("return_lse", return_lse)
-        if not any(self._lengths):
+        if not any(self._table.lengths):
             nothing = q[:, :0, : self._heads]
-            return attention.attention(
-                q, nothing, nothing, return_lse=return_lse, backend=self._backend
-            )
+            return attention(q, nothing, nothing, return_lse=return_lse, backend=self._backend)
         xp, turned = _arrays.namespace(kind), q
         if self._rope is not None:
             table = self._turns(
-                kind, np.subtract(self._lengths, counts).tolist(), Tq, of_keys=False
+                kind, np.subtract(self._table.lengths, counts).tolist(), Tq, of_keys=False
             )
             turned = encode.rotate(xp, q, table, self._rope.interleaved)
         with self._pool.lock:
-            ranges = attention.batch_ranges(kind, settings.window, Tq, counts, self._lengths)
-            arrays = *self._stores(self._pool.arrays), ranges, xp.array(self._table())
+            ranges = attending.batch_ranges(kind, settings.window, Tq, counts, self._table.lengths)
+            arrays = *self._stores(self._pool.arrays), ranges, xp.array(self._table.as_array())
             call = settings.paged(self._options.form).call(
                 _ATTEND, kind, turned, *arrays, self._backend
             )
-            y, lse = attention.run(call, return_lse=True)
+            y, lse = attending.run(call, return_lse=True)
         return (y.astype(q.dtype), lse) if return_lse else y.astype(q.dtype)
 
     def dequantize(self) -> tuple[Array, Array]:
@@ -175,15 +164,14 @@ class KVCache:
 
         Before the first append they are NumPy arrays.
         """
-        B, T = len(self._lengths), max(self._lengths, default=0)
+        B, T = len(self._table.lengths), max(self._table.lengths, default=0)
         xp = _arrays.namespace(self._pool.kind or "numpy")
         if not T:
-            return xp.zeros((B, 0, self._heads, self._D), xp.float32), xp.zeros(
-                (B, 0, self._heads, self._D), xp.float32
-            )
+            shape = B, 0, self._heads, self._D
+            return xp.zeros(shape, xp.float32), xp.zeros(shape, xp.float32)
         with self._pool.lock:
-            pages = self._pool.read(self._table()[:, : -(-T // self._page_size)].ravel())
-        held = xp.array(np.arange(T) < np.array(self._lengths)[:, None])[..., None, None]
+            pages = self._pool.read(self._table.as_array()[:, : -(-T // self._page_size)].ravel())
+        held = xp.array(np.arange(T) < np.array(self._table.lengths)[:, None])[..., None, None]
         k, v = (
             formats.decode(xp, store, self._options.form).swapaxes(1, 2)
             for store in self._stores(pages)
@@ -194,52 +182,26 @@ class KVCache:
     def trim(self, n: Counts) -> None:
         """Forget the last `n` tokens: one number, or one for each row. Their pages become spare."""
         counts = self._counts(_CHECK, "n", n)
-        if np.greater(counts, self._lengths).any():
-            raise _CHECK.value_error(f"cannot trim {counts} tokens from rows of {self._lengths}.")
-        with self._pool.lock:
-            for b, count in enumerate(counts):
-                self._lengths[b] -= count
-                kept = -(-self._lengths[b] // self._page_size)
-                self._pool.release(self._pages[b][kept:])
-                del self._pages[b][kept:]
+        if np.greater(counts, self._table.lengths).any():
+            raise _CHECK.value_error(
+                f"cannot trim {counts} tokens from rows of {self._table.lengths}."
+            )
+        self._table.trim(counts)
 
     def fork(self, rows: Counts | None = None) -> "KVCache":
         """A new cache of these rows, which may repeat. A shared page is copied when written to."""
-        B = len(self._lengths)
+        B = len(self._table.lengths)
         indices = range(B) if rows is None else _CHECK.counts("a row", rows, B - 1)
         other = object.__new__(KVCache)
-        with self._pool.lock:
-            pages = [list(self._pages[b]) for b in indices]
-            self._pool.share(page for row in pages for page in row)
-            vars(other).update(
-                vars(self), _lengths=[self._lengths[b] for b in indices], _pages=pages
-            )
+        vars(other).update(vars(self), _table=self._table.fork(indices))
         return other
-
-    def _extend(self, other: "KVCache") -> None:
-        """Adds the rows of a cache with the same layout, copying their pages if it is no fork."""
-        if (self._pool.page, self._options) != (other._pool.page, other._options):
-            raise _CHECK.value_error("only caches of one format and shape can be joined.")
-        other = other.fork()
-        rows, held = other._pages, [page for row in other._pages for page in row]
-        with self._pool.lock:
-            if other._pool is self._pool:
-                self._pool.share(held)
-            elif held:
-                self._require_room(len(held))
-                contents = other._pool.read(held)
-                self._pool.reserve(len(held), contents[0])
-                rows = [[self._pool.take() for _ in row] for row in rows]
-                self._pool.write_pages([page for row in rows for page in row], contents)
-            self._pages += copy.deepcopy(rows)
-            self._lengths += other._lengths
 
     def _admit(self, check: Checker, **arrays: tuple[Array, str]) -> Kind:
         kind, pool = check.kind({name: x for name, (x, _) in arrays.items()}, {}), self._pool
         if pool.kind not in (None, kind):
             held, given = (_arrays.TITLES[x] for x in (pool.kind or kind, kind))
             raise check.type_error(f"the cache holds {held} arrays, and was given {given} ones.")
-        sizes = {"B": len(self._lengths), "Hk": self._heads, "D": self._D}
+        sizes = {"B": len(self._table.lengths), "Hk": self._heads, "D": self._D}
         for name, (x, layout) in arrays.items():
             spec: Any = _arrays.spec_of(x)
             check.shape(name, spec, sizes, layout)
@@ -259,7 +221,7 @@ class KVCache:
     def _counts(
         self, check: Checker, name: str, given: Counts, most: float = math.inf
     ) -> list[int]:
-        counts, B = check.counts(f"an entry of {name}", given, most), len(self._lengths)
+        counts, B = check.counts(f"an entry of {name}", given, most), len(self._table.lengths)
         if np.ndim(given) and len(counts) != B:
             raise check.value_error(f"{name} has {len(counts)} entries; expected B={B}.")
         return counts if np.ndim(given) else counts * B
@@ -271,54 +233,6 @@ class KVCache:
 
     def _stores(self, arrays: Sequence[Array]) -> tuple[Store, Store]:
         return Store(*arrays[: len(arrays) // 2]), Store(*arrays[len(arrays) // 2 :])
-
-    def _table(self) -> Array:
-        """Its width is a power of two, so that XLA compiles few programs."""
-        width = 1 << (max(map(len, self._pages)) - 1).bit_length()
-        return np.array([row + [0] * (width - len(row)) for row in self._pages], np.int32)
-
-    def _require_room(self, pages: int) -> None:
-        if pages > (room := self._pool.room()):
-            raise MemoryError(
-                f"[{_APPEND.op}] The cache is full: this needs {pages} more pages, and {room} of "
-                f"max_pages={self._pool.max_pages} are left."
-            )
-
-    def _plan(self, counts: Sequence[int]) -> tuple[list[int], int]:
-        """The rows that must copy their last page before they write to it, and all new pages."""
-        self._pool.room()
-        copies, leaving, needed = [], dict[int, int](), 0
-        for b, (length, count) in enumerate(zip(self._lengths, counts, strict=True)):
-            needed += -(-(length + count) // self._page_size) - len(self._pages[b])
-            if count and length % self._page_size:
-                page = self._pages[b][-1]
-                leaving[page] = leaving.get(page, 0) + 1
-                if self._pool.users(page) > leaving[page]:  # its last user keeps it
-                    copies.append(b)
-        self._require_room(needed + len(copies))
-        return copies, needed + len(copies)
-
-    def _write(self, stores: Sequence[Array], counts: Sequence[int], copies: Sequence[int]) -> None:
-        pool, size, T = self._pool, self._page_size, stores[0].shape[1]
-        if shared := [self._pages[b][-1] for b in copies]:
-            own = [pool.take() for _ in copies]
-            pool.write_pages(own, pool.read(shared))
-            pool.release(shared)
-            for b, page in zip(copies, own, strict=True):
-                self._pages[b][-1] = page
-        pages, positions = (
-            [],
-            [np.arange(n, n + c) for n, c in zip(self._lengths, counts, strict=True)],
-        )
-        for row, length, new in zip(self._pages, self._lengths, positions, strict=True):
-            row += [pool.take() for _ in range(len(row), -(-(length + len(new)) // size))]
-            pages.append(np.array(row[length // size :], int)[new // size - length // size])
-        rows = [x.reshape(-1, *x.shape[2:]) for x in stores]
-        if min(counts) < T:
-            taken = np.flatnonzero(np.arange(T) < np.array(counts)[:, None]).astype(np.int32)
-            rows = [x[_arrays.namespace(pool.kind or "numpy").array(taken)] for x in rows]
-        pool.write_tokens(np.concatenate(pages), np.concatenate(positions) % size, rows)
-        self._lengths = np.add(self._lengths, counts).tolist()
 
 
 def _is_traced(kind: Kind, arrays: Sequence[Array]) -> bool:
@@ -336,7 +250,8 @@ def _options(format: object, D: int, group_size: object, rope: Rope | None) -> e
     )
     if form.bits and (group not in _GROUPS or D % group):
         raise check.value_error(
-            f"{format} needs a group_size of 16, 32, 64 or 128 that divides head_dim={D}, not {group}."
+            f"{format} needs a group_size of 16, 32, 64 or 128 that divides head_dim={D}, "
+            f"not {group}."
         )
     if rope is not None:
         if not isinstance(rope, Rope):

@@ -40,11 +40,16 @@ class Pool:
             if not self._users[page]:
                 self._free.append(page)
 
-    def room(self) -> int:
-        """How many more pages can be taken."""
+    def reclaim(self) -> None:
         while self.abandoned:
             self.release(self.abandoned.popleft())
-        return len(self._free) + self.max_pages - len(self._users)
+
+    def require_room(self, count: int) -> None:
+        if count > (room := len(self._free) + self.max_pages - len(self._users)):
+            raise MemoryError(
+                f"[KVCache.append] The cache is full: this needs {count} more pages, and {room} of "
+                f"max_pages={self.max_pages} are left."
+            )
 
     def reserve(self, count: int, like: Array) -> None:
         """Grows by a quarter or more, so that a token is copied a bounded number of times."""

@@ -1,4 +1,4 @@
-"""Where mlx-lm attends to a quantized cache. Every model looks that function up when it is called."""
+"""Where mlx-lm attends to a quantized cache. Models look that function up at each call."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from mlxkernels._math.formats import Format, Store
 from mlxkernels._validate import Checker
 from mlxkernels.lm import sites
 from mlxkernels.lm.paged import Pages
-from mlxkernels.ops import attention
+from mlxkernels.ops import _attending as attending
 
 _NAME = "quantized_scaled_dot_product_attention"
 _CHECK = Checker("attention")
@@ -36,14 +36,14 @@ def _replacement(stock: Callable[..., Array]) -> Callable[..., Array]:
             or not (mask is None or isinstance(mask, str))
         ):
             return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
-        settings = attention.Settings.checked(_CHECK, D, scale, mask is not None, None).paged(
+        settings = attending.Settings.checked(_CHECK, D, scale, mask is not None, None).paged(
             Format(bits)
         )
-        ranges = attention.batch_ranges("mlx", settings.window, Tq, [Tq] * B, [keys.shape[2]] * B)
+        ranges = attending.batch_ranges("mlx", settings.window, Tq, [Tq] * B, [keys.shape[2]] * B)
         call = settings.call(
             _CHECK, "mlx", queries.swapaxes(1, 2), Store(*q_keys), Store(*q_values), ranges
         )
-        return attention.run(call, return_lse=True)[0].swapaxes(1, 2)
+        return attending.run(call, return_lse=True)[0].swapaxes(1, 2)
 
     attend.reads_pages = True  # type: ignore[attr-defined]
     return attend

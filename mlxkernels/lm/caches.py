@@ -28,7 +28,7 @@ def leaves(caches: Iterable[Any]) -> Iterator[Any]:
 
 
 def history_of(cache: Any) -> History | None:
-    """None unless a patched layer owns this cache. A state that was set behind our back is a start."""
+    """None unless a patched layer owns this cache. It starts anew if others have set the state."""
     history = getattr(cache, _ATTRIBUTE, None)
     if history is None or all(map(operator.is_, history.states, cache.cache)):
         return history

@@ -80,7 +80,7 @@ class PagedLayer:
 
     @property
     def state(self) -> list[Any]:
-        """Appends are already under way, so there is nothing to evaluate. The object stops a save."""
+        """Appends are under way, so nothing needs evaluating. This object stops a save."""
         return [_NotSaved()]
 
     @property
@@ -88,11 +88,7 @@ class PagedLayer:
         """Of its own rows' pages."""
         if self._cache is None or not self._cache.nbytes:
             return 0
-        return (
-            self._cache.nbytes
-            // len(self._cache._pool.arrays[0])
-            * sum(map(len, self._cache._pages))
-        )
+        return self._cache.nbytes // len(self._cache._pool.arrays[0]) * self._cache._table.pages
 
     def size(self) -> int:
         return max(self.lengths, default=0)
@@ -160,7 +156,9 @@ class PagedLayer:
         mine, theirs = (
             x._cache or KVCache(x._rows, *shape, **self._options) for x in (self, other)
         )
-        mine._extend(theirs)
+        if (theirs._heads, theirs._D) != shape:
+            _unsupported("These caches belong to different models")
+        mine._table.extend(theirs._table)
         self._cache = mine
 
     def extract(self, idx: int) -> "PagedLayer":

@@ -63,7 +63,7 @@ def run(
     stock: Stock | None = None,
     **fixed: Any,
 ) -> tuple[Array, Array]:
-    """`tokens` holds the arguments that are [B, T, ...]. `stock` is mlx-lm's Metal kernel for this call."""
+    """`tokens` holds the [B, T, ...] arguments. `stock` is mlx-lm's Metal kernel for this call."""
     history = current.history
     stops = history.stops(next(iter(tokens.values())).shape[1]) if history else ()
     arguments = tokens | fixed | {"initial_state": state, "mask": mask, "states_at": stops or None}

@@ -82,7 +82,7 @@ def _speculating(stock: Callable[..., Iterator[Any]], cache_module: Any) -> Call
                 history.options = history.options._replace(
                     window=max(history.options.window, window)
                 )
-        # mlx-lm splits the list by the count of layers, and some layers of Nemotron-H have no cache.
+        # mlx-lm splits the list by the count of layers, and some of Nemotron-H's have no cache.
         fillers = [cache_module.KVCache() for _ in model.layers[len(target) :]]
         kwargs["prompt_cache"] = [*cache[: len(target)], *fillers, *cache[len(target) :]]
         return stock(prompt, model, draft_model, *args, **kwargs)

@@ -67,7 +67,8 @@ class Checkpoint:
                     or not file.endswith(".safetensors")
                 ):
                     raise MergeError(
-                        f"{index} names the shard {file!r}; expected a safetensors file in its own folder."
+                        f"{index} names the shard {file!r}; "
+                        "expected a safetensors file in its own folder."
                     )
             files = sorted(set(listed.values()))
         if not files:

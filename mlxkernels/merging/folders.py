@@ -77,10 +77,14 @@ def staged(out: Path, nbytes: int, force: bool) -> Iterator[Path]:
     with _locked(staging):
         try:
             for path in staging.iterdir():
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
             if nbytes > (free := shutil.disk_usage(staging).free):
                 raise MergeError(
-                    f"the disk is too full: {out} needs {nbytes / 1e9:.2f} GB, and {free / 1e9:.2f} are free."
+                    f"the disk is too full: {out} needs {nbytes / 1e9:.2f} GB, "
+                    f"and {free / 1e9:.2f} are free."
                 )
             yield staging
             for path in staging.rglob("*"):

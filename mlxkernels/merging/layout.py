@@ -5,6 +5,7 @@ or stack projections and experts differently. Names are reduced to one spelling,
 composed from blocks of rows.
 """
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -135,7 +136,7 @@ class Layout:
             found += one
         return found
 
-    @property
+    @functools.cached_property
     def is_converted(self) -> bool:
         """Whether mlx-lm has rewritten this hybrid, which shows in its convolutions."""
         return any(

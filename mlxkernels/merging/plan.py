@@ -29,13 +29,22 @@ class _Conversion(NamedTuple):
         return x if is_plain else x.astype(np.float32) * self.factor + self.shift
 
 
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    """The libraries put a depthwise convolution's axis of one in different places."""
+    return [size for size in shape if size != 1]
+
+
+def _is_by_token(name: str) -> bool:
+    return is_embedding(name) or "lm_head" in name
+
+
 class Plan:
     def __init__(self, base: Checkpoint, adapter: Adapter) -> None:
         self.weights, self.config = dict(base.weights), copy.deepcopy(base.config)
         self.shapes = {name: weight.entry.shape for name, weight in self.weights.items()}
         self.edits: dict[str, list[Edit]] = {}
         self.notes = list(adapter.notes)
-        self._base, self._is_mlx, self.layout = base, adapter.is_mlx, Layout(base, self.shapes)
+        self._is_mlx, self.layout = adapter.is_mlx, Layout(base, self.shapes)
         # Experts that lie in many tensors share one pair of factors.
         self._load = functools.lru_cache(maxsize=2)(lambda load: load())
         self._tied = self._tie(adapter.whole)
@@ -45,8 +54,10 @@ class Plan:
         for update in adapter.others(self.layout):
             if isinstance(update, LowRank):
                 self._add_low_rank(update)
+            elif isinstance(update, Rows):
+                self._set_rows(update)
             else:
-                self._set_rows(update) if isinstance(update, Rows) else self._add(update)
+                self._add(update)
 
     def _tie(self, whole: Sequence[Whole]) -> list[str]:
         """The tensors that hold the tied embedding. If the adapter parts them, a head is added."""
@@ -60,17 +71,18 @@ class Plan:
             layout.is_tied = False
             return []
         (embedding,), head = embeddings, layout.tensor("lm_head.weight")
-        pair = "lm_head", layout.spelled(embedding)
-        if not any(x.unties and layout.spelled(x.name) in pair for x in whole):
+        saved = [
+            x for x in whole if layout.spelled(x.name) in ("lm_head", layout.spelled(embedding))
+        ]
+        differ = len(saved) > 1 and not np.array_equal(*(x.value.read() for x in saved[:2]))
+        if not differ and not any(x.unties for x in saved):
             if head is None:
                 layout.alias("lm_head", embedding)
             return [embedding, *filter(None, [head])]
         if head is None:
             head = "language_model." * embedding.startswith("language_model.") + "lm_head.weight"
-            weight, stems = (
-                self.weights[embedding],
-                (embedding.removesuffix("weight"), head.removesuffix("weight")),
-            )
+            weight = self.weights[embedding]
+            stems = embedding.removesuffix("weight"), head.removesuffix("weight")
             self.weights[head] = weight._replace(
                 parts={name.replace(*stems): x for name, x in weight.parts.items()}
             )
@@ -110,9 +122,8 @@ class Plan:
             found = len(matrices), sum(block.rows for block in matrix), matrix[0].columns
             if found != tuple(shape) or any(block.columns != shape[2] for block in matrix):
                 ours, theirs = (tuple(s[s[0] == 1 :]) for s in (shape, found))
-                hint = " If the vocabulary grew, the adapter must hold the grown embedding." * (
-                    is_embedding(name) or "lm_head" in name
-                )
+                hint = " If the vocabulary grew, the adapter must hold the grown embedding."
+                hint = hint if _is_by_token(name) else ""
                 raise MergeError(
                     f"the adapter's {name} has shape {ours}, and the base's has {theirs}.{hint}"
                 )
@@ -143,13 +154,11 @@ class Plan:
             self._each_block(self._matrices(name, shape), change)
             return
         shape = self.shapes[tensor]
-        if (is_embedding(name) or "lm_head" in name) and shape[1:] == value.shape[1:]:
+        if _is_by_token(name) and shape[1:] == value.shape[1:]:
             self.shapes |= dict.fromkeys(
                 self._tied if tensor in self._tied else [tensor], value.shape
             )
-        elif [n for n in shape if n > 1] != [
-            n for n in value.shape if n > 1
-        ]:  # as in a convolution
+        elif _squeezed(shape) != _squeezed(value.shape):
             raise MergeError(
                 f"the adapter's {name} has shape {value.shape}, and the base's has {shape}."
             )
@@ -160,11 +169,7 @@ class Plan:
         for name in (name for name, shape in self.shapes.items() if shape != before[name]):
             old, new = before[name][0], self.shapes[name][0]
             for other, shape in self.shapes.items():
-                if (
-                    (is_embedding(other) or "lm_head" in other)
-                    and before[other][0] == old
-                    and shape[0] != new
-                ):
+                if _is_by_token(other) and before[other][0] == old and shape[0] != new:
                     raise MergeError(
                         f"the adapter gives {name} {new} tokens, but {other} has {shape[0]}."
                     )
@@ -175,7 +180,7 @@ class Plan:
         matrices = self._matrices(update.name, update.shape, update.transposed)
         if matrices[0][0].tensor in self._tied and not self._is_mlx:
             self.notes.append(
-                f"{update.name} is tied, so the head and the embedding both change, as in PEFT's merge."
+                f"{update.name} is tied, so the head and the embedding both change, as in PEFT."
             )
 
         def change(block: Array, expert: int, rows: slice) -> None:
@@ -207,7 +212,8 @@ class Plan:
         tensor, (name, value, scale) = self._tensor(update.name), update
         if value.shape != self.shapes[tensor]:
             raise MergeError(
-                f"the adapter's {name} has shape {value.shape}, and the base's has {self.shapes[tensor]}."
+                f"the adapter's {name} has shape {value.shape}, "
+                f"and the base's has {self.shapes[tensor]}."
             )
         self._edit(
             tensor, lambda x: np.copyto(x, x + scale * value.read().astype(np.float32), "unsafe")

@@ -111,7 +111,7 @@ class Writer:
                 part.copy_to(output)
             return
         dtype = tensors.DTYPES[weight.entry.dtype]
-        # One edit rounds its float32 result once. Any more, or a quantized base, must not round early.
+        # One edit rounds its float32 result once. Several, or a quantized base, need float32.
         x = self._read(
             name, np.dtype(np.float32) if edits and (scheme or len(edits) > 1) else dtype
         )

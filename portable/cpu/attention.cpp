@@ -16,7 +16,8 @@ namespace mk {
 namespace {
 
 constexpr int kTile = 128, kBlock = 48, kNarrow = 4;
-constexpr float kLowest = -3e38f;  // stands for the greatest of no scores, where -inf would make NaN
+constexpr float kLowest =
+    -3e38f;  // stands for the greatest of no scores, where -inf would make NaN
 
 struct Range {
   int32_t first, stop;
@@ -32,7 +33,8 @@ struct Range {
 inline Vec tanh(Vec x) {
   const Vec square = x * x;
   Vec series = splat(21844.0f / 6081075);
-  for (const float c : {-1382.0f / 155925, 62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) {
+  for (const float c :
+       {-1382.0f / 155925, 62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) {
     series = series * square + c;
   }
   return square < 0.16f ? x * series : 1.0f - 2.0f / (1.0f + exp(2.0f * x));
@@ -58,7 +60,8 @@ void write_row(const Attention& a, const Rowset& rows, int64_t row, float* share
   const float top = share[a.Dv], total = share[a.Dv + 1];
   for (int64_t d = 0; d < a.Dv; ++d) share[d] = total == 0 ? 0 : share[d] / total;
   a.y.write(rows.b, rows.token(row), rows.head(row), a.Dv, share);
-  *reinterpret_cast<float*>(a.lse.row(rows.b, rows.token(row), rows.head(row))) = top + std::log(total);
+  *reinterpret_cast<float*>(a.lse.row(rows.b, rows.token(row), rows.head(row))) =
+      top + std::log(total);
 }
 
 template <int W>
@@ -68,15 +71,19 @@ class Band {
   static constexpr bool kIsNarrow = W == kNarrow;
 
   Band(const Attention& a, const Rowset& rows, int64_t first, float* scratch)
-      : a_(a), q_(kIsNarrow ? Rows(W, a.D) : Rows(a.D, W)),
+      : a_(a),
+        q_(kIsNarrow ? Rows(W, a.D) : Rows(a.D, W)),
         sums_(kIsNarrow ? Rows(W, a.Dv) : Rows(round_up(a.Dv, 4), W)) {
     std::fill_n(top_, kPanel, kLowest);
     for (int r = 0; r < W && first + r < rows.count; ++r) {
       const int64_t token = rows.token(first + r);
-      const auto bound = [&](int i) { return *reinterpret_cast<const int32_t*>(a.ranges.row(rows.b, token, i)); };
+      const auto bound = [&](int i) {
+        return *reinterpret_cast<const int32_t*>(a.ranges.row(rows.b, token, i));
+      };
       ranges_[r] = {bound(0), bound(1)};
       hull = hull.with(ranges_[r]);
-      shared_ = {std::max(shared_.first, ranges_[r].first), std::min(shared_.stop, ranges_[r].stop)};
+      shared_ = {std::max(shared_.first, ranges_[r].first),
+                 std::min(shared_.stop, ranges_[r].stop)};
       a.q.read(rows.b, token, rows.head(first + r), a.D, scratch);
       for (int64_t d = 0; d < a.D; ++d) (kIsNarrow ? q_[r][d] : q_[d][r]) = scratch[d];
     }
@@ -97,12 +104,14 @@ class Band {
       // Summing a block apart, and only then adding it, keeps a long sum accurate.
       alignas(64) float added[4][kPanel];
       const Matrix to = kIsNarrow ? sums.from(0, d) : sums.from(d, 0), part = v.from(0, d);
-      update_tile([](int, int) { return Vec{}; }, kIsNarrow ? weights : part, kIsNarrow ? part : weights, count, {added[0], kPanel});
+      update_tile([](int, int) { return Vec{}; }, kIsNarrow ? weights : part,
+                  kIsNarrow ? part : weights, count, {added[0], kPanel});
       MK_UNROLL
       for (int r = 0; r < 4; ++r) {
         MK_UNROLL
         for (int j = 0; j < kPanel; j += kLanes) {
-          store(to[r] + j, load(to[r] + j) * (kIsNarrow ? splat(kept[r]) : load(kept + j)) + load(added[r] + j));
+          store(to[r] + j, load(to[r] + j) * (kIsNarrow ? splat(kept[r]) : load(kept + j)) +
+                               load(added[r] + j));
         }
       }
     }
@@ -137,7 +146,8 @@ class Band {
     alignas(64) float top[kPanel];
     for (int j = 0; j < kPanel; j += kLanes) {
       Vec most = load(top_ + j);
-      for (int64_t i = j; i < size; i += kPanel) most = load(scores + i) > most ? load(scores + i) : most;
+      for (int64_t i = j; i < size; i += kPanel)
+        most = load(scores + i) > most ? load(scores + i) : most;
       store(top + j, most);
     }
     for (int i = W; i < kPanel; ++i) top[i % W] = std::max(top[i % W], top[i]);
@@ -173,7 +183,8 @@ void run_task(const Attention& a, const Rowset& rows, int64_t split, float* shar
   }
   const Pages keys(a, false, rows.b, rows.h), values(a, true, rows.b, rows.h);
   const int64_t length = round_up(ceil_div(all.stop - all.first, a.splits), kBlock);
-  const int64_t start = all.first + split * length, stop = std::min<int64_t>(start + length, all.stop);
+  const int64_t start = all.first + split * length,
+                stop = std::min<int64_t>(start + length, all.stop);
   for (int64_t first = start; first < stop; first += kBlock) {
     const int64_t count = std::min<int64_t>(kBlock, stop - first);
     keys.read(first, count, k);
@@ -205,7 +216,8 @@ MK_EXPORT bool mk_attention(const mk::Attention* args) {
   const Attention& a = *args;
   const int64_t rows_in_all = a.Tq * a.H / a.Hk, sets = a.B * a.Hk * ceil_div(rows_in_all, kTile);
   const int64_t step = std::min<int64_t>(rows_in_all, kTile) * (a.Dv + 2);
-  const std::unique_ptr<float[]> shares(a.splits > 1 ? new (std::nothrow) float[sets * a.splits * step] : nullptr);
+  const std::unique_ptr<float[]> shares(
+      a.splits > 1 ? new (std::nothrow) float[sets * a.splits * step] : nullptr);
   if (a.splits > 1 && !shares) return false;
   const double work = double(a.B) * a.Tq * a.H * a.D * a.positions;
   const int64_t threads = std::clamp<double>(work / 65536, 1, a.threads);
@@ -216,11 +228,11 @@ MK_EXPORT bool mk_attention(const mk::Attention* args) {
     run(a, rows, task % a.splits, shares ? shares.get() + task * step : nullptr);
   });
   return done && (!shares || Pool::run(sets, threads, [&](int64_t set, int64_t) {
-    const Rowset rows(a, set);
-    for (int64_t row = 0; row < rows.count; ++row) {
-      float* first = shares.get() + set * a.splits * step + row * (a.Dv + 2);
-      merge(a, first, step);
-      write_row(a, rows, row, first);
-    }
-  }));
+           const Rowset rows(a, set);
+           for (int64_t row = 0; row < rows.count; ++row) {
+             float* first = shares.get() + set * a.splits * step + row * (a.Dv + 2);
+             merge(a, first, step);
+             write_row(a, rows, row, first);
+           }
+         }));
 }

@@ -29,7 +29,8 @@ void backward(const ConvBackward& a, Window& window) {
     pending.shift();
   };
   const auto add = [=](float* to, const float* x, const float* factor) {
-    for (int64_t j = 0; j < count; j += kLanes) store(to + j, load(to + j) + load(x + j) * load(factor + j));
+    for (int64_t j = 0; j < count; j += kLanes)
+      store(to + j, load(to + j) + load(x + j) * load(factor + j));
   };
 
   for (int64_t t = window.start; t < window.stop; ++t) {

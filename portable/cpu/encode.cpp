@@ -63,7 +63,8 @@ void quantize(const Format& format, float* x, float& scale, float& bias) {
   scale = rounded(format.fp8 ? std::max(high - bias, bias - low) / kFp8Max : (high - bias) / top);
   if (format.bits == 4) refit(x, n, total / n, scale, bias);
   for (int64_t i = 0; i < n; ++i) {
-    x[i] = format.fp8 ? to_fp8((x[i] - bias) / (scale > 0 ? scale : 1)) : integer_code(x[i], scale, bias, top);
+    x[i] = format.fp8 ? to_fp8((x[i] - bias) / (scale > 0 ? scale : 1))
+                      : integer_code(x[i], scale, bias, top);
   }
 }
 
@@ -92,7 +93,8 @@ MK_EXPORT bool mk_encode(const mk::Encode* args) {
     float *x = rows[0], *cos = rows[1], *sin = rows[2];
     for (int64_t i = task * kTokens; i < std::min((task + 1) * kTokens, a.B * a.T); ++i) {
       const int64_t b = i / a.T, t = i % a.T;
-      for (int part = 0; a.pairs && part < 2; ++part) a.turns.read(b, t, part, a.pairs, rows[1 + part]);
+      for (int part = 0; a.pairs && part < 2; ++part)
+        a.turns.read(b, t, part, a.pairs, rows[1 + part]);
       for (int64_t h = 0; h < a.Hk; ++h) {
         a.k.read(b, t, h, a.D, x);
         rotate(a, cos, sin, x);

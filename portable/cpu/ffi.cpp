@@ -55,7 +55,8 @@ ffi::Error run(ffi::RemainingArgs operands, ffi::RemainingRets results, std::str
     if (i == 2) words.insert(words.end(), scalars.begin(), scalars.end());
     append(words, operands.get<ffi::AnyBuffer>(i).value());
   }
-  for (size_t i = 0; i < results.size(); ++i) append(words, *results.get<ffi::AnyBuffer>(i).value());
+  for (size_t i = 0; i < results.size(); ++i)
+    append(words, *results.get<ffi::AnyBuffer>(i).value());
   if (kernel(words.data())) return ffi::Error::Success();
   return {ffi::ErrorCode::kResourceExhausted,
           "The " + std::string(name) + " CPU kernel could not allocate its scratch memory."};

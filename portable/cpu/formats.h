@@ -24,7 +24,8 @@ MK_INLINE inline float scalar_of(const char* at, Dtype dtype) {
 
 // Writes scale * code + bias for the eight channels whose words start at `from`.
 template <int Bits, bool Fp8>
-MK_INLINE inline void decode_octet(const char* from, int64_t step, float scale, float bias, float* to) {
+MK_INLINE inline void decode_octet(const char* from, int64_t step, float scale, float bias,
+                                   float* to) {
   const int32_t low = *reinterpret_cast<const int32_t*>(from);
   Codes codes;
   if (Bits == 4) {

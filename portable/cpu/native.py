@@ -104,7 +104,7 @@ def invoke(
     traced: bool,
     aliases: dict[int, int] | None = None,
 ) -> tuple[Array, ...]:
-    """Runs a kernel whose arguments are two tensors, `words`, the other operands and the results."""
+    """Runs a kernel that takes two tensors, `words`, the other operands, and the results."""
     packed = struct.pack("".join("d" if isinstance(x, float) else "q" for x in words), *words)
     if not traced:
         return _call_directly(name, kind, operands, specs, packed)

@@ -21,7 +21,10 @@ struct Attention {
 class Pages {
  public:
   Pages(const Attention& a, bool values, int64_t b, int64_t h)
-      : a_(a), b_(b), width_(values ? a.Dv : a.D), data_(of_head(values ? a.v : a.k, h)),
+      : a_(a),
+        b_(b),
+        width_(values ? a.Dv : a.D),
+        data_(of_head(values ? a.v : a.k, h)),
         scales_(of_head(values ? a.v_scales : a.k_scales, h)),
         biases_(of_head(values ? a.v_biases : a.k_biases, h)) {}
 
@@ -29,7 +32,8 @@ class Pages {
   void read(int64_t first, int64_t count, Matrix to) const {
     for (int64_t done = 0; done < count;) {
       const int64_t index = (first + done) / a_.page_size, slot = (first + done) % a_.page_size;
-      const int64_t page = a_.table.data ? *reinterpret_cast<const int32_t*>(a_.table.row(b_, index)) : b_;
+      const int64_t page =
+          a_.table.data ? *reinterpret_cast<const int32_t*>(a_.table.row(b_, index)) : b_;
       const int64_t run = std::min(count - done, a_.page_size - slot);
       const auto reader = a_.format.bits == 0   ? &Pages::widen
                           : a_.format.bits == 4 ? &Pages::decode<4, false>
@@ -61,7 +65,8 @@ class Pages {
     const Tensor data = data_, scales = scales_, biases = biases_;  // copies stay in registers
     const int64_t group = a_.format.group, width = width_, step = data.strides[3];
     for (int64_t i = 0; i < count; ++i) {
-      const char *words = data.row(page, slot + i), *scale = scales.row(page, slot + i), *bias = biases.row(page, slot + i);
+      const char *words = data.row(page, slot + i), *scale = scales.row(page, slot + i),
+                 *bias = biases.row(page, slot + i);
       for (float *out = to[i], *end = out + width; out < end;) {
         const float s = scalar_of(scale, scales.dtype), b = scalar_of(bias, biases.dtype);
         for (const float* group_end = out + group; out < group_end; out += 16) {

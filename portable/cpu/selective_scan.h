@@ -12,7 +12,10 @@ template <bool Constant>
 class Projection {
  public:
   Projection(const MambaInputs& a, const Slab& slab, const Tensor& source, int64_t group)
-      : source_(source), b_(slab.b), group_(group), N_(a.N),
+      : source_(source),
+        b_(slab.b),
+        group_(group),
+        N_(a.N),
         rows_(Constant ? a.N : 1, Constant ? slab.count : a.N) {
     for (int64_t n = 0; Constant && n < a.N; ++n) {
       source.along(0).read(slab.first, n, 0, slab.count, rows_[n]);

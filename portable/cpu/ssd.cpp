@@ -22,7 +22,8 @@ void finish(const Mamba& a, const Chunk& chunk, int64_t h, const float* skip, Ma
   }
   if (a.z.data) chunk.read(a.z, h, x);
   for (int t = 0; a.z.data && t < chunk.count; ++t) {
-    for (int64_t p = 0; p < a.P; p += kLanes) store(y[t] + p, load(y[t] + p) * silu(load(x[t] + p)));
+    for (int64_t p = 0; p < a.P; p += kLanes)
+      store(y[t] + p, load(y[t] + p) * silu(load(x[t] + p)));
   }
   chunk.write(a.y, h, y);
 }
@@ -140,7 +141,8 @@ class Chunked {
       store(attend_[t] + s, decay * load(chunk_.scores[t] + s));
     });
 
-    const Matrix attend{attend_[0], kSpan}, written{written_[0], kPanel}, B = chunk_.B, C = chunk_.C;
+    const Matrix attend{attend_[0], kSpan}, written{written_[0], kPanel}, B = chunk_.B,
+                                                                          C = chunk_.C;
     const float whole = decays_.whole;
     for (int64_t p = 0; p < a_.P; p += kPanel) {
       const Matrix S = panel(i, p), x = x_.from(0, p), y = y_.from(0, p);
@@ -154,7 +156,8 @@ class Chunked {
       }
       for (int s = 0; s < count; ++s) {
         MK_UNROLL
-        for (int j = 0; j < kPanel; j += kLanes) store(written[s] + j, load(x[s] + j) * decays_.after[s]);
+        for (int j = 0; j < kPanel; j += kLanes)
+          store(written[s] + j, load(x[s] + j) * decays_.after[s]);
       }
       for (int64_t n = 0; n < a_.N; n += 4) {
         const auto start = [=](int r, int j) { return load(S[n + r] + j) * whole; };

@@ -66,7 +66,8 @@ class Backward {
     chunk_.take(starts_[c]);
     chunk_.read(a_.x, h_, x_);
     decays_.take(a_, slab_, chunk_, h_);
-    for (int64_t t = 0; next >= 0 && t < std::min<int64_t>(kChunk, slab_.stop - starts_[next]); ++t) {
+    for (int64_t t = 0; next >= 0 && t < std::min<int64_t>(kChunk, slab_.stop - starts_[next]);
+         ++t) {
       a_.x.prefetch(slab_.b, starts_[next] + t, h_, a_.P);
       if (next < c) a_.dy.prefetch(slab_.b, starts_[next] + t, h_, a_.P);
     }
@@ -76,7 +77,8 @@ class Backward {
   void advance(Matrix from, Matrix values, const float* weights, Matrix keys, Matrix to) const {
     const float whole = decays_.whole;
     for (int t = 0; t < chunk_.count; ++t) {
-      for (int64_t p = 0; p < rows_; p += kLanes) store(scaled_[t] + p, load(values[t] + p) * weights[t]);
+      for (int64_t p = 0; p < rows_; p += kLanes)
+        store(scaled_[t] + p, load(values[t] + p) * weights[t]);
     }
     for (int64_t p = 0; p < a_.P; p += 4) {
       for (int64_t n = 0; n < width_; n += kPanel) {
@@ -113,7 +115,8 @@ class Backward {
     projection_gradient(a_.dB, u_, H, decays_.after, W_transposed_, chunk_.C, chunk_.B, into_state);
 
     float d_logs[kChunk];
-    log_decay_gradients(decays_.whole * dot(S[0], H[0], a_.P * width_), from_state, into_state, d_logs);
+    log_decay_gradients(decays_.whole * dot(S[0], H[0], a_.P * width_), from_state, into_state,
+                        d_logs);
     input_gradients(H, d_logs);
     advance(H, g_, decays_.before, chunk_.C, H);
   }
@@ -186,7 +189,8 @@ class Backward {
     multiply_transposed(chunk_.B, count, H, rows_, width_, du_);
     add_within_chunk(du_, rows_, decays_.after, attend_transposed_, g_);
     float slopes[kSpan];
-    for (int t = 0; t < count; t += kLanes) store(slopes + t, a_.time_step_slope(load(decays_.raw_dt + t)));
+    for (int t = 0; t < count; t += kLanes)
+      store(slopes + t, a_.time_step_slope(load(decays_.raw_dt + t)));
     const float A = scalar_at(a_.A, h_);
     float dA = 0.0f, d_bias = 0.0f;
     for (int t = 0; t < count; ++t) {
@@ -216,7 +220,8 @@ class Backward {
   const Rows x_{kChunk, rows_}, u_{kChunk, rows_}, g_{kChunk, rows_}, du_{kChunk, rows_};
   const Rows scaled_{kChunk, rows_}, share_{kChunk, width_}, skip_{1, rows_}, dD_{1, rows_};
   using Pairs = float[kChunk][kSpan];
-  alignas(64) Pairs between_ = {}, attend_ = {}, attend_transposed_ = {}, W_ = {}, W_transposed_ = {};
+  alignas(64) Pairs between_ = {}, attend_ = {}, attend_transposed_ = {}, W_ = {},
+                    W_transposed_ = {};
 };
 
 }  // namespace

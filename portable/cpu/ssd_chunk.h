@@ -64,7 +64,8 @@ class Chunk {
 struct Decays {
   void take(const MambaInputs& a, const Slab& slab, const Chunk& chunk, int64_t h) {
     const float bias = scalar_at(a.dt_bias, h), A = scalar_at(a.A, h);
-    for (int t = 0; t < chunk.count; ++t) raw_dt[t] = scalar_at(a.dt, slab.b, chunk.tokens[t], h) + bias;
+    for (int t = 0; t < chunk.count; ++t)
+      raw_dt[t] = scalar_at(a.dt, slab.b, chunk.tokens[t], h) + bias;
     for (int t = 0; t < chunk.count; t += kLanes) {
       const Vec step = a.time_step(load(raw_dt + t));
       store(dt + t, step);

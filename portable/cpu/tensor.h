@@ -81,7 +81,8 @@ struct Tensor {
     }
   }
 
-  [[gnu::noinline]] void write(int64_t a, int64_t b, int64_t c, int64_t n, const float* from) const {
+  [[gnu::noinline]] void write(int64_t a, int64_t b, int64_t c, int64_t n,
+                               const float* from) const {
     switch (dtype) {
       case Dtype::kFloat16:
         return narrow<Float16>(from, n, row(a, b, c));

@@ -62,7 +62,7 @@ def attention(
 
 
 def plain(target, **case):
-    """In the precision of q, with the products, sums and exponentials of the target's own library."""
+    """In the precision of q, with the products, sums and exponentials of the target's library."""
     return attention(**case, dtype=case["q"].dtype, xp=np if target.backend == "jax" else mx)
 
 

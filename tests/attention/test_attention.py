@@ -18,8 +18,6 @@ from tests.oracle import relative_rms
 from tests.targets import AUTOMATIC as TARGETS  # noqa: F401
 from tests.targets import Target
 
-on_mlx = pytest.mark.targets(quick=lambda target: target.kind == "mlx")
-
 
 def make(Tq=21, Tk=70, H=4, Hk=2, D=32, Dv=None, B=2, dtype="float32", **options):
     random, shapes = (
@@ -47,7 +45,7 @@ def check(target, case, gradients=False):
         (y, lse), got = target.gradients(mk.attention, weights, **case, return_lse=True)
         for name, want in exact[2](*weights).items():
             assert got[name].dtype == case[name].dtype
-            # Weights are recomputed from the log-sum-exp. flash-attention's own tests allow the same.
+            # Weights are recomputed from the log-sum-exp. flash-attention's tests allow 3 too.
             oracle.assert_as_good(got[name], want, plain[2](*weights)[name], factor=3)
     else:
         y, lse = target.run(mk.attention, **case, return_lse=True)
@@ -62,7 +60,6 @@ LENGTHS = [(1, 239), (3, 130), (21, 70), (70, 21), (113, 113)]
 GRID = list(itertools.product(MASKS, LENGTHS, (1, 2, 4), (None, 1, 5), arrays.DTYPES))
 
 
-@on_mlx
 @pytest.mark.parametrize(
     ("mask", "lengths", "Hk", "splits", "dtype"),
     [point if i % 41 == 0 else full(*point) for i, point in enumerate(GRID)],
@@ -82,6 +79,7 @@ def test_grid(target, mask, lengths, Hk, splits, dtype):
     ],
     ids=["softcap", "packed", "local", "packed-local"],
 )
+@pytest.mark.targets(quick=bool)
 def test_gradients(target, case):
     check(target, case, gradients=True)
 
@@ -91,7 +89,6 @@ def test_many_blocks_of_which_some_are_skipped(target):
     check(target, make(300, 2100, H=2, Hk=1, D=8, B=1, window=(1100, 0)), gradients=True)
 
 
-@on_mlx
 @pytest.mark.parametrize(
     ("D", "Dv"), [(7, 45), (128, 128), full(80, 80), full(192, 128), full(256, 256)]
 )
@@ -100,7 +97,6 @@ def test_head_sizes(target, D, Dv, Tq):
     check(target, make(Tq, 50, H=6, D=D, Dv=Dv, B=1, causal=True))
 
 
-@on_mlx
 def test_large_scores_and_rows_that_see_no_key(target):
     case = make(70, 21, causal=True, scale=30.0)
     y = target.run(mk.attention, **case, return_lse=True)[0]
@@ -115,7 +111,6 @@ def test_nothing_to_attend(target, sizes):
     np.testing.assert_equal([y, lse], list(oracle.attention(**case)[:2]))
 
 
-@on_mlx
 def test_results_and_gradients_repeat_exactly(target):
     case = make(num_splits=3, causal=True, return_lse=True)
     weights = case["q"], case["q"][..., 0].swapaxes(1, 2)

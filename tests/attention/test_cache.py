@@ -21,7 +21,6 @@ TARGETS = [target for target in AUTOMATIC if not target.jit]
 ERRORS = {"bfloat16": 2e-3, "float16": 2.5e-4, "fp8": 3e-2, "int8": 7e-3, "int4": 9.5e-2}
 
 every_format = pytest.mark.parametrize("format", ERRORS)
-on_mlx = pytest.mark.targets(quick=lambda target: target.kind == "mlx")
 
 
 def noise(*shape, seed=0, dtype="float32"):
@@ -74,7 +73,7 @@ def assert_attends(cache, q, lengths=None, **options):
 
 
 @pytest.mark.parametrize("format", [name if name == "int4" else full(name) for name in ERRORS])
-@pytest.mark.targets(where=lambda target: target.kind == "jax")
+@pytest.mark.targets(where=lambda target: target.kind == "jax", quick=bool)
 def test_jax_arrays(target, format):
     test_ragged_prefill_and_decode(target, format, "bfloat16", 2, 16)
 
@@ -103,7 +102,6 @@ def test_ragged_prefill_and_decode(target, format, dtype, Hk, page_size):
     assert_attends(cache, q[:, :1], window=(5, 0), softcap=3.0)
 
 
-@on_mlx
 @pytest.mark.parametrize(("D", "group"), [(80, None), full(128, 128), full(256, 32)])
 @pytest.mark.parametrize("format", ["int4", full("fp8"), full("int8")])
 def test_head_and_group_sizes(target, format, D, group):
@@ -113,7 +111,6 @@ def test_head_and_group_sizes(target, format, D, group):
     assert_attends(cache, noise(1, 2, 3, D))
 
 
-@on_mlx
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_integer_formats_are_mlx_s_and_no_less_accurate(target, bits):
     cache, k = Cache(target, 1, 2, 64, format=f"int{bits}"), noise(1, 64, 2, 64, dtype="bfloat16")
@@ -130,7 +127,6 @@ def test_the_integer_formats_are_mlx_s_and_no_less_accurate(target, bits):
     assert relative_rms(ours, k) < relative_rms(arrays.to_numpy(stock), k)
 
 
-@on_mlx
 def test_fp8_rounds_to_e4m3(target):
     """A group with a mean of 0 and a greatest value of 448 has a scale of 1."""
     sizes = np.float32(2.0 ** np.linspace(-11, 8.8, 31 * 16)).reshape(1, 16, 1, 31)
@@ -145,7 +141,6 @@ def test_fp8_rounds_to_e4m3(target):
     )
 
 
-@on_mlx
 @pytest.mark.parametrize("format", ["fp8", "int8", "int4"])
 def test_constant_huge_tiny_and_nan_groups(target, format):
     cache, k = Cache(target, 1, 2, 64, format=format), noise(1, 37, 2, 64, dtype="bfloat16")
@@ -165,7 +160,6 @@ def test_constant_huge_tiny_and_nan_groups(target, format):
 PERIODS = np.float32(np.geomspace(1, 9000, 32))
 
 
-@on_mlx
 @pytest.mark.parametrize(
     ("rope", "stock"),
     [

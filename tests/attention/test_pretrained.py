@@ -32,7 +32,7 @@ def test_the_bfloat16_cache_gives_stock_logits_within_rounding():
     with mk.patch():
         ours = logits(mk.lm.paged_cache(model))
     print(
-        f"ours {relative_rms(ours, exact):.2e}, stock with rounded keys {relative_rms(rounded, exact):.2e}"
+        f"ours {relative_rms(ours, exact):.2e}, stock, rounded {relative_rms(rounded, exact):.2e}"
     )
     assert relative_rms(ours, exact) < 1.5 * relative_rms(rounded, exact) < 2e-2
 

@@ -14,6 +14,7 @@ from tests.gated_delta.cases import OP, both_decays, check, in_logs, make, row, 
 
 @both_decays
 @pytest.mark.parametrize("dtype", arrays.DTYPES)
+@pytest.mark.targets(quick=bool)
 def test_matches_the_oracle(target, dtype, per_key):
     check(target, make(T=41, B=2, Hk=2, Hv=4, dtype=dtype, per_key=per_key, masked=True))
 
@@ -76,6 +77,7 @@ def test_mixed_dtypes_promote_as_in_mlx_fast(target):
 
 @pytest.mark.parametrize(("B", "T"), [(2, 0), (0, 5)])
 @pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.targets(quick=bool)
 def test_no_tokens(target, B, T, has_state):
     case = make(B=B, T=T, dtype="bfloat16")
     y, state = check(target, case if has_state else case | {"initial_state": None})

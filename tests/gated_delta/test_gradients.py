@@ -21,6 +21,7 @@ T = 70
 
 
 @both_decays
+@pytest.mark.targets(quick=bool)
 def test_gradients(target, per_key):
     case = make(T=150, B=2, Hk=2, Hv=4, per_key=per_key, masked=True)
     check_gradients(target, case | {"scale": 0.5})
@@ -80,6 +81,7 @@ def test_small_gates(target, gate, log, per_key):
 
 @both_decays
 @pytest.mark.parametrize("log", [False, True], ids=["linear", "log"])
+@pytest.mark.targets(quick=bool)
 def test_gates_of_zero(target, log, per_key):
     case = make(T=T, per_key=per_key)
     case["gamma"][:, [5, 16]] = 0.0
@@ -103,6 +105,7 @@ def test_one_repeated_key(target, beta):
 
 @both_decays
 @pytest.mark.parametrize("junk", [1e4, np.nan])
+@pytest.mark.targets(quick=bool)
 def test_padding_that_holds_junk(target, junk, per_key):
     case = in_logs(make(T=T, B=3, per_key=per_key)) | {"qk_l2norm": True}
     case["mask"] = (np.arange(T) >= np.array([[0], [0], [5]])) & (

@@ -24,6 +24,7 @@ OFFSETS = [0, 1, 3, 67, 130]
 
 
 @both_decays
+@pytest.mark.targets(quick=bool)
 def test_each_sequence_equals_that_sequence_alone(target, per_key):
     case = packed(OFFSETS, per_key=per_key, masked=per_key)
     check(target, case)
@@ -69,6 +70,7 @@ def test_nothing_leaks_from_one_sequence_to_the_others(target, junk):
         ([[0, 20]], r"cu_seqlens has shape \(1, 2\)"),
     ],
 )
+@pytest.mark.targets(quick=bool)
 def test_bad_offsets(target, offsets, message):
     case = make() | {"initial_state": None, "cu_seqlens": np.array(offsets, np.int32)}
     with pytest.raises(ValueError, match=message):

@@ -15,7 +15,10 @@ from tests import arrays, oracle
 from tests.gated_delta.cases import OP, both_decays, check_gradients, cotangents, make, packed
 from tests.targets import Target
 
-readable = pytest.mark.targets(where=lambda t: t.kind == "jax" or t.backend in ("mlx", "metal"))
+readable = pytest.mark.targets(
+    where=lambda t: t.kind == "jax" or t.backend in ("mlx", "metal"),
+    quick=lambda t: t.jit or t.kind == "mlx",
+)
 
 
 @readable

@@ -17,6 +17,7 @@ OFFSETS = [0, 1, 3, 67, 130]
 
 
 @given(seed=st.integers(0, 2**16))
+@pytest.mark.targets(quick=bool)
 def test_results_and_gradients_match_the_oracle(target, op, seed):
     op.check_gradients(target, op.make(seed=seed))
 
@@ -27,7 +28,6 @@ def test_16_bits_and_every_default(target, op, dtype):
     op.check_gradients(target, case)
 
 
-@pytest.mark.targets(quick=lambda target: target.kind == "mlx")
 def test_16_bits_with_every_option(target, op):
     op.check_gradients(target, op.make(T=33, dtype="bfloat16"))
 
@@ -54,6 +54,7 @@ def test_all_masked_leaves_the_state_exactly(target, op):
 
 @pytest.mark.parametrize("junk", [1e4, np.nan])
 @pytest.mark.parametrize("live", [[(0, 0), (0, 2)], [(5, T), (0, T)], [(69, T), (33, 35)]], ids=str)
+@pytest.mark.targets(quick=bool)
 def test_padding_that_holds_junk(target, op, live, junk):
     case = op.make() | {"mask": np.array([[a <= t < b for t in range(T)] for a, b in live])}
     weights = op.cotangents(case)
@@ -127,6 +128,7 @@ def test_a_loss_on_the_last_state_alone_whole_and_split(target, op):
 
 
 @given(cuts=st.lists(st.sampled_from([0, 1, 3, 16, 32, 64, 67, 128, 130]), min_size=3, max_size=3))
+@pytest.mark.targets(quick=bool)
 def test_packed_sequences_empty_ones_too(target, op, cuts):
     op.check_gradients(target, op.packed([0, *sorted(cuts), 130]))
 

@@ -19,7 +19,6 @@ not_metal = pytest.mark.targets(where=lambda t: t.variant in ("xla", "ops"))
 kernels = pytest.mark.targets(quick=lambda t: t.kind == "mlx" and t.backend != "mlx")
 
 
-@pytest.mark.targets(quick=lambda target: target.kind == "mlx")
 @pytest.mark.parametrize(("B", "C"), MIXES)
 def test_every_mix_of_B_and_C(target, B, C):
     SCAN.check_gradients(target, SCAN.make(T=37, B=B, C=C))

@@ -12,6 +12,7 @@ from mlx_lm.utils import load_model
 
 import mlxkernels as mk
 from tests import models, pretrained
+from tests.merging.adapters import edit_json
 from tests.oracle import relative_rms
 
 torch, peft, transformers = map(pytest.importorskip, ("torch", "peft", "transformers"))
@@ -114,6 +115,12 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_merged_weights_equal_peft_s(tmp_path, kind):
     assert_equal_to_peft(tmp_path, adapted(tmp_path, *KINDS[kind]))
+
+
+def test_a_head_and_an_embedding_that_differ_are_both_kept(tmp_path):
+    model = adapted(tmp_path, "llama", TIED, {"modules_to_save": ["embed_tokens", "lm_head"]})
+    edit_json(tmp_path / "adapter" / "adapter_config.json", modules_to_save=None)
+    assert_equal_to_peft(tmp_path, model)
 
 
 def test_tied_factors_count_once(tmp_path):

@@ -1,0 +1,62 @@
+"""Reads an adapter that mlx-lm trained."""
+
+import re
+from typing import Any
+
+from mlxkernels._errors import MergeError
+from mlxkernels.merging import tensors
+from mlxkernels.merging.layout import is_embedding
+from mlxkernels.merging.reading import MATHEMATICAL, Parts, grouped, misfit, number, require_parts
+from mlxkernels.merging.updates import Adapter, Factors, LowRank, Whole
+
+_PART = re.compile(r"(.+)\.(lora_a|lora_b|m)")
+
+
+def read(config: dict[str, Any], stored: Parts) -> Adapter:
+    kind, options = config.get("fine_tune_type", "lora"), config.get("lora_parameters")
+    if kind == "full":
+        return Adapter(True, [Whole(name, x) for name, x in stored.items()], lambda _: [])
+    if kind not in ("lora", "dora") or not isinstance(options, dict):
+        raise MergeError(
+            f"the adapter's fine_tune_type is {kind!r}; "
+            "expected lora or dora with lora_parameters, or full."
+        )
+    for name in options.keys() - {
+        "rank",
+        "scale",
+        "dropout",
+        "keys",
+        "alpha",
+    }:  # mlx-lm ignores alpha
+        if options[name] and MATHEMATICAL.search(name):
+            raise MergeError(
+                f"the adapter's option {name} is unknown, and may change the mathematics."
+            )
+    modules, others = grouped(stored, _PART)
+    for name in others:
+        raise MergeError(f"the adapter's {name} is no part of a {kind} layer.")
+    scale = number("scale", options.get("scale"))
+    updates = [_layer(module, parts, kind == "dora", scale) for module, parts in modules.items()]
+    return Adapter(True, [], lambda _: updates)
+
+
+def _layer(module: str, parts: Parts, is_dora: bool, scale: float) -> LowRank:
+    a, b, *norms = require_parts(module, parts, "lora_a", "lora_b", *["m"] * is_dora)
+
+    def arranged(a: Any, b: Any) -> tuple[Any, Any]:
+        if a.ndim == 3:
+            return a, b
+        return (b[None], a[None]) if is_embedding(module) else (a.T[None], b.T[None])
+
+    if {len(a.shape), len(b.shape)} not in ({2}, {3}):
+        raise misfit(module, parts, "any")
+    (E, r, columns), (experts, rows, rank) = (
+        x.shape for x in arranged(tensors.outline(a), tensors.outline(b))
+    )
+    if (E, r) != (experts, rank) or any(x.shape != (rows,) for x in norms):
+        raise misfit(module, parts, r)
+
+    def load() -> Factors:
+        return Factors(*arranged(a.read(), b.read()), *(x.read() for x in norms))
+
+    return LowRank(f"{module}.weight", (E, rows, columns), load, scale, is_dora)
