@@ -1,5 +1,6 @@
 """`mk.patch()` on mlx-lm's own models."""
 
+import copy
 import sys
 
 import mlx.core as mx
@@ -65,6 +66,17 @@ def test_a_bfloat16_model(name):
     model.set_dtype(mx.float32)
     ours, theirs = (relative_rms(x.astype(mx.float32), model(TOKENS)) for x in (got, stock))
     assert ours < 1.1 * theirs < 3e-2
+
+
+def test_decoding_follows_new_weights():
+    model = models.build("mamba")
+    with mk.patch():
+        cache = make_prompt_cache(model)
+        model(TOKENS[:, :1], cache=cache)
+        model.layers[0].mixer.A_log = model.layers[0].mixer.A_log + 5
+        other = copy.deepcopy(cache)
+        got = model(TOKENS[:, 1:2], cache=cache)
+    assert relative_rms(got, model(TOKENS[:, 1:2], cache=other)) < 1e-5
 
 
 def test_a_mask_reaches_the_kernel():

@@ -106,7 +106,7 @@ def jamba(self: Any, x: Array, cache: Any) -> Array:
 
 def _mamba(layer: Any, x: Array, cache: Any, norms: Sequence[Callable[[Array], Array]]) -> Array:
     """Stock mlx-lm hands these layers no mask, so it comes from the cache."""
-    mx, rank = namespace("mlx"), layer.time_step_rank
+    rank = layer.time_step_rank
     mask = None if cache is None else cache.make_mask(x.shape[1])
     x, z = layer.in_proj(x).split(2, axis=2)
     x = _convolve_cached(layer.conv1d, x, cache, 0, mask)
@@ -115,12 +115,22 @@ def _mamba(layer: Any, x: Array, cache: Any, norms: Sequence[Callable[[Array], A
     tokens = {"x": x, "dt": layer.dt_proj(dt), "B": B, "C": C, "z": z}
     y, state = recording.run(
         *(selective_scan, tokens, None if cache is None else cache[1], mask),
-        A=-mx.exp(layer.A_log.astype(mx.float32)),
+        A=_decay_rates(layer.A_log, cache if x.shape[1] == 1 else None),
         D=layer.D,
         dt_softplus=True,
     )
     _advance(cache, state, y)
     return layer.out_proj(y)
+
+
+def _decay_rates(A_log: Array, cache: Any) -> Array:
+    """They cost as much as a step of the scan, so a cache keeps them for as long as it lives."""
+    source, A = getattr(cache, "_mlxkernels_rates", (None, None))
+    if source is not A_log:
+        A = -namespace("mlx").exp(A_log.astype(namespace("mlx").float32))
+        if cache is not None:
+            cache._mlxkernels_rates = A_log, A
+    return A
 
 
 def _advance(cache: Any, state: Array, y: Array) -> None:

@@ -53,7 +53,9 @@ def test_one_repeated_key(target, beta, Dk):
     check(target, case, hard=True)
 
 
-@pytest.mark.targets(where=lambda target: not target.jit)
+@pytest.mark.targets(
+    where=lambda t: not t.jit, quick=lambda t: t.kind == "mlx" and not t.chunked_metal
+)
 def test_state_and_gate_stay_in_float32(target):
     case = make(T=1, Hv=1, dtype="bfloat16")
     case["initial_state"][:], case["gamma"][:], case["beta"][:] = 1.0, 0.999, 0.0
