@@ -92,7 +92,7 @@ class Expected:
         errors = [relative_error(a, b) for a, b in zip(wide, self.results, strict=False)]
         for gradient, (direction, slope) in zip(wide[2:], self._slopes, strict=False):
             # Along a standard normal direction, a slope has the size of the gradient's norm.
-            errors.append(abs(np.sum(gradient * direction) - slope) / _norm(gradient))
+            errors.append(abs(np.vdot(gradient, direction) - slope) / _norm(gradient))
         return float(np.max(errors))
 
 

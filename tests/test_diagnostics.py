@@ -27,6 +27,12 @@ def test_doctor(capsys, monkeypatch):
     assert ("LD_PRELOAD=libopenblas" in output) == (mk.device.current().platform == "cpu")
 
 
+def test_check_on_plain_mlx(capsys, monkeypatch):
+    monkeypatch.setattr(variants, "backends", lambda simulator: {"mlx": "mlx"})
+    assert main(["check"]) == 0
+    assert "17 of 17 checks passed" in capsys.readouterr().out
+
+
 @pytest.mark.full
 def test_check(capsys):
     assert main(["check", "--simulator"]) == 0

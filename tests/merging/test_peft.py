@@ -291,7 +291,7 @@ def test_llama_cpp_generates_what_transformers_does(tmp_path):
 
     model = Auto.from_pretrained(pretrained.NAME, dtype=torch.float32)
     before = generate(model)
-    trained(model, tmp_path, {"target_modules": "all-linear"}, size=0.02)
+    trained(model, tmp_path, {"target_modules": "all-linear"}, size=0.04)
     report = mk.merge_adapter(pretrained.NAME, tmp_path / "adapter", tmp_path / "out", gguf=True)
     expected = generate(Auto.from_pretrained(report.folder, dtype=torch.float32))
     command = [
