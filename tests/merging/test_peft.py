@@ -279,35 +279,32 @@ def test_hybrids_in_both_layouts(tmp_path, name, sizes, options):
     reason="needs MLXKERNELS_LLAMA_CPP, and llama-completion on the PATH",
 )
 def test_llama_cpp_generates_what_transformers_does(tmp_path):
+    """Up to any near tie, which the rounding of bfloat16 decides."""
     torch.manual_seed(0)
-    tokenizer, prompt = (
-        transformers.AutoTokenizer.from_pretrained(pretrained.NAME),
-        "The history of the printing press",
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(pretrained.NAME)
 
-    def generate(model):
+    def generate(model, prompt):
         inputs = tokenizer(prompt, return_tensors="pt")
-        return tokenizer.decode(model.generate(**inputs, max_new_tokens=24, do_sample=False)[0])
+        options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        output = model.generate(**inputs, max_new_tokens=16, **options)
+        margins = [-x[0].topk(2).values.diff().item() for x in output.logits]
+        count = next((i for i, margin in enumerate(margins) if margin < 0.1), len(margins))
+        return tokenizer.decode(output.sequences[0, : inputs.input_ids.shape[1] + count]), count
 
+    prompts = ["The capital of France is", "def fibonacci(n):", "1, 2, 3, 4, 5,", "Once upon a"]
     model = Auto.from_pretrained(pretrained.NAME, dtype=torch.float32)
-    before = generate(model)
-    trained(model, tmp_path, {"target_modules": "all-linear"}, size=0.04)
+    before = [generate(model, prompt)[0] for prompt in prompts]
+    trained(model, tmp_path, {"target_modules": "all-linear"}, size=0.075)
     report = mk.merge_adapter(pretrained.NAME, tmp_path / "adapter", tmp_path / "out", gguf=True)
-    expected = generate(Auto.from_pretrained(report.folder, dtype=torch.float32))
-    command = [
-        "llama-completion",
-        "-m",
-        report.gguf,
-        "-p",
-        prompt,
-        "-n",
-        "24",
-        "--temp",
-        "0",
-        "-no-cnv",
-    ]
-    output = subprocess.run(
-        command, capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL
-    ).stdout
-    print(repr(before), repr(expected), sep="\n")
-    assert output.strip() == expected.strip() != before.strip()
+    merged = Auto.from_pretrained(report.folder, dtype=torch.float32)
+    texts, counts = zip(*(generate(merged, prompt) for prompt in prompts), strict=True)
+    for prompt, text in zip(prompts, texts, strict=True):
+        command = ["llama-completion", "-m", report.gguf, "-p", prompt, "-n", "16", "--temp", "0"]
+        output = subprocess.check_output([*command, "-no-cnv"], text=True, stdin=subprocess.DEVNULL)
+        assert output.startswith(text)
+    assert sum(counts) >= 40
+    assert any(
+        a != b
+        for old, new in zip(before, texts, strict=True)
+        for a, b in zip(old, new, strict=False)
+    )
