@@ -40,11 +40,10 @@ def attach(cache: Any, history: History) -> History:
     return history
 
 
-def adopt(cache: Any, options: Options | None = None) -> History | None:
+def adopt(cache: Any) -> History | None:
     """For the cache of a patched layer. It has no history if rollback is off."""
-    options = options or defaults
-    if (history := history_of(cache)) is None and options.window and hasattr(cache, "cache"):
-        return attach(cache, History(options, cache.cache))
+    if (history := history_of(cache)) is None and defaults.window and hasattr(cache, "cache"):
+        return attach(cache, History(defaults, cache.cache))
     return history
 
 
