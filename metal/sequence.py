@@ -1,26 +1,41 @@
 """The buffers and counts that sequence.h works with."""
 
-from typing import Any
+from typing import Protocol
 
-import mlx.core as mx
-
-from mlxkernels._math.inputs import Inputs, sequences
-from mlxkernels.metal.kernel import or_placeholder
-
-MAX_COUNT = 2**31 - 128  # tokens, rows and simdgroups are counted in an int; offsets are 64-bit
+from mlxkernels.core.arrays import Spec
+from mlxkernels.metal.launch import Buffer, optional
 
 
-def located(inputs: Inputs, *own_flags: bool) -> dict[str, Any]:
-    given = *(x is not None for x in (inputs.state, inputs.mask, inputs.offsets)), *own_flags
-    return {
-        "mask": or_placeholder(inputs.mask, mx.bool_),
-        "offsets": or_placeholder(inputs.offsets, mx.int32),
-        "sequences": sequences(inputs),
-        "flags": sum(flag << bit for bit, flag in enumerate(given)),
-    }
+class Recurrent(Protocol):
+    """The specs of an op whose kernels include sequence.h."""
+
+    @property
+    def state(self) -> Spec | None: ...
+    @property
+    def mask(self) -> Spec | None: ...
+    @property
+    def offsets(self) -> Spec | None: ...
+    @property
+    def sequences(self) -> int: ...
+    @property
+    def results(self) -> tuple[Spec, Spec]: ...
 
 
-def slots(inputs: Inputs, length: int) -> int:
+def located(specs: Recurrent, *own_flags: bool) -> dict[str, Buffer]:
+    """What a kernel needs to find its sequence. Its own flags follow those of sequence.h."""
+    given = *(x is not None for x in (specs.state, specs.mask, specs.offsets)), *own_flags
+    flags = sum(flag << bit for bit, flag in enumerate(given))
+    where = optional(specs, mask="bool", offsets="int32")
+    return where | {"sequences": specs.sequences, "flags": flags}
+
+
+def slots(specs: Recurrent, length: int) -> int:
     """How many values `span_index` can take for one head."""
-    B, T = inputs[0].shape[:2]
-    return B * T // length + sequences(inputs)
+    B, T = specs.results[0].shape[:2]
+    return B * T // length + specs.sequences
+
+
+def outputs(specs: Recurrent) -> dict[str, Spec]:
+    """The outputs of a forward kernel."""
+    y, state = specs.results
+    return {"y": y, "new_state": state}

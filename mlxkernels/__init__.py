@@ -7,18 +7,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mlxkernels import compat, device, lm
-from mlxkernels._errors import FallbackWarning, MergeError, UnsupportedError
-from mlxkernels._explain import Explanation, explain
+from mlxkernels.core.errors import FallbackWarning, MergeError, UnsupportedError
 from mlxkernels.kv.cache import KVCache
 from mlxkernels.kv.rope import Rope
 from mlxkernels.lm import Patch, patch
 from mlxkernels.merging.merge import MergeReport, merge_adapter
 from mlxkernels.ops.attention import attention
 from mlxkernels.ops.causal_conv1d import causal_conv1d
+from mlxkernels.ops.explain import explain
 from mlxkernels.ops.gated_delta import gated_delta_update
 from mlxkernels.ops.merge_lora import merge_lora
 from mlxkernels.ops.selective_scan import selective_scan
 from mlxkernels.ops.ssd import ssd
+from mlxkernels.runtime.call import Explanation
 
 if TYPE_CHECKING:
     from mlxkernels import nn as nn

@@ -15,7 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlxkernels import _arrays, _platform
+from mlxkernels.core import hardware
+from mlxkernels.core.arrays import Kind, dtype_in, kind_of, missing, namespace
+from mlxkernels.core.tracing import is_traced
 
 __all__ = [
     "Device",
@@ -45,21 +47,20 @@ def current(of: object = None) -> Device:
     library = _library(of)
     platform, name = "cpu", None
     if library == "mlx":
-        platform = _platform.of_mlx()
-        with contextlib.suppress(*_LACKING):
-            name = _arrays.namespace("mlx").device_info()["device_name"]
+        platform = hardware.mlx_platform()
+        name = hardware.mlx_chip()
     elif library == "jax":
         device = _jax_device(of)
         platform = "cuda" if "cuda" in repr(device).lower() else device.platform
         name = None if platform == "cpu" else device.device_kind
-    return Device(library, platform, str(name or _platform.cpu_name()))
+    return Device(library, platform, str(name or hardware.cpu_name()))
 
 
 def synchronize(of: object = None) -> None:
     """Wait for the array `of`, evaluating it if it is lazy, or else for all queued work."""
-    kind = _arrays.kind_of(of)
+    kind = kind_of(of)
     if kind == "mlx":
-        _arrays.namespace("mlx").eval(of)
+        namespace("mlx").eval(of)
     elif kind == "jax":
         importlib.import_module("jax").block_until_ready(of)
     elif kind is None:
@@ -84,10 +85,10 @@ def empty_cache(of: object = None) -> None:
 def supports_bfloat16(of: object = None) -> bool:
     """Whether the device computes in bfloat16, found by trying."""
     library = _library(of)
-    xp = _arrays.namespace(library)
+    xp = namespace(library)
     try:
         where = {"device": _jax_device(of)} if library == "jax" else {}
-        ones = xp.ones((2, 2), _arrays.dtype_in(xp, "bfloat16"), **where)
+        ones = xp.ones((2, 2), dtype_in(xp, "bfloat16"), **where)
         return float((ones @ ones)[0, 0].item()) == 2.0
     except (*_LACKING, TypeError, ValueError):
         return False
@@ -104,7 +105,7 @@ def peak_memory(of: object = None) -> int:
         if device.platform == "cpu":
             return _peak_resident_bytes()
         if device.library == "mlx":
-            return _arrays.namespace("mlx").get_peak_memory()
+            return namespace("mlx").get_peak_memory()
         return _jax_device(of).memory_stats()["peak_bytes_in_use"]
     return 0
 
@@ -117,22 +118,22 @@ def reset_peak_memory(of: object = None) -> bool:
             Path("/proc/self/clear_refs").write_text("5")
             return True
         if device.library == "mlx":
-            mx = _arrays.namespace("mlx")
+            mx = namespace("mlx")
             mx.reset_peak_memory()
             mx.eval(mx.zeros(1))  # the mark stays at zero until something is allocated
             return True
     return False
 
 
-def _library(of: object) -> _arrays.Kind:
-    libraries: tuple[_arrays.Kind, ...] = ("mlx", "jax")
+def _library(of: object) -> Kind:
+    libraries: tuple[Kind, ...] = ("mlx", "jax")
     if of is None:
-        return next((name for name in libraries if not _arrays.missing(name)), "numpy")
-    if kind := _arrays.kind_of(of):
+        return next((name for name in libraries if not missing(name)), "numpy")
+    if kind := kind_of(of):
         return kind
     for name in libraries:
         if isinstance(of, str) and of == name:
-            if reason := _arrays.missing(name):
+            if reason := missing(name):
                 raise ValueError(f"[device] {reason}.")
             return name
     raise ValueError(f"[device] Got {of!r}; expected an array, 'mlx', 'jax' or None.")
@@ -146,9 +147,9 @@ def _loaded(library: str, of: object) -> Any:
 
 
 def _jax_device(of: Any) -> Any:
-    if _arrays.kind_of(of) == "jax" and not _arrays.is_traced("jax", [of]):
+    if kind_of(of) == "jax" and not is_traced("jax", [of]):
         return min(of.devices(), key=lambda device: device.id)
-    return _platform.default_jax_device()
+    return hardware.default_jax_device()
 
 
 def _peak_resident_bytes() -> int:

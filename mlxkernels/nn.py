@@ -11,12 +11,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxkernels._validate import Checker
-from mlxkernels.lm import caches, recording
-from mlxkernels.lm.layers import convolve
-from mlxkernels.ops.gated_delta import gated_delta_update
-from mlxkernels.ops.selective_scan import selective_scan
-from mlxkernels.ops.ssd import ssd
+from mlxkernels.algorithms import causal_conv1d, gated_delta, mamba, selective_scan, ssd
+from mlxkernels.core.checks import Checker
+from mlxkernels.rollback import caches, recording
+from mlxkernels.rollback.steps import convolve, decay_rates
 
 __all__ = ["GatedDeltaNet", "Mamba", "Mamba2"]
 
@@ -43,8 +41,7 @@ class _Recurrent(nn.Module):
         caches.adopt(cache)
         return cache
 
-    @recording.layer_call
-    def __call__(self, x: mx.array, mask: mx.array | None = None, cache: Any = None) -> mx.array:
+    def _forward(self, x: mx.array, mask: mx.array | None = None, cache: Any = None) -> mx.array:
         if x.ndim != 3 or x.shape[2] != self._dims:
             raise self._check.value_error(f"x has shape {x.shape}; expected [B, T, {self._dims}].")
         if mask is None and hasattr(cache, "make_mask"):
@@ -67,12 +64,10 @@ def _step_bias(count: int) -> mx.array:
     return mx.log(mx.expm1(mx.exp(mx.random.uniform(math.log(1e-3), math.log(1e-1), (count,)))))
 
 
-def _decay_rates(A_log: mx.array) -> mx.array:
-    return -mx.exp(A_log.astype(mx.float32))
-
-
 class GatedDeltaNet(_Recurrent):
     """Qwen3.5's linear attention. `num_value_heads` is a multiple of `num_heads`, or else equal."""
+
+    __call__ = recording.layer_call(_Recurrent._forward, [causal_conv1d.OP, gated_delta.OP])
 
     def __init__(
         self,
@@ -109,20 +104,19 @@ class GatedDeltaNet(_Recurrent):
         mixed, window = convolve(self.conv1d, self.in_proj_qkv(x), window, mask)
         q, k, v = mixed.split([math.prod(self._keys), 2 * math.prod(self._keys)], axis=2)
         steps = nn.softplus(self.in_proj_a(x).astype(mx.float32) + self.dt_bias)
-        tokens = {
-            "q": mx.unflatten(q, 2, self._keys),
-            "k": mx.unflatten(k, 2, self._keys),
-            "v": mx.unflatten(v, 2, self._values),
-            "gamma": steps * _decay_rates(self.A_log),
-            "beta": mx.sigmoid(self.in_proj_b(x)),
-        }
-        options = {"log_decay": True, "qk_l2norm": True, "scale": self._keys[1] ** -0.5}
-        y, state = recording.run(gated_delta_update, tokens, state, mask, **options)
+        q, k = mx.unflatten(q, 2, self._keys), mx.unflatten(k, 2, self._keys)
+        v = mx.unflatten(v, 2, self._values)
+        log_decay, beta = steps * decay_rates(self.A_log), mx.sigmoid(self.in_proj_b(x))
+        inputs = gated_delta.Inputs(q, k, v, log_decay, beta, state, mask)
+        options = gated_delta.Options(log_decay=True, scale=self._keys[1] ** -0.5, qk_l2norm=True)
+        y, state = recording.run(gated_delta.OP, inputs, options, state, mask)
         return self.out_proj(self.norm(y).flatten(2) * nn.silu(self.in_proj_z(x))), window, state
 
 
 class Mamba(_Recurrent):
     """Mamba's mixer, with `expand * dims` channels. `dt_rank` defaults to `dims / 16`."""
+
+    __call__ = recording.layer_call(_Recurrent._forward, [causal_conv1d.OP, selective_scan.OP])
 
     def __init__(
         self,
@@ -153,14 +147,16 @@ class Mamba(_Recurrent):
         x, z = self.in_proj(x).split(2, axis=2)
         x, window = convolve(self.conv1d, x, window, mask)
         dt, B, C = self.x_proj(x).split(self._cuts, axis=2)
-        tokens = {"x": x, "dt": self.dt_proj(dt), "B": B, "C": C, "z": z}
-        options: dict[str, Any] = {"A": _decay_rates(self.A_log), "D": self.D, "dt_softplus": True}
-        y, state = recording.run(selective_scan, tokens, state, mask, **options)
+        A, options = decay_rates(self.A_log), mamba.Options(dt_softplus=True)
+        inputs = mamba.Inputs(x, self.dt_proj(dt), A, B, C, self.D, z, state=state, mask=mask)
+        y, state = recording.run(selective_scan.OP, inputs, options, state, mask)
         return self.out_proj(y), window, state
 
 
 class Mamba2(_Recurrent):
     """Mamba-2's mixer. `groups` divides `num_heads`, and the norm spans all heads."""
+
+    __call__ = recording.layer_call(_Recurrent._forward, [causal_conv1d.OP, ssd.OP])
 
     def __init__(
         self,
@@ -197,17 +193,9 @@ class Mamba2(_Recurrent):
         z, mixed, dt = self.in_proj(x).split((inner, 2 * inner + 2 * width), axis=2)
         mixed, window = convolve(self.conv1d, mixed, window, mask)
         x, B, C = mixed.split([inner, inner + width], axis=2)
-        tokens = {
-            "x": mx.unflatten(x, 2, self._heads),
-            "z": mx.unflatten(z, 2, self._heads),
-            "dt": dt,
-        }
-        tokens |= {"B": mx.unflatten(B, 2, self._states), "C": mx.unflatten(C, 2, self._states)}
-        options: dict[str, Any] = {
-            "A": _decay_rates(self.A_log),
-            "D": self.D,
-            "dt_bias": self.dt_bias,
-            "dt_softplus": True,
-        }
-        y, state = recording.run(ssd, tokens, state, mask, **options)
+        x, z = mx.unflatten(x, 2, self._heads), mx.unflatten(z, 2, self._heads)
+        B, C = mx.unflatten(B, 2, self._states), mx.unflatten(C, 2, self._states)
+        A, options = decay_rates(self.A_log), mamba.Options(dt_softplus=True, dt_min=0.0)
+        inputs = mamba.Inputs(x, dt, A, B, C, self.D, z, self.dt_bias, state, mask)
+        y, state = recording.run(ssd.OP, inputs, options, state, mask)
         return self.out_proj(self.norm(y.flatten(2))), window, state

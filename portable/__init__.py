@@ -1,1 +1,1 @@
-"""The "jax" back end: XLA on any device, and C++ kernels on a CPU."""
+"""The "jax" back end, which is the portable layer: C++ kernels on a CPU, and XLA on any device."""

@@ -21,11 +21,14 @@ import mlx.core as mx  # noqa: E402
 import pytest  # noqa: E402
 
 import mlxkernels as mk  # noqa: E402
-from mlxkernels import _dispatch, _errors, _platform  # noqa: E402
-from mlxkernels.metal import backend  # noqa: E402
+from mlxkernels.core import errors, hardware  # noqa: E402
 from mlxkernels.metal.sim import static  # noqa: E402
+from mlxkernels.runtime import first_use, plans, registry  # noqa: E402
+from tests import executions  # noqa: E402
+from tests.contract.targets import targets_of  # noqa: E402
 from tests.gpu import Gpu  # noqa: E402
-from tests.targets import TARGETS  # noqa: E402
+
+executions.install()
 
 NO_NAX = "this Apple GPU has no nax"
 
@@ -44,7 +47,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backend",
         action="append",
-        choices=sorted({target.backend for target in TARGETS}),
+        choices=registry.BACKEND_NAMES,
         help="run only the contract tests of this back end; may be repeated",
     )
     parser.addoption(
@@ -76,15 +79,27 @@ def _compiles_little(target):
 
 
 def pytest_generate_tests(metafunc):
-    if "target" in metafunc.fixturenames:
-        marker = metafunc.definition.get_closest_marker("targets")
-        given = marker.kwargs if marker else {}
-        where, quick = given.get("where", bool), given.get("quick", _compiles_little)
-        parameters = [
-            pytest.param(t, marks=[*_marks(t), *[pytest.mark.full] * (not quick(t))], id=str(t))
-            for t in filter(where, getattr(metafunc.module, "TARGETS", TARGETS))
-        ]
-        metafunc.parametrize("target", parameters)
+    """A test that takes `target` runs on its module's TARGETS, or on every kernel of its OPS."""
+    if "target" not in metafunc.fixturenames or _is_parametrised(metafunc, "target"):
+        return
+    marker = metafunc.definition.get_closest_marker("targets")
+    given = marker.kwargs if marker else {}
+    where, quick = given.get("where", bool), given.get("quick", _compiles_little)
+
+    def parameters(targets, *rest):
+        for target in filter(where, targets):
+            marks = [*_marks(target), *([] if quick(target) else [pytest.mark.full])]
+            yield pytest.param(*rest, target, marks=marks, id="-".join(map(str, [*rest, target])))
+
+    if ops := getattr(metafunc.module, "OPS", None):
+        pairs = [pair for op in ops for pair in parameters(targets_of(str(op)), op)]
+        metafunc.parametrize(("op", "target"), pairs)
+    else:
+        metafunc.parametrize("target", list(parameters(metafunc.module.TARGETS)))
+
+
+def _is_parametrised(metafunc, name):
+    return any(mark.args[0] == name for mark in metafunc.definition.iter_markers("parametrize"))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -118,7 +133,8 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(autouse=True)
 def _fresh():
-    _errors._warned.clear()
+    errors._warned.clear()
+    plans.forget()
     yield
     mk.device.synchronize()
     mk.device.empty_cache()
@@ -131,11 +147,10 @@ def _released_programs():
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """The calls that reach the dispatcher."""
-    seen, run = [], _dispatch.run
-    monkeypatch.setattr(_dispatch, "run", lambda call: seen.append(call) or run(call))
-    return seen
+def calls():
+    """The kernels that run during the test."""
+    with executions.recording() as ran:
+        yield ran
 
 
 @pytest.fixture
@@ -148,8 +163,9 @@ def clang(request):
 @pytest.fixture
 def gpu(monkeypatch):
     gpu = Gpu()
-    monkeypatch.setattr(_platform, "of_mlx", lambda: "metal")
+    monkeypatch.setattr(hardware, "mlx_platform", lambda: "metal")
     monkeypatch.setattr(mx.fast, "metal_kernel", gpu.metal_kernel)
     monkeypatch.setattr(mx.metal, "is_nax_available", lambda: gpu.has_nax)
-    monkeypatch.setattr(backend, "BACKEND", backend.Metal())
-    return gpu
+    first_use.verdict.cache_clear()
+    yield gpu
+    first_use.verdict.cache_clear()

@@ -5,6 +5,9 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
+
+import psutil
 
 
 def free_port():
@@ -22,9 +25,17 @@ def start(code, **environment):
     )
 
 
-def finish(process):
+def wait_until_busy(process):
+    """Until it has computed for a further third of a second, so that it is inside its long call."""
+    watched = psutil.Process(process.pid)
+    start = watched.cpu_times().user
+    while process.poll() is None and watched.cpu_times().user < start + 0.3:
+        time.sleep(0.02)
+
+
+def finish(process, timeout=600):
     try:
-        output, errors = process.communicate(timeout=600)
+        output, errors = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert process.returncode == 0, errors

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from mlxkernels import _platform
+from mlxkernels.core import hardware
 from tests.processes import python
 
 libraries = pytest.mark.parametrize(("name", "xp"), [("mlx", mx), ("jax", jnp)])
@@ -55,7 +55,7 @@ def test_empty_cache_returns_what_mlx_holds(monkeypatch):
 
 
 def test_a_backend_may_lack_any_facility(monkeypatch):
-    monkeypatch.setattr(_platform, "of_mlx", lambda: "cuda")
+    monkeypatch.setattr(hardware, "mlx_platform", lambda: "cuda")
     lacking = "synchronize clear_cache get_peak_memory reset_peak_memory device_info bfloat16"
     for name in lacking.split():
         monkeypatch.delattr(mx, name)

@@ -1,4 +1,4 @@
-// Reading keys and values from their pages. `_math/formats.py` describes the codes.
+// Reading keys and values from their pages. `algorithms/formats.py` describes the codes.
 #include "../tiles.h"
 
 namespace mk {

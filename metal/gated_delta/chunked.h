@@ -15,7 +15,7 @@
 namespace mk {
 
 // Offsets within one chunk's record, which `prepare` writes and a scan reads. `Width` is Dk for
-// per-key decay, and else 1. `shared.py` allocates kSize floats a record.
+// per-key decay, and else 1. `launches.py` allocates kSize floats a record.
 template <int C, int Width, bool Backward = false>
 struct Record {
   enum {

@@ -1,5 +1,1 @@
-"""The selective scan's Metal kernels. `forward` and `backward` choose and launch them."""
-
-from mlxkernels.metal.mamba import plausible
-
-__all__ = ["plausible"]
+"""Mamba's selective scan in Metal."""

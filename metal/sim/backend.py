@@ -1,29 +1,57 @@
-"""What the dispatcher sees of the "metal-sim" back end."""
+"""The table of the "metal-sim" back end: Metal's rows, with the simulator for a GPU."""
 
-from mlxkernels import _arrays, _build
-from mlxkernels._arrays import Array
-from mlxkernels._call import Call, Choice
-from mlxkernels._errors import UnsupportedError
-from mlxkernels.metal import selection
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from mlxkernels.core import build_cache
+from mlxkernels.core.arrays import Shaped, evaluate_for, present
+from mlxkernels.core.errors import UnsupportedError
+from mlxkernels.core.kernel import AnyKernel, AnySignature, Backend, Run
+from mlxkernels.core.op import Results
+from mlxkernels.metal.mlx_launch import Gpu
 from mlxkernels.metal.sim.kernel import metal_kernel
+from mlxkernels.metal.table import table
 
 _MAX_ELEMENTS = 2**24  # in one input; a call of this size already takes minutes
 
 
-class Simulated:
-    def choose(self, call: Call) -> Choice:
-        try:
-            _build.compiler()
-        except _build.BuildError as error:
-            raise UnsupportedError(f"the simulator needs a C++ compiler, and {error}") from None
-        if (size := max(x.size for x in _arrays.present(call.inputs))) > _MAX_ELEMENTS:
-            raise UnsupportedError(f"the simulator takes {_MAX_ELEMENTS} elements, not {size}")
-        if _arrays.is_traced(call.kind, call.arrays):
-            raise UnsupportedError("the simulator cannot read arrays inside mx.compile or mx.vmap")
-        return selection.choose(call, lambda call, variant: None)
-
-    def run(self, call: Call, variant: str) -> tuple[Array, ...]:
-        return selection.kernels(call).run(metal_kernel, variant, call)
+def _too_large(inputs: Iterable[Shaped | None]) -> str | None:
+    size = max(x.size for x in present(inputs))
+    if size > _MAX_ELEMENTS:
+        return f"the simulator takes {_MAX_ELEMENTS} elements, not {size}"
+    return None
 
 
-BACKEND = Simulated()
+def _unavailable(signature: AnySignature) -> str | None:
+    try:
+        build_cache.compiler()
+    except build_cache.BuildError as error:
+        return f"the simulator needs a C++ compiler, and {str(error).rstrip('.')}"
+    return _too_large(signature.specs)
+
+
+def _simulated(row: AnyKernel) -> AnyKernel:
+    """It needs no check at first use, and it reads its arrays at once."""
+
+    def bind(signature: AnySignature) -> Run[Any]:
+        kernel = row.bind(signature)
+
+        def run(inputs: Any, cotangents: Results = ()) -> Results:
+            if reason := _too_large(inputs):  # a cache can outgrow the call that made its plan
+                raise UnsupportedError(reason)
+            evaluate_for("the simulator", [*present(inputs), *cotangents])
+            return kernel(inputs, cotangents)
+
+        return run
+
+    return dataclasses.replace(row, bind=bind, trial=None, reads_arrays=True)
+
+
+BACKEND = Backend(
+    name="metal-sim",
+    takes=["mlx"],
+    table=[_simulated(row) for row in table(Gpu(metal_kernel, has_nax=lambda: True))],
+    unavailable=_unavailable,
+    tuned_as="metal",
+)

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlxkernels import _build
-from mlxkernels._arrays import Array
+from mlxkernels.core import build_cache
+from mlxkernels.core.arrays import HostArray
+from mlxkernels.core.build_cache import Library, Unit
 from mlxkernels.metal.sim.program import INCLUDE, Program
 
 _RUNTIME = Path(__file__).parent / "runtime"
@@ -30,7 +31,7 @@ class Counts(NamedTuple):
 
 class Buffer(NamedTuple):
     name: str
-    data: Array  # contiguous NumPy
+    data: HostArray  # contiguous
     output: bool
     counted: bool
 
@@ -59,7 +60,7 @@ class _Launch(ctypes.Structure):
 
 
 def _kernel_flags() -> list[str]:
-    if _build.is_clang():
+    if build_cache.is_clang():
         own = ["-fsanitize=array-bounds", "-Xclang", "-cl-single-precision-constant"]
     else:
         own = ["-fsanitize=bounds-strict", "-fsingle-precision-constant"]
@@ -72,18 +73,17 @@ def _entry_point(program: Program) -> Any:
     headers = [path for path in INCLUDE.rglob("*") if path.is_file()]
     # A fortified longjmp refuses to change stacks, and macOS hides ucontext without _XOPEN_SOURCE.
     defines = ["-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700", "-D_DARWIN_C_SOURCE"]
-    runtime = _build.compile_object(
+    runtime = Unit(
         "sim-runtime",
         (_RUNTIME / "scheduler.cpp").read_text(),
         ["-std=c++17", "-O2", "-iquote", str(INCLUDE), "-iquote", str(_RUNTIME), *defines],
         [*headers, *_RUNTIME.glob("*.h")],
     )
-    try:
-        flags = [*program.flags, *_kernel_flags()]
-        kernel = _build.compile_object("sim-kernel", program.as_cpp(), flags, headers)
-    except _build.BuildError as error:
-        raise SimulatorError(f"[metal-sim] {program.name} does not compile: {error}") from None
-    entry = _build.load_library("sim-kernel", [kernel, runtime]).sim_launch
+    kernel = Unit("sim-kernel", program.as_cpp(), [*program.flags, *_kernel_flags()], headers)
+    (built,) = build_cache.build([Library("a Metal kernel for the simulator", [kernel, runtime])])
+    if isinstance(built, build_cache.BuildError):
+        raise SimulatorError(f"[metal-sim] {program.name} does not compile: {built}")
+    entry = build_cache.load(built).sim_launch
     entry.argtypes, entry.restype = [ctypes.POINTER(_Launch)], None
     return entry
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlxkernels import _arrays
-from mlxkernels._arrays import Array
+from mlxkernels.core.arrays import Array, HostArray, convert, to_numpy
 from mlxkernels.metal.sim.execute import Buffer, Counts, SimulatorError, execute
 from mlxkernels.metal.sim.program import Program, generate
 
@@ -96,7 +95,7 @@ def metal_kernel(
                 )
         if (runs := _runs.get()) is not None:
             runs.append(Run(program, counts))
-        return [_arrays.convert(buffer.data, "mlx") for buffer in outputs]
+        return [convert(buffer.data, "mlx") for buffer in outputs]
 
     return launch
 
@@ -116,9 +115,9 @@ def _check_limits(program: Program, grid: Sequence[int], threadgroup: Sequence[i
 
 def _input_buffers(program: Program, inputs: dict[str, Array], by_rows: bool) -> list[Buffer]:
     """The inputs, each followed by whichever of its shape, strides and rank the kernel names."""
-    available: dict[str, Array] = {}
+    available: dict[str, HostArray] = {}
     for name, x in inputs.items():
-        data = np.array(_arrays.to_numpy(x), order="C" if by_rows else "K")
+        data = np.array(to_numpy(x), order="C" if by_rows else "K")
         available[f"{name}_shape"] = np.array(data.shape, np.int32)
         available[f"{name}_strides"] = np.array(data.strides, np.int64) // data.itemsize
         available[f"{name}_ndim"] = np.array(data.ndim, np.int32)
@@ -130,9 +129,9 @@ def _input_buffers(program: Program, inputs: dict[str, Array], by_rows: bool) ->
     ]
 
 
-def _new_output(shape: Sequence[int], dtype: Any, value: float | None) -> Array:
+def _new_output(shape: Sequence[int], dtype: Any, value: float | None) -> HostArray:
     """Without an initial value every bit is set, which is NaN in every float type."""
-    data = np.array(_arrays.to_numpy(mx.full(shape, value or 0, dtype)), order="C")
+    data = np.array(to_numpy(mx.full(shape, value or 0, dtype)), order="C")
     if value is None:
         data.reshape(-1).view(np.uint8).fill(0xFF)
     return data

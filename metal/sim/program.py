@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlxkernels._arrays import Array
+from mlxkernels.core.arrays import Array
 
 INCLUDE = Path(__file__).parent / "include"
 

@@ -3,7 +3,7 @@
 import functools
 import shutil
 
-from mlxkernels import _build
+from mlxkernels.core import build_cache
 from mlxkernels.metal.sim.execute import SimulatorError
 from mlxkernels.metal.sim.lint import lint
 from mlxkernels.metal.sim.program import Program
@@ -21,8 +21,10 @@ def find_clang() -> str | None:
     """A clang that computes with both 16-bit float types, as versions from 17 on do."""
     for name in filter(shutil.which, _CLANGS):
         try:
-            _build.execute([name, *_FLAGS, "-"], "float f(__bf16 a, _Float16 b) { return a * a; }")
-        except _build.BuildError:
+            build_cache.execute(
+                [name, *_FLAGS, "-"], "float f(__bf16 a, _Float16 b) { return a * a; }"
+            )
+        except build_cache.BuildError:
             continue
         return name
     return None
@@ -35,7 +37,7 @@ def check(program: Program) -> list[str]:
         raise SimulatorError("[metal-sim] The static pass needs clang 17 or newer on the PATH.")
     problems = lint(program.source)
     try:
-        _build.execute([clang, *program.flags, *_FLAGS, "-"], program.as_cpp())
-    except _build.BuildError as error:
+        build_cache.execute([clang, *program.flags, *_FLAGS, "-"], program.as_cpp())
+    except build_cache.BuildError as error:
         problems.append(str(error))
     return problems

@@ -1,5 +1,1 @@
-"""SSD's Metal kernels. `forward` and `backward` choose and launch them."""
-
-from mlxkernels.metal.mamba import plausible
-
-__all__ = ["plausible"]
+"""Mamba-2's scan in Metal."""

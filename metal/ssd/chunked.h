@@ -10,7 +10,7 @@
 
 namespace mk {
 
-// Offsets within one chunk's record. `shared.py` allocates kSize floats a record.
+// Offsets within one chunk's record. `launches.py` allocates kSize floats a record.
 struct Record {
   enum {
     kAttend = 0,    // M, [8][8]

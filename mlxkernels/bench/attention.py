@@ -7,12 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from mlxkernels import _arrays, device
-from mlxkernels._arrays import Array, Kind
-from mlxkernels._reference import relative_error
+from mlxkernels import device
+from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Skip, Suite
 from mlxkernels.bench.workload import read_all
+from mlxkernels.core.arrays import (
+    Array,
+    HostArray,
+    Kind,
+    cast,
+    convert,
+    kind_of,
+    missing,
+    namespace,
+)
 from mlxkernels.kv.cache import FORMATS, KVCache
 
 _CALLS = 16  # in a run of decoding or appending
@@ -25,26 +34,24 @@ class _Work:
 
     def __init__(self, settings: Settings) -> None:
         self.sizes, self.dtype = settings.sizes, settings.dtype
-        self.kind: Kind = "jax" if _arrays.missing("mlx") else "mlx"
+        self.kind: Kind = "jax" if missing("mlx") else "mlx"
         B, Hk, D, keys = (self.sizes[name] for name in ("B", "Hk", "D", "keys"))
         KVCache(B, Hk, D, format="int4")
         limits.require_memory(40 * B * keys * Hk * D)
         codes = np.random.default_rng(0).integers(0, 16, (2, B, keys, Hk, D), np.int8)
         codes[..., ::16], codes[..., 1::16] = 0, 15
-        self.k, self.v = _arrays.cast(np, (codes - 8) / np.float32(4), self.dtype)
+        self.k, self.v = cast(np, (codes - 8) / np.float32(4), self.dtype)
 
-    def queries(self, T: int) -> Array:
+    def queries(self, T: int) -> HostArray:
         shape = self.sizes["B"], T, self.sizes["H"], self.sizes["D"]
-        return _arrays.cast(
-            np, np.random.default_rng(1).standard_normal(shape, np.float32), self.dtype
-        )
+        return cast(np, np.random.default_rng(1).standard_normal(shape, np.float32), self.dtype)
 
     def cache(self, format: str, keys: int | None = None) -> KVCache:
         cache = KVCache(*(self.sizes[name] for name in ("B", "Hk", "D")), format=format)
-        cache.append(*(_arrays.convert(x[:, :keys], self.kind) for x in (self.k, self.v)))
+        cache.append(*(convert(x[:, :keys], self.kind) for x in (self.k, self.v)))
         return cache
 
-    def error_of(self, q: Array, results: Sequence[Array]) -> float:
+    def error_of(self, q: HostArray, results: Sequence[HostArray]) -> float:
         """Of some queries of the last head, against float64."""
         rows = np.unique(np.linspace(0, q.shape[1] - 1, _CHECKED).astype(int))
         k, v, chosen = (x[-1, :, -1].astype(np.float64) for x in (self.k, self.v, q[:, rows]))
@@ -55,37 +62,37 @@ class _Work:
         )
 
 
-def _repeated(step: Callable[[], Array], q: Array, read: Callable[[Array], Array]) -> Runner:
+def _repeated(step: Callable[[], Any], q: HostArray, read: Callable[[Any], Array]) -> Runner:
     def run() -> Array:
         for _ in range(_CALLS if q.shape[1] == 1 else 1):
-            if _arrays.kind_of(y := step()):
+            if kind_of(y := step()):
                 device.synchronize(y)
         return y
 
     return Runner(run, lambda y: read_all([read(y)]))
 
 
-def _ours(work: _Work, q: Array, format: str) -> Runner:
-    cache, given = work.cache(format), _arrays.convert(q, work.kind)
+def _ours(work: _Work, q: HostArray, format: str) -> Runner:
+    cache, given = work.cache(format), convert(q, work.kind)
     return _repeated(lambda: cache.attend(given), q, lambda y: y)
 
 
-def _heads_first(work: _Work, q: Array) -> list[Array]:
-    mx = _arrays.namespace("mlx")
-    arrays = [mx.contiguous(_arrays.convert(x, "mlx").swapaxes(1, 2)) for x in (q, work.k, work.v)]
+def _heads_first(work: _Work, q: HostArray) -> list[Array]:
+    mx = namespace("mlx")
+    arrays = [mx.contiguous(convert(x, "mlx").swapaxes(1, 2)) for x in (q, work.k, work.v)]
     mx.eval(arrays)
     return arrays
 
 
-def _require_room_for_scores(work: _Work, q: Array) -> None:
+def _require_room_for_scores(work: _Work, q: HostArray) -> None:
     if (needed := 12 * q[..., 0].size * work.sizes["keys"]) > limits.physical_bytes() / 2:
         raise Skip(f"its score matrices would take about {needed / 2**30:.0f} GiB")
 
 
-def _mlx_lm(work: _Work, q: Array) -> Runner:
+def _mlx_lm(work: _Work, q: HostArray) -> Runner:
     attend = importlib.import_module("mlx_lm.models.base").quantized_scaled_dot_product_attention
     _require_room_for_scores(work, q)
-    mx, (given, *rows), D = _arrays.namespace("mlx"), _heads_first(work, q), q.shape[3]
+    mx, (given, *rows), D = namespace("mlx"), _heads_first(work, q), q.shape[3]
     k, v = (mx.quantize(x, min(D, 64), 4) for x in rows)
     mx.eval(k, v)
     mask = "causal" if q.shape[1] > 1 else None
@@ -97,7 +104,7 @@ def _mlx_lm(work: _Work, q: Array) -> Runner:
     )
 
 
-def _pytorch(work: _Work, q: Array) -> Runner:
+def _pytorch(work: _Work, q: HostArray) -> Runner:
     torch, bias = map(importlib.import_module, ("torch", "torch.nn.attention.bias"))
     arrays = [
         torch.from_numpy(x.astype(np.float32))
@@ -139,7 +146,7 @@ def _attending(work: _Work, T: int) -> Case:
 def _appending(work: _Work) -> Case:
     def build(keys: int) -> Runner:
         cache = work.cache("int4", keys)
-        k, v = (_arrays.convert(x[:, :1], work.kind) for x in (work.k, work.v))
+        k, v = (convert(x[:, :1], work.kind) for x in (work.k, work.v))
 
         def run() -> None:
             cache.trim(_CALLS)
@@ -149,7 +156,7 @@ def _appending(work: _Work) -> Case:
 
         return Runner(run, lambda _: read_all([cache.dequantize()[0][:, -1]]))
 
-    def error_of(results: Sequence[Array]) -> float:
+    def error_of(results: Sequence[HostArray]) -> float:
         return relative_error(results[0], work.k[:, 0].astype(np.float64))
 
     contenders = [

@@ -1,24 +1,24 @@
 """Other libraries' gated delta rules. Changes of layout happen before or after the timed part."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from mlxkernels import _arrays, _platform
-from mlxkernels._arrays import Array
 from mlxkernels.bench.harness import Runner, Skip
 from mlxkernels.bench.workload import Workload
+from mlxkernels.core import hardware
+from mlxkernels.core.arrays import HostArray, namespace
 
 
 def _on_metal() -> bool:
-    return _platform.of_mlx() == "metal"
+    return hardware.mlx_platform() == "metal"
 
 
 def mx_fast(work: Workload) -> Runner:
-    mx = _arrays.namespace("mlx")
-    if work.backward or not (_on_metal() and work.sample.state.shape[2:] == (128, 128)):
+    mx = namespace("mlx")
+    if work.backward or not (_on_metal() and work.arrays[-1].shape[2:] == (128, 128)):
         work.require_room_to_unroll()
     return work.mlx_runner(work.for_mlx(mx.fast.gated_delta_update))
 
@@ -31,7 +31,7 @@ def mlx_lm(work: Workload) -> Runner:
     return work.mlx_runner(work.for_mlx(stock.gated_delta_ops))
 
 
-def _transposed(state: Array) -> Array:
+def _transposed(state: Any) -> HostArray:
     return np.ascontiguousarray(np.asarray(state).swapaxes(-1, -2))
 
 
@@ -58,14 +58,14 @@ def onnxruntime(work: Workload) -> Runner:
         model.SerializeToString(), providers=["CPUExecutionProvider"]
     )
 
-    def step(q: Array, k: Array, v: Array, decay: Array, beta: Array, state: Array) -> Any:
+    def step(q: Any, k: Any, v: Any, decay: Any, beta: Any, state: Any) -> Any:
         return session.run(None, dict(zip(names, (q, k, v, state, decay, beta), strict=True)))
 
     q, k, v, gamma, beta, state = work.arrays
     q, k = (np.repeat(x, Hv // Hk, axis=2) for x in (q, k))
     sequence = [x.reshape(*x.shape[:2], -1) for x in (q, k, v, np.log(gamma), beta)]
     return work.runner(
-        step, sequence, _transposed(state), lambda y: y.reshape(B, -1, Hv, Dv), _transposed
+        step, sequence, [_transposed(state)], lambda y: y.reshape(B, -1, Hv, Dv), _transposed
     )
 
 
@@ -79,7 +79,7 @@ def transformers(work: Workload) -> Runner:
         model.torch_recurrent_gated_delta_rule if decoding else model.torch_chunk_gated_delta_rule
     )
 
-    def step(*arrays: Array) -> Any:
+    def step(*arrays: Any) -> Any:
         with torch.inference_mode():
             return rule(*arrays[:5], initial_state=arrays[5], output_final_state=True)
 
@@ -88,14 +88,17 @@ def transformers(work: Workload) -> Runner:
     arrays = q * factor, k, v, np.log(gamma), beta, _transposed(state)
     *sequence, first = inputs = [torch.from_numpy(x) for x in arrays]
     if not work.backward:
-        return work.runner(step, sequence, first, np.asarray, _transposed)
+        return work.runner(step, sequence, [first], np.asarray, _transposed)
 
-    def train() -> list[Array]:
+    dy, d_last = work.cotangents
+    cotangents = [torch.from_numpy(x) for x in (dy.astype(np.float32), _transposed(d_last))]
+
+    def train() -> list[Any]:
         leaves = [x.detach().requires_grad_() for x in inputs]
         results = rule(*leaves[:5], initial_state=leaves[5], output_final_state=True)
-        return [*results, *torch.autograd.grad(results, leaves, (inputs[2], first))]
+        return [*results, *torch.autograd.grad(results, leaves, cotangents)]
 
-    def read(results: list[Array]) -> list[Array]:
+    def read(results: list[Any]) -> list[Any]:
         y, last, dq, dk, dv, d_log, d_beta, d_first = (x.detach().numpy() for x in results)
         return [
             y,
@@ -111,9 +114,7 @@ def transformers(work: Workload) -> Runner:
     return Runner(train, read)
 
 
-PEERS: dict[str, tuple[str | None, Callable[[Workload], Runner]]] = {
-    "mx.fast": ("mlx", mx_fast),
-    "mlx-lm": ("mlx", mlx_lm),
-    "onnxruntime": (None, onnxruntime),
-    "transformers": (None, transformers),
-}
+def last_key_head(sizes: Mapping[str, int], name: str, x: HostArray) -> HostArray:
+    """The part of an array that is compared. The delta rule in float64 is too slow for all."""
+    heads = slice(-1 if name in ("q", "k") else -sizes["Hv"] // sizes["Hk"], None)
+    return x[-1:, heads] if name == "state" else x[-1:, :, heads]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlxkernels import device
-from mlxkernels._arrays import Array
+from mlxkernels.core.arrays import HostArray
 
 _MIN_ROUNDS = 3
 _SECONDS_EACH = 4.0  # after _MIN_ROUNDS, a contender that has used this much sits out
@@ -32,7 +32,7 @@ def require(module: str) -> Any:
 
 class Runner(NamedTuple):
     run: Callable[[], Any]  # returns once the work is done
-    read: Callable[[Any], Sequence[Array]]  # the results as NumPy arrays, in our layout
+    read: Callable[[Any], Sequence[HostArray]]  # the results as NumPy arrays, in our layout
     context: Callable[[], Any] = contextlib.nullcontext  # around each run, and not timed
 
 
@@ -53,7 +53,7 @@ class Case(NamedTuple):
     flops: int
     input_bytes: int
     output_bytes: int
-    error_of: Callable[[Sequence[Array]], float]
+    error_of: Callable[[Sequence[HostArray]], float]
     contenders: Sequence[Contender]
 
     def only(self, words: Sequence[str]) -> "Case":
@@ -74,6 +74,8 @@ class Suite(NamedTuple):
     cases: Callable[[Settings], Sequence[Case]]
     facts: Callable[[Settings], dict[str, Any]] = lambda _: {}  # figures that are not times
     has_backward: bool = False
+    # From the settings and the rounds, a table that the suite measures in its own way.
+    rows: Callable[[Settings, int], list[dict[str, Any]]] | None = None
 
 
 @dataclass

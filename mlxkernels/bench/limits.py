@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mlxkernels import _arrays, device
-from mlxkernels._arrays import Array, Kind
+from mlxkernels import device
+from mlxkernels.core.arrays import Array, Kind, convert
 
 _MAX_COPY_BYTES = 2**28
 
@@ -38,7 +38,7 @@ def _best_seconds(operation: Callable[[], Array], repeat: int) -> float:
 
 @functools.cache
 def flops_per_second(kind: Kind, side: int = 2048) -> float:
-    x = _arrays.convert(np.random.default_rng(0).random((side, side), np.float32), kind)
+    x = convert(np.random.default_rng(0).random((side, side), np.float32), kind)
     y = x + 1  # NumPy would take a cheaper route for a product with itself
     return 2 * side**3 / _best_seconds(lambda: x @ y, 5)
 
@@ -50,7 +50,7 @@ def bytes_per_second(kind: Kind, size: int) -> float:
     if kind == "numpy":
         target = source.copy()
         return 2 * source.nbytes / _best_seconds(lambda: np.negative(source, out=target), 20)
-    x = _arrays.convert(source, kind)
+    x = convert(source, kind)
     return 2 * source.nbytes / _best_seconds(lambda: -x, 20)
 
 

@@ -2,21 +2,19 @@
 
 import importlib
 import types
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from mlxkernels import _arrays
-from mlxkernels._arrays import Array
 from mlxkernels.bench.harness import Runner, Skip
 from mlxkernels.bench.workload import Workload
+from mlxkernels.core.arrays import Array, namespace
 
 
 def mlx_lm_scan(work: Workload) -> Runner:
     """mlx-lm's own step, in the loop that its layer runs."""
     mx, step = (
-        _arrays.namespace("mlx"),
+        namespace("mlx"),
         importlib.import_module("mlx_lm.models.mamba").MambaBlock.ssm_step,
     )
     work.require_room_to_unroll()
@@ -35,7 +33,7 @@ def mlx_lm_scan(work: Workload) -> Runner:
 
 
 def mlx_lm_ssd(work: Workload) -> Runner:
-    mx, update = _arrays.namespace("mlx"), importlib.import_module("mlx_lm.models.ssm").ssm_update
+    mx, update = namespace("mlx"), importlib.import_module("mlx_lm.models.ssm").ssm_update
     bias = mx.zeros(work.settings.sizes["H"])
 
     def ssd(x: Array, dt: Array, B: Array, C: Array, A: Array, D: Array, state: Array) -> Any:
@@ -64,10 +62,3 @@ def transformers_ssd(work: Workload) -> Runner:
     options = {"D": D, "initial_states": state, "dt_softplus": True, "return_final_states": True}
     run = torch.inference_mode()(lambda: model.mamba2_chunk_scan(x, dt, A, B, C, 64, **options))
     return Runner(run, lambda results: [x.numpy() for x in results])
-
-
-PEERS: dict[str, dict[str, tuple[str | None, Callable[[Workload], Runner]]]] = {
-    "selective_scan": {"mlx-lm": ("mlx", mlx_lm_scan)},
-    "ssd": {"mlx-lm": ("mlx", mlx_lm_ssd), "transformers": (None, transformers_ssd)},
-    "causal_conv1d": {"mlx-lm": ("mlx", mlx_lm_conv)},
-}

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from mlxkernels._arrays import Array
-from mlxkernels._reference import relative_error
+from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Suite
+from mlxkernels.core.arrays import HostArray
 from mlxkernels.merging import folders, tensors
 from mlxkernels.merging.checkpoint import INDEX, Checkpoint
 from mlxkernels.merging.merge import merge_adapter
@@ -113,11 +113,11 @@ class _Files:
         os.sync()  # or one contender would pay for what another left unwritten
         yield
 
-    def checked_weight(self, folder: Path) -> Array:
+    def checked_weight(self, folder: Path) -> HostArray:
         (stored,) = Checkpoint(folder).weights[f"{_CHECKED}.weight"].parts.values()
         return stored.read()
 
-    def error_of(self, results: Sequence[Array]) -> float:
+    def error_of(self, results: Sequence[HostArray]) -> float:
         stored = tensors.scan(self.adapter / "adapter_model.safetensors")[0]
         a, b = (
             stored[f"base_model.model.{_CHECKED}.lora_{x}.weight"].read().astype(float)

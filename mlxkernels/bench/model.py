@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from mlxkernels._arrays import namespace
+from mlxkernels.core.arrays import namespace
 
 
 def small_qwen(Hk: int = 16, Hv: int = 32, D: int = 128) -> Any:

@@ -1,127 +1,148 @@
-"""The benchmarks of the four recurrent ops, and our own contenders in them."""
+"""A benchmark for every op that carries a state, and our own contenders in it."""
 
 import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mlxkernels import _arrays, _platform, _samples
-from mlxkernels._arrays import Array
-from mlxkernels._errors import UnsupportedError
-from mlxkernels._explain import explain
-from mlxkernels.bench import gated_delta_peers, limits, mamba_peers
+from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Skip, Suite
+from mlxkernels.bench.peers import peers_of
 from mlxkernels.bench.workload import Workload, read_all
+from mlxkernels.core import hardware
+from mlxkernels.core.arrays import Array, convert, missing, namespace
+from mlxkernels.core.errors import UnsupportedError
+from mlxkernels.core.op import AnyOp
+from mlxkernels.ops.explain import PUBLIC
+from mlxkernels.runtime import dispatch, registry
+from mlxkernels.runtime.call import AnyCall, Call, Request
+from mlxkernels.runtime.validation import validate
 
 _ROUGH = 2e-2  # for 16-bit outputs and 11-bit operands, which any peer may use
 _COPIES = 12  # of the inputs and outputs, across all contenders
-PEERS = {"gated_delta_update": gated_delta_peers.PEERS, **mamba_peers.PEERS}
 
 
-def _cases(op: str, settings: Settings) -> list[Case]:
+def suites() -> dict[str, Suite]:
+    return {
+        op.name: Suite(
+            {"B": 1, **op.examples.real_sizes}, functools.partial(_cases, op), has_backward=True
+        )
+        for op in registry.OPS
+        if op.states
+    }
+
+
+def _cases(op: AnyOp, settings: Settings) -> list[Case]:
     lengths = settings.tokens or ([1024] if settings.backward else [1, 1024, 10240])
     limits.require_memory(settings.sizes["B"] * _bytes(op, settings, lengths))
-    return [_case(op, Workload(op, settings, tokens)) for tokens in lengths]
+    return [_case(Workload(op, settings, T, peers_of(op).checked_part)) for T in lengths]
 
 
-def _bytes(op: str, settings: Settings, lengths: Sequence[int]) -> int:
-    """For one row. It also refuses sizes that the op would."""
-    token = Workload(
-        op, settings._replace(sizes=settings.sizes | {"B": 1}, backward=True), 1
-    ).sample
-    explain(op, **token.keywords(*token.arrays.values()))
-    size = 2 * sum(x.nbytes for x in token.tokens.values())
-    total = sum(max(T, 64) * size + 2 * token.state.nbytes for T in lengths)
+def _bytes(op: AnyOp, settings: Settings, lengths: Sequence[int]) -> int:
+    """About what one row needs. It also refuses sizes that the op would."""
+    token = Workload(op, settings._replace(sizes=settings.sizes | {"B": 1}, backward=True), 1)
+    validate(Call(op, token.sample.inputs, token.sample.options))
+    size = 2 * sum(x.nbytes for x in token.split(token.arrays)[0])
+    total = sum(max(T, 64) * size + 2 * token.state_bytes for T in lengths)
     return _COPIES * (1 + settings.backward) * total
 
 
-def _case(op: str, work: Workload) -> Case:
+def _case(work: Workload) -> Case:
+    op, specs = work.op, work.sample.specs
     peers = [
-        Contender(name, False, library, functools.partial(build, work), _ROUGH)
-        for name, (library, build) in PEERS[op].items()
+        Contender(name, False, peer.library, functools.partial(peer.build, work), _ROUGH)
+        for name, peer in peers_of(op).by_name.items()
     ]
-    sample = work.sample
-    input_bytes = sum(x.nbytes for x in sample.tokens.values()) // work.calls + sample.state.nbytes
-    y_bytes = sample.tokens[sample.like_y].nbytes // work.calls
+    token_bytes = sum(x.nbytes for x in work.split(work.arrays)[0])
+    result_bytes = sum(x.nbytes for x in op.results(specs, work.sample.options))
+    input_bytes = token_bytes // work.calls + work.state_bytes
+    output_bytes = (result_bytes - work.state_bytes) // work.calls + work.state_bytes
+    flops = work.settings.sizes["B"] * work.tokens * op.examples.flops(specs)
     return Case(
         title=f"T={work.tokens}",
         tokens=work.tokens,
         calls=work.calls,
-        flops=(3 if work.backward else 1) * len(sample.state) * work.tokens * sample.flops,
+        flops=3 * flops if work.backward else flops,
         input_bytes=input_bytes,
-        output_bytes=y_bytes + sample.state.nbytes + work.backward * input_bytes,
+        output_bytes=output_bytes + input_bytes if work.backward else output_bytes,
         error_of=work.error_of,
         contenders=[*_ours(work), *peers],
     )
 
 
 def _ours(work: Workload) -> Iterator[Contender]:
-    def tolerance(rough: bool) -> float:
-        return _ROUGH if rough or work.settings.dtype != "float32" else 1e-4
+    def contender(
+        name: str, library: str, build: Callable[[], Runner], rough: bool = False
+    ) -> Contender:
+        tolerance = _ROUGH if rough or work.settings.dtype != "float32" else 1e-4
+        return Contender(f"ours, {name}", True, library, build, tolerance)
 
-    def on_mlx(name: str, rough: bool = False, compiled: bool = False, **options: Any) -> Contender:
-        op = work.for_mlx(_positional(work, **options))
-        op = _arrays.namespace("mlx").compile(op) if compiled else op
-
-        def build() -> Runner:
-            try:
-                explain(work.sample.op, **work.sample.keywords(*work.converted("mlx")), **options)
-            except UnsupportedError as reason:
-                raise Skip(str(reason)) from None
-            return work.mlx_runner(op)
-
-        return Contender(f"ours, {name}", True, "mlx", build, tolerance(rough))
-
-    if not _arrays.missing("jax"):
+    if not missing("jax"):
         build = functools.partial(_on_jax, work, _jax_program(work))
-        yield Contender("ours, JAX arrays, jitted", True, "jax", build, tolerance(False))
-    if _arrays.missing("mlx"):
+        yield contender("JAX arrays, jitted", "jax", build)
+    if missing("mlx"):
         return
-    platform = _platform.of_mlx()
-    yield on_mlx("MLX arrays")
+    platform, step = hardware.mlx_platform(), work.for_mlx(_public(work))
+    yield contender("MLX arrays", "mlx", lambda: work.mlx_runner(step))
+    if work.calls > 1:
+        yield contender("evaluated at each step", "mlx", lambda: work.mlx_runner(step, True))
     if work.backward:
-        yield on_mlx("under mx.compile", platform != "cpu", compiled=True)
+        compiled = namespace("mlx").compile(step)
+        yield contender(
+            "under mx.compile", "mlx", lambda: work.mlx_runner(compiled), platform == "cuda"
+        )
     else:
-        yield on_mlx("plain MLX ops", platform != "cpu", backend="mlx")
-    if platform == "metal" and "Hk" in work.settings.sizes:
-        for variant, size in (("sequential", 1), ("simdgroup", 8), ("nax", 16)):
-            yield on_mlx(f"Metal {variant}", size == 16, backend="metal", chunk_size=size)
+        plain = _public(work, backend="mlx")
+        yield contender("plain MLX ops", "mlx", lambda: work.mlx_runner(plain), platform != "cpu")
+    rows = registry.backend("metal").rows(work.op, "forward") if platform == "metal" else []
+    for row in rows if len(rows) > 1 else []:
+        build = functools.partial(_on_metal, work, row.variant)
+        yield contender(f"Metal {row.variant}", "mlx", build, row.is_rough)
 
 
-def _positional(work: Workload, **options: Any) -> Callable[..., tuple[Array, ...]]:
-    op, names, options = (
-        work.sample.op,
-        list(work.sample.arrays),
-        {**work.sample.options, **options},
-    )
-    return lambda *arrays: op(**dict(zip(names, arrays, strict=True)), **options)
+def _public(work: Workload, **options: object) -> Callable[..., tuple[Array, ...]]:
+    """The op's public function, as a function of the workload's arrays."""
+    function, names = PUBLIC[work.op.name].function, list(map(work.op.argument, work.names))
+    keywords = {**work.op.examples.keywords, **options}
+    return lambda *arrays: function(**dict(zip(names, arrays, strict=True)), **keywords)
+
+
+def _on_metal(work: Workload, variant: str) -> Runner:
+    order = Request(variant, f"the {variant} contender", binding=True)
+
+    def call(*arrays: Array) -> AnyCall:
+        return Call(work.op, work.inputs(arrays), work.sample.options, "metal", order)
+
+    try:
+        dispatch.explain(call(*work.converted("mlx")))
+    except UnsupportedError as reason:
+        raise Skip(str(reason)) from None
+    return work.mlx_runner(work.for_mlx(lambda *arrays: dispatch.run(call(*arrays))))
 
 
 def _on_jax(work: Workload, program: Callable[..., Any]) -> Runner:
-    arrays, wait = work.converted("jax"), importlib.import_module("jax").block_until_ready
-    return Runner(lambda: wait(program(*arrays)), read_all)
+    arrays, cotangents = work.converted("jax"), tuple(convert(x, "jax") for x in work.cotangents)
+    wait = importlib.import_module("jax").block_until_ready
+    return Runner(lambda: wait(program(arrays, cotangents)), read_all)
 
 
 def _jax_program(work: Workload) -> Callable[..., Any]:
-    jax, op = importlib.import_module("jax"), _positional(work)
+    jax, op = importlib.import_module("jax"), _public(work)
 
-    def decode(*arrays: Array) -> tuple[Array, ...]:
-        def step(state: Array, token: Sequence[Array]) -> tuple[Array, Array]:
-            y, state = op(*(x[:, None] for x in token), *arrays[work.per_token : -1], state)
-            return state, y[:, 0]
+    def decode(arrays: Sequence[Array]) -> tuple[Array, ...]:
+        sequence, parameters, first = work.split(arrays)
 
-        tokens = [x.swapaxes(0, 1) for x in arrays[: work.per_token]]
-        state, y = jax.lax.scan(step, arrays[-1], tokens)
-        return y.swapaxes(0, 1), state
+        def step(states: Sequence[Array], token: Sequence[Array]) -> tuple[Any, Any]:
+            results = op(*(x[:, None] for x in token), *parameters, *states)
+            return results[-len(first) :], [y[:, 0] for y in results[: -len(first)]]
 
-    def train(*arrays: Array) -> tuple[Array, ...]:
+        last, outputs = jax.lax.scan(step, tuple(first), [x.swapaxes(0, 1) for x in sequence])
+        return *(y.swapaxes(0, 1) for y in outputs), *last
+
+    def program(arrays: Sequence[Array], cotangents: Sequence[Array]) -> tuple[Array, ...]:
+        if not work.backward:
+            return decode(arrays) if work.calls > 1 else op(*arrays)
         results, pull_back = jax.vjp(op, *arrays)
-        return *results, *pull_back(work.cotangents(arrays))
+        return *results, *pull_back(cotangents)
 
-    return jax.jit(train if work.backward else decode if work.calls > 1 else op)
-
-
-SUITES = {
-    op: Suite({"B": 1, **sizes}, functools.partial(_cases, op), has_backward=True)
-    for op, (_, sizes) in _samples.MAKERS.items()
-}
+    return jax.jit(program)

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
-from mlxkernels import _arrays, _settings, device
+from mlxkernels import device
 from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Result
+from mlxkernels.core import environment
+from mlxkernels.core.arrays import missing
 
 _PACKAGES = (
     "mlxkernels",
@@ -37,13 +39,13 @@ def summarise(
 ) -> dict[str, Any]:
     timed = [result for result in results if result.seconds]
     machine = {
-        "devices": [str(device.current(x)) for x in ("mlx", "jax") if not _arrays.missing(x)],
+        "devices": [str(device.current(x)) for x in ("mlx", "jax") if not missing(x)],
         "system": f"{platform.system()} {platform.machine()}",
-        "threads": _settings.threads(),
+        "threads": environment.threads(),
         "matmul_gflops": limits.flops_per_second(limits.library_for(device.current().library))
         / 1e9,
     }
-    if not _arrays.missing("mlx"):
+    if not missing("mlx"):
         machine["mlx_matmul_gflops"] = limits.flops_per_second("mlx", 512) / 1e9
     return {
         "workload": workload,
@@ -97,6 +99,9 @@ def show(summary: dict[str, Any], console: Console) -> None:
     for title, group in itertools.groupby(rows, key=lambda row: row["case"]):
         _show_case(title, list(group), console)
     _show_growth([row for row in rows if row["ours"] and "median_ms" in row], console)
+    if "rows" in summary:
+        _show_host_rows(summary["rows"], console)
+        return
     for name, value in summary["facts"].items():
         console.print(f"{name}: {value:.4g}" if isinstance(value, float) else f"{name}: {value}")
 
@@ -111,6 +116,19 @@ def show(summary: dict[str, Any], console: Console) -> None:
             "That slows whatever uses mx.matmul. OpenBLAS in LD_PRELOAD mends it."
         )
     console.print()
+
+
+def _show_host_rows(rows: list[dict[str, Any]], console: Console) -> None:
+    table = Table(Column("One token", no_wrap=True), box=None, pad_edge=False)
+    for heading in ("stock us", "patched us", "ratio", "stock\nlaunches", "patched\nlaunches"):
+        table.add_column(heading, justify="right")
+    for row in rows:
+        stock, patched = row["stock_us"], row["patched_us"]
+        times = f"{stock:.0f}", f"{patched:.0f}", f"{patched / stock:.2f}"
+        table.add_row(row["name"], *times, str(row["stock_launches"]), str(row["patched_launches"]))
+    console.print()
+    console.print(table)
+    console.print("\nThis is the host's time to build Metal's graph. No kernel has run.\n")
 
 
 def _show_case(title: str, rows: list[dict[str, Any]], console: Console) -> None:

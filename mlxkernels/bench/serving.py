@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from mlxkernels import device
-from mlxkernels._arrays import Array, namespace
-from mlxkernels._reference import relative_error
+from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.bench import model as example
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Suite, require
+from mlxkernels.core.arrays import HostArray, namespace
 from mlxkernels.lm import PrefixCache, patch
 
 _DECODE_STEPS = 64
@@ -27,7 +27,7 @@ def _model(settings: Settings) -> Any:
     return model
 
 
-def _last_logits(model: Any, tokens: Sequence[int], cache: Any) -> Array:
+def _last_logits(model: Any, tokens: Sequence[int], cache: Any) -> HostArray:
     mx = namespace("mlx")
     return np.array(model(mx.array([tokens]), cache=cache)[0, -1].astype(mx.float32))
 
@@ -40,7 +40,7 @@ def _cases(settings: Settings) -> list[Case]:
 
     def case(title: str, calls: int, tokens: list[int], builders: dict[str, Any]) -> Case:
         @functools.cache
-        def expected() -> Array:
+        def expected() -> HostArray:
             with patch():
                 return _last_logits(model, tokens, None)
 
@@ -72,7 +72,7 @@ def _cases(settings: Settings) -> list[Case]:
 
 
 def _decoding(model: Any, tokens: list[int], context: Callable[[], Any]) -> Runner:
-    def run() -> list[Array]:
+    def run() -> list[HostArray]:
         cache = model.make_cache()
         return [_last_logits(model, [token], cache) for token in tokens][-1:]
 
@@ -89,7 +89,7 @@ def _resuming(model: Any, stored: list[int], prompt: list[int]) -> Runner:
             stores[0].prefill(stored)
             yield
 
-    def run() -> list[Array]:
+    def run() -> list[HostArray]:
         return [_last_logits(model, prompt[-1:], stores[0].prefill(prompt)[0])]
 
     return Runner(run, list, after_the_stored_prompt)
@@ -98,7 +98,7 @@ def _resuming(model: Any, stored: list[int], prompt: list[int]) -> Runner:
 def _from_cold(model: Any, prompt: list[int]) -> Runner:
     """As mlx-lm prefills: the last token apart, so that the others need no logits."""
 
-    def run() -> list[Array]:
+    def run() -> list[HostArray]:
         mx, cache = namespace("mlx"), model.make_cache()
         if len(prompt) > 1:
             model(mx.array([prompt[:-1]]), cache=cache)

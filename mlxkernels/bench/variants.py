@@ -1,57 +1,56 @@
-"""Every way in which this machine can run a recurrent call, past the automatic choice."""
+"""Every way in which this machine can run a call, past the automatic choice."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import importlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from mlxkernels import _arrays, _dispatch, _platform
-from mlxkernels._arrays import Array, Kind
-from mlxkernels._call import Call, load
-from mlxkernels._dispatch import Explanation
-from mlxkernels._math.inputs import operands
+from mlxkernels.core import hardware
+from mlxkernels.core.arrays import Kind, missing, namespace
+from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
+from mlxkernels.core.op import Results
+from mlxkernels.runtime import registry
+
+
+class Route(NamedTuple):
+    """A back end, with arrays that it takes as they are."""
+
+    backend: str
+    kind: Kind
 
 
 def on_metal() -> bool:
-    return not _arrays.missing("mlx") and _platform.of_mlx() == "metal"
+    return not missing("mlx") and hardware.mlx_platform() == "metal"
 
 
-def backends(simulator: bool = False) -> dict[str, Kind]:
-    """Those that are here, each with the arrays that it takes as they are."""
-    wanted: dict[str, tuple[Kind, bool]] = {
-        "metal": ("mlx", on_metal()),
-        "metal-sim": ("mlx", simulator),
-        "jax": ("jax", True),
-        "mlx": ("mlx", True),
+def routes(simulator: bool = False) -> list[Route]:
+    """Those that this machine has."""
+    wanted = {
+        Route("metal", "mlx"): on_metal(),
+        Route("metal-sim", "mlx"): simulator,
+        Route("jax", "mlx"): not missing("mlx") and hardware.mlx_platform() == "cpu",
+        Route("jax", "jax"): True,
+        Route("mlx", "mlx"): True,
     }
-    return {
-        name: kind
-        for name, (kind, is_wanted) in wanted.items()
-        if is_wanted and not _arrays.missing(kind)
-    }
+    return [route for route, is_wanted in wanted.items() if is_wanted and not missing(route.kind)]
 
 
-def of(backend: str, call: Call) -> Iterator[Explanation]:
-    """A Metal kernel is listed if it fits the call and the GPU, even if it would fail."""
-    names: Sequence[str] = ["ops"]
-    if backend == "jax":
-        is_native = _platform.default_jax_device().platform == "cpu" and load(
-            "portable.cpu.native"
-        ).is_ready(call.kernel_name, False)
-        names = ["native"] * is_native + ["xla"]
-    elif backend != "mlx":
-        kernels = load("metal.selection").kernels(call)
-        has_nax = backend == "metal-sim" or _arrays.namespace("mlx").metal.is_nax_available()
-        names = [
-            x for x in kernels.VARIANTS if not kernels.refusal(x, call) and (has_nax or x != "nax")
-        ]
-    return (Explanation(backend, name, "named") for name in names)
+def kernels(route: Route, signature: AnySignature) -> Iterator[AnyKernel]:
+    """The rows that fit a call. A Metal kernel is listed even if its first-use check would fail."""
+    for kernel in registry.backend(route.backend).rows(signature.op, signature.direction):
+        is_a_detour = route == Route("jax", "mlx") and kernel.reads_arrays  # by way of JAX arrays
+        if not is_a_detour and kernel.supports(signature) is None:
+            yield kernel
 
 
-def run(call: Call, chosen: Explanation) -> Mapping[str, Any]:
-    """The results, or the gradients by the op's own argument names, once they are ready."""
-    results: Sequence[Array] = _dispatch.run_as(call, chosen)
-    if call.kind == "mlx":
-        _arrays.namespace("mlx").eval(results)
-    else:
-        results = [x.block_until_ready() for x in results]
-    names = [*operands(call.inputs), "initial_state"] if call.cotangents else ["y", "state"]
-    return dict(zip(names, results, strict=True))
+def waiting(kind: Kind, kernel: Run[Any]) -> Run[Any]:
+    """The same bound kernel, which returns only when its results are ready."""
+    wait = (
+        namespace("mlx").eval if kind == "mlx" else importlib.import_module("jax").block_until_ready
+    )
+
+    def run(inputs: Any, cotangents: Results = ()) -> Results:
+        results = list(kernel(inputs, cotangents))
+        wait(results)
+        return results
+
+    return run

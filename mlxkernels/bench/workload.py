@@ -1,115 +1,160 @@
 """A recurrent op's inputs for timing, and the check of what a contender makes of them."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mlxkernels import _arrays, _samples
-from mlxkernels._arrays import Array, Kind
-from mlxkernels._reference import Expected
+from mlxkernels.algorithms import samples
 from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Runner, Settings, Skip
+from mlxkernels.core.arrays import Array, HostArray, Kind, convert, missing, namespace, to_numpy
+from mlxkernels.core.op import AnyOp, Role
 
 _DECODE_STEPS = 64
 
+# From the sizes, an input's name or "output", and that array, the part that is compared.
+CheckedPart: TypeAlias = Callable[[Mapping[str, int], str, HostArray], HostArray]
 
-def read_all(results: Sequence[Array]) -> list[Array]:
-    return list(map(_arrays.to_numpy, results))
+
+def whole(sizes: Mapping[str, int], name: str, x: HostArray) -> HostArray:
+    return x
+
+
+def read_all(results: Sequence[Array]) -> list[HostArray]:
+    return list(map(to_numpy, results))
 
 
 class Workload:
-    """One call of `tokens` tokens. Forward, one token is a loop of calls that carries the state.
+    """One call of `tokens` tokens. Forward, one token is a loop of calls that carries the states.
 
-    A backward run gives y, the state and a gradient for each of `arrays`.
+    Its `arrays` are the inputs for each token, then the parameters, and then the states. A backward
+    run gives the op's results, and then a gradient for each of those.
     """
 
-    def __init__(self, op: str, settings: Settings, tokens: int) -> None:
-        self.settings, self.tokens, self.backward = settings, tokens, settings.backward
+    def __init__(
+        self, op: AnyOp, settings: Settings, tokens: int, checked_part: CheckedPart = whole
+    ) -> None:
+        self.op, self.settings, self.tokens = op, settings, tokens
+        self.backward = settings.backward
         self.calls = _DECODE_STEPS if tokens == 1 and not settings.backward else 1
-        make, sizes = _samples.MAKERS[op][0], dict(settings.sizes)
-        self.sample = make(sizes.pop("B"), tokens * self.calls, settings.dtype, **sizes)
-        self.arrays, self.per_token = list(self.sample.arrays.values()), len(self.sample.tokens)
-        self._converted: dict[Kind, list[Array]] = {}
+        sizes = dict(settings.sizes)
+        self.sample = samples.example(
+            op, sizes.pop("B"), tokens * self.calls, settings.dtype, sizes
+        )
+        groups = [op.given(self.sample.inputs, role) for role in (Role.TOKENS, Role.PARAMETER)]
+        self.names = [*groups[0], *groups[1], *op.states]
+        self.arrays: list[HostArray] = [getattr(self.sample.inputs, name) for name in self.names]
+        self.cotangents = self.sample.cotangents() if self.backward else []
+        self._counts = len(groups[0]), len(groups[0]) + len(groups[1])
+        self._checked_part = functools.partial(checked_part, settings.sizes)
+        self._converted: dict[Kind, list[Any]] = {}
 
-    def converted(self, kind: Kind) -> list[Array]:
-        if reason := _arrays.missing(kind):
+    def split(self, arrays: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        """The tokens, the parameters and the states among arrays that are ordered as `arrays`."""
+        tokens, operands = self._counts
+        return arrays[:tokens], arrays[tokens:operands], arrays[operands:]
+
+    def inputs(self, arrays: Sequence[Array]) -> Any:
+        """The op's inputs, from arrays that are ordered as `arrays`."""
+        return self.op.replace(self.sample.inputs, dict(zip(self.names, arrays, strict=True)))
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(x.nbytes for x in self.split(self.arrays)[2])
+
+    def converted(self, kind: Kind) -> list[Any]:
+        if reason := missing(kind):
             raise Skip(reason)
         if kind not in self._converted:
-            self._converted[kind] = [_arrays.convert(x, kind) for x in self.arrays]
+            self._converted[kind] = [convert(x, kind) for x in self.arrays]
         return self._converted[kind]
 
-    def cotangents(self, arrays: Sequence[Array]) -> tuple[Array, Array]:
-        return arrays[list(self.sample.arrays).index(self.sample.like_y)], arrays[-1]
-
     def require_room_to_unroll(self) -> None:
-        needed = self.tokens * self.sample.state.nbytes * (5 if self.backward else 1)
+        needed = self.tokens * self.state_bytes * (5 if self.backward else 1)
         if needed > limits.physical_bytes() / 2:
             raise Skip(f"it unrolls the loop here, which would take about {needed / 2**30:.0f} GiB")
 
     def runner(
         self,
-        step: Callable[..., Any],
-        sequence: Sequence[Array],
-        state: Array,
-        read_y: Callable[[Array], Array] = _arrays.to_numpy,
-        read_state: Callable[[Array], Array] = _arrays.to_numpy,
+        step: Callable[..., Sequence[Any]],
+        sequence: Sequence[Any],
+        states: Sequence[Any],
+        read_output: Callable[[Any], HostArray] = to_numpy,
+        read_state: Callable[[Any], HostArray] = to_numpy,
+        wait: Callable[[Any], object] = lambda results: None,
     ) -> Runner:
-        """`step(*tokens, state)` gives y and the next state, and waits for them."""
-        parts = [sequence]
+        """`step(*tokens, *states)` gives the outputs and the next states. `wait` ends a run."""
+        parts, count = [sequence], len(states)
         if self.calls > 1:
             parts = [[x[:, t : t + 1] for x in sequence] for t in range(self.calls)]
+        wait(parts)
 
-        def run() -> tuple[list[Array], Array]:
-            outputs, carried = [], state
+        def run() -> tuple[list[Sequence[Any]], Sequence[Any]]:
+            outputs, carried = [], states
             for part in parts:
-                y, carried = step(*part, carried)
-                outputs.append(y)
+                results = step(*part, *carried)
+                outputs.append(results[:-count])
+                carried = results[-count:]
+            wait([outputs, carried])
             return outputs, carried
 
-        def read(results: tuple[list[Array], Array]) -> list[Array]:
-            return [np.concatenate(list(map(read_y, results[0])), axis=1), read_state(results[1])]
+        def read(results: tuple[list[Sequence[Any]], Sequence[Any]]) -> list[HostArray]:
+            by_output = zip(*results[0], strict=True)
+            joined = [np.concatenate(list(map(read_output, steps)), axis=1) for steps in by_output]
+            return [*joined, *map(read_state, results[1])]
 
         return Runner(run, read)
 
     def for_mlx(self, op: Callable[..., Any]) -> Callable[..., Any]:
         """`op`, with its gradients if this workload has them."""
-        mx = _arrays.namespace("mlx")
+        mx, cotangents = namespace("mlx"), [convert(x, "mlx") for x in self.cotangents]
 
         def with_gradients(*arrays: Array) -> list[Array]:
-            results, gradients = mx.vjp(op, list(arrays), list(self.cotangents(arrays)))
+            results, gradients = mx.vjp(op, list(arrays), cotangents)
             return [*results, *gradients]
 
         return with_gradients if self.backward else op
 
-    def mlx_runner(self, op: Callable[..., Any]) -> Runner:
-        """`op` takes `arrays`, and gives all that a run should."""
-        arrays, mx = self.converted("mlx"), _arrays.namespace("mlx")
-        sequence, parameters = arrays[: self.per_token], arrays[self.per_token : -1]
+    def mlx_runner(self, op: Callable[..., Any], each_step: bool = False) -> Runner:
+        """`op` takes `arrays`. A loop of steps is evaluated once, unless `each_step` is set."""
+        mx, (sequence, parameters, states) = namespace("mlx"), self.split(self.converted("mlx"))
 
         def step(*given: Array) -> Any:
-            results = op(*given[:-1], *parameters, given[-1])
-            mx.eval(results)
+            results = op(*given[: len(sequence)], *parameters, *given[len(sequence) :])
+            if each_step or self.backward:
+                mx.eval(results)
             return results
 
         if self.backward:
-            return Runner(lambda: step(*sequence, arrays[-1]), read_all)
-        return self.runner(step, sequence, arrays[-1])
+            return Runner(lambda: step(*sequence, *states), read_all)
+        return self.runner(step, sequence, states, wait=mx.eval)
 
-    def error_of(self, results: Sequence[Array]) -> float:
-        names = [self.sample.like_y, "initial_state", *self.sample.arrays]
-        return self._expected.error_of(list(map(self._checked, names, results)))
+    def error_of(self, found: Sequence[HostArray]) -> float:
+        count = len(self._result_names)
+        errors = [self._expected.error_of_results(self._parts(self._result_names, found[:count]))]
+        if self.backward:
+            by_name = dict(zip(self.names, self._parts(self.names, found[count:]), strict=True))
+            gradients = [by_name[name] for name in self.op.differentiable(self.sample.inputs)]
+            errors.append(self._expected.error_of_gradients(gradients))
+        return float(np.max(errors))
 
-    def _checked(self, name: str, x: Array) -> Array:
-        """The part of an array that is compared. The delta rule in float64 is too slow for all."""
-        if "Hk" not in (sizes := self.settings.sizes):
-            return x
-        heads = slice(-1 if name in ("q", "k") else -sizes["Hv"] // sizes["Hk"], None)
-        return x[-1:, heads] if name == "initial_state" else x[-1:, :, heads]
+    def _parts(self, names: Sequence[str], arrays: Sequence[HostArray]) -> list[HostArray]:
+        return [self._checked_part(name, x) for name, x in zip(names, arrays, strict=True)]
 
     @functools.cached_property
-    def _expected(self) -> Expected:
-        arrays = {name: self._checked(name, x) for name, x in self.sample.arrays.items()}
-        cotangents = self.cotangents(list(arrays.values())) if self.backward else ()
-        return Expected(self.sample.reference, arrays, cotangents)
+    def _result_names(self) -> list[str]:
+        count = len(self.op.results(self.sample.specs, self.sample.options))
+        return [*["output"] * (count - len(self.op.states)), *self.op.states]
+
+    @functools.cached_property
+    def _expected(self) -> samples.Expected:
+        part = self.sample._replace(inputs=self.inputs(self._parts(self.names, self.arrays)))
+        cotangents = self._parts(self._result_names, self.cotangents) if self.backward else []
+        return samples.Expected(part, cotangents)
+
+
+class Peer(NamedTuple):
+    library: str | None  # as in `Contender`
+    build: Callable[[Workload], Runner]

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 import mlxkernels
-from mlxkernels import _platform
 from mlxkernels.cli import bench, check, demo, doctor, lm, merge, tune
 from mlxkernels.cli.arguments import CommandError
+from mlxkernels.core import hardware
 
 _COMMANDS = {
     "demo": demo,
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
-    _platform.share_gpu()
+    hardware.share_gpu()
     try:
         return _COMMANDS[arguments.command].run(arguments)
     except (CommandError, mlxkernels.UnsupportedError) as error:

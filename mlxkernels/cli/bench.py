@@ -7,24 +7,22 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from mlxkernels._validate import ACTIVATIONS
-from mlxkernels.bench import attention, harness, merge, recurrences, report, serving
+from mlxkernels.bench import attention, harness, host, merge, recurrences, report, serving
 from mlxkernels.cli.arguments import CommandError, positive
+from mlxkernels.core.checks import ACTIVATIONS
 
-_SUITES = {
-    **recurrences.SUITES,
-    "attention": attention.SUITE,
-    "serving": serving.SUITE,
-    "merge": merge.SUITE,
-}
+
+def _suites() -> dict[str, harness.Suite]:
+    others = {"attention": attention, "serving": serving, "host": host, "merge": merge}
+    return recurrences.suites() | {name: module.SUITE for name, module in others.items()}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(_SUITES)} (default: all)")
+    add, suites = parser.add_argument, _suites()
+    add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites)} (default: all)")
     add("--backward", action="store_true", help="time the forward and backward pass together")
     add("--tokens", type=positive, nargs="+", default=[], metavar="T", help="the lengths to time")
-    sizes = "; ".join(f"{name}: {_spelled(suite.sizes)}" for name, suite in _SUITES.items())
+    sizes = "; ".join(f"{name}: {_spelled(suite.sizes)}" for name, suite in suites.items())
     add("--size", type=_size, nargs="+", default=[], metavar="NAME=N", help=f"defaults are {sizes}")
     add("--dtype", choices=ACTIVATIONS, default="float32")
     add("--rounds", type=positive, default=15, help="turns for each contender (default 15)")
@@ -42,11 +40,12 @@ def _spelled(sizes: dict[str, int]) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    fitting = [name for name, suite in _SUITES.items() if suite.has_backward >= arguments.backward]
+    suites = _suites()
+    fitting = [name for name, suite in suites.items() if suite.has_backward >= arguments.backward]
     names = arguments.suites or fitting
     for name in set(names) - set(fitting):
         raise CommandError(f"there is no suite {name!r} here; choose from {', '.join(fitting)}.")
-    for size in dict(arguments.size).keys() - {s for name in names for s in _SUITES[name].sizes}:
+    for size in dict(arguments.size).keys() - {s for name in names for s in suites[name].sizes}:
         raise CommandError(f"--size: {' and '.join(names)} take no {size!r}.")
     summaries = []
     for name in names:
@@ -60,19 +59,22 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    suite, only = _SUITES[name], arguments.only
+    suite, only = _suites()[name], arguments.only
     sizes = {size: dict(arguments.size).get(size, value) for size, value in suite.sizes.items()}
     settings = harness.Settings(
         sizes, sorted({*arguments.tokens}), arguments.dtype, arguments.backward
     )
     try:
         cases = [case.only(only) for case in suite.cases(settings)]
+        rows = None if suite.rows is None else suite.rows(settings, arguments.rounds)
     except harness.Skip as reason:
         if arguments.suites:
             raise CommandError(f"{name} cannot run: {reason}") from None
         return report.summarise({"suite": name}, [], {"skipped": str(reason)})
     except (ValueError, MemoryError) as error:
         raise CommandError(str(error)) from None
+    if rows is not None:
+        return report.summarise({"suite": name, **sizes}, [], {}) | {"rows": rows}
     if not any(case.contenders for case in cases):
         raise CommandError(f"no contender of {name} has {' or '.join(only)} in its name.")
 

@@ -1,39 +1,36 @@
 """Compare every op and variant that this machine can run with float64, forward and backward."""
 
 import argparse
+import dataclasses
 import functools
-import importlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import mlxkernels as mk
-from mlxkernels import _arrays, _reference, _samples
-from mlxkernels._arrays import Array, Kind
-from mlxkernels._call import Call
-from mlxkernels._dispatch import Explanation
-from mlxkernels._explain import validated
-from mlxkernels._reference import Expected, relative_error
+from mlxkernels.algorithms import attention, samples
+from mlxkernels.algorithms.samples import Expected, Sample, relative_error
 from mlxkernels.bench import variants
+from mlxkernels.bench.variants import Route
 from mlxkernels.bench.workload import read_all
 from mlxkernels.cli import doctor
+from mlxkernels.core.arrays import TITLES, HostArray, convert, namespace, to_numpy
+from mlxkernels.core.kernel import DIRECTIONS, AnyKernel
+from mlxkernels.core.op import AnyOp, Role
+from mlxkernels.runtime import registry
+from mlxkernels.runtime.call import Call
+from mlxkernels.runtime.validation import validate
 
-_T, _MASKED = 70, 5  # the masked token holds NaN
-_SIZES = [
-    ("gated_delta_update", {"Hk": 1, "Hv": 2, "Dk": 128, "Dv": 32}),
-    ("gated_delta_update", {"Hk": 1, "Hv": 2, "Dk": 128, "Dv": 32, "per_key": 1}),
-    ("selective_scan", {"D": 40, "N": 16}),
-    ("ssd", {"H": 2, "P": 16, "G": 1, "N": 64}),
-    ("causal_conv1d", {"C": 40, "K": 4}),
-]
+_ROWS, _TOKENS = 2, 70
+_MASKED = 5  # where an op takes a mask, a token of NaN is put in here and masked
 _ROUND_TRIPS = {"bfloat16": 2e-3, "float16": 3e-4, "fp8": 3e-2, "int8": 8e-3, "int4": 1e-1}
 
 
 class _Check(NamedTuple):
-    title: str
     where: str
+    title: str
     limit: float
     error: Callable[[], float]
 
@@ -47,8 +44,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     print("```", *doctor.machine(), "", sep="\n", flush=True)
     outcomes = []
-    for backend, kind in variants.backends(arguments.simulator).items():
-        for check in itertools.chain(_recurrences(backend, kind), _attention(backend, kind)):
+    for route in variants.routes(arguments.simulator):
+        print(f"On {TITLES[route.kind]} arrays, with backend={route.backend!r}:")
+        for check in itertools.chain(_kernels(route), _beyond_kernels(route)):
             try:
                 error = check.error()
                 outcomes.append(error <= check.limit)
@@ -56,121 +54,111 @@ def run(arguments: argparse.Namespace) -> int:
             except Exception as failure:  # whatever it is, it belongs in the report
                 outcomes.append(False)
                 found = f"{type(failure).__name__}: {str(failure)[:1000]}"
-            print(
-                f"{'ok  ' if outcomes[-1] else 'FAIL'} {check.where:21} {check.title:46} {found}",
-                flush=True,
-            )
+            verdict = "ok  " if outcomes[-1] else "FAIL"
+            print(f"{verdict} {check.where:21} {check.title:50} {found}", flush=True)
     print(f"\n{sum(outcomes)} of {len(outcomes)} checks passed", "```", sep="\n")
     return int(not outcomes or not all(outcomes))
 
 
-def _limit(backend: str, dtype: str = "float32", variant: str = "") -> float:
+def _limit(route: Route, is_rough: bool = False) -> float:
     """On a GPU, MLX's own matrix product may keep as few bits as nax does."""
-    is_rough = variant == "nax" or (backend == "mlx" and mk.device.current("mlx").platform != "cpu")
-    return 2e-2 if is_rough or dtype != "float32" else 1e-4
+    is_mlx_gpu = route.backend == "mlx" and mk.device.current("mlx").platform != "cpu"
+    return 2e-2 if is_rough or is_mlx_gpu else 1e-4
 
 
-def _recurrences(backend: str, kind: Kind) -> Iterator[_Check]:
+def _kernels(route: Route) -> Iterator[_Check]:
     """Metal compiles a kernel for each dtype. The other back ends widen first."""
-    dtypes = ["float32", *["bfloat16"] * backend.startswith("metal")]
-    for (op, sizes), dtype in itertools.product(_SIZES, dtypes):
-        sample = _samples.MAKERS[op][0](2, _T, dtype, **sizes)
-        expected = Expected(sample.reference, sample.arrays, sample.cotangents)
-        arrays = [
-            np.insert(x, _MASKED, np.nan, 1) if name in sample.tokens else x
-            for name, x in sample.arrays.items()
-        ]
-        given = sample.keywords(*(_arrays.convert(x, kind) for x in arrays))
-        mask = _arrays.convert(np.tile(np.arange(_T + 1) != _MASKED, (2, 1)), kind)
-        forward = validated(op, **given, mask=mask)
-        backward = forward._replace(cotangents=(given[sample.like_y], given["initial_state"]))
-        for call, direction in ((forward, "forward"), (backward, "backward")):
-            title = " ".join([op, *["per-key"] * ("per_key" in sizes), dtype, direction])
-            for chosen in variants.of(backend, call):
-                error = functools.partial(_recurrent_error, sample, expected, call, chosen)
-                yield _Check(
-                    title,
-                    f"{backend}/{chosen.variant}",
-                    _limit(backend, dtype, chosen.variant),
-                    error,
-                )
+    dtypes = ["float32", "bfloat16"] if route.backend.startswith("metal") else ["float32"]
+    for op in registry.OPS:
+        for sizes, dtype in itertools.product(op.examples.small_sizes, dtypes):
+            sample = samples.example(op, _ROWS, _TOKENS, dtype, sizes)
+            signature = validate(Call(op, sample.on(route.kind), sample.options)).signature
+            has_gradient = op.no_gradient(signature.specs, signature.options) is None
+            for direction in DIRECTIONS if has_gradient else DIRECTIONS[:1]:
+                title = " ".join([op.name, *_particulars(op, sizes), dtype, direction])
+                one_way = dataclasses.replace(signature, direction=direction)
+                for kernel in variants.kernels(route, one_way):
+                    limit = _limit(route, kernel.is_rough or dtype != "float32")
+                    limit = max(limit, op.examples.rounding(sample.options))
+                    error = functools.partial(_error_of, route, kernel, sample)
+                    yield _Check(f"{route.backend}/{kernel.variant}", title, limit, error)
 
 
-def _recurrent_error(
-    sample: _samples.Sample, expected: Expected, call: Call, chosen: Explanation
-) -> float:
-    found = {name: _arrays.to_numpy(x) for name, x in variants.run(call, chosen).items()}
-    found |= {
-        name: np.delete(found[name], _MASKED, 1) for name in found.keys() & {"y", *sample.tokens}
-    }
-    results = (
-        [*expected.results, *(found[name] for name in sample.arrays)]
-        if call.cotangents
-        else list(found.values())
+def _particulars(op: AnyOp, sizes: Mapping[str, int]) -> list[str]:
+    """The sizes that tell this example from the op's first."""
+    first = op.examples.small_sizes[0]
+    return [f"{name}={int(size)}" for name, size in sizes.items() if size != first[name]]
+
+
+def _error_of(route: Route, kernel: AnyKernel, sample: Sample) -> float:
+    op, is_backward = sample.op, kernel.direction == "backward"
+    cotangents = sample.cotangents() if is_backward else []
+    expected, outputs = Expected(sample, cotangents), len(sample.cotangents()) - len(op.states)
+    is_masked = bool(op.declared(Role.MASK))
+    if is_masked:
+        sample = _with_a_masked_token(sample)
+        cotangents[:outputs] = map(_with_nan, cotangents[:outputs])
+
+    inputs = sample.on(route.kind)
+    signature, prepare = validate(Call(op, inputs, sample.options, direction=kernel.direction))
+    bound = variants.waiting(route.kind, kernel.bind(signature))
+    found = bound(
+        prepare(inputs) if prepare else inputs, [convert(x, route.kind) for x in cotangents]
     )
-    return expected.error_of(results)
+
+    if is_backward:
+        has_tokens = [name in op.given(inputs, Role.TOKENS) for name in op.differentiable(inputs)]
+    else:
+        found = op.examples.decode(namespace(route.kind), found, sample.options)
+        has_tokens = [index < outputs for index in range(len(found))]
+    pairs = zip(read_all(found), has_tokens, strict=True)
+    kept = [np.delete(x, _MASKED, 1) if is_masked and cut else x for x, cut in pairs]
+    return expected.error_of_gradients(kept) if is_backward else expected.error_of_results(kept)
 
 
-def _attention(backend: str, kind: Kind) -> Iterator[_Check]:
-    random = np.random.default_rng(0)
-    q, k, v = host = [
-        random.standard_normal((2, T, H, 64), np.float32) for T, H in ((9, 4), (_T, 2), (_T, 2))
-    ]
-    arrays = [_arrays.convert(x, kind) for x in host]
+def _with_nan(x: HostArray) -> HostArray:
+    return np.insert(x, _MASKED, np.nan, 1)
 
-    def dense() -> float:
-        cotangents = q, q[..., 0].swapaxes(1, 2)
-        expected = Expected(_reference.causal_attention, {"q": q, "k": k, "v": v}, cotangents)
-        op = functools.partial(mk.attention, causal=True, return_lse=True, backend=backend)
-        return expected.error_of(
-            read_all(
-                _with_gradients(kind, op, arrays, [_arrays.convert(x, kind) for x in cotangents])
-            )
-        )
 
-    def cached(format: str) -> float:
-        """Of attention on what was stored, or of the round trip if the format allows less."""
-        cache = mk.KVCache(2, 2, 64, format=format, page_size=16, backend=backend)
-        cache.append(*arrays[1:])
-        keys, values = (x.astype(np.float64) for x in read_all(cache.dequantize()))
-        (got,), want = (
-            read_all([cache.attend(arrays[0], num_splits=3)]),
-            _reference.causal_attention(q, keys, values)[0],
-        )
-        stored = relative_error(np.stack([keys, values]), np.stack([k, v]))
-        return float(
-            np.max([relative_error(got, want), 0.0 if stored < _ROUND_TRIPS[format] else stored])
-        )
+def _with_a_masked_token(sample: Sample) -> Sample:
+    op, mask = sample.op, np.tile(np.arange(_TOKENS + 1) != _MASKED, (_ROWS, 1))
+    longer = {name: _with_nan(x) for name, x in op.given(sample.inputs, Role.TOKENS).items()}
+    changes = longer | dict.fromkeys(op.declared(Role.MASK), mask)
+    return sample._replace(inputs=op.replace(sample.inputs, changes))
 
-    def merged() -> float:
-        weight, a, b = (x[0, :9, 0] for x in arrays)
-        result = _arrays.to_numpy(mk.merge_lora(weight, a, b[:, :9], 0.5))
-        return relative_error(
-            result, q[0, :, 0] + 0.5 * v[0, :9, 0, :9].astype(float) @ k[0, :9, 0]
-        )
 
-    yield _Check(
-        "attention forward and backward",
-        backend,
-        _limit("mlx" if kind == "mlx" else backend),
-        dense,
-    )
+def _beyond_kernels(route: Route) -> Iterator[_Check]:
+    """The public functions that do arithmetic of their own, or join several kernels."""
     for format in _ROUND_TRIPS:
-        yield _Check(
-            f"KVCache {format} append and attend",
-            backend,
-            _limit(backend),
-            functools.partial(cached, format),
-        )
-    if backend == kind:
-        yield _Check("merge_lora", backend, _limit(backend), merged)
+        error = functools.partial(_cache_error, route, format)
+        yield _Check(route.backend, f"KVCache {format} append and attend", _limit(route), error)
+    if route.backend == route.kind:
+        error = functools.partial(_merge_error, route)
+        yield _Check(route.backend, "merge_lora", _limit(route), error)
 
 
-def _with_gradients(
-    kind: Kind, op: Any, arrays: Sequence[Array], cotangents: Sequence[Array]
-) -> list[Array]:
-    if kind == "mlx":
-        results, gradients = _arrays.namespace("mlx").vjp(op, arrays, cotangents)
-        return [*results, *gradients]
-    results, pull_back = importlib.import_module("jax").vjp(op, *arrays)
-    return [*results, *pull_back(tuple(cotangents))]
+def _noise(*shapes: Sequence[int]) -> list[HostArray]:
+    random = np.random.default_rng(0)
+    return [random.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def _cache_error(route: Route, format: str) -> float:
+    """That of attention on what was stored, or that of the round trip if the format allows less."""
+    q, k, v = _noise((_ROWS, 9, 4, 64), *[(_ROWS, _TOKENS, 2, 64)] * 2)
+    cache = mk.KVCache(_ROWS, 2, 64, format=format, page_size=16, backend=route.backend)
+    cache.append(convert(k, route.kind), convert(v, route.kind))
+    keys, values = (x.astype(np.float64) for x in read_all(cache.dequantize()))
+    stored = relative_error(np.stack([keys, values]), np.stack([k, v]))
+    if not stored < _ROUND_TRIPS[format]:
+        return stored
+    dense = attention.Inputs(q.astype(np.float64), keys, values)
+    wanted, _ = attention.reference(dense, attention.Options(None))
+    got: Any = cache.attend(convert(q, route.kind), num_splits=3)
+    return relative_error(to_numpy(got), wanted)
+
+
+def _merge_error(route: Route) -> float:
+    weight, a, b = arrays = _noise((9, 64), (5, 64), (9, 5))
+    given = [convert(x, route.kind) for x in arrays]
+    merged = to_numpy(mk.merge_lora(given[0], given[1], given[2], 0.5))
+    return relative_error(merged, weight + 0.5 * b.astype(np.float64) @ a)

@@ -11,10 +11,11 @@ from unittest import mock
 import numpy as np
 
 import mlxkernels as mk
-from mlxkernels._arrays import Array, namespace
 from mlxkernels.bench import model as example
 from mlxkernels.cli.arguments import CommandError, positive, require_mlx_lm
-from mlxkernels.lm import recording
+from mlxkernels.core.arrays import Array, HostArray, namespace
+from mlxkernels.runtime import dispatch
+from mlxkernels.runtime.call import AnyCall
 
 _ROUNDS = 3
 _DECODE_STEPS = 16
@@ -22,7 +23,7 @@ _MAX_TOKENS = 8192  # off Metal, stock mlx-lm holds a state for every token
 
 
 class _Pass(NamedTuple):
-    logits: Array  # of the prompt's last token and of each decoded one
+    logits: HostArray  # of the prompt's last token and of each decoded one
     prefill_seconds: float
     decode_seconds: float  # for one token
 
@@ -99,20 +100,19 @@ def _load(name: str, text: str) -> tuple[Any, list[int]]:
 
 def _backends(model: Any, tokens: list[int]) -> tuple[mk.Explanation, mk.Explanation]:
     """Where the model's own calls go. This pass also compiles the kernels."""
-    seen, run = [], recording.run
+    seen, run = [], dispatch.run
 
-    def observed(
-        op: Any, tokens: Any, state: Array, mask: Array, stock: Any = None, **fixed: Any
-    ) -> Any:
-        if op is not mk.causal_conv1d:
-            seen.append(mk.explain(op, **tokens, **fixed, initial_state=state, mask=mask))
-        return run(op, tokens, state, mask, stock, **fixed)
+    def observed(call: AnyCall, stock: Any = None) -> tuple[Array, ...]:
+        seen.append((call.op, dispatch.explain(call)))
+        return run(call, stock)
 
-    with mk.patch() as patch, mock.patch.object(recording, "run", observed):
+    with mk.patch() as patch, mock.patch.object(dispatch, "run", observed):
         _run(model, tokens)
         if not seen:
             raise CommandError(f"this model has no layer that the patch changes. It has:\n{patch}")
-    return seen[0], seen[-1]
+    # A layer ends with its recurrence, which is the op to show.
+    recurrence = [explanation for op, explanation in seen if op is seen[-1][0]]
+    return recurrence[0], recurrence[-1]
 
 
 def _run(model: Any, tokens: list[int]) -> _Pass:

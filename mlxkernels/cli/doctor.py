@@ -6,12 +6,13 @@ import platform
 import warnings
 from collections.abc import Iterator
 
-import numpy as np
-
 import mlxkernels as mk
-from mlxkernels import _arrays, _build, _samples, _tuning
-from mlxkernels._arrays import Kind
+from mlxkernels.algorithms import samples
 from mlxkernels.bench import limits, report
+from mlxkernels.core import build_cache
+from mlxkernels.core.arrays import TITLES, Kind, missing
+from mlxkernels.runtime import dispatch, registry, tuning
+from mlxkernels.runtime.call import Call
 
 _VARIABLES = ("MLXKERNELS_", "GATED_DELTA_", "MLX_", "XLA_", "JAX_", "LD_PRELOAD", "CXX")
 
@@ -43,9 +44,9 @@ def machine() -> Iterator[str]:
     )
     yield f"System:   Python {platform.python_version()} on {platform.platform()}"
     for kind in _libraries(present=False):
-        yield f"{_arrays.TITLES[kind]}:      {_arrays.missing(kind) or mk.device.current(kind)}"
+        yield f"{TITLES[kind]}:      {missing(kind) or mk.device.current(kind)}"
     yield f"Compiler: {_compiler() or 'none'}"
-    yield f"Tuning:   {'in use' if _tuning.table() else 'none'}"
+    yield f"Tuning:   {'in use' if tuning.table() else 'none'}"
     if variables := [
         f"{name}={value}"
         for name, value in sorted(os.environ.items())
@@ -56,27 +57,26 @@ def machine() -> Iterator[str]:
 
 def _libraries(present: bool = True) -> list[Kind]:
     kinds: list[Kind] = ["mlx", "jax"]
-    return [kind for kind in kinds if not (present and _arrays.missing(kind))]
+    return [kind for kind in kinds if not (present and missing(kind))]
 
 
 def _compiler() -> str | None:
     try:
-        return _build.execute([*_build.compiler(), "--version"]).partition("\n")[0]
-    except _build.BuildError:
+        return build_cache.execute([*build_cache.compiler(), "--version"]).partition("\n")[0]
+    except build_cache.BuildError:
         return None
 
 
 def _choices() -> Iterator[str]:
     """For a real layer in bfloat16, in the library that a model would use."""
     for kind in _libraries()[:1]:
-        for name, (make, sizes) in _samples.MAKERS.items():
+        if kind == "mlx":
+            dispatch.get_ready(registry.OPS, ["forward"])
+        for op in registry.OPS:
             for title, T in (("decode", 1), ("prefill", 128)):
-                sample = make(1, T, "bfloat16", **sizes)
-                arrays = (_arrays.convert(x, kind) for x in sample.arrays.values())
-                yield f"{name + ', ' + title:28} {mk.explain(name, **sample.keywords(*arrays))}"
-        x = _arrays.convert(_arrays.cast(np, np.zeros((1, 16, 8, 128)), "bfloat16"), kind)
-        yield f"{'attention':28} {mk.explain(mk.attention, x, x, x, causal=True)}"
-        yield f"{'KVCache.attend':28} {mk.explain(mk.attention, x, x, x, return_lse=True)}"
+                sample = samples.example(op, 1, T, "bfloat16", op.examples.real_sizes)
+                where = dispatch.explain(Call(op, sample.on(kind), sample.options))
+                yield f"{op.name + ', ' + title:28} {where}"
 
 
 def _advice() -> Iterator[str]:
@@ -84,8 +84,8 @@ def _advice() -> Iterator[str]:
     where = mk.device.current("mlx").platform if "mlx" in libraries else None
     if where is None:
         yield 'MLX is missing, so only JAX and NumPy arrays work. In a clone: pip install ".[cpu]"'
-    if where != "metal" and "jax" not in libraries:
-        yield 'Without JAX, every op runs in slow plain MLX ops. In a clone: pip install ".[jax]"'
+    if where == "cuda" and "jax" not in libraries:
+        yield 'Without JAX, every op runs in plain MLX ops. In a clone: pip install ".[cuda13]"'
     if where != "metal" and not _compiler():
         yield "Install a C++ compiler. The CPU kernels are several times faster than XLA."
     if where == "cpu":
@@ -96,7 +96,7 @@ def _advice() -> Iterator[str]:
                 f"at {best:.0f}. Install OpenBLAS (libopenblas0 on Debian), and set "
                 "LD_PRELOAD=libopenblas.so.0."
             )
-    if where == "metal" and not _tuning.table():
+    if where == "metal" and not tuning.table():
         yield "Run `mlxkernels check`, and then `mlxkernels tune` to choose kernels by their times."
     if where is not None:
         try:

@@ -1,13 +1,11 @@
 """Run any mlx-lm command with the patch applied, as in `mlxkernels lm lora --train ...`."""
 
 import argparse
-import contextlib
 import importlib
 import sys
 from unittest import mock
 
 import mlxkernels as mk
-from mlxkernels._arrays import namespace
 from mlxkernels.cli.arguments import CommandError, positive, require_mlx_lm
 
 
@@ -30,10 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         patch = mk.patch(snapshots=arguments.snapshots)
     except ValueError as error:
         raise CommandError(str(error)) from None
-    with patch, mock.patch.object(sys, "argv", argv), contextlib.ExitStack() as stack:
-        if arguments.subcommand == "lora" and _trains_faster_uncompiled():
-            namespace("mlx").disable_compile()
-            stack.callback(namespace("mlx").enable_compile)
+    with patch, mock.patch.object(sys, "argv", argv):
         try:
             importlib.import_module("mlx_lm.cli").main()
         except ValueError as error:
@@ -41,9 +36,3 @@ def run(arguments: argparse.Namespace) -> int:
                 raise
             raise CommandError(f"mlx-lm has no {arguments.subcommand!r}: {error}") from None
     return 0
-
-
-def _trains_faster_uncompiled() -> bool:
-    """The trainer compiles its step, which would put the C++ kernels out of reach."""
-    x = namespace("mlx").zeros((1, 1, 1, 1))
-    return mk.explain(mk.gated_delta_update, x, x, x, x[0], x[0]).variant == "native"

@@ -1,23 +1,27 @@
 """Time each op's variants on this chip, and save the winners for the automatic choice."""
 
 import argparse
+import dataclasses
 import functools
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 
-from mlxkernels import _samples, _tuning
-from mlxkernels._arrays import Array, dtype_name
-from mlxkernels._call import Call
-from mlxkernels._dispatch import Explanation
-from mlxkernels._explain import validated
-from mlxkernels.bench import harness, recurrences, variants
+from mlxkernels.bench import harness, variants
 from mlxkernels.bench.harness import Case, Contender, Result, Runner, Settings
+from mlxkernels.bench.peers import STOCK, peers_of
+from mlxkernels.bench.variants import Route
 from mlxkernels.bench.workload import Workload, read_all
 from mlxkernels.cli.arguments import CommandError, positive
+from mlxkernels.core import hardware
+from mlxkernels.core.arrays import Array, HostArray, convert
+from mlxkernels.core.kernel import AnyKernel
+from mlxkernels.core.op import Results
+from mlxkernels.runtime import dispatch, plans, registry, tuning
+from mlxkernels.runtime.call import Call
+from mlxkernels.runtime.validation import Validated, validate
 
-_STOCK = "mlx-lm"
-_MARGIN = 0.95  # stock mlx-lm takes a call back only if it saves a twentieth
+_MARGIN = 0.95  # stock mlx-lm takes a call back only if it is more than 5% faster
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,85 +33,90 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if max(arguments.tokens) > 8192:
         raise CommandError(f"--tokens goes up to 8192, not {max(arguments.tokens)}.")
-    backend = "metal" if variants.on_metal() else "jax"
-    if backend not in variants.backends():
-        raise CommandError(
-            "plain MLX ops are all that can run here, so there is nothing to choose."
-        )
-    winners: _tuning.Table = {}
-    for work in _workloads(backend, sorted(set(arguments.tokens))):
-        call = _call(work, backend)
-        contenders = list(_contenders(work, backend, call))
+    route = Route("metal", "mlx") if variants.on_metal() else Route("jax", "jax")
+    if route not in variants.routes():
+        raise CommandError("without JAX or Metal each op has one kernel, so there is no choice.")
+    winners: tuning.Table = {}
+    for work in _workloads(route, sorted(set(arguments.tokens))):
+        checked = _one_call(work, route)
+        contenders = list(_contenders(work, route, checked))
         if len(contenders) > 1:
             case = Case("", work.tokens, work.calls, 0, 0, 0, work.error_of, contenders)
             results = harness.measure([case], arguments.rounds, lambda text, done: None)
-            name, times = _tuning.key(backend, call), ", ".join(map(_describe, results))
-            print(f"{name}, T={work.tokens}: {times}", flush=True)
+            name = tuning.key(route.backend, checked.signature)
+            print(f"{name}, T={work.tokens}: {', '.join(map(_describe, results))}", flush=True)
             winners.setdefault(name, []).extend(_winner(work.tokens, results))
     try:
-        print(f"Saved for {_tuning.chip()} in {_tuning.save(winners)}")
+        print(f"Saved for {hardware.mlx_chip()} in {tuning.save(winners)}")
     except OSError as error:
         raise CommandError(f"cannot save: {error}. MLXKERNELS_TUNING names another file.") from None
+    plans.forget()
     return 0
 
 
-def _workloads(backend: str, lengths: Sequence[int]) -> Iterator[Workload]:
-    """At a real layer's sizes. Off Metal, only float32 and scalar decay are timed."""
-    on_metal = backend == "metal"
-    for op, (_, sizes) in _samples.MAKERS.items():
-        decays = [{"per_key": 0}, {"per_key": 1}][: 1 + on_metal] if "per_key" in sizes else [{}]
-        dtypes = ["float32", "bfloat16"][: 1 + on_metal]
-        for decay, dtype, backward, T in itertools.product(decays, dtypes, (False, True), lengths):
-            if not backward or (on_metal and T > 1):
-                yield Workload(op, Settings({"B": 1} | sizes | decay, [], dtype, backward), T)
+def _workloads(route: Route, lengths: Sequence[int]) -> Iterator[Workload]:
+    """The recurrent ops at a real layer's sizes. Off Metal, only the plain float32 forward pass."""
+    on_metal = route.backend == "metal"
+    dtypes, passes = (
+        (["float32", "bfloat16"], [False, True]) if on_metal else (["float32"], [False])
+    )
+    for op in registry.OPS:
+        forms = [{}, *op.examples.other_forms] if on_metal else [{}]
+        for form, dtype, backward, T in itertools.product(forms, dtypes, passes, lengths):
+            if op.states and (T > 1 or not backward):
+                settings = Settings({"B": 1, **op.examples.real_sizes, **form}, [], dtype, backward)
+                yield Workload(op, settings, T, peers_of(op).checked_part)
 
 
-def _call(work: Workload, backend: str, arrays: Sequence[Array] = ()) -> Call:
-    given = work.converted(variants.backends()[backend])
-    arrays = arrays or [
-        x[:, : work.tokens] if i < work.per_token else x for i, x in enumerate(given)
-    ]
-    call = validated(work.sample.op, **work.sample.keywords(*arrays))
-    return call._replace(cotangents=work.cotangents(arrays)) if work.backward else call
+def _one_call(work: Workload, route: Route) -> Validated:
+    sequence, parameters, states = work.split(work.converted(route.kind))
+    inputs = work.inputs([*(x[:, : work.tokens] for x in sequence), *parameters, *states])
+    checked = validate(Call(work.op, inputs, work.sample.options))
+    if not work.backward:
+        return checked
+    return checked._replace(signature=dataclasses.replace(checked.signature, direction="backward"))
 
 
-def _contenders(work: Workload, backend: str, call: Call) -> Iterator[Contender]:
-    library = variants.backends()[backend]
-    for chosen in variants.of(backend, call):
-        if chosen.variant != "nax" or dtype_name(call.inputs[0]) != "float32":  # it would lose bits
-            # Not "ours", so that a kernel which fails here is passed over.
-            yield Contender(
-                chosen.variant, False, library, functools.partial(_runner, work, chosen), 2e-2
-            )
+def _contenders(work: Workload, route: Route, checked: Validated) -> Iterator[Contender]:
+    """None counts as ours, so that a kernel which fails here is passed over."""
+    for kernel in variants.kernels(route, checked.signature):
+        if not (kernel.is_rough and work.settings.dtype == "float32"):  # it would lose bits
+            build = functools.partial(_runner, work, kernel, checked)
+            yield Contender(kernel.variant, False, route.kind, build, 2e-2)
     # The patch can hand a call back only where mlx-lm has a kernel.
-    has_kernel = call.op == "gated_delta_update" or (call.op == "ssd" and work.tokens == 1)
-    if backend == "metal" and has_kernel and not work.backward:
+    peers = peers_of(work.op)
+    if route.backend == "metal" and work.tokens <= peers.stock_kernel_tokens and not work.backward:
         yield Contender(
-            _STOCK,
-            False,
-            "mlx",
-            functools.partial(recurrences.PEERS[call.op][_STOCK][1], work),
-            2e-2,
+            STOCK, False, "mlx", functools.partial(peers.by_name[STOCK].build, work), 2e-2
         )
 
 
-def _runner(work: Workload, chosen: Explanation) -> Runner:
-    arrays = work.converted(variants.backends()[chosen.backend])
-    if work.backward:
-        call = _call(work, chosen.backend)
+def _runner(work: Workload, kernel: AnyKernel, checked: Validated) -> Runner:
+    signature, prepare = checked
+    arrays, bound = work.converted(signature.kind), kernel.bind(signature)
+    sequence, parameters, states = work.split(arrays)
+    cotangents = [convert(x, signature.kind) for x in work.cotangents]
+    waiting = variants.waiting(signature.kind, bound)
 
-        def read(gradients: dict[str, Array]) -> list[Array]:
-            forward = call._replace(cotangents=())
-            results = variants.run(forward, Explanation("mlx", "ops", "")).values()
-            return read_all([*results, *(gradients[name] for name in work.sample.arrays)])
+    def prepared(given: Sequence[Array]) -> object:
+        return work.inputs(given) if prepare is None else prepare(work.inputs(given))
 
-        return Runner(lambda: variants.run(call, chosen), read)
+    def step(*given: Array) -> Results:
+        tokens, carried = given[: len(sequence)], given[len(sequence) :]
+        return waiting(prepared([*tokens, *parameters, *carried]), cotangents)
 
-    def step(*given: Array) -> Sequence[Array]:
-        call = _call(work, chosen.backend, [*given[:-1], *arrays[work.per_token : -1], given[-1]])
-        return list(variants.run(call, chosen).values())
+    if signature.kind == "mlx" and not work.backward:  # it is timed as mlx-lm's kernel is
+        return work.mlx_runner(lambda *given: bound(prepared(given)))
+    if not work.backward:
+        return work.runner(step, sequence, states)
 
-    return work.runner(step, arrays[: work.per_token], arrays[-1])
+    def read(gradients: Results) -> list[HostArray]:
+        inputs = work.inputs(arrays)
+        results = dispatch.run(Call(work.op, inputs, work.sample.options, backend="mlx"))
+        by_name = dict(zip(work.op.differentiable(inputs), gradients, strict=True))
+        return read_all([*results, *(by_name[name] for name in work.names)])
+
+    return Runner(lambda: step(*sequence, *states), read)
 
 
 def _describe(result: Result) -> str:
@@ -115,11 +124,11 @@ def _describe(result: Result) -> str:
     return f"{result.contender.name} {time}"
 
 
-def _winner(tokens: int, results: Sequence[Result]) -> list[_tuning.Winner]:
+def _winner(tokens: int, results: Sequence[Result]) -> list[tuning.Winner]:
     """Only what gave the right result has been timed."""
     times = {x.contender.name: statistics.median(x.seconds) for x in results if x.seconds}
-    stock = times.pop(_STOCK, float("inf"))
+    stock = times.pop(STOCK, float("inf"))
     if not times:
         return []
     best = min(times, key=times.__getitem__)
-    return [_tuning.Winner(tokens, best, stock < _MARGIN * times[best])]
+    return [tuning.Winner(tokens, best, stock < _MARGIN * times[best])]

@@ -2,21 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from mlxkernels import _arrays, _dispatch, _transforms
-from mlxkernels._arrays import Array, Kind
-from mlxkernels._call import Call
-from mlxkernels._math import encode, formats
-from mlxkernels._math.formats import Format, Store
-from mlxkernels._validate import ACTIVATIONS, Checker
+from mlxkernels.algorithms import formats, kv_quantize
+from mlxkernels.algorithms.attention import OP as ATTENTION
+from mlxkernels.algorithms.attention_inputs import MAX_TOKENS
+from mlxkernels.algorithms.formats import Format
+from mlxkernels.algorithms.key_ranges import batch_ranges
+from mlxkernels.core.arrays import TITLES, Array, ArrayT, Kind, namespace
+from mlxkernels.core.checks import ACTIVATIONS, Checker
+from mlxkernels.core.jax_arrays import devices_of, placement
+from mlxkernels.core.tracing import is_traced
 from mlxkernels.kv.pool import Pool
 from mlxkernels.kv.rope import Rope, turns
 from mlxkernels.kv.table import Table
-from mlxkernels.ops import _attending as attending
+from mlxkernels.ops import attending
 from mlxkernels.ops.attention import attention
+from mlxkernels.runtime import dispatch
+from mlxkernels.runtime.call import Call
+from mlxkernels.runtime.selection import backend_request
 
 _CHECK, _APPEND, _ATTEND = (Checker(f"KVCache{name}") for name in ("", ".append", ".attend"))
 FORMATS = {
@@ -74,7 +80,7 @@ class KVCache:
         )
         self._options = _options(format, self._D, group_size, rope)
         self._format, self._rope, self._backend = format, rope, backend
-        _dispatch.backend_request(check, backend)
+        backend_request(check, backend)
         limit = (
             _MAX_PAGES if max_pages is None else check.count("max_pages", max_pages, 1, _MAX_PAGES)
         )
@@ -86,6 +92,12 @@ class KVCache:
 
     def __deepcopy__(self, memo: object) -> "KVCache":
         return self.fork()
+
+    def __reduce__(self) -> NoReturn:
+        raise _CHECK.type_error(
+            "a cache cannot be pickled, since its pages are shared with its forks. `fork()` copies "
+            "it, and `dequantize()` gives its contents."
+        )
 
     def __repr__(self) -> str:
         return f"KVCache(format={self._format!r}, lengths={self.lengths}, nbytes={self.nbytes})"
@@ -106,20 +118,19 @@ class KVCache:
         counts = self._counts(
             _APPEND, "lengths", k.shape[1] if lengths is None else lengths, k.shape[1]
         )
-        if _is_traced(kind, [k, v]):
+        if is_traced(kind, [k, v]):
             raise _APPEND.type_error("k or v is traced; a cache is filled outside transformations.")
         if not any(counts):
             return
         starts = self._table.lengths
-        _APPEND.count("a row's new length", max(np.add(starts, counts)), 0, attending.MAX_TOKENS)
-        inputs = encode.Inputs(k, v, self._turns(kind, starts, k.shape[1], of_keys=True))
-        request = _dispatch.backend_request(_APPEND, self._backend)
-        call = Call(_APPEND.op, "encode", kind, inputs, self._options, request, None)
-        self._table.append(_dispatch.run(call), counts)
+        _APPEND.count("a row's new length", max(np.add(starts, counts)), 0, MAX_TOKENS)
+        inputs = kv_quantize.Inputs(k, v, self._turns(kind, starts, k.shape[1], of_keys=True))
+        call = Call(kv_quantize.OP, inputs, self._options, self._backend, title=_APPEND.op)
+        self._table.append(dispatch.run(call), counts)
 
     def attend(
         self,
-        q: Array,
+        q: ArrayT,
         *,
         lengths: Counts | None = None,
         scale: float | None = None,
@@ -128,7 +139,7 @@ class KVCache:
         softcap: float | None = None,
         num_splits: int | None = None,
         return_lse: bool = False,
-    ) -> Array | tuple[Array, Array]:
+    ) -> ArrayT | tuple[ArrayT, ArrayT]:
         """`mk.attention` of `q`, `[B, Tq, H, D]`, on the cache. It cannot be differentiated.
 
         Row b's first `lengths[b]` queries, or all Tq, are those of its last tokens. The rest give
@@ -137,35 +148,34 @@ class KVCache:
         kind, (_, Tq, H, _) = self._admit(_ATTEND, q=(q, "B Tq H D")), q.shape
         _ATTEND.multiple("q has {} heads", H, "the cache's {}", self._heads)
         counts = self._counts(_ATTEND, "lengths", Tq if lengths is None else lengths, Tq)
-        settings = attending.Settings.checked(
-            _ATTEND, self._D, scale, causal, window, softcap, num_splits
-        )
+        options = attending.checked_options(_ATTEND, scale, causal, window, softcap, num_splits)
+        options = options._replace(form=self._options.form, heads_first=True)
         _ATTEND.flag("return_lse", return_lse)
         if not any(self._table.lengths):
             nothing = q[:, :0, : self._heads]
             return attention(q, nothing, nothing, return_lse=return_lse, backend=self._backend)
-        xp, turned = _arrays.namespace(kind), q
+        xp = namespace(kind)
+        turned: Array = q
         if self._rope is not None:
             table = self._turns(
                 kind, np.subtract(self._table.lengths, counts).tolist(), Tq, of_keys=False
             )
-            turned = encode.rotate(xp, q, table, self._rope.interleaved)
+            turned = kv_quantize.rotate(xp, q, table, self._rope.interleaved)
         with self._pool.lock:
-            ranges = attending.batch_ranges(kind, settings.window, Tq, counts, self._table.lengths)
-            arrays = *self._stores(self._pool.arrays), ranges, xp.array(self._table.as_array())
-            call = settings.paged(self._options.form).call(
-                _ATTEND, kind, turned, *arrays, self._backend
-            )
-            y, lse = attending.run(call, return_lse=True)
-        return (y.astype(q.dtype), lse) if return_lse else y.astype(q.dtype)
+            ranges = batch_ranges(options.window, Tq, counts, self._table.lengths)
+            keys, values = formats.stores_in(self._pool.arrays)
+            table = xp.array(self._table.as_array())
+            inputs = attending.inputs_of(turned, keys, values, table, xp.array(ranges))
+            y, lse = dispatch.run(Call(ATTENTION, inputs, options, self._backend, title=_ATTEND.op))
+        return (y.astype(q.dtype), lse.swapaxes(1, 2)) if return_lse else y.astype(q.dtype)
 
-    def dequantize(self) -> tuple[Array, Array]:
+    def dequantize(self) -> tuple[Any, Any]:
         """The stored keys and values in float32: `[B, longest, Hk, D]`, zero past a row's end.
 
         Before the first append they are NumPy arrays.
         """
         B, T = len(self._table.lengths), max(self._table.lengths, default=0)
-        xp = _arrays.namespace(self._pool.kind or "numpy")
+        xp = namespace(self._pool.kind or "numpy")
         if not T:
             shape = B, 0, self._heads, self._D
             return xp.zeros(shape, xp.float32), xp.zeros(shape, xp.float32)
@@ -174,7 +184,7 @@ class KVCache:
         held = xp.array(np.arange(T) < np.array(self._table.lengths)[:, None])[..., None, None]
         k, v = (
             formats.decode(xp, store, self._options.form).swapaxes(1, 2)
-            for store in self._stores(pages)
+            for store in formats.stores_in(pages)
         )
         k, v = (xp.where(held, x.reshape(B, -1, self._heads, self._D)[:, :T], 0.0) for x in (k, v))
         return k, v
@@ -199,22 +209,21 @@ class KVCache:
     def _admit(self, check: Checker, **arrays: tuple[Array, str]) -> Kind:
         kind, pool = check.kind({name: x for name, (x, _) in arrays.items()}, {}), self._pool
         if pool.kind not in (None, kind):
-            held, given = (_arrays.TITLES[x] for x in (pool.kind or kind, kind))
+            held, given = (TITLES[x] for x in (pool.kind or kind, kind))
             raise check.type_error(f"the cache holds {held} arrays, and was given {given} ones.")
         sizes = {"B": len(self._table.lengths), "Hk": self._heads, "D": self._D}
         for name, (x, layout) in arrays.items():
-            spec: Any = _arrays.spec_of(x)
-            check.shape(name, spec, sizes, layout)
-            check.dtype(name, spec, ACTIVATIONS)
+            check.shape(name, x, sizes, layout)
+            check.dtype(name, x, ACTIVATIONS)
             if (
                 kind == "jax"
                 and pool.arrays
-                and not _is_traced(kind, [x])
-                and x.committed
-                and x.devices() != pool.arrays[0].devices()
+                and not is_traced(kind, [x])
+                and placement([x]) is not None
+                and devices_of(x) != pool.arrays[0].devices()
             ):
                 raise check.value_error(
-                    f"{name} is on {x.devices()}, and the cache on {pool.arrays[0].devices()}."
+                    f"{name} is on {devices_of(x)}, and the cache on {pool.arrays[0].devices()}."
                 )
         return kind
 
@@ -222,25 +231,18 @@ class KVCache:
         self, check: Checker, name: str, given: Counts, most: float = math.inf
     ) -> list[int]:
         counts, B = check.counts(f"an entry of {name}", given, most), len(self._table.lengths)
-        if np.ndim(given) and len(counts) != B:
+        is_single = not isinstance(given, Sequence) and not getattr(given, "ndim", 0)
+        if not is_single and len(counts) != B:
             raise check.value_error(f"{name} has {len(counts)} entries; expected B={B}.")
-        return counts if np.ndim(given) else counts * B
+        return counts * B if is_single else counts
 
     def _turns(self, kind: Kind, starts: Sequence[int], T: int, of_keys: bool) -> Array | None:
         if self._rope is None:
             return None
-        return _arrays.namespace(kind).array(turns(self._rope, self._D, tuple(starts), T, of_keys))
-
-    def _stores(self, arrays: Sequence[Array]) -> tuple[Store, Store]:
-        return Store(*arrays[: len(arrays) // 2]), Store(*arrays[len(arrays) // 2 :])
+        return namespace(kind).array(turns(self._rope, self._D, tuple(starts), T, of_keys))
 
 
-def _is_traced(kind: Kind, arrays: Sequence[Array]) -> bool:
-    """Without waiting for MLX arrays."""
-    return _transforms.is_transformed(arrays) if kind == "mlx" else _arrays.is_traced(kind, arrays)
-
-
-def _options(format: object, D: int, group_size: object, rope: Rope | None) -> encode.Options:
+def _options(format: object, D: int, group_size: object, rope: Rope | None) -> kv_quantize.Options:
     check = _CHECK
     if not isinstance(format, str) or format not in FORMATS:
         raise check.value_error(f"format is {format!r}; expected one of {', '.join(FORMATS)}.")
@@ -263,6 +265,6 @@ def _options(format: object, D: int, group_size: object, rope: Rope | None) -> e
         if rope.periods is not None and len(rope.periods) != dims // 2:
             raise check.value_error(f"rope has {len(rope.periods)} periods; expected {dims // 2}.")
     dtype = "uint32" if form.bits else format
-    return encode.Options(
+    return kv_quantize.Options(
         form, group if form.bits else D, dtype, rope is not None and rope.interleaved
     )

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mlxkernels import _arrays
-from mlxkernels._arrays import Array, Kind, Spec
+from mlxkernels.core.arrays import Array, Kind, Spec, convert, dtype_in, kind_of, namespace
+from mlxkernels.core.jax_arrays import placement
 
 
 class Pool:
@@ -19,7 +19,7 @@ class Pool:
     def __init__(self, page: Sequence[Spec], max_pages: int) -> None:
         self.page, self.max_pages = page, max_pages
         self.lock = threading.RLock()
-        self.arrays: list[Array] = []
+        self.arrays: list[Any] = []  # of the library in `kind`, which are written to in its own way
         self.kind: Kind | None = None
         self.device: Any = None  # of JAX arrays
         self._users: list[int] = []  # the rows that hold each page
@@ -55,15 +55,13 @@ class Pool:
         """Grows by a quarter or more, so that a token is copied a bounded number of times."""
         if count <= len(self._free):
             return
-        kind, size = _arrays.kind_of(like), len(self._users)
+        kind, size = kind_of(like), len(self._users)
         assert kind is not None
         added = min(max(count - len(self._free), size // 4), self.max_pages - size)
-        xp, where = _arrays.namespace(kind), {}
+        xp, where = namespace(kind), {}
         if kind == "jax":
-            where["device"] = self.device or _arrays.placement([like])
-        blank = [
-            xp.zeros((added, *x.shape), _arrays.dtype_in(xp, x.dtype), **where) for x in self.page
-        ]
+            where["device"] = self.device or placement([like])
+        blank = [xp.zeros((added, *x.shape), dtype_in(xp, x.dtype), **where) for x in self.page]
         self.arrays = (
             list(map(xp.concatenate, map(list, zip(self.arrays, blank, strict=True))))
             if size
@@ -93,7 +91,7 @@ class Pool:
 
     def _index(self, values: Any) -> Array:
         values = np.array(values, np.int32)
-        return _arrays.convert(values, "mlx") if self.kind == "mlx" else values
+        return convert(values, "mlx") if self.kind == "mlx" else values
 
     def _write(self, index: tuple[Array, ...], values: Sequence[Array]) -> None:
         """In place: each library reuses a buffer that nothing else holds."""
@@ -103,14 +101,14 @@ class Pool:
         for x, value in zip(self.arrays, values, strict=True):
             x[index] = value
         if self.kind == "mlx":  # or a loop that only appends would pile up a graph
-            _arrays.namespace("mlx").async_eval(self.arrays)
+            namespace("mlx").async_eval(self.arrays)
 
 
 @functools.cache
 def _jax_write() -> Any:
     def write(arrays: list[Array], index: Any, values: list[Array]) -> list[Array]:
         # XLA's CPU scatter would widen a whole bfloat16 array, so bits are moved as integers.
-        def bits(x: Array) -> Array:
+        def bits(x: Array) -> Any:
             return x.view(f"uint{8 * x.dtype.itemsize}")
 
         return [

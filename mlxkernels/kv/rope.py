@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlxkernels._arrays import Array, kind_of
-from mlxkernels._validate import Checker
+from mlxkernels.core.arrays import HostArray, kind_of
+from mlxkernels.core.checks import Checker
 
 _CHECK = Checker("Rope")
 
@@ -57,8 +57,8 @@ class Rope:
 
 
 @functools.lru_cache(maxsize=2)  # every layer of a model asks for the same two
-def turns(rope: Rope, D: int, starts: tuple[int, ...], T: int, of_keys: bool) -> Array:
-    """[B, T, 2, pairs] for `_math.encode`. Angles are float64, so late positions lose nothing."""
+def turns(rope: Rope, D: int, starts: tuple[int, ...], T: int, of_keys: bool) -> HostArray:
+    """[B, T, 2, pairs] for `kv_quantize`. Angles are float64, so late positions lose nothing."""
     dims = rope.dims or D
     fractions, positions = (
         np.arange(0, dims, 2) / dims,

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from mlxkernels import _arrays
-from mlxkernels._arrays import Array
+from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.kv.pool import Pool
 
 
@@ -80,7 +79,7 @@ class Table:
             rows = [x.reshape(-1, *x.shape[2:]) for x in stores]
             if min(counts) < T:
                 taken = np.flatnonzero(np.arange(T) < np.array(counts)[:, None]).astype(np.int32)
-                rows = [x[_arrays.namespace(pool.kind or "numpy").array(taken)] for x in rows]
+                rows = [x[namespace(pool.kind or "numpy").array(taken)] for x in rows]
             pool.write_tokens(np.concatenate(pages), np.concatenate(slots), rows)
             self.lengths = ends
 

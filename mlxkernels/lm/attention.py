@@ -4,15 +4,24 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from mlxkernels._arrays import Array
-from mlxkernels._math.formats import Format, Store
-from mlxkernels._validate import Checker
-from mlxkernels.lm import sites
+from mlxkernels.algorithms.attention import OP
+from mlxkernels.algorithms.attention_inputs import Inputs, Options
+from mlxkernels.algorithms.formats import Format
+from mlxkernels.core.arrays import Array
+from mlxkernels.core.checks import Checker
+from mlxkernels.lm import patch_targets
 from mlxkernels.lm.paged import Pages
-from mlxkernels.ops import _attending as attending
+from mlxkernels.ops.attending import checked_options
+from mlxkernels.runtime import dispatch
+from mlxkernels.runtime.call import Call
 
 _NAME = "quantized_scaled_dot_product_attention"
-_CHECK = Checker("attention")
+
+
+@functools.lru_cache(maxsize=16)
+def _options(scale: float, causal: bool, bits: int) -> Options:
+    options = checked_options(Checker(OP.name), scale, causal, window=None, needs_lse=False)
+    return options._replace(form=Format(bits), heads_first=True)
 
 
 def _replacement(stock: Callable[..., Array]) -> Callable[..., Array]:
@@ -28,30 +37,22 @@ def _replacement(stock: Callable[..., Array]) -> Callable[..., Array]:
     ) -> Array:
         if isinstance(q_keys, Pages):
             return q_keys.attend(queries, scale, mask)
-        (B, _, Tq, D), keys = queries.shape, q_keys[0]
-        if (
-            bits not in (4, 8)
-            or keys.ndim != 4
-            or len(keys) != B
-            or not (mask is None or isinstance(mask, str))
-        ):
+        if bits not in (4, 8) or not (mask is None or isinstance(mask, str)):
             return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
-        settings = attending.Settings.checked(_CHECK, D, scale, mask is not None, None).paged(
-            Format(bits)
-        )
-        ranges = attending.batch_ranges("mlx", settings.window, Tq, [Tq] * B, [keys.shape[2]] * B)
-        call = settings.call(
-            _CHECK, "mlx", queries.swapaxes(1, 2), Store(*q_keys), Store(*q_values), ranges
-        )
-        return attending.run(call, return_lse=True)[0].swapaxes(1, 2)
+        (k, k_scales, k_biases), (v, v_scales, v_biases) = q_keys, q_values
+        if k.ndim != 4 or len(k) != len(queries):
+            return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
+        inputs = Inputs(queries.swapaxes(1, 2), k, v, k_scales, k_biases, v_scales, v_biases)
+        y, _ = dispatch.run(Call(OP, inputs, _options(scale, mask is not None, bits)))
+        return y.swapaxes(1, 2)
 
     attend.reads_pages = True  # type: ignore[attr-defined]
     return attend
 
 
-def find() -> sites.Site:
-    base = sites.module("models.base")
-    sites.require_source(base, _NAME, "5f8f13b4")
-    sites.require_call(base, "scaled_dot_product_attention", _NAME)
+def find() -> patch_targets.Site:
+    base = patch_targets.module("models.base")
+    patch_targets.require_source(base, _NAME, "5f8f13b4")
+    patch_targets.require_call(base, "scaled_dot_product_attention", _NAME)
     summary = "attention on 4-bit and 8-bit caches runs on mlxkernels.attention"
-    return sites.Site(summary, [(base, _NAME, _replacement(getattr(base, _NAME)))])
+    return patch_targets.Site(summary, [(base, _NAME, _replacement(getattr(base, _NAME)))])

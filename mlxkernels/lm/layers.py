@@ -2,22 +2,22 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlxkernels._arrays import Array, namespace
-from mlxkernels.lm import recording
-from mlxkernels.ops.causal_conv1d import causal_conv1d
-from mlxkernels.ops.selective_scan import selective_scan
+from mlxkernels.algorithms import gated_delta as delta
+from mlxkernels.algorithms import mamba as scans
+from mlxkernels.algorithms import selective_scan
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.lm import gated_delta, ssd
+from mlxkernels.rollback import recording
+from mlxkernels.rollback.steps import convolve, decay_rates
+
+_SOFTPLUS = scans.Options(dt_softplus=True)
 
 
-def convolve(conv: Any, x: Array, state: Array | None, mask: Array | None) -> tuple[Array, Array]:
-    """`conv` is a depthwise `nn.Conv1d`, whose weight is [C, K, 1]."""
-    fixed = {"weight": conv.weight.squeeze(2), "bias": conv.get("bias"), "activation": "silu"}
-    return recording.run(causal_conv1d, {"x": x}, state, mask, **fixed)
-
-
-def _convolve_cached(conv: Any, x: Array, cache: Any, slot: int, mask: Array | None) -> Array:
+def _convolve_cached(conv: Any, x: Array, cache: Any, slot: int, mask: Array | None) -> Any:
     if cache is None:
         return convolve(conv, x, None, mask)[0]
     if mask is None and cache.lengths is not None:
@@ -39,7 +39,7 @@ def bailing_conv(
 def olmo_conv(
     self: Any, x: Array, conv: Any, conv_state: Array | None, cache_slot: Any, slot_idx: int
 ) -> Array:
-    return _convolve_cached(conv, x, cache_slot, slot_idx, recording.current.mask)
+    return _convolve_cached(conv, x, cache_slot, slot_idx, recording.layer_mask())
 
 
 def kimi_conv(
@@ -56,7 +56,7 @@ def without_compiled_step(call: Callable[..., Array]) -> Callable[..., Array]:
     @functools.wraps(call)
     def wrapper(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
         mx = namespace("mlx")
-        if mask is None and recording.current.history and mx.metal.is_available():
+        if mask is None and recording.is_noting() and mx.metal.is_available():
             mask = mx.ones(x.shape[:2], mx.bool_)
         return call(self, x, mask, cache)
 
@@ -79,18 +79,44 @@ def qwen3_next(self: Any, inputs: Array, mask: Array | None = None, cache: Any =
     return _qwen(self, [joined, z, b, a], mask, cache)
 
 
-def _qwen(layer: Any, projected: Sequence[Array], mask: Array | None, cache: Any) -> Array:
-    stock, (qkv, z, b, a) = importlib.import_module("mlx_lm.models.gated_delta"), projected
+def _qwen(layer: Any, projected: Sequence[Any], mask: Array | None, cache: Any) -> Array:
+    """The kernel normalises q and k itself, which saves four launches."""
+    (qkv, z, b, a), Dk = projected, layer.head_k_dim
     mixed = _convolve_cached(layer.conv1d, qkv, cache, 0, mask)
+    B, T, _ = mixed.shape
     q, k, v = mixed.split([layer.key_dim, 2 * layer.key_dim], axis=2)
-    q, k = (x.reshape(*x.shape[:2], -1, layer.head_k_dim) for x in (q, k))
-    y, state = stock.gated_delta_update(
-        *stock.normalize_qk(q, k, inv_scale=layer.head_k_dim**-0.5, eps=1e-6),
-        v.reshape(*v.shape[:2], -1, layer.head_v_dim),
-        *(a, b, layer.A_log, layer.dt_bias, None if cache is None else cache[1], mask),
+    q, k = q.reshape(B, T, layer.num_k_heads, Dk), k.reshape(B, T, layer.num_k_heads, Dk)
+    v = v.reshape(B, T, layer.num_v_heads, layer.head_v_dim)
+    decay = sys.modules["mlx_lm.models.gated_delta"].compute_g(layer["A_log"], a, layer["dt_bias"])
+    state = None if cache is None else cache[1]
+    inputs = delta.Inputs(q, k, v, decay, namespace("mlx").sigmoid(b), state, mask)
+    stock = None if layer.training or Dk % 32 else gated_delta.stock_kernel_with_norms
+    options = delta.Options(scale=Dk**-0.5, qk_l2norm=True)
+    y, state = recording.run(delta.OP, inputs, options, state, mask, stock)
+    _advance(cache, state, y)
+    return layer["out_proj"](layer["norm"](y, z.reshape(y.shape)).flatten(2))
+
+
+def mamba2(self: Any, hidden_states: Array, mask: Array | None, cache: Any = None) -> Array:
+    """The kernel applies the gate itself, so that only a plain norm follows."""
+    inner, width = self.intermediate_size, self.n_groups * self.ssm_state_size
+    z, mixed, dt = self["in_proj"](hidden_states).split([inner, inner + self.conv_dim], axis=2)
+    B, T, _ = z.shape
+    if cache is not None and cache.lengths is not None:
+        mask = ssd.within_lengths(mask, cache.lengths, T)
+    mixed = _convolve_cached(self["conv1d"], mixed, cache, 0, mask)
+    x, written, read = mixed.split([inner, inner + width], axis=2)
+    heads, groups = (
+        (B, T, self.num_heads, self.head_dim),
+        (B, T, self.n_groups, self.ssm_state_size),
+    )
+    y, state = ssd.gated_update(
+        *(x.reshape(heads), self["A_log"], written.reshape(groups), read.reshape(groups)),
+        *(self["D"], dt, self["dt_bias"], None if cache is None else cache[1]),
+        *(self.time_step_limit, mask, z.reshape(heads)),
     )
     _advance(cache, state, y)
-    return layer.out_proj(layer.norm(y, z.reshape(y.shape)).flatten(2))
+    return self["out_proj"](self["norm"](y.reshape(B, T, inner)))
 
 
 def mamba(self: Any, x: Array, cache: Any) -> Array:
@@ -112,22 +138,19 @@ def _mamba(layer: Any, x: Array, cache: Any, norms: Sequence[Callable[[Array], A
     x = _convolve_cached(layer.conv1d, x, cache, 0, mask)
     parts = layer.x_proj(x).split([rank, rank + layer.ssm_state_size], axis=2)
     dt, B, C = (norm(part) for norm, part in zip(norms, parts, strict=True))
-    tokens = {"x": x, "dt": layer.dt_proj(dt), "B": B, "C": C, "z": z}
-    y, state = recording.run(
-        *(selective_scan, tokens, None if cache is None else cache[1], mask),
-        A=_decay_rates(layer.A_log, cache if x.shape[1] == 1 else None),
-        D=layer.D,
-        dt_softplus=True,
-    )
+    A = _kept_decay_rates(layer.A_log, cache if x.shape[1] == 1 else None)
+    state = None if cache is None else cache[1]
+    inputs = scans.Inputs(x, layer.dt_proj(dt), A, B, C, layer.D, z, state=state, mask=mask)
+    y, state = recording.run(selective_scan.OP, inputs, _SOFTPLUS, state, mask)
     _advance(cache, state, y)
     return layer.out_proj(y)
 
 
-def _decay_rates(A_log: Array, cache: Any) -> Array:
+def _kept_decay_rates(A_log: Array, cache: Any) -> Array:
     """They cost as much as a step of the scan, so a cache keeps them for as long as it lives."""
     source, A = getattr(cache, "_mlxkernels_rates", (None, None))
-    if source is not A_log:
-        A = -namespace("mlx").exp(A_log.astype(namespace("mlx").float32))
+    if A is None or source is not A_log:
+        A = decay_rates(A_log)
         if cache is not None:
             cache._mlxkernels_rates = A_log, A
     return A

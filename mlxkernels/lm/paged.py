@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mlxkernels._arrays import Array, namespace
-from mlxkernels._errors import UnsupportedError
+from mlxkernels.core.arrays import Array, HostArray, namespace
+from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.kv.cache import KVCache
 
 
@@ -64,7 +64,7 @@ class PagedLayer:
     def __init__(self, options: dict[str, Any], rows: int = 1) -> None:
         self._options, self._rows = options, rows  # until the first keys tell the shape
         self._cache: KVCache | None = None
-        self._remaining: Array | None = None  # of each row's tokens, in a right-padded prefill
+        self._remaining: HostArray | None = None  # of each row's tokens, in a right-padded prefill
 
     @property
     def lengths(self) -> list[int]:
@@ -125,7 +125,7 @@ class PagedLayer:
         self.trim_rows(np.minimum(self.lengths, n))
         return n
 
-    def trim_rows(self, counts: Array) -> None:
+    def trim_rows(self, counts: HostArray) -> None:
         if self._cache is not None:
             self._cache.trim(np.broadcast_to(counts, len(self.lengths)))
 

@@ -6,12 +6,13 @@ import threading
 import warnings
 from typing import Any, Self
 
-from mlxkernels._errors import FallbackWarning
-from mlxkernels._validate import Checker
-from mlxkernels.lm import attention, caches, gated_delta, serving, ssd
+from mlxkernels.core.checks import Checker
+from mlxkernels.core.errors import FallbackWarning
+from mlxkernels.lm import attention, gated_delta, serving, ssd
 from mlxkernels.lm.families import FAMILIES, Finder
-from mlxkernels.lm.history import Options
-from mlxkernels.lm.sites import Changed, Site
+from mlxkernels.lm.patch_targets import Changed, Site
+from mlxkernels.rollback import caches
+from mlxkernels.rollback.replay_log import Options
 
 # Each of these checks mlx-lm's code and says what to replace in it. One may need an earlier one.
 _FINDERS: list[Finder] = [gated_delta.find, ssd.find, *FAMILIES, serving.find, attention.find]

@@ -5,9 +5,9 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from mlxkernels._arrays import Array, namespace
-from mlxkernels._validate import Checker
-from mlxkernels.lm.caches import history_of, leaves
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core.checks import Checker
+from mlxkernels.rollback.caches import history_of, leaves
 
 _CHECK = Checker("PrefixCache")
 _MAX_PROMPTS = 1024

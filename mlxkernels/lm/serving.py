@@ -10,8 +10,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mlxkernels.lm import caches, sites, trimming
-from mlxkernels.lm.caches import history_of, leaves
+from mlxkernels.lm import patch_targets, trimming
+from mlxkernels.rollback import caches
+from mlxkernels.rollback.caches import history_of, leaves
 
 _DIGESTS = {"fetch_nearest_cache": "986a1768", "insert_cache": "a166ba22"}
 _DEFAULT_DRAFT_TOKENS = 2
@@ -90,14 +91,16 @@ def _speculating(stock: Callable[..., Iterator[Any]], cache_module: Any) -> Call
     return wrapper
 
 
-def find() -> sites.Site:
-    module, generate = sites.module("models.cache"), sites.module("generate")
-    arrays, store = (sites.class_in(module, name) for name in ("ArraysCache", "LRUPromptCache"))
+def find() -> patch_targets.Site:
+    module, generate = patch_targets.module("models.cache"), patch_targets.module("generate")
+    arrays, store = (
+        patch_targets.class_in(module, name) for name in ("ArraysCache", "LRUPromptCache")
+    )
     for name, digest in _DIGESTS.items():
-        sites.require_source(store, name, digest)
-    sites.require_source(module, "trim_prompt_cache", "8905061e")
-    sites.require_source(module, "ArraysCache", "cd25843f")
-    speculate = sites.function_in(generate, "speculative_generate_step")
+        patch_targets.require_source(store, name, digest)
+    patch_targets.require_source(module, "trim_prompt_cache", "8905061e")
+    patch_targets.require_source(module, "ArraysCache", "cd25843f")
+    speculate = patch_targets.function_in(generate, "speculative_generate_step")
     stock_fetch = _declining(store.fetch_nearest_cache)
 
     def fetch(self: Any, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
@@ -114,6 +117,6 @@ def find() -> sites.Site:
         # Told that a cache can be trimmed, the store would drop all its stored prefixes.
         (store, "insert_cache", _declining(store.insert_cache)),
     ]
-    return sites.Site(
+    return patch_targets.Site(
         "recurrent caches roll back, for speculative decoding and prefix reuse", changes
     )

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mlxkernels._arrays import Array
-from mlxkernels._validate import Checker
-from mlxkernels.lm.caches import history_of, leaves
+from mlxkernels.core.arrays import Array, HostArray
+from mlxkernels.core.checks import Checker
 from mlxkernels.lm.paged import PagedLayer
+from mlxkernels.rollback.caches import history_of, leaves
 
 _CHECK = Checker("rollback")
 
@@ -110,7 +110,7 @@ def _within(cache: Any, n: int) -> int:
     return min(n, int(history.positions().max(initial=0))) if history and history.from_empty else n
 
 
-def _targets(cache: Any, amounts: Array) -> Array:
+def _targets(cache: Any, amounts: HostArray) -> HostArray:
     if (history := history_of(cache)) is None:
         raise OutOfReach("[rollback] No patched model has filled this cache.")
     positions = history.positions() if not cache.empty() else np.zeros(len(amounts), int)
@@ -128,18 +128,18 @@ def _targets(cache: Any, amounts: Array) -> Array:
     return positions - amounts
 
 
-def _rewind(cache: Any, targets: Array) -> None:
+def _rewind(cache: Any, targets: HostArray) -> None:
     if not cache.empty() and (history := history_of(cache)):
         history.rewind(targets)
         cache.cache = list(history.states)
 
 
-def _check_rows(rows: int, amounts: Array) -> None:
+def _check_rows(rows: int, amounts: HostArray) -> None:
     if len(amounts) not in (1, rows):
         raise _CHECK.value_error(f"counts has {len(amounts)} entries; the cache has {rows} rows.")
 
 
-def _check_keys(layer: Any, amounts: Array) -> None:
+def _check_keys(layer: Any, amounts: HostArray) -> None:
     sizes, name = (
         np.array(layer.lengths if isinstance(layer, PagedLayer) else layer.offset),
         type(layer).__name__,

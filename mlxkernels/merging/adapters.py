@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mlxkernels._errors import MergeError
+from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import folders, mlx_adapter, peft_adapter, tensors
 from mlxkernels.merging.updates import Adapter
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mlxkernels import _arrays, device
-from mlxkernels._arrays import Array, Kind
+from mlxkernels import device
+from mlxkernels.core.arrays import HostArray, Kind, cast, convert, missing, namespace, to_numpy
 from mlxkernels.merging import tensors
 from mlxkernels.merging.checkpoint import Quantization, Weight
 from mlxkernels.merging.updates import Factors
@@ -19,46 +19,48 @@ _CPU_SLAB, _GPU_SLAB = 2**18, 2**24  # elements
 @functools.cache
 def library() -> Kind:
     """The one that has a GPU. On a CPU it is NumPy, whose BLAS is a tuned one."""
-    if not _arrays.missing("mlx") and device.current("mlx").platform != "cpu":
+    if not missing("mlx") and device.current("mlx").platform != "cpu":
         return "mlx"
     has_plugin = importlib.util.find_spec("jax_plugins") is not None  # JAX is slow to import
-    if has_plugin and not _arrays.missing("jax") and device.current("jax").platform != "cpu":
+    if has_plugin and not missing("jax") and device.current("jax").platform != "cpu":
         return "jax"
     return "numpy"
 
 
-def slabs(x: Array) -> Iterator[slice]:
+def slabs(x: HostArray) -> Iterator[slice]:
     step = max((_CPU_SLAB if library() == "numpy" else _GPU_SLAB) // max(x[:1].size, 1), 1)
     return (slice(start, start + step) for start in range(0, len(x), step))
 
 
-def add_low_rank(weight: Array, factors: Factors, scale: float) -> None:
+def add_low_rank(weight: HostArray, factors: Factors, scale: float) -> None:
     """In place, on one matrix. `magnitudes` is [rows, 1]."""
-    xp = _arrays.namespace(library())
+    xp = namespace(library())
 
-    def moved(x: Array) -> Array:
-        return _arrays.cast(xp, _arrays.convert(x, library()), "float32")
+    def moved(x: HostArray) -> HostArray:
+        return cast(xp, convert(x, library()), "float32")
 
     a = moved(factors.a)
     for rows in slabs(weight):
         total = merge_lora(moved(weight[rows]), a, moved(factors.b[rows]), scale)
         if factors.magnitudes is not None:
             total *= moved(factors.magnitudes[rows]) / xp.linalg.norm(total, axis=1, keepdims=True)
-        weight[rows] = _arrays.to_numpy(total)
+        weight[rows] = to_numpy(total)
 
 
-def is_finite(x: Array) -> bool:
+def is_finite(x: HostArray) -> bool:
     """Whether no exponent is all ones. On the bits, since bfloat16's own test is slow."""
     bits = x.reshape(-1).view(f"u{x.itemsize}")
     exponent = np.array(np.inf, x.dtype).view(bits.dtype)
     return not any(((bits[part] & exponent) == exponent).any() for part in slabs(bits))
 
 
-def dequantized(parts: Sequence[Array], scheme: Quantization, dtype: np.dtype[np.generic]) -> Array:
-    mx, flat = _arrays.namespace("mlx"), [x.reshape(-1, x.shape[-1]) for x in parts]
+def dequantized(
+    parts: Sequence[HostArray], scheme: Quantization, dtype: np.dtype[np.generic]
+) -> HostArray:
+    mx, flat = namespace("mlx"), [x.reshape(-1, x.shape[-1]) for x in parts]
     result = np.empty((len(flat[0]), flat[1].shape[1] * scheme.group_size), dtype)
     for rows in slabs(result):
-        packed, *others = (_arrays.convert(x[rows], "mlx") for x in flat)
+        packed, *others = (convert(x[rows], "mlx") for x in flat)
         others = [x if x.dtype == mx.uint8 else x.astype(mx.float32) for x in others]
         result[rows] = np.asarray(
             mx.dequantize(packed, *others, **scheme._asdict(), dtype=mx.float32)
@@ -74,12 +76,12 @@ def quantized_entries(weight: Weight, shape: tuple[int, ...]) -> dict[str, tenso
     }
 
 
-def quantized(x: Array, weight: Weight, scheme: Quantization) -> list[Array]:
-    mx, flat = _arrays.namespace("mlx"), x.reshape(-1, x.shape[-1])
+def quantized(x: HostArray, weight: Weight, scheme: Quantization) -> list[HostArray]:
+    mx, flat = namespace("mlx"), x.reshape(-1, x.shape[-1])
     entries = quantized_entries(weight, x.shape).values()
     parts = [np.empty(entry.shape, tensors.DTYPES[entry.dtype]) for entry in entries]
     for rows in slabs(flat):
-        narrow = _arrays.convert(flat[rows].astype(tensors.DTYPES[weight.entry.dtype]), "mlx")
+        narrow = convert(flat[rows].astype(tensors.DTYPES[weight.entry.dtype]), "mlx")
         for part, piece in zip(parts, mx.quantize(narrow, **scheme._asdict()), strict=True):
-            part.reshape(len(flat), -1)[rows] = _arrays.to_numpy(piece)
+            part.reshape(len(flat), -1)[rows] = to_numpy(piece)
     return parts

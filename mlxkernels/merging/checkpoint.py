@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlxkernels import _arrays
-from mlxkernels._errors import MergeError
+from mlxkernels.core.arrays import missing
+from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import folders, tensors
 from mlxkernels.merging.tensors import Entry, Stored
 
@@ -86,7 +86,7 @@ class Checkpoint:
         return stored
 
     def _group_quantized(self, stored: dict[str, Stored]) -> None:
-        if reason := _arrays.missing("mlx"):
+        if reason := missing("mlx"):
             raise MergeError(f"a quantized base needs MLX, and {reason}.")
         default = self.config["quantization"]
         for module in (name.removesuffix(".scales") for name in stored if name.endswith(".scales")):

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from mlxkernels import device
-from mlxkernels._errors import MergeError
+from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import arithmetic
 
 VARIABLE = "MLXKERNELS_LLAMA_CPP"

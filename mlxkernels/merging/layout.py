@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlxkernels._arrays import Array
-from mlxkernels._errors import MergeError
+from mlxkernels.core.arrays import HostArray
+from mlxkernels.core.errors import MergeError
 from mlxkernels.merging.checkpoint import Checkpoint
 
 _EXPERT = r"(?P<experts>\.experts(\.\d+)?)"
@@ -55,7 +55,7 @@ class Block(NamedTuple):
     columns: int
     transposed: bool = False
 
-    def of(self, x: Array) -> Array:
+    def of(self, x: HostArray) -> HostArray:
         """A view."""
         matrix = x if self.expert is None else x[self.expert]
         return (matrix.T if self.transposed else matrix)[self.first : self.first + self.rows]
@@ -144,19 +144,19 @@ class Layout:
             for name, shape in self.shapes.items()
         )
 
-    def conversion(self, name: str) -> tuple[Array, float]:
+    def conversion(self, name: str) -> tuple[HostArray | float, float]:
         """The factor, for all rows or for each, and the shift that mlx-lm gives this weight."""
-        name, factor = self.spelled(name), 1.0
+        name = self.spelled(name)
         if self.model_type.startswith(("qwen3_5", "qwen3_next")):
             return 1.0, float(
                 bool(re.search(r"(^norm|(input|attention)_layernorm|\.[qk]_norm)$", name))
             )
         if self.model_type == "falcon_h1":
-            factor = self._falcon_factor(name.rpartition(".")[2])
-        return np.float32(factor), 0.0
+            return np.asarray(self._falcon_factor(name.rpartition(".")[2]), np.float32), 0.0
+        return 1.0, 0.0
 
-    def _falcon_factor(self, last: str) -> Array:
-        def setting(key: str) -> Array:
+    def _falcon_factor(self, last: str) -> HostArray | float:
+        def setting(key: str) -> HostArray:
             if (value := self._base.setting(key)) is None:
                 raise MergeError(f"the base's config.json has no {key}.")
             return value

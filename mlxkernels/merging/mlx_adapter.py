@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from mlxkernels._errors import MergeError
+from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import tensors
 from mlxkernels.merging.layout import is_embedding
 from mlxkernels.merging.reading import MATHEMATICAL, Parts, grouped, misfit, number, require_parts

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from mlxkernels._errors import MergeError
+from mlxkernels.core.errors import MergeError
 from mlxkernels.merging.layout import STORED_TRANSPOSED, Layout, is_embedding
 from mlxkernels.merging.reading import MATHEMATICAL, Parts, grouped, misfit, number, require_parts
 from mlxkernels.merging.updates import Adapter, Added, Factors, LowRank, Rows, Whole

@@ -8,23 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlxkernels._arrays import Array
-from mlxkernels._errors import MergeError
+from mlxkernels.core.arrays import HostArray
+from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import arithmetic, tensors
 from mlxkernels.merging.checkpoint import Checkpoint
 from mlxkernels.merging.layout import Block, Layout, Matrix, is_embedding, transposed
 from mlxkernels.merging.updates import Adapter, Added, Factors, LowRank, Rows, Whole
 
-Edit = Callable[[Array], None]  # changes one of the base's tensors in place
+Edit = Callable[[HostArray], None]  # changes one of the base's tensors in place
 
 
 class _Conversion(NamedTuple):
     """From the adapter's conventions to the base's."""
 
-    factor: Array = 1.0
+    factor: HostArray | float = 1.0
     shift: float = 0.0
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: HostArray) -> HostArray:
         is_plain = self.shift == 0 and np.all(self.factor == 1)
         return x if is_plain else x.astype(np.float32) * self.factor + self.shift
 
@@ -74,7 +74,7 @@ class Plan:
         saved = [
             x for x in whole if layout.spelled(x.name) in ("lm_head", layout.spelled(embedding))
         ]
-        differ = len(saved) > 1 and not np.array_equal(*(x.value.read() for x in saved[:2]))
+        differ = len(saved) > 1 and not np.array_equal(saved[0].value.read(), saved[1].value.read())
         if not differ and not any(x.unties for x in saved):
             if head is None:
                 layout.alias("lm_head", embedding)
@@ -130,11 +130,11 @@ class Plan:
         return matrices
 
     def _each_block(
-        self, matrices: Sequence[Matrix], change: Callable[[Array, int, slice], None]
+        self, matrices: Sequence[Matrix], change: Callable[[HostArray, int, slice], None]
     ) -> None:
         """`change` gets a view of a block, its expert, and its rows in the adapter's tensor."""
 
-        def edit(block: Block, expert: int, first: int, x: Array) -> None:
+        def edit(block: Block, expert: int, first: int, x: HostArray) -> None:
             change(block.of(x), expert, slice(first, first + block.rows))
 
         for expert, matrix in enumerate(matrices):
@@ -148,7 +148,7 @@ class Plan:
         if (tensor := self.layout.tensor(name)) is None:
             shape = (1, 1, 1, *value.shape)[-3:]
 
-            def change(block: Array, expert: int, rows: slice) -> None:
+            def change(block: HostArray, expert: int, rows: slice) -> None:
                 block[:] = convert(self._load(value.read)).reshape(shape)[expert, rows]
 
             self._each_block(self._matrices(name, shape), change)
@@ -183,7 +183,7 @@ class Plan:
                 f"{update.name} is tied, so the head and the embedding both change, as in PEFT."
             )
 
-        def change(block: Array, expert: int, rows: slice) -> None:
+        def change(block: HostArray, expert: int, rows: slice) -> None:
             a, b, magnitudes = self._load(update.load)
             if magnitudes is not None:
                 magnitudes = convert(magnitudes[:, None])[rows]

@@ -3,7 +3,7 @@
 import math
 import re
 
-from mlxkernels._errors import MergeError
+from mlxkernels.core.errors import MergeError
 from mlxkernels.merging.tensors import Stored
 
 # An unknown option that is set and is named like this is taken to change the mathematics.

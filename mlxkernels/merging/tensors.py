@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from mlxkernels._arrays import Array
-from mlxkernels._errors import MergeError
+from mlxkernels.core.arrays import HostArray
+from mlxkernels.core.errors import MergeError
 
 DTYPES = {
     "F64": np.dtype(np.float64),
@@ -46,7 +46,7 @@ class Stored(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.entry.shape
 
-    def read(self) -> Array:
+    def read(self) -> HostArray:
         x = np.empty(self.shape, DTYPES[self.entry.dtype])
         with self.path.open("rb") as file:
             file.seek(self.start)
@@ -83,7 +83,7 @@ def scan(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     return tensors, metadata
 
 
-def outline(x: Stored) -> Array:
+def outline(x: Stored) -> HostArray:
     """An array of that shape which takes no memory."""
     return np.broadcast_to(False, x.shape)
 
@@ -102,5 +102,5 @@ def write_header(
     output.write(len(text).to_bytes(8, "little") + text)
 
 
-def write(output: BinaryIO, x: Array) -> None:
+def write(output: BinaryIO, x: HostArray) -> None:
     output.write(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)

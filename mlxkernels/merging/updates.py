@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mlxkernels._arrays import Array
+from mlxkernels.core.arrays import HostArray
 from mlxkernels.merging.tensors import Stored
 
 
 class Factors(NamedTuple):
-    a: Array  # [E, r, in]
-    b: Array  # [E, out, r]
-    magnitudes: Array | None = None  # DoRA's norm for each of `out`
+    a: HostArray  # [E, r, in]
+    b: HostArray  # [E, out, r]
+    magnitudes: HostArray | None = None  # DoRA's norm for each of `out`
 
 
 class LowRank(NamedTuple):

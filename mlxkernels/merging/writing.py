@@ -9,8 +9,8 @@ from typing import BinaryIO
 import numpy as np
 
 from mlxkernels import device
-from mlxkernels._arrays import Array
-from mlxkernels._errors import MergeError
+from mlxkernels.core.arrays import HostArray
+from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import arithmetic, folders, tensors
 from mlxkernels.merging.checkpoint import INDEX, Checkpoint
 from mlxkernels.merging.plan import Plan
@@ -126,12 +126,12 @@ class Writer:
             return
         del rounded
         parts = arithmetic.quantized(x, weight, scheme)
-        for part in parts:
-            tensors.write(output, part)
+        for piece in parts:
+            tensors.write(output, piece)
         if x.shape == weight.entry.shape:
             self._compare(x, [stored.read() for stored in weight.parts.values()], parts, name)
 
-    def _read(self, name: str, dtype: np.dtype[np.generic]) -> Array:
+    def _read(self, name: str, dtype: np.dtype[np.generic]) -> HostArray:
         weight, shape = self._plan.weights[name], self._plan.shapes[name]
         if shape != weight.entry.shape:
             return np.zeros(shape, dtype)  # the adapter holds all of it
@@ -140,7 +140,9 @@ class Writer:
             return arithmetic.dequantized(parts, weight.quantization, dtype)
         return parts[0].astype(dtype, copy=False)
 
-    def _compare(self, merged: Array, before: list[Array], after: list[Array], name: str) -> None:
+    def _compare(
+        self, merged: HostArray, before: list[HostArray], after: list[HostArray], name: str
+    ) -> None:
         scheme, flat = self._plan.weights[name].quantization, merged.reshape(-1, merged.shape[-1])
         assert scheme is not None
         for rows in arithmetic.slabs(flat):

@@ -1,1 +1,1 @@
-"""One module an op: its signature, its docstring and the checks of its arguments."""
+"""The public functions: a module for each op, with its signature and its docstring."""

@@ -1,30 +1,80 @@
 """Softmax attention."""
 
-from mlxkernels._arrays import Array
-from mlxkernels._call import Call
-from mlxkernels._math.formats import Store
-from mlxkernels._math.ranges import Window
-from mlxkernels._validate import Checker
-from mlxkernels.ops._attending import Settings, batch_ranges, check_arrays, run, sequence_ranges
+import numpy as np
 
-_CHECK = Checker("attention")
+from mlxkernels.algorithms.attention import OP
+from mlxkernels.algorithms.attention_inputs import Inputs, Options
+from mlxkernels.core.arrays import Array, ArrayT
+from mlxkernels.core.checks import Checker
+from mlxkernels.core.tracing import is_traced
+from mlxkernels.ops.attending import check_arrays, checked_options, sequence_ranges
+from mlxkernels.ops.explain import explained_by
+from mlxkernels.runtime import dispatch
+from mlxkernels.runtime.call import Call
+
+_CHECK = Checker(OP.name)
 
 
-def attention(
+def _to_call(
     q: Array,
     k: Array,
     v: Array,
+    scale: object,
+    causal: object,
+    window: object,
+    softcap: object,
+    cu_seqlens_q: Array | None,
+    cu_seqlens_k: Array | None,
+    num_splits: object,
+    return_lse: object,
+    backend: object,
+) -> Call[Inputs[Array], Options]:
+    needs_lse = _CHECK.flag("return_lse", return_lse)
+    options = checked_options(_CHECK, scale, causal, window, softcap, num_splits, needs_lse)
+    call = Call(OP, Inputs(q, k, v), options, backend)
+    if cu_seqlens_q is None and cu_seqlens_k is None:
+        return call
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        raise _CHECK.value_error("cu_seqlens_q and cu_seqlens_k go together, but one is None.")
+    return _packed(call, cu_seqlens_q, cu_seqlens_k)
+
+
+def _packed(
+    call: Call[Inputs[Array], Options], cu_seqlens_q: Array, cu_seqlens_k: Array
+) -> Call[Inputs[Array], Options]:
+    """The same call, in which each query sees only the keys of its own sequence."""
+    q, k, v = call.inputs.q, call.inputs.k, call.inputs.v
+    offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    kind = _CHECK.kind({"q": q, "k": k, "v": v}, offsets)
+    sizes = check_arrays(_CHECK, q=(q, "B Tq H D"), k=(k, "B Tk Hk D"), v=(v, "B Tk Hk Dv"))
+    queries = _CHECK.packed(kind, "cu_seqlens_q", cu_seqlens_q, sizes | {"T": sizes["Tq"]})
+    keys = _CHECK.packed(kind, "cu_seqlens_k", cu_seqlens_k, sizes | {"T": sizes["Tk"]})
+    if len(queries) != len(keys):
+        found = f"cu_seqlens_q has {len(queries)} entries, and cu_seqlens_k {len(keys)}."
+        raise _CHECK.value_error(found)
+    if not is_traced(kind, [keys]):
+        keys = np.asarray(keys)
+    first, counts = keys[:-1], keys[1:] - keys[:-1]
+    ranges, options = sequence_ranges(kind, call.options, sizes["Tq"], queries, first, counts)
+    return call._replace(inputs=call.inputs._replace(ranges=ranges), options=options)
+
+
+@explained_by(_to_call)
+def attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
     *,
     scale: float | None = None,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
-    cu_seqlens_q: Array | None = None,
-    cu_seqlens_k: Array | None = None,
+    cu_seqlens_q: ArrayT | None = None,
+    cu_seqlens_k: ArrayT | None = None,
     num_splits: int | None = None,
     return_lse: bool = False,
     backend: str | None = None,
-) -> Array | tuple[Array, Array]:
+) -> ArrayT | tuple[ArrayT, ArrayT]:
     """softmax(scale * q @ k.T) @ v, without ever holding the score matrix.
 
     Takes MLX, JAX or NumPy arrays and returns the same kind. Query head `h` reads key head
@@ -52,53 +102,6 @@ def attention(
         TypeError, ValueError: An argument is malformed.
         UnsupportedError: The named back end cannot run this call.
     """
-    packing = cu_seqlens_q, cu_seqlens_k
-    call = validate(
-        q, k, v, scale, causal, window, softcap, *packing, num_splits, return_lse, backend
-    )
-    return run(call, return_lse)
-
-
-def validate(
-    q: Array,
-    k: Array,
-    v: Array,
-    scale: object,
-    causal: object,
-    window: object,
-    softcap: object,
-    cu_seqlens_q: Array | None,
-    cu_seqlens_k: Array | None,
-    num_splits: object,
-    return_lse: object,
-    backend: object,
-) -> Call:
-    check, packing = _CHECK, {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    kind = check.kind({"q": q, "k": k, "v": v}, packing)
-    sizes = check_arrays(check, q=(q, "B Tq H D"), k=(k, "B Tk Hk D"), v=(v, "B Tk Hk Dv"))
-    settings = Settings.checked(check, sizes["D"], scale, causal, window, softcap, num_splits)
-    B, Tq, Tk = sizes["B"], sizes["Tq"], sizes["Tk"]
-    if (cu_seqlens_q is None) != (cu_seqlens_k is None):
-        raise check.value_error("cu_seqlens_q and cu_seqlens_k go together, but one is None.")
-    if cu_seqlens_q is None:
-        ranges = batch_ranges(kind, settings.window, Tq, [Tq] * B, [Tk] * B)
-    else:
-        queries, keys = (
-            check.packed(kind, name, packing[name], sizes | {"T": T})
-            for name, T in zip(packing, (Tq, Tk), strict=True)
-        )
-        if len(queries) != len(keys):
-            raise check.value_error(
-                f"cu_seqlens_q has {len(queries)} entries, and cu_seqlens_k {len(keys)}."
-            )
-        ranges = sequence_ranges(
-            kind, settings.window, Tq, queries, keys[:-1], keys[1:] - keys[:-1]
-        )
-
-    masks = {Window(None, None): "full"} | ({Window(None, 0): "causal"} if Tq <= Tk else {})
-    extras = check.flag("return_lse", return_lse), cu_seqlens_q is not None, softcap, num_splits
-    if not any(extras) and q.dtype == k.dtype == v.dtype:
-        settings = settings._replace(
-            options=settings.options._replace(dense_mask=masks.get(settings.window))
-        )
-    return settings.call(check, kind, q, Store(k), Store(v), ranges, backend=backend)
+    options = scale, causal, window, softcap, cu_seqlens_q, cu_seqlens_k, num_splits, return_lse
+    y, lse = dispatch.run(_to_call(q, k, v, *options, backend))
+    return (y, lse.swapaxes(1, 2)) if return_lse else y

@@ -2,29 +2,46 @@
 
 from collections.abc import Sequence
 
-from mlxkernels import _dispatch
-from mlxkernels._arrays import Array
-from mlxkernels._call import Call
-from mlxkernels._math.causal_conv1d import Inputs, Options
-from mlxkernels._validate import ACTIVATIONS, Checker
-from mlxkernels.ops import _arguments
+from mlxkernels.algorithms.causal_conv1d import OP, Inputs, Options
+from mlxkernels.core.arrays import Array, ArrayT
+from mlxkernels.core.checks import Checker
+from mlxkernels.ops.explain import explained_by
+from mlxkernels.runtime import dispatch
+from mlxkernels.runtime.call import Call
 
-_CHECK = Checker("causal_conv1d")
-_MAX_TAPS = 64  # every back end unrolls them
+_CHECK = Checker(OP.name)
 
 
-def causal_conv1d(
+def _to_call(
     x: Array,
     weight: Array,
-    initial_state: Array | None = None,
-    mask: Array | None = None,
+    initial_state: Array | None,
+    mask: Array | None,
+    bias: Array | None,
+    activation: object,
+    cu_seqlens: Array | None,
+    states_at: object,
+    backend: object,
+) -> Call[Inputs[Array], Options]:
+    if activation is not None and not (isinstance(activation, str) and activation == "silu"):
+        raise _CHECK.value_error(f"activation is {activation!r}; expected None or 'silu'.")
+    inputs = Inputs(x, weight, bias, initial_state, mask, cu_seqlens)
+    return Call(OP, inputs, Options(silu=activation is not None), backend, None, states_at)
+
+
+@explained_by(_to_call)
+def causal_conv1d(
+    x: ArrayT,
+    weight: ArrayT,
+    initial_state: ArrayT | None = None,
+    mask: ArrayT | None = None,
     *,
-    bias: Array | None = None,
+    bias: ArrayT | None = None,
     activation: str | None = None,
-    cu_seqlens: Array | None = None,
+    cu_seqlens: ArrayT | None = None,
     states_at: Sequence[int] | Array | None = None,
     backend: str | None = None,
-) -> tuple[Array, ...]:
+) -> tuple[ArrayT, ...]:
     """Convolve each channel with its own K taps, over the current token and the K - 1 before it.
 
     Takes MLX, JAX or NumPy arrays and returns the same kind. `B` is the batch, `T` the tokens and
@@ -51,41 +68,5 @@ def causal_conv1d(
         TypeError, ValueError: An argument is malformed.
         UnsupportedError: The named back end cannot run this call.
     """
-    call = validate(
-        x, weight, initial_state, mask, bias, activation, cu_seqlens, states_at, backend
-    )
-    return _dispatch.run(call)
-
-
-def validate(
-    x: Array,
-    weight: Array,
-    initial_state: Array | None,
-    mask: Array | None,
-    bias: Array | None,
-    activation: object,
-    cu_seqlens: Array | None,
-    states_at: object,
-    backend: object,
-) -> Call:
-    if activation is not None and not (isinstance(activation, str) and activation == "silu"):
-        raise _CHECK.value_error(f"activation is {activation!r}; expected None or 'silu'.")
-    inputs = Inputs(x, weight, bias, initial_state, mask, cu_seqlens)
-    options = Options(silu=activation is not None)
-    return _arguments.call(
-        _CHECK, "causal_conv1d", _signature, inputs, 2, options, states_at, backend
-    )
-
-
-def _signature(specs: Inputs) -> dict[str, str]:
-    check, sizes = _CHECK, dict[str, int]()
-    check.shape("x", specs.x, sizes, "B T C")
-    dtype = check.dtype("x", specs.x, ACTIVATIONS)
-    casts = check.floats(specs, sizes, weight="C K", bias="C")
-    check.not_empty("weight", specs.weight, 0, "one channel and one tap")
-    if sizes["K"] > _MAX_TAPS:
-        raise check.value_error(f"weight has {sizes['K']} taps; expected at most {_MAX_TAPS}.")
-    sizes["K-1"] = sizes["K"] - 1
-    if check.carried(specs, sizes, "K-1 C") not in (None, dtype):
-        casts["state"] = dtype
-    return casts
+    arrays = x, weight, initial_state, mask, bias
+    return dispatch.run(_to_call(*arrays, activation, cu_seqlens, states_at, backend))

@@ -3,34 +3,66 @@
 import numbers
 from collections.abc import Sequence
 
-from mlxkernels import _dispatch, _settings
-from mlxkernels._arrays import Array
-from mlxkernels._call import Call, Request
-from mlxkernels._math.gated_delta import Inputs, Options
-from mlxkernels._validate import ACTIVATIONS, Checker
-from mlxkernels.ops import _arguments
+from mlxkernels.algorithms.gated_delta import OP, Inputs, Options
+from mlxkernels.core.arrays import Array, ArrayT
+from mlxkernels.core.checks import Checker
+from mlxkernels.ops.explain import explained_by
+from mlxkernels.runtime import dispatch
+from mlxkernels.runtime.call import Call, Request
 
-_CHECK = Checker("gated_delta_update")
-_VARIANTS = {"0": "sequential", "1": "sequential", "8": "simdgroup", "16": "nax"}
+_CHECK = Checker(OP.name)
 
 
-def gated_delta_update(
+def _to_call(
     q: Array,
     k: Array,
     v: Array,
     gamma: Array,
     beta: Array,
-    initial_state: Array | None = None,
-    mask: Array | None = None,
+    initial_state: Array | None,
+    mask: Array | None,
+    log_decay: object,
+    scale: object,
+    qk_l2norm: object,
+    chunk_size: object,
+    cu_seqlens: Array | None,
+    states_at: object,
+    backend: object,
+) -> Call[Inputs[Array], Options]:
+    inputs = Inputs(q, k, v, gamma, beta, initial_state, mask, cu_seqlens)
+    options = Options(
+        _CHECK.flag("log_decay", log_decay),
+        _CHECK.number("scale", scale),
+        _CHECK.flag("qk_l2norm", qk_l2norm),
+    )
+    variant = None if chunk_size is None else _variant_for(chunk_size)
+    return Call(OP, inputs, options, backend, variant, states_at)
+
+
+def _variant_for(chunk_size: object) -> Request:
+    if not isinstance(chunk_size, numbers.Integral) or str(chunk_size) not in OP.variant_names:
+        raise _CHECK.value_error(f"chunk_size is {chunk_size!r}; expected None, 0, 1, 8 or 16.")
+    return Request(OP.variant_names[str(chunk_size)], f"chunk_size={chunk_size}", binding=True)
+
+
+@explained_by(_to_call)
+def gated_delta_update(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    gamma: ArrayT,
+    beta: ArrayT,
+    initial_state: ArrayT | None = None,
+    mask: ArrayT | None = None,
     *,
     log_decay: bool = False,
     scale: float = 1.0,
     qk_l2norm: bool = False,
     chunk_size: int | None = None,
-    cu_seqlens: Array | None = None,
+    cu_seqlens: ArrayT | None = None,
     states_at: Sequence[int] | Array | None = None,
     backend: str | None = None,
-) -> tuple[Array, ...]:
+) -> tuple[ArrayT, ...]:
     """Run the gated delta rule over a sequence. For each token and value head:
 
         S *= gamma
@@ -68,60 +100,5 @@ def gated_delta_update(
         UnsupportedError: The named back end or Metal kernel cannot run this call.
     """
     arrays = q, k, v, gamma, beta, initial_state, mask
-    call = validate(
-        *arrays, log_decay, scale, qk_l2norm, chunk_size, cu_seqlens, states_at, backend
-    )
-    return _dispatch.run(call)
-
-
-def validate(
-    q: Array,
-    k: Array,
-    v: Array,
-    gamma: Array,
-    beta: Array,
-    initial_state: Array | None,
-    mask: Array | None,
-    log_decay: object,
-    scale: object,
-    qk_l2norm: object,
-    chunk_size: object,
-    cu_seqlens: Array | None,
-    states_at: object,
-    backend: object,
-) -> Call:
-    inputs = Inputs(q, k, v, gamma, beta, initial_state, mask, cu_seqlens)
-    options = Options(
-        _CHECK.flag("log_decay", log_decay),
-        _CHECK.number("scale", scale),
-        _CHECK.flag("qk_l2norm", qk_l2norm),
-    )
-    variant = _variant_request(chunk_size)
-    return _arguments.call(
-        _CHECK, "gated_delta", _signature, inputs, 5, options, states_at, backend, variant
-    )
-
-
-def _signature(specs: Inputs) -> dict[str, str]:
-    check, sizes = _CHECK, dict[str, int]()
-    check.shape("q", specs.q, sizes, "B T Hk Dk")
-    check.shape("k", specs.k, sizes, "B T Hk Dk")
-    check.shape("v", specs.v, sizes, "B T Hv Dv")
-    for name in "kv":
-        check.not_empty(name, getattr(specs, name), 2, "one head and one channel")
-    check.multiple("v has {} heads", sizes["Hv"], "k's {}", sizes["Hk"])
-    casts = check.floats(specs, sizes, gamma="B T Hv|B T Hv Dk", beta="B T Hv")
-    if len({check.dtype(name, getattr(specs, name), ACTIVATIONS) for name in "qkv"}) > 1:
-        casts |= dict.fromkeys("qkv", "float32")
-    if check.carried(specs, sizes, "Hv Dv Dk") not in (None, "float32"):
-        casts["state"] = "float32"
-    return casts
-
-
-def _variant_request(chunk_size: object) -> Request | None:
-    if chunk_size is None:
-        setting = _settings.choice(_VARIANTS, "GATED_DELTA_CHUNK", "MLX_GATED_DELTA_CHUNK")
-        return setting and Request(*setting, binding=False)
-    if not isinstance(chunk_size, numbers.Integral) or str(chunk_size) not in _VARIANTS:
-        raise _CHECK.value_error(f"chunk_size is {chunk_size!r}; expected None, 0, 1, 8 or 16.")
-    return Request(_VARIANTS[str(chunk_size)], f"chunk_size={chunk_size}", binding=True)
+    options = log_decay, scale, qk_l2norm, chunk_size
+    return dispatch.run(_to_call(*arrays, *options, cu_seqlens, states_at, backend))

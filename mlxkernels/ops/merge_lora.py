@@ -1,16 +1,16 @@
 """Adding a low-rank update to a weight."""
 
 import importlib
-from typing import Any
 
-from mlxkernels import _arrays
-from mlxkernels._arrays import Array
-from mlxkernels._validate import FLOATS, Checker
+from mlxkernels.core.arrays import ArrayT, cast, dtype_name, namespace
+from mlxkernels.core.checks import FLOATS, Checker
+from mlxkernels.core.jax_arrays import devices_of
+from mlxkernels.core.tracing import is_traced
 
 _CHECK = Checker("merge_lora")
 
 
-def merge_lora(weight: Array, a: Array, b: Array, scale: float) -> Array:
+def merge_lora(weight: ArrayT, a: ArrayT, b: ArrayT, scale: float) -> ArrayT:
     """`weight + scale * b @ a`, computed in float32 on the device that holds `weight`.
 
     Takes MLX, JAX or NumPy arrays and returns the same kind.
@@ -31,14 +31,13 @@ def merge_lora(weight: Array, a: Array, b: Array, scale: float) -> Array:
     kind, scale = _CHECK.kind(arrays, {}), _CHECK.number("scale", scale)
     lead = "E " * (weight.ndim > 2)
     for (name, x), layout in zip(arrays.items(), ("out in", "r in", "out r"), strict=True):
-        spec: Any = _arrays.spec_of(x)
-        _CHECK.shape(name, spec, sizes, lead + layout)
-        _CHECK.dtype(name, spec, FLOATS)
-    xp, options = _arrays.namespace(kind), {}
+        _CHECK.shape(name, x, sizes, lead + layout)
+        _CHECK.dtype(name, x, FLOATS)
+    xp, options = namespace(kind), {}
     if kind == "jax":
         options["precision"] = "highest"  # CUDA would otherwise round the factors to TF32
-        if not _arrays.is_traced(kind, arrays.values()) and len(weight.devices()) == 1:
-            a, b = importlib.import_module("jax").device_put((a, b), *weight.devices())
+        if not is_traced(kind, arrays.values()) and len(devices_of(weight)) == 1:
+            a, b = importlib.import_module("jax").device_put((a, b), *devices_of(weight))
     total = xp.matmul(b.astype(xp.float32) * scale, a.astype(xp.float32), **options)
-    total += _arrays.cast(xp, weight, "float32")
-    return _arrays.cast(xp, total, _arrays.dtype_name(weight))
+    total += cast(xp, weight, "float32")
+    return cast(xp, total, dtype_name(weight))

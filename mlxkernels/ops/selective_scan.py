@@ -2,33 +2,56 @@
 
 from collections.abc import Sequence
 
-from mlxkernels import _arrays, _dispatch
-from mlxkernels._arrays import Array, Namespace
-from mlxkernels._call import Call
-from mlxkernels._math.mamba import Inputs, Options
-from mlxkernels._validate import ACTIVATIONS, COMPLEX, FLOATS, Checker
-from mlxkernels.ops import _arguments
+from mlxkernels.algorithms.mamba import Inputs, Options
+from mlxkernels.algorithms.selective_scan import OP, from_parts
+from mlxkernels.core.arrays import Array, ArrayT, dtype_name, kind_of, namespace
+from mlxkernels.core.checks import COMPLEX, Checker
+from mlxkernels.ops.explain import explained_by
+from mlxkernels.runtime import dispatch
+from mlxkernels.runtime.call import Call
 
-_CHECK = Checker("selective_scan")
+_CHECK = Checker(OP.name)
 
 
-def selective_scan(
+def _to_call(
     x: Array,
     dt: Array,
     A: Array,
     B: Array,
     C: Array,
-    initial_state: Array | None = None,
-    mask: Array | None = None,
+    initial_state: Array | None,
+    mask: Array | None,
+    D: Array | None,
+    z: Array | None,
+    dt_bias: Array | None,
+    dt_softplus: object,
+    cu_seqlens: Array | None,
+    states_at: object,
+    backend: object,
+) -> Call[Inputs[Array], Options]:
+    inputs = Inputs(x, dt, A, B, C, D, z, dt_bias, initial_state, mask, cu_seqlens)
+    options = Options(_CHECK.flag("dt_softplus", dt_softplus))
+    return Call(OP, inputs, options, backend, None, states_at)
+
+
+@explained_by(_to_call)
+def selective_scan(
+    x: ArrayT,
+    dt: ArrayT,
+    A: ArrayT,
+    B: ArrayT,
+    C: ArrayT,
+    initial_state: ArrayT | None = None,
+    mask: ArrayT | None = None,
     *,
-    D: Array | None = None,
-    z: Array | None = None,
-    dt_bias: Array | None = None,
+    D: ArrayT | None = None,
+    z: ArrayT | None = None,
+    dt_bias: ArrayT | None = None,
     dt_softplus: bool = False,
-    cu_seqlens: Array | None = None,
+    cu_seqlens: ArrayT | None = None,
     states_at: Sequence[int] | Array | None = None,
     backend: str | None = None,
-) -> tuple[Array, ...]:
+) -> tuple[ArrayT, ...]:
     """Run Mamba's selective scan over a sequence. For each token and channel:
 
         h = exp(dt * A) * h + dt * B * x
@@ -66,70 +89,7 @@ def selective_scan(
         UnsupportedError: The named back end cannot run this call.
     """
     arrays = x, dt, A, B, C, initial_state, mask, D, z, dt_bias
-    call = validate(*arrays, dt_softplus, cu_seqlens, states_at, backend)
-    y, *states = _dispatch.run(call)
-    if call.options.is_complex:
-        states = [_from_parts(_arrays.namespace(call.kind), state) for state in states]
+    y, *states = dispatch.run(_to_call(*arrays, dt_softplus, cu_seqlens, states_at, backend))
+    if dtype_name(A) in COMPLEX:
+        states = [from_parts(namespace(kind_of(y)), state) for state in states]
     return y, *states
-
-
-def validate(
-    x: Array,
-    dt: Array,
-    A: Array,
-    B: Array,
-    C: Array,
-    initial_state: Array | None,
-    mask: Array | None,
-    D: Array | None,
-    z: Array | None,
-    dt_bias: Array | None,
-    dt_softplus: object,
-    cu_seqlens: Array | None,
-    states_at: object,
-    backend: object,
-) -> Call:
-    inputs = Inputs(x, dt, A, B, C, D, z, dt_bias, initial_state, mask, cu_seqlens)
-    options = Options(_CHECK.flag("dt_softplus", dt_softplus))
-    call = _arguments.call(
-        _CHECK, "selective_scan", _signature, inputs, 5, options, states_at, backend
-    )
-    arrays = call.inputs._asdict()
-    arrays |= {name: arrays[name][:, :, None] for name in "BC" if arrays[name].ndim == 3}
-    if _arrays.dtype_name(A) in COMPLEX:
-        # Back ends see only real arrays, so each library keeps its own rule for complex gradients.
-        xp, options = _arrays.namespace(call.kind), options._replace(is_complex=True)
-        for name in ("A", "B", "C", "state"):
-            arrays[name] = None if arrays[name] is None else _to_parts(xp, arrays[name])
-    return call._replace(inputs=Inputs(**arrays), options=options)
-
-
-def _signature(specs: Inputs) -> dict[str, str]:
-    check, sizes = _CHECK, dict[str, int]()
-    check.shape("x", specs.x, sizes, "B T D")
-    check.dtype("x", specs.x, ACTIVATIONS)
-    check.shape("A", specs.A, sizes, "D N")
-    check.not_empty("A", specs.A, 0, "one channel and one state")
-    is_complex = check.dtype("A", specs.A, FLOATS + COMPLEX) in COMPLEX
-    allowed = FLOATS + COMPLEX * is_complex
-    casts = check.floats(specs, sizes, dt="B T D", z="B T D", D="D", dt_bias="D")
-    for name, spec in (("B", specs.B), ("C", specs.C)):
-        own = dict(sizes)  # B and C need not have the same number of groups
-        check.shape(name, spec, own, "D N", "B T N", "B T G N")
-        check.multiple("x has {} channels", own["D"], f"{name}'s {{}} groups", own.get("G", 1))
-    for name in "ABC":
-        if check.dtype(name, getattr(specs, name), allowed) == "float64":
-            casts[name] = "float32"
-    if check.carried(specs, sizes, "D N", allowed) not in (None, "float32", *COMPLEX):
-        casts["state"] = "float32"
-    return casts
-
-
-def _to_parts(xp: Namespace, x: Array) -> Array:
-    parts = (xp.real(x), xp.imag(x)) if _arrays.dtype_name(x) in COMPLEX else (x, xp.zeros_like(x))
-    return xp.concatenate([part.astype(xp.float32) for part in parts], axis=-1)
-
-
-def _from_parts(xp: Namespace, x: Array) -> Array:
-    N = x.shape[-1] // 2
-    return x[..., :N].astype(xp.complex64) + 1j * x[..., N:].astype(xp.complex64)

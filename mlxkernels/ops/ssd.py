@@ -4,34 +4,69 @@ import math
 import numbers
 from collections.abc import Sequence
 
-from mlxkernels import _dispatch
-from mlxkernels._arrays import Array
-from mlxkernels._call import Call
-from mlxkernels._math.mamba import Inputs, Options
-from mlxkernels._validate import ACTIVATIONS, Checker
-from mlxkernels.ops import _arguments
+from mlxkernels.algorithms.mamba import Inputs, Options
+from mlxkernels.algorithms.ssd import OP
+from mlxkernels.core.arrays import Array, ArrayT
+from mlxkernels.core.checks import Checker
+from mlxkernels.ops.explain import explained_by
+from mlxkernels.runtime import dispatch
+from mlxkernels.runtime.call import Call
 
-_CHECK = Checker("ssd")
+_CHECK = Checker(OP.name)
 
 
-def ssd(
+def _to_call(
     x: Array,
     dt: Array,
     A: Array,
     B: Array,
     C: Array,
-    initial_state: Array | None = None,
-    mask: Array | None = None,
+    initial_state: Array | None,
+    mask: Array | None,
+    D: Array | None,
+    z: Array | None,
+    dt_bias: Array | None,
+    dt_softplus: object,
+    dt_limit: object,
+    cu_seqlens: Array | None,
+    states_at: object,
+    backend: object,
+) -> Call[Inputs[Array], Options]:
+    inputs = Inputs(x, dt, A, B, C, D, z, dt_bias, initial_state, mask, cu_seqlens)
+    options = Options(_CHECK.flag("dt_softplus", dt_softplus), *checked_limits(dt_limit))
+    return Call(OP, inputs, options, backend, None, states_at)
+
+
+def checked_limits(pair: object) -> tuple[float, float]:
+    """The least and the greatest time step."""
+    match pair:
+        case (float() | numbers.Real() as least, float() | numbers.Real() as greatest):
+            low, high = float(least), float(greatest)
+            if not (low <= high and low < math.inf and high > -math.inf):
+                raise _CHECK.value_error(f"dt_limit is {pair}; expected a range, least first.")
+            return low, high
+    raise _CHECK.type_error(f"dt_limit is {pair!r}; expected two Python numbers.")
+
+
+@explained_by(_to_call)
+def ssd(
+    x: ArrayT,
+    dt: ArrayT,
+    A: ArrayT,
+    B: ArrayT,
+    C: ArrayT,
+    initial_state: ArrayT | None = None,
+    mask: ArrayT | None = None,
     *,
-    D: Array | None = None,
-    z: Array | None = None,
-    dt_bias: Array | None = None,
+    D: ArrayT | None = None,
+    z: ArrayT | None = None,
+    dt_bias: ArrayT | None = None,
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, math.inf),
-    cu_seqlens: Array | None = None,
+    cu_seqlens: ArrayT | None = None,
     states_at: Sequence[int] | Array | None = None,
     backend: str | None = None,
-) -> tuple[Array, ...]:
+) -> tuple[ArrayT, ...]:
     """Run Mamba-2's scan over a sequence. For each token and head:
 
         S = exp(dt * A) * S + dt * outer(x, B)
@@ -69,51 +104,4 @@ def ssd(
         UnsupportedError: The named back end cannot run this call.
     """
     arrays = x, dt, A, B, C, initial_state, mask, D, z, dt_bias
-    return _dispatch.run(validate(*arrays, dt_softplus, dt_limit, cu_seqlens, states_at, backend))
-
-
-def validate(
-    x: Array,
-    dt: Array,
-    A: Array,
-    B: Array,
-    C: Array,
-    initial_state: Array | None,
-    mask: Array | None,
-    D: Array | None,
-    z: Array | None,
-    dt_bias: Array | None,
-    dt_softplus: object,
-    dt_limit: object,
-    cu_seqlens: Array | None,
-    states_at: object,
-    backend: object,
-) -> Call:
-    inputs = Inputs(x, dt, A, B, C, D, z, dt_bias, initial_state, mask, cu_seqlens)
-    options = Options(_CHECK.flag("dt_softplus", dt_softplus), *_limits(dt_limit))
-    return _arguments.call(_CHECK, "ssd", _signature, inputs, 5, options, states_at, backend)
-
-
-def _signature(specs: Inputs) -> dict[str, str]:
-    check, sizes = _CHECK, dict[str, int]()
-    check.shape("x", specs.x, sizes, "B T H P")
-    check.dtype("x", specs.x, ACTIVATIONS)
-    check.not_empty("x", specs.x, 2, "one head and one channel")
-    casts = check.floats(specs, sizes, dt="B T H", A="H", B="B T G N", C="B T G N")
-    casts |= check.floats(specs, sizes, D="H|H P", z="B T H P", dt_bias="H")
-    check.not_empty("B", specs.B, 2, "one group and one state")
-    check.multiple("x has {} heads", sizes["H"], "B's {} groups", sizes["G"])
-    if check.carried(specs, sizes, "H P N") not in (None, "float32"):
-        casts["state"] = "float32"
-    return casts
-
-
-def _limits(pair: object) -> tuple[float, float]:
-    match pair:
-        case (numbers.Real() as low, numbers.Real() as high):
-            if not (
-                float(low) <= float(high) and float(low) < math.inf and float(high) > -math.inf
-            ):
-                raise _CHECK.value_error(f"dt_limit is {pair}; expected a range, least first.")
-            return float(low), float(high)
-    raise _CHECK.type_error(f"dt_limit is {pair!r}; expected two Python numbers.")
+    return dispatch.run(_to_call(*arrays, dt_softplus, dt_limit, cu_seqlens, states_at, backend))

@@ -1,5 +1,6 @@
 """The static pass: on every kernel of ours, and on planted faults."""
 
+import dataclasses
 from pathlib import Path
 from unittest import mock
 
@@ -8,14 +9,17 @@ import pytest
 
 import mlxkernels as mk
 import mlxkernels.metal
-from mlxkernels import _explain
-from mlxkernels.metal import selection, sim
+from mlxkernels.metal import sim
+from mlxkernels.metal.mlx_launch import Gpu
 from mlxkernels.metal.sim import program
-from mlxkernels.metal.sim.backend import Simulated
 from mlxkernels.metal.sim.lint import lint
+from mlxkernels.metal.table import table
+from mlxkernels.ops.explain import call_of
+from mlxkernels.runtime import plans, registry
+from mlxkernels.runtime.validation import validate
 from tests import arrays
-from tests.gated_delta.cases import OP, make
-from tests.mamba.cases import CONV, SCAN, SSD, full
+from tests.contract.cases import CONV, SCAN, SSD, full
+from tests.contract.delta_cases import OP, make
 
 
 def generated(programs):
@@ -49,13 +53,17 @@ def our_calls(dtype, small):
         yield op.function, op.make(dtype=dtype, **tiny, **sizes)
 
 
+def unsimulated(programs):
+    """Every Metal row, launching on that stand-in."""
+    rows = table(Gpu(generated(programs), has_nax=lambda: True))
+    return [dataclasses.replace(row, trial=None) for row in rows]
+
+
 def cache_programs(dtype, small):
     programs, k = [], mx.zeros((1, 1 if small else 40, 1, 32), getattr(mx, dtype))
 
-    def run(self, call, variant):
-        return selection.kernels(call).run(generated(programs), variant, call)
-
-    with mock.patch.object(Simulated, "run", run):
+    plans.forget()
+    with mock.patch.dict(vars(registry.backend("metal-sim")), table=unsimulated(programs)):
         for format, splits in [("bfloat16", 1), ("fp8", 2), ("int4", 1)]:
             rope = mk.Rope(dims=2 if small else 32)
             cache = mk.KVCache(1, 1, 32, format=format, page_size=2, rope=rope, backend="metal-sim")
@@ -68,13 +76,14 @@ def cache_programs(dtype, small):
 def our_programs(dtype, small):
     programs = cache_programs(dtype, small)
     for op, case in our_calls(dtype, small):
-        call = _explain.validated(op, **arrays.all_to("mlx", case))
-        results = tuple(mx.zeros(x.shape, getattr(mx, x.dtype)) for x in call.inputs.results)
-        for step in (call, call._replace(cotangents=results)):
-            kernels = selection.kernels(step)
-            for variant in kernels.VARIANTS:
-                if kernels.refusal(variant, step) is None:
-                    kernels.run(generated(programs), variant, step)
+        call = call_of(op, **arrays.all_to("mlx", case))
+        signature, prepare = validate(call)
+        inputs = prepare(call.inputs) if prepare else call.inputs
+        results = [mx.zeros(x.shape, getattr(mx, x.dtype)) for x in signature.results]
+        for row in unsimulated(programs):
+            one_way = dataclasses.replace(signature, direction=row.direction)
+            if row.op is call.op and row.supports(one_way) is None:
+                row.bind(one_way)(inputs, results if row.direction == "backward" else ())
     return list(dict.fromkeys(programs))
 
 

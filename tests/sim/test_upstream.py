@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from mlxkernels.metal import sim
-from tests import arrays, oracle
-from tests.gated_delta.cases import OP, make
+from tests import arrays
+from tests.contract.delta_cases import OP, make
+from tests.contract.oracles import gated_delta as oracle
+from tests.contract.targets import Target
+from tests.oracle import relative_rms
 from tests.sim import upstream
-from tests.targets import Target
 
 
 @pytest.mark.parametrize(
@@ -31,7 +33,7 @@ def test_upstream_kernel_gives_the_oracles_result(name, options):
 def test_nax_operands_lose_their_low_bits():
     case = make(T=37, B=2, Dk=128, Dv=64)
     y, _ = upstream.run("nax", arrays.all_to("mlx", case))
-    assert oracle.relative_rms(y, oracle.gated_delta(**case)[0]) > 1e-4
+    assert relative_rms(y, oracle.gated_delta(**case)[0]) > 1e-4
 
 
 def test_a_barrier_taken_out_of_upstream_is_missed():

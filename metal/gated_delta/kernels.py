@@ -1,0 +1,118 @@
+"""The gated delta rule's rows: which call each kernel takes, and the launches that it makes."""
+
+from functools import partial
+
+import mlx.core as mx
+
+from mlxkernels.algorithms.gated_delta import OP, Inputs, Signature, around_kernel
+from mlxkernels.algorithms.sequence import masked
+from mlxkernels.core.arrays import Array
+from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
+from mlxkernels.core.op import Results
+from mlxkernels.metal.gated_delta import launches
+from mlxkernels.metal.launch import MAX_COUNT
+from mlxkernels.metal.mlx_launch import Gpu
+from mlxkernels.metal.trials import recurrent_trial
+
+_MIN_CHUNKED_TOKENS = 32
+_MAX_HEAD_SIZE = 256
+
+
+def _supports(gpu: Gpu, variant: str, signature: Signature) -> str | None:
+    _, T, _, _, Dk, Dv = signature.specs.sizes
+    if Dk > _MAX_HEAD_SIZE:
+        return f"the Metal kernels take Dk up to {_MAX_HEAD_SIZE}, not {Dk}"
+    if max(T, launches.spans(signature.specs, 8), Dv) > MAX_COUNT:
+        return f"the Metal kernels take T, Dv and Hv * (B * T / 8 + sequences) up to {MAX_COUNT}"
+    if variant != "sequential" and (Dk % 16 or Dv % 16):
+        return f"the {variant} kernel needs Dk and Dv to be multiples of 16, not {Dk} and {Dv}"
+    if variant == "nax" and not gpu.has_nax():
+        return "nax needs an M5 or later and macOS 26.2"
+    return None
+
+
+def _passed_over(variant: str, signature: Signature) -> str | None:
+    if variant == "sequential":
+        return None
+    if signature.mean_length < _MIN_CHUNKED_TOKENS:
+        return f"under {_MIN_CHUNKED_TOKENS} tokens, the fewest launches serve best"
+    if signature.direction == "forward" and signature.specs.per_key:
+        return "per-key decay needs no scratch token by token"
+    if variant == "nax" and signature.specs.q.dtype == "float32":
+        return "nax would cut float32 to 11 bits"
+    return None
+
+
+def _trial(signature: Signature) -> Trial:
+    return recurrent_trial(signature, signature.options._replace(log_decay=True, scale=0.5))
+
+
+def _forward(gpu: Gpu, variant: str, signature: Signature) -> Run[Inputs[Array]]:
+    specs, options = signature.specs, signature.options
+    if variant == "sequential":
+        return gpu.bind(signature, launches.sequential(specs, options))
+    chunk, scan_launch = (16, launches.nax) if variant == "nax" else (8, launches.simdgroup)
+    prepare = gpu.bind(signature, launches.prepare(specs, options, chunk))
+    scan = gpu.bind(signature, scan_launch(specs, options))
+    return lambda inputs, cotangents=(): scan(inputs, records=prepare(inputs)[0])
+
+
+class _Backward:
+    """Two sweeps give the gradients of the values and the state, and then those of the keys."""
+
+    def __init__(self, gpu: Gpu, variant: str, signature: Signature) -> None:
+        self._signature, self._is_chunked = signature, variant == "simdgroup"
+        specs, options = signature.specs, signature.options._replace(qk_l2norm=False)
+        bind = partial(gpu.bind, signature)
+        self._forwards = bind(launches.sweep(variant, specs, options, reverse=False))
+        self._backwards = bind(launches.sweep(variant, specs, options, reverse=True))
+        if self._is_chunked:
+            self._prepare = bind(launches.prepare(specs, options, 8, backward=True))
+            self._project = bind(launches.project(specs, options))
+        keys = launches.simdgroup_keys if self._is_chunked else launches.sequential_keys
+        self._keys = bind(keys(specs, options))
+
+    def __call__(self, inputs: Inputs[Array], cotangents: Results = ()) -> Results:
+        bare_gradients = partial(self._bare_gradients, cotangents)
+        return around_kernel(mx, inputs, self._signature.options, bare_gradients)
+
+    def _bare_gradients(self, cotangents: Results, inputs: Inputs[Array]) -> Results:
+        (B, T, Hk, Hv, Dk, _), (dy, d_last) = inputs.sizes, cotangents
+        scratch = {"records": self._prepare(inputs)[0]} if self._is_chunked else {}
+        errors, states, _ = self._forwards(inputs, values=inputs.v, **scratch)
+        du, d_states, d_first = self._backwards(inputs, values=dy, state=d_last, **scratch)
+        scratch |= {"errors": errors, "du": du, "dy": dy, "states": states, "d_states": d_states}
+        if self._is_chunked:
+            scratch["projections"], scratch["overlaps"] = self._project(inputs, **scratch)
+        dq, dk, d_decay = self._keys(inputs, **scratch)
+
+        # MLX's reductions have a fixed order for a given shape, so results repeat exactly.
+        dq, dk = (x.reshape(B, T, Hk, Hv // Hk, Dk).sum(axis=3) for x in (dq, dk))
+        dv = masked(mx, inputs.beta, inputs.mask)[..., None] * du
+        d_decay = d_decay if inputs.per_key else d_decay.sum(axis=-1)
+        return dq, dk, dv, d_decay, (du * errors).sum(axis=-1), d_first
+
+
+def rows(gpu: Gpu) -> list[AnyKernel]:
+    """In the order of stepping down."""
+
+    def row(variant: str) -> partial[AnyKernel]:
+        return partial(
+            Kernel,
+            op=OP,
+            variant=variant,
+            summary=f"the {variant} kernel",
+            supports=partial(_supports, gpu, variant),
+            passed_over=partial(_passed_over, variant),
+            trial=_trial,
+        )
+
+    return [
+        row("nax")(bind=partial(_forward, gpu, "nax"), is_rough=True),
+        row("simdgroup")(bind=partial(_forward, gpu, "simdgroup")),
+        row("sequential")(bind=partial(_forward, gpu, "sequential")),
+        row("simdgroup")(
+            direction="backward", bind=partial(_Backward, gpu, "simdgroup"), stands_for=["nax"]
+        ),
+        row("sequential")(direction="backward", bind=partial(_Backward, gpu, "sequential")),
+    ]

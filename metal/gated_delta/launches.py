@@ -1,0 +1,133 @@
+"""The launch plans of the gated delta rule's kernels. backward.h explains the backward ones."""
+
+from mlxkernels.algorithms.gated_delta import Inputs, Options
+from mlxkernels.core.arrays import Spec
+from mlxkernels.metal import sequence
+from mlxkernels.metal.launch import Buffer, Launch, Template, fields, floats, optional, passed
+
+_SEGMENT = 64  # kSegment in common.h
+_SPAN = 16  # kSpan in sequential_keys.metal
+
+
+def spans(specs: Inputs[Spec], length: int) -> int:
+    """How many values `span_index` can take."""
+    return sequence.slots(specs, length) * specs.v.shape[2]
+
+
+def _lanes_in_a_row(specs: Inputs[Spec]) -> int:
+    """How many lanes share a value row in the sequential kernels."""
+    return 4 if specs.k.shape[3] <= 128 else 8
+
+
+def _located(specs: Inputs[Spec], options: Options) -> dict[str, Buffer]:
+    """The inputs of every kernel: q, k, v, and what common.h needs to find a head."""
+    return fields("q k v") | sequence.located(specs, options.log_decay)
+
+
+def _gates(options: Options) -> dict[str, Buffer]:
+    return fields("gamma beta") | {"scale": options.scale}
+
+
+def _keys(specs: Inputs[Spec]) -> Template:
+    return {"Dk": specs.k.shape[3], "PerKey": specs.per_key}
+
+
+def prepare(specs: Inputs[Spec], options: Options, C: int, backward: bool = False) -> Launch:
+    """Writes the records of chunked.h, for chunks of C tokens."""
+    width, count = specs.k.shape[3] if specs.per_key else 1, spans(specs, C)
+    return Launch(
+        "gated_delta/prepare",
+        _located(specs, options) | _gates(options),
+        floats(records=(count, C * ((2 + backward) * C + 3 + 2 * width))),
+        {"C": C, "L2Norm": options.qk_l2norm, "Backward": backward, **_keys(specs)},
+        (count, 1),
+    )
+
+
+def _forward(
+    name: str,
+    specs: Inputs[Spec],
+    options: Options,
+    buffers: dict[str, Buffer],
+    template: Template,
+    rows: int,
+) -> Launch:
+    """A kernel that carries the state, in which a simdgroup owns so many value rows."""
+    _, _, _, Hv, _, Dv = specs.sizes
+    return Launch(
+        f"gated_delta/{name}",
+        _located(specs, options) | optional(specs, state="float32") | buffers,
+        sequence.outputs(specs),
+        {"Element": specs.v.dtype, **_keys(specs), **template},
+        (-(-Dv // rows), specs.sequences * Hv),
+    )
+
+
+def sequential(specs: Inputs[Spec], options: Options) -> Launch:
+    lanes = _lanes_in_a_row(specs)
+    template: Template = {"Lanes": lanes, "L2Norm": options.qk_l2norm}
+    return _forward("sequential", specs, options, _gates(options), template, 32 // lanes)
+
+
+def simdgroup(specs: Inputs[Spec], options: Options) -> Launch:
+    # Two tiles share each load of q and k, as long as the state fits 64 registers.
+    columns = 2 if specs.k.shape[3] <= 128 else 1
+    return _forward(
+        "simdgroup", specs, options, passed("records"), {"Columns": columns}, 8 * columns
+    )
+
+
+def nax(specs: Inputs[Spec], options: Options) -> Launch:
+    return _forward("nax", specs, options, passed("records"), {}, 16)
+
+
+def sweep(variant: str, specs: Inputs[Spec], options: Options, reverse: bool) -> Launch:
+    """Runs the state forwards over v, or its gradient backwards over dy, and keeps checkpoints."""
+    _, _, _, Hv, Dk, Dv = specs.sizes
+    is_chunked = variant == "simdgroup"
+    lanes = 4 if is_chunked else _lanes_in_a_row(specs)
+    buffers = _located(specs, options) | _gates(options)
+    buffers |= passed("records values" if is_chunked else "values")
+    buffers |= passed("state") if reverse else optional(specs, state="float32")
+    kept = spans(specs, _SEGMENT), Dv, Dk
+    return Launch(
+        f"gated_delta/{variant}_sweep",
+        buffers,
+        floats(signal=specs.v.shape, kept=kept, last=specs.results[1].shape),
+        {**_keys(specs), "Reverse": reverse, **({} if is_chunked else {"Lanes": lanes})},
+        (-(-Dv * lanes // 32), specs.sequences * Hv),
+    )
+
+
+def _after_sweeps(
+    name: str,
+    specs: Inputs[Spec],
+    options: Options,
+    scratch: str,
+    outputs: dict[str, Spec],
+    simdgroups: tuple[int, int],
+) -> Launch:
+    buffers = _located(specs, options) | _gates(options) | passed(f"errors du dy {scratch}")
+    return Launch(f"gated_delta/{name}", buffers, outputs, _keys(specs), simdgroups)
+
+
+def _by_value_head(specs: Inputs[Spec]) -> dict[str, Spec]:
+    B, T, _, Hv, Dk, _ = specs.sizes
+    return floats(dq=(B, T, Hv, Dk), dk=(B, T, Hv, Dk), d_decay=(B, T, Hv, Dk))
+
+
+def sequential_keys(specs: Inputs[Spec], options: Options) -> Launch:
+    grid, outputs = (-(-specs.k.shape[3] // 32), spans(specs, _SPAN)), _by_value_head(specs)
+    return _after_sweeps("sequential_keys", specs, options, "states d_states", outputs, grid)
+
+
+def project(specs: Inputs[Spec], options: Options) -> Launch:
+    B, T, _, Hv, Dk, _ = specs.sizes
+    outputs = floats(projections=(B, T, Hv, 3, Dk), overlaps=(spans(specs, 8), Dk))
+    grid = Dk // 8, spans(specs, _SEGMENT)
+    return _after_sweeps("project", specs, options, "records states d_states", outputs, grid)
+
+
+def simdgroup_keys(specs: Inputs[Spec], options: Options) -> Launch:
+    scratch, grid = "records projections overlaps", (spans(specs, 8), 1)
+    return _after_sweeps("simdgroup_keys", specs, options, scratch, _by_value_head(specs), grid)

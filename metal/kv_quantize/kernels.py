@@ -1,0 +1,47 @@
+"""The row of the kernel that rotates and quantizes new keys and values."""
+
+import math
+from functools import partial
+
+from mlxkernels.algorithms.kv_quantize import OP, Inputs, Signature
+from mlxkernels.core.arrays import Array, Spec
+from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
+from mlxkernels.metal.kv_quantize import launches
+from mlxkernels.metal.launch import MAX_COUNT
+from mlxkernels.metal.mlx_launch import Gpu
+from mlxkernels.metal.trials import is_small
+
+_MAX_WIDTH = 256  # eight channels for each lane
+
+
+def _supports(signature: Signature) -> str | None:
+    *rows, D = signature.specs.k.shape
+    if D > _MAX_WIDTH or math.prod(rows) > MAX_COUNT:
+        return f"the Metal kernel takes heads up to {_MAX_WIDTH}, and B * T * Hk up to {MAX_COUNT}"
+    return None
+
+
+def _bind(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
+    launch = gpu.bind(signature, launches.rows(signature.specs, signature.options))
+    written = slice(None) if signature.options.form.bits else slice(None, None, 3)
+    return lambda inputs, cotangents=(): launch(inputs)[written]
+
+
+def _trial(signature: Signature) -> Trial:
+    like, options = signature.specs, signature.options
+    T = 1 if any(map(is_small, like)) else 8
+    specs = OP.record._make(x and Spec((1, T, *x.shape[2:]), x.dtype) for x in like)
+    # A value on the edge between two codes may take either.
+    return Trial(specs, options, tolerance=5e-2 if options.form.bits else 1e-2)
+
+
+def rows(gpu: Gpu) -> list[AnyKernel]:
+    kernel = Kernel(
+        op=OP,
+        variant="rows",
+        summary="the Metal kernel",
+        supports=_supports,
+        bind=partial(_bind, gpu),
+        trial=_trial,
+    )
+    return [kernel]

@@ -1,0 +1,38 @@
+"""What the rows of the selective scan and of SSD share: their limits, and the sequential kernel."""
+
+import math
+
+from mlxkernels.algorithms.mamba import Inputs, Options, Signature
+from mlxkernels.core.arrays import Array
+from mlxkernels.core.kernel import Run, Trial
+from mlxkernels.metal import sequence
+from mlxkernels.metal.launch import MAX_COUNT
+from mlxkernels.metal.mamba import launches
+from mlxkernels.metal.mlx_launch import Gpu
+from mlxkernels.metal.trials import recurrent_trial
+
+_MAX_STATES = 256
+
+
+def supports(signature: Signature) -> str | None:
+    specs = signature.specs
+    (_, T, H, *_), (_, *row) = specs.x.shape, specs.results[1].shape
+    if signature.options.is_complex:
+        return "the Metal kernels take no complex A"
+    if row[-1] > _MAX_STATES:
+        return f"the Metal kernels take N up to {_MAX_STATES}, not {row[-1]}"
+    heads = H if specs.x.ndim == 4 else 1
+    if max(T, math.prod(row), heads * sequence.slots(specs, 8)) > MAX_COUNT:
+        return (
+            "the Metal kernels take T, a sequence's state and H * (B * T / 8 + sequences) up to "
+            f"{MAX_COUNT}"
+        )
+    return None
+
+
+def trial(signature: Signature) -> Trial:
+    return recurrent_trial(signature, Options(signature.options.dt_softplus))
+
+
+def sequential(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
+    return gpu.bind(signature, launches.sequential(signature.specs, signature.options))

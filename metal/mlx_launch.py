@@ -1,0 +1,92 @@
+"""Binds a launch plan to `mx.fast.metal_kernel`, or to the simulator in its place."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import mlx.core as mx
+
+from mlxkernels.core.arrays import Array, dtype_in
+from mlxkernels.core.kernel import AnySignature
+from mlxkernels.core.op import Results
+from mlxkernels.metal.launch import SIMD_WIDTH, Absent, Field, Launch, Passed, source_of
+
+_SIMDGROUPS = 4  # in a threadgroup: few enough for any register use on any Apple GPU
+_PLACEHOLDER_SIZE = 8  # MLX gives a smaller input another address space, and so another signature
+
+
+class Launcher(Protocol):
+    """Takes the op's inputs, and by name whatever the plan marks as passed.
+
+    It ignores `cotangents`, which it takes so that a lone launch can serve as a bound kernel.
+    """
+
+    def __call__(
+        self, inputs: Sequence[Any], cotangents: Results = (), /, **passed: Array | int
+    ) -> list[Array]: ...
+
+
+class Gpu(NamedTuple):
+    """What the kernels run on."""
+
+    metal_kernel: Callable[..., Any]  # as `mx.fast.metal_kernel`
+    has_nax: Callable[[], bool]
+
+    def bind(self, signature: AnySignature, launch: Launch) -> Launcher:
+        """Builds the kernel and its constant buffers, so that a call has only to list arrays."""
+        header, source = source_of(launch.file)
+        kernel = self.metal_kernel(
+            name="mk_" + launch.file.replace("/", "_"),
+            input_names=list(launch.buffers),
+            output_names=list(launch.outputs),
+            source=source,
+            header=header,
+            ensure_row_contiguous=not launch.strided,
+        )
+        template = [
+            (name, dtype_in(mx, value) if isinstance(value, str) else value)
+            for name, value in launch.template.items()
+        ]
+        grid, threadgroup = (SIMD_WIDTH, *launch.simdgroups), (SIMD_WIDTH, _SIMDGROUPS, 1)
+        shapes = [spec.shape for spec in launch.outputs.values()]
+        dtypes = [dtype_in(mx, spec.dtype) for spec in launch.outputs.values()]
+        constants, passed_names, in_order = _sort_buffers(list(signature.op.inputs), launch)
+
+        def run(
+            inputs: Sequence[Any], cotangents: Results = (), /, **passed: Array | int
+        ) -> list[Array]:
+            available = [*inputs, *constants]
+            if passed_names:
+                available += map(passed.__getitem__, passed_names)
+            return kernel(
+                inputs=in_order(available),
+                template=template or None,
+                grid=grid,
+                threadgroup=threadgroup,
+                output_shapes=shapes,
+                output_dtypes=dtypes,
+            )
+
+        return run
+
+
+def _sort_buffers(
+    fields: list[str], launch: Launch
+) -> tuple[list[mx.array], list[str], Callable[[Sequence[Any]], Sequence[Any]]]:
+    """The constant buffers, the names of the passed ones, and a function that orders them all.
+
+    That function takes the op's inputs, the constants and the passed buffers, end to end.
+    """
+    constants: dict[str, mx.array] = {}
+    for name, buffer in launch.buffers.items():
+        if isinstance(buffer, Absent):
+            constants[name] = mx.array([0] * _PLACEHOLDER_SIZE, dtype_in(mx, buffer.dtype))
+        elif isinstance(buffer, int | float):
+            constants[name] = mx.array(buffer)
+    passed = [name for name, buffer in launch.buffers.items() if isinstance(buffer, Passed)]
+    others = [*constants, *passed]
+    places = [
+        fields.index(buffer.name) if isinstance(buffer, Field) else len(fields) + others.index(name)
+        for name, buffer in launch.buffers.items()
+    ]
+    return list(constants.values()), passed, operator.itemgetter(*places)

@@ -1,0 +1,15 @@
+"""Every Metal kernel, for a real GPU and for the simulator alike."""
+
+from mlxkernels.core.kernel import AnyKernel
+from mlxkernels.metal.attention import kernels as attention
+from mlxkernels.metal.causal_conv1d import kernels as causal_conv1d
+from mlxkernels.metal.gated_delta import kernels as gated_delta
+from mlxkernels.metal.kv_quantize import kernels as kv_quantize
+from mlxkernels.metal.mlx_launch import Gpu
+from mlxkernels.metal.selective_scan import kernels as selective_scan
+from mlxkernels.metal.ssd import kernels as ssd
+
+
+def table(gpu: Gpu) -> list[AnyKernel]:
+    modules = gated_delta, selective_scan, ssd, causal_conv1d, attention, kv_quantize
+    return [row for module in modules for row in module.rows(gpu)]

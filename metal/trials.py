@@ -1,0 +1,33 @@
+"""Tiny calls that compile to the same Metal code as a real one."""
+
+from collections.abc import Hashable
+
+from mlxkernels.core.arrays import Spec
+from mlxkernels.core.kernel import AnySignature, Trial
+from mlxkernels.core.op import Role
+
+_TOKENS = 19  # two chunks of eight, and a ragged tail
+
+
+def is_small(spec: Spec | None) -> bool:
+    """MLX passes such an input in another address space, and compiles the kernel again."""
+    return spec is not None and spec.size < 8
+
+
+def recurrent_trial(signature: AnySignature, options: Hashable) -> Trial:
+    """It has states, and where the call's small inputs allow, a mask and a ragged tail."""
+    op, like = signature.op, signature.specs
+    tokens = op.given(like, Role.TOKENS)
+    is_short = any(map(is_small, op.given(like, Role.TOKENS, Role.MASK).values()))
+    B, T = op.first(like, Role.TOKENS).shape[:2] if is_short else (1, _TOKENS)
+
+    changes: dict[str, Spec | None] = {
+        name: Spec((B, T, *spec.shape[2:]), spec.dtype) for name, spec in tokens.items()
+    }
+    for name, state in zip(op.states, signature.results[-len(op.states) :], strict=True):
+        changes[name] = Spec((B, *state.shape[1:]), state.dtype)
+    if not is_short:
+        changes |= dict.fromkeys(op.declared(Role.MASK), Spec((B, T), "bool"))
+    for name, offsets in op.given(like, Role.OFFSETS).items():
+        changes[name] = Spec((2,), "int32") if is_small(offsets) else None
+    return Trial(like._replace(**changes), options)

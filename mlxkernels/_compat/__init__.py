@@ -1,1 +1,0 @@
-"""One module for each library that `mk.compat` stands in for."""

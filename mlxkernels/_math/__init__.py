@@ -1,1 +1,0 @@
-"""Each op written once, for any array namespace: `jax.numpy` or `mlx.core`."""

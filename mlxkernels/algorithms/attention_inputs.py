@@ -1,0 +1,101 @@
+"""The arrays and options of a call of attention, as every back end gets them.
+
+Every kind of mask comes down to one range of key positions for each query. A row's position p lies
+in page `table[b, p // page_size]`; without a table, row b is page b.
+"""
+
+import functools
+from typing import Generic, NamedTuple, TypeAlias
+
+import numpy as np
+
+from mlxkernels.algorithms import formats
+from mlxkernels.algorithms.formats import Format, Store
+from mlxkernels.algorithms.key_ranges import Window, batch_ranges
+from mlxkernels.core import kernel
+from mlxkernels.core.arrays import Array, Kind, ShapedT, Spec, dtype_name, float32, namespace
+
+MAX_TOKENS = 2**30  # positions are int32
+MAX_SPLITS = 128
+MIN_SPLIT_KEYS = 512
+
+
+class Inputs(NamedTuple, Generic[ShapedT]):
+    q: ShapedT  # [B, Tq, H, D]
+    k: ShapedT  # [pages, page_size, Hk, row], or with `heads_first` [pages, Hk, page_size, row]
+    v: ShapedT
+    k_scales: ShapedT | None = None
+    k_biases: ShapedT | None = None
+    v_scales: ShapedT | None = None
+    v_biases: ShapedT | None = None
+    table: ShapedT | None = None  # [B, any] int32
+    # [B, Tq, 2] int32: a query's first key, and the one after its last. Without it, every row has
+    # all its keys, and `Options.window` alone limits them.
+    ranges: ShapedT | None = None
+
+
+class Options(NamedTuple):
+    scale: float | None  # None until it is standardised, for `D ** -0.5`
+    window: Window = Window()
+    softcap: float = 0.0  # for none
+    splits: int = 0  # for automatic
+    form: Format = Format()
+    heads_first: bool = False
+    needs_lse: bool = True  # otherwise the second result may hold anything
+    traced_ranges: bool = False  # their values cannot be read while the call is built
+
+
+Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]
+
+
+class Sizes(NamedTuple):
+    B: int
+    Tq: int
+    H: int
+    D: int
+    Hk: int
+    Dv: int
+    page_size: int
+    positions: int  # that a row can address
+
+
+def stores_of(inputs: Inputs[Array]) -> tuple[Store, Store]:
+    keys = Store(inputs.k, inputs.k_scales, inputs.k_biases)
+    return keys, Store(inputs.v, inputs.v_scales, inputs.v_biases)
+
+
+def extent(inputs: Inputs[ShapedT], options: Options) -> tuple[int, int]:
+    """The size of a page, and the positions that a row can address. Both may grow as it decodes."""
+    page_size = inputs.k.shape[2 if options.heads_first else 1]
+    return page_size, page_size if inputs.table is None else page_size * inputs.table.shape[1]
+
+
+def sizes_of(inputs: Inputs[ShapedT], options: Options) -> Sizes:
+    Hk, Dv = inputs.k.shape[1 if options.heads_first else 2], formats.width(inputs.v, options.form)
+    return Sizes._make((*inputs.q.shape, Hk, Dv, *extent(inputs, options)))
+
+
+def results(inputs: Inputs[ShapedT], options: Options) -> tuple[Spec, Spec]:
+    """The specs of the output and of the log-sum-exp."""
+    rows, Dv = inputs.q.shape[:3], formats.width(inputs.v, options.form)
+    return Spec((*rows, Dv), dtype_name(inputs.q)), float32(*rows)
+
+
+def scale_of(options: Options) -> float:
+    assert options.scale is not None, "the call has not been standardised"
+    return options.scale
+
+
+def splits_for(sizes: Sizes, options: Options, positions: int, tile: int, wanted: int) -> int:
+    """Enough parts of the keys for `wanted` tasks of `tile` query rows each."""
+    tasks = sizes.B * sizes.Hk * -(-sizes.Tq * sizes.H // (sizes.Hk * tile))
+    return options.splits or max(min(wanted // tasks, positions // MIN_SPLIT_KEYS, MAX_SPLITS), 1)
+
+
+@functools.lru_cache(maxsize=4)  # all layers of a model ask for the same ones
+def whole_ranges(kind: Kind, window: Window, B: int, Tq: int, positions: int) -> Array:
+    """The ranges of a call that was given none. JAX takes them as a NumPy array."""
+    if kind == "mlx" and Tq == 1 and window.left is None:  # decoding, where NumPy would be slow
+        return namespace("mlx").array([[[0, positions]]] * B)
+    ranges = batch_ranges(window, Tq, np.full(B, Tq), np.full(B, positions))
+    return namespace("mlx").array(ranges) if kind == "mlx" else ranges

@@ -1,0 +1,78 @@
+"""Masks, gates and chunks, as every recurrent op handles them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mlxkernels.core.arrays import Array, Namespace, Shaped, cast
+
+
+def count_sequences(tokens: Shaped, offsets: Shaped | None) -> int:
+    """The rows of a state: one for each row of the batch, or for each packed sequence."""
+    return tokens.shape[0] if offsets is None else offsets.shape[0] - 1
+
+
+def first_state(xp: Namespace, state: Array | None, shape: tuple[int, ...]) -> Array:
+    """The given state in float32, or zeros."""
+    return xp.zeros(shape, xp.float32) if state is None else cast(xp, state, "float32")
+
+
+def masked(xp: Namespace, x: Array, mask: Array | None, neutral: float = 0.0) -> Array:
+    """`x` in float32, with `neutral` at masked tokens. Selecting, unlike a product, drops NaN."""
+    x = x.astype(xp.float32)
+    if mask is None:
+        return x
+    return xp.where(mask.reshape(*mask.shape, *[1] * (x.ndim - 2)), x, neutral)
+
+
+def linear_decay(xp: Namespace, gamma: Array, mask: Array | None, is_log: bool) -> Array:
+    return xp.exp(masked(xp, gamma, mask)) if is_log else masked(xp, gamma, mask, 1.0)
+
+
+def sigmoid(xp: Namespace, x: Array) -> Array:
+    return xp.exp(-xp.logaddexp(-x, 0.0))
+
+
+def silu(xp: Namespace, x: Array) -> Array:
+    return x * sigmoid(xp, x)
+
+
+def unstack(xp: Namespace, x: Array, axis: int) -> list[Array]:
+    """The gradient of a split is one concatenation, where that of each index is a whole array."""
+    return [piece.squeeze(axis) for piece in xp.split(x, x.shape[axis], axis=axis)]
+
+
+def pad_tokens(xp: Namespace, x: Array, length: int) -> Array:
+    """`x` extended with zeros to `length` along axis 1."""
+    if x.shape[1] == length:
+        return x
+    widths = [(0, 0), (0, length - x.shape[1]), *[(0, 0)] * (x.ndim - 2)]
+    return xp.pad(x, widths)
+
+
+def halves(size: int) -> Iterator[tuple[int, Array]]:
+    """Splits the pairs s < t of a chunk by the smallest aligned block that holds both.
+
+    Yields a half's width, and a [t, s] mask of the pairs with s in the first half of such a
+    block and t in the second. `size` is a power of two.
+    """
+    t, s = np.indices((size, size))
+    for level in range(size.bit_length() - 1):
+        yield 1 << level, (t > s) & ((t ^ s) >> level == 1)
+
+
+def merge_decays(xp: Namespace, before: Array, after: Array, width: int) -> tuple[Array, Array]:
+    """Extends decays within blocks of `width` tokens to blocks twice as wide.
+
+    Both are [..., C, W]: `before` runs from a block's start through a token, `after` from just
+    past it to the block's end. Built from products alone, they are exact at a gate of zero and
+    cannot overflow, where differences of summed logarithms fail.
+    """
+    shape = before.shape
+    paired = (-1, 2, width, shape[-1])
+    before, after = before.reshape(paired), after.reshape(paired)
+    first, second = before[..., :1, -1:, :], before[..., 1:, -1:, :]
+    one = xp.ones_like(first)
+    before = before * xp.concatenate([one, first], axis=-3)
+    after = after * xp.concatenate([second, one], axis=-3)
+    return before.reshape(shape), after.reshape(shape)

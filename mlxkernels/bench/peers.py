@@ -1,0 +1,46 @@
+"""What the benchmarks know of an op beyond its declaration: who else computes it, and how."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mlxkernels.algorithms import causal_conv1d, gated_delta, selective_scan, ssd
+from mlxkernels.bench import gated_delta_peers, mamba_peers
+from mlxkernels.bench.workload import CheckedPart, Peer, whole
+from mlxkernels.core.op import AnyOp
+
+STOCK = "mlx-lm"
+
+
+class Peers(NamedTuple):
+    by_name: Mapping[str, Peer]
+    stock_kernel_tokens: float = 0  # the longest call for which mlx-lm has a Metal kernel
+    checked_part: CheckedPart = whole
+
+
+_PEERS: dict[AnyOp, Peers] = {
+    gated_delta.OP: Peers(
+        {
+            "mx.fast": Peer("mlx", gated_delta_peers.mx_fast),
+            STOCK: Peer("mlx", gated_delta_peers.mlx_lm),
+            "onnxruntime": Peer(None, gated_delta_peers.onnxruntime),
+            "transformers": Peer(None, gated_delta_peers.transformers),
+        },
+        stock_kernel_tokens=math.inf,
+        checked_part=gated_delta_peers.last_key_head,
+    ),
+    selective_scan.OP: Peers({STOCK: Peer("mlx", mamba_peers.mlx_lm_scan)}),
+    ssd.OP: Peers(
+        {
+            STOCK: Peer("mlx", mamba_peers.mlx_lm_ssd),
+            "transformers": Peer(None, mamba_peers.transformers_ssd),
+        },
+        stock_kernel_tokens=1,
+    ),
+    causal_conv1d.OP: Peers({STOCK: Peer("mlx", mamba_peers.mlx_lm_conv)}),
+}
+
+
+def peers_of(op: AnyOp) -> Peers:
+    """An op that is not listed here is timed alone."""
+    return _PEERS.get(op, Peers({}))

@@ -1,0 +1,37 @@
+"""Other libraries' signatures and layouts, for porting a model. They take MLX, JAX or NumPy arrays.
+
+An option that we lack raises `UnsupportedError`.
+"""
+
+from mlxkernels.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
+from mlxkernels.compat.fla import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+)
+from mlxkernels.compat.flash import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+)
+from mlxkernels.compat.mamba import (
+    mamba_chunk_scan_combined,
+    selective_scan_fn,
+    selective_state_update,
+)
+
+__all__ = [
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "fused_recurrent_gated_delta_rule",
+    "mamba_chunk_scan_combined",
+    "selective_scan_fn",
+    "selective_state_update",
+]

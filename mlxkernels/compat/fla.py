@@ -1,0 +1,223 @@
+"""flash-linear-attention's delta rules.
+
+`g` is a logarithm, `scale` defaults to `K ** -0.5`, and a state is `[N, HV, K, V]` unless
+`state_v_first`. Each function returns the output, and the last state if `output_final_state`.
+"""
+
+import math
+from collections.abc import Sequence
+
+from mlxkernels.algorithms.sequence import sigmoid
+from mlxkernels.compat.porting import Port
+from mlxkernels.core.arrays import Array
+from mlxkernels.core.tracing import is_traced
+from mlxkernels.ops.gated_delta import gated_delta_update
+
+Result = tuple[Array, Array | None]
+
+
+def chunk_gated_delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Array | None = None,
+    cu_seqlens_cpu: Array | None = None,
+    chunk_indices: Array | None = None,
+    cp_context: object = None,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    chunk_size: int = 64,
+) -> Result:
+    """The gated delta rule with one decay a head: `g` is `[B, T, HV]`."""
+    call = _Call("chunk_gated_delta_rule", q, k, v, g=g, beta=beta, A_log=A_log, dt_bias=dt_bias)
+    call.refuse(chunk_indices=chunk_indices, cp_context=cp_context)
+    call.check_hints(chunk_size, (16, 32, 64), cu_seqlens, cu_seqlens_cpu)
+    decay = call.log_decay("g", g, "B T HV", use_gate_in_kernel, A_log, dt_bias)
+    rate = call.rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = scale, use_qk_l2norm_in_kernel, cu_seqlens
+    return call.run(decay, rate, initial_state, output_final_state, state_v_first, *options)
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array | None = None,
+    gk: Array | None = None,
+    gv: Array | None = None,
+    beta: Array | None = None,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Array | None = None,
+) -> Result:
+    """The same rule with optional decays `g`, `[B, T, HV]`, and `gk`, `[B, T, HV, K]`."""
+    others = {"g": g, "gk": gk, "beta": beta, "A_log": A_log, "dt_bias": dt_bias}
+    call = _Call("fused_recurrent_gated_delta_rule", q, k, v, **others)
+    call.refuse(gv=gv)
+    if g is None and use_gate_in_kernel:
+        raise call.check.value_error("use_gate_in_kernel needs g.")
+    zeros = call.xp.zeros(v.shape[:3], call.xp.float32)
+    decay = call.log_decay(
+        "g", zeros if g is None else g, "B T HV", use_gate_in_kernel, A_log, dt_bias
+    )
+    if gk is not None:
+        decay = decay[..., None] + call.log_decay("gk", gk, "B T HV K")
+    rate = call.rate(
+        zeros + 1 if beta is None else beta, use_beta_sigmoid_in_kernel, allow_neg_eigval
+    )
+    options = scale, use_qk_l2norm_in_kernel, cu_seqlens
+    return call.run(decay, rate, initial_state, output_final_state, state_v_first, *options)
+
+
+def chunk_kda(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Array | None = None,
+    cu_seqlens_cpu: Array | None = None,
+    cp_context: object = None,
+    *,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    chunk_size: int = 64,
+) -> Result:
+    """Kimi delta attention, with a decay for each key channel: `g` is `[B, T, HV, K]`."""
+    call = _Call("chunk_kda", q, k, v, g=g, beta=beta, A_log=A_log, dt_bias=dt_bias)
+    call.refuse(
+        disable_recompute=disable_recompute,
+        return_intermediate_states=return_intermediate_states,
+        cp_context=cp_context,
+    )
+    call.check_hints(chunk_size, (32, 64), cu_seqlens, cu_seqlens_cpu)
+    if safe_gate and use_gate_in_kernel and (lower_bound is None or not -5 <= lower_bound < 0):
+        raise call.check.value_error(f"lower_bound is {lower_bound}; safe_gate expects [-5, 0).")
+    # With gates that are already computed, a bound only promises what they hold.
+    decay = call.log_decay("g", g, "B T HV K", use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    rate = call.rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = scale, use_qk_l2norm_in_kernel, cu_seqlens
+    return call.run(decay, rate, initial_state, output_final_state, state_v_first, *options)
+
+
+class _Call(Port):
+    """The steps that the three functions share."""
+
+    def __init__(self, name: str, q: Array, k: Array, v: Array, **others: Array | None) -> None:
+        super().__init__(name, {"q": q, "k": k, "v": v}, **others)
+        self.qkv = q, k, v
+        self.shapes(q="B T H K", v="B T HV V")
+
+    def _shape(self, name: str, x: Array, layout: str) -> None:
+        self.check.kind({"q": self.qkv[0], name: x}, {})
+        self.check.shape(name, x, self.sizes, layout)
+
+    def check_hints(
+        self, chunk_size: int, allowed: Sequence[int], offsets: Array | None, copy: Array | None
+    ) -> None:
+        """These two steer only how the original computes, so they need only be valid."""
+        if chunk_size not in allowed:
+            raise self.check.value_error(f"chunk_size is {chunk_size}; expected one of {allowed}.")
+        if copy is not None and (
+            offsets is None
+            or not (is_traced(self.kind, [offsets, copy]) or offsets.tolist() == copy.tolist())
+        ):
+            raise self.check.value_error("cu_seqlens_cpu is not a copy of cu_seqlens.")
+
+    def log_decay(
+        self,
+        name: str,
+        g: Array,
+        layout: str,
+        is_raw: bool = False,
+        A_log: Array | None = None,
+        dt_bias: Array | None = None,
+        lower_bound: float | None = None,
+    ) -> Array:
+        xp, check = self.xp, self.check
+        self._shape(name, g, layout)
+        g = g.astype(xp.float32)
+        if not is_raw:
+            if A_log is not None or dt_bias is not None:
+                raise check.value_error("A_log and dt_bias need use_gate_in_kernel=True.")
+            return g
+        if A_log is None and lower_bound is None:
+            raise check.value_error("use_gate_in_kernel needs A_log.")
+
+        def parameter(name: str, x: Array, shape: Sequence[int]) -> Array:
+            if x.size != math.prod(shape):
+                raise check.value_error(
+                    f"{name} has {x.size} elements; expected {math.prod(shape)}."
+                )
+            return x.astype(xp.float32).reshape(shape)
+
+        if dt_bias is not None:
+            g = g + parameter("dt_bias", dt_bias, g.shape[2:])
+        by_head = (g.shape[2], *[1] * (g.ndim - 3))
+        speed = 1.0 if A_log is None else xp.exp(parameter("A_log", A_log, by_head))
+        if lower_bound is None:
+            return -speed * xp.logaddexp(g, 0.0)
+        return lower_bound * sigmoid(xp, speed * g)
+
+    def rate(self, beta: Array, is_raw: bool, allow_neg_eigval: bool) -> Array:
+        self._shape("beta", beta, "B T HV")
+        if allow_neg_eigval and not is_raw:
+            raise self.check.value_error("allow_neg_eigval needs use_beta_sigmoid_in_kernel=True.")
+        if not is_raw:
+            return beta
+        return sigmoid(self.xp, beta.astype(self.xp.float32)) * (2 if allow_neg_eigval else 1)
+
+    def run(
+        self,
+        decay: Array,
+        rate: Array,
+        state: Array | None,
+        with_state: bool,
+        v_first: bool,
+        scale: float | None,
+        qk_l2norm: bool,
+        cu_seqlens: Array | None,
+    ) -> Result:
+        if state is not None:
+            self._shape("initial_state", state, "N HV V K" if v_first else "N HV K V")
+            state = state if v_first else state.swapaxes(-1, -2)
+        q, k, v = self.qkv
+        y, state = gated_delta_update(
+            *(q, k, v, decay, rate, state),
+            log_decay=True,
+            scale=max(self.sizes["K"], 1) ** -0.5 if scale is None else scale,
+            qk_l2norm=qk_l2norm,
+            cu_seqlens=cu_seqlens,
+        )
+        return y, None if not with_state else state if v_first else state.swapaxes(-1, -2)

@@ -1,0 +1,104 @@
+"""What a back end offers to the runtime: a table whose rows are kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from mlxkernels.core.arrays import Kind, Spec
+from mlxkernels.core.op import AnyOp, ArraysT, Op, OptionsT, Results, SpecsT
+
+Direction: TypeAlias = Literal["forward", "backward"]
+DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
+
+_TakenT = TypeVar("_TakenT", contravariant=True)
+
+
+class Run(Protocol[_TakenT]):
+    """A kernel that is bound to one signature.
+
+    A forward kernel gives the op's results. A backward one takes a cotangent for each result, and
+    gives the gradients that `Op.differentiable` lists.
+    """
+
+    def __call__(self, inputs: _TakenT, cotangents: Results = (), /) -> Results: ...
+
+
+@dataclass(frozen=True)
+class Signature(Generic[ArraysT, SpecsT, OptionsT]):
+    """A checked call without its data. It holds all that choosing and binding a kernel needs."""
+
+    op: Op[ArraysT, SpecsT, OptionsT]
+    specs: SpecsT
+    options: OptionsT
+    kind: Kind
+    platform: str  # where the arrays are: "cpu", "metal", "cuda", or JAX's name for another
+    direction: Direction = "forward"
+    traced: bool = False  # the call is part of a transformation
+    sharded: bool = False  # its concrete JAX arrays span several devices
+
+    @property
+    def results(self) -> Sequence[Spec]:
+        return self.op.results(self.specs, self.options)
+
+    @property
+    def mean_length(self) -> int:
+        return self.op.mean_length(self.specs)
+
+
+AnySignature: TypeAlias = Signature[Any, Any, Any]
+
+
+class Trial(NamedTuple):
+    """A tiny call that compiles to the same code as a real one, for the check at first use."""
+
+    specs: tuple[Spec | None, ...]
+    options: Any
+    tolerance: float = 0.0  # the least, where the results' dtypes would ask for less
+
+
+def no_reason(signature: AnySignature) -> None:
+    return None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Kernel(Generic[ArraysT, SpecsT, OptionsT]):
+    """One row of a back end's table. Of the rows that fit a call, the first is chosen."""
+
+    op: Op[ArraysT, SpecsT, OptionsT]
+    variant: str
+    direction: Direction = "forward"
+    summary: str  # for `mk.explain`
+    bind: Callable[[Signature[ArraysT, SpecsT, OptionsT]], Run[ArraysT]]
+    # Gives the reason why it cannot run a call, or None if it can.
+    supports: Callable[[Signature[ArraysT, SpecsT, OptionsT]], str | None] = no_reason
+    # Gives the reason why the automatic choice starts at a later row, or None.
+    passed_over: Callable[[Signature[ArraysT, SpecsT, OptionsT]], str | None] = no_reason
+    stands_for: Sequence[str] = ()  # variants that lack this direction, and get this kernel
+    goes_first: bool = False  # the automatic choice takes it ahead of every other back end's
+    is_rough: bool = False  # it multiplies operands of 11 bits
+    reads_arrays: bool = False  # it computes outside MLX's graph, and so evaluates MLX inputs
+    trial: Callable[[Signature[ArraysT, SpecsT, OptionsT]], Trial] | None = None
+
+
+AnyKernel: TypeAlias = Kernel[Any, Any, Any]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Backend:
+    """A table of kernels, and the conditions that all its rows share."""
+
+    name: str
+    takes: Sequence[Kind]  # arrays of another library are converted to the first of these
+    table: list[AnyKernel] = field(default_factory=list)
+    # Rows that any op has, from its array form. They come after those of the table.
+    for_any_op: Callable[[AnyOp, Direction], Sequence[AnyKernel]] = lambda op, direction: ()
+    unavailable: Callable[[AnySignature], str | None] = no_reason  # why no row can run a call
+    # Builds at once, and in parallel, what these ops will need for MLX arrays.
+    prepare: Callable[[Sequence[AnyOp], Sequence[Direction]], None] = lambda ops, directions: None
+    # Binds an op's array form so that MLX can take any derivative of it, in unbounded memory.
+    transformable: Callable[[AnySignature], Run[Any]] | None = None
+    tuned_as: str | None = None  # whose entries in tuning.json it follows
+
+    def rows(self, op: AnyOp, direction: Direction) -> list[AnyKernel]:
+        own = [row for row in self.table if row.op is op and row.direction == direction]
+        return [*own, *self.for_any_op(op, direction)]

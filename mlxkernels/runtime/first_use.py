@@ -1,0 +1,73 @@
+"""The tiny call that checks a kernel before its first use on a GPU."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from mlxkernels.algorithms import samples
+from mlxkernels.core.arrays import Array, convert, dtype_name, namespace, to_numpy
+from mlxkernels.core.errors import warn_once
+from mlxkernels.core.kernel import AnyKernel, AnySignature
+from mlxkernels.core.op import Results
+
+# The relative RMS error that passes: above a dtype's rounding, and far below what a wrong layout
+# of lanes gives.
+_TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
+_ROUGH_TOLERANCE = 1e-2
+
+
+def fault(kernel: AnyKernel, signature: AnySignature) -> str | None:
+    """What is wrong with the code that this call would compile, if anything."""
+    if kernel.trial is None:
+        return None
+    specs, options, tolerance = kernel.trial(signature)
+    tiny = dataclasses.replace(signature, specs=specs, options=options, kind="mlx", traced=False)
+    return verdict(kernel, tiny, max(tolerance, _ROUGH_TOLERANCE if kernel.is_rough else 0.0))
+
+
+@functools.cache
+def verdict(kernel: AnyKernel, tiny: AnySignature, tolerance: float) -> str | None:
+    """Runs a trial once in a process, and warns if it fails."""
+    name = kernel.variant if kernel.direction == "forward" else f"{kernel.variant} backward"
+    problem = _problem(kernel, tiny, tolerance)
+    if problem is None:
+        return None
+    warn_once(f"[{tiny.op.name}] Stepping down: the {name} kernel {problem}.")
+    return f"the {name} kernel {problem}"
+
+
+def _problem(kernel: AnyKernel, tiny: AnySignature, tolerance: float) -> str | None:
+    mx, op = namespace("mlx"), tiny.op
+    sample = samples.filled(op, tiny.specs, tiny.options)
+    inputs = sample.on("mlx")
+    is_backward = kernel.direction == "backward"
+    cotangents = [convert(x, "mlx") for x in sample.cotangents()] if is_backward else []
+    expected = _by_definition(tiny, inputs, cotangents)
+    try:
+        results = kernel.bind(tiny)(inputs, cotangents)
+        mx.eval(results)  # MLX compiles a kernel only now
+    except (RuntimeError, ValueError) as error:
+        return f"does not build on this GPU ({str(error).strip()[:500]})"
+    results, expected = (op.examples.decode(mx, x, tiny.options) for x in (results, expected))
+    for got, wanted in zip(results, expected, strict=True):
+        error_seen = samples.relative_error(to_numpy(got), to_numpy(wanted).astype(np.float64))
+        if not error_seen <= max(_TOLERANCE[dtype_name(got)], tolerance):
+            return "disagrees with plain MLX on this GPU"
+    return None
+
+
+def _by_definition(tiny: AnySignature, inputs: tuple[object, ...], cotangents: Results) -> Results:
+    """The results or the gradients, from the op's unrolled definition in float32."""
+    mx, op = namespace("mlx"), tiny.op
+    names = [n for n in op.differentiable(inputs) if "float" in dtype_name(getattr(inputs, n))]
+
+    def definition(*values: Array) -> Results:
+        return op.definition(
+            mx, op.replace(inputs, dict(zip(names, values, strict=True))), tiny.options
+        )
+
+    wide = [getattr(inputs, name).astype(mx.float32) for name in names]
+    if not cotangents:
+        return definition(*wide)
+    return mx.vjp(definition, wide, [x.astype(mx.float32) for x in cotangents])[1]

@@ -1,0 +1,164 @@
+"""The table of plans. A warm call finds its plan here, and calls it."""
+
+import dataclasses
+import functools
+import sys
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from mlxkernels.core import environment, jax_arrays
+from mlxkernels.core.errors import UnsupportedError
+from mlxkernels.core.kernel import AnySignature, Run
+from mlxkernels.core.op import Results, Role
+from mlxkernels.core.tracing import is_traced
+from mlxkernels.runtime import binding, selection, tuning
+from mlxkernels.runtime.call import AnyCall, Explanation
+from mlxkernels.runtime.selection import Choice, Wishes
+from mlxkernels.runtime.validation import validate
+
+# Decoding repeats a few short signatures for ever, while prompts come in every length. So each op
+# keeps only its latest long plans, and those never push out a short one.
+_SHORT_TOKENS = 8
+_MOST_SHORT_PLANS = 512
+_MOST_LONG_PLANS = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """The bound kernel for one signature, device and set of preferences."""
+
+    signature: AnySignature
+    prepare: Callable[[Any], Any] | None  # casts a caller's inputs, and checks their offsets
+    run: Run[Any]  # takes prepared inputs
+    untraced: Run[Any]  # as in `Bound`
+    explain: Callable[[Any], Explanation]
+    stock_is_faster: bool  # `mlxkernels tune` found that of mlx-lm's own kernel
+
+
+_plans: dict[Hashable, Plan] = {}
+_oldest_first: dict[Hashable, deque[Hashable]] = defaultdict(deque)
+_lock = threading.Lock()
+
+
+def find(call: AnyCall) -> Plan:
+    """The plan for this call. Making one checks the call, so a bad call never finds any."""
+    op, inputs, options, backend, variant, _, title, direction, traced = call
+    key: Hashable
+    try:
+        if op.plan_key is None or direction == "backward":
+            arrays: object = tuple(
+                [x if x is None else (type(x), x.shape, x.dtype) for x in inputs]
+            )
+        else:
+            arrays = op.plan_key(inputs, options)
+        mx = sys.modules.get("mlx.core")
+        if mx is not None and type(inputs[0]) is mx.array:
+            place: Hashable = mx.default_device() == mx.cpu
+        else:
+            place = jax_arrays.surroundings(inputs)
+        variables = tuple(map(environment.raw_value, op.variables))
+        key = op, arrays, place, options, backend, variant, variables, title, direction, traced
+        plan = _plans.get(key)
+    except (AttributeError, IndexError, TypeError, ValueError):
+        key = plan = None  # some argument is malformed, and the checks will say which
+    if plan is None:
+        plan = _make(call)
+        if key is not None:
+            _keep(key, plan)
+    return plan
+
+
+def count() -> int:
+    return len(_plans)
+
+
+def forget() -> None:
+    """Drops every plan, for when something that is not in their keys has changed."""
+    with _lock:
+        _plans.clear()
+        _oldest_first.clear()
+
+
+def _keep(key: Hashable, plan: Plan) -> None:
+    signature = plan.signature
+    T = signature.op.first(signature.specs, Role.TOKENS).shape[1]
+    is_short = T <= _SHORT_TOKENS and signature.direction == "forward"
+    with _lock:
+        keys = _oldest_first[signature.op, signature.direction, is_short]
+        keys.append(key)
+        _plans[key] = plan
+        if len(keys) > (_MOST_SHORT_PLANS if is_short else _MOST_LONG_PLANS):
+            _plans.pop(keys.popleft(), None)
+
+
+def _make(call: AnyCall) -> Plan:
+    signature, prepare = validate(call)
+    wishes = selection.wishes_of(call)
+    choice = selection.choose(signature, wishes)
+    again = replanner(call, signature)
+    if signature.kind == "jax" and binding.jax_autodiff().explicit_mesh(call.inputs) is not None:
+        run = untraced = binding.jax_autodiff().left_to_the_compiler(signature, call.inputs, again)
+    else:
+        run, untraced = binding.bind(choice.backend, choice.kernel, signature, again)
+    if choice.kernel.reads_arrays and signature.kind == "mlx":
+        reader = _Reader(signature, wishes, choice, run, again)
+        return Plan(signature, prepare, reader.run, untraced, reader.explain, stock_is_faster=False)
+
+    is_free = wishes.backend is None and wishes.variant is None
+    timed = tuning.winner("metal", signature) if is_free and signature.platform == "metal" else None
+    stock_is_faster = timed is not None and timed.stock_is_faster
+    return Plan(
+        signature, prepare, run, untraced, lambda inputs: choice.explanation, stock_is_faster
+    )
+
+
+def replanner(call: AnyCall, signature: AnySignature) -> Run[Any]:
+    """Runs the same op with the same wishes on other prepared inputs, or its backward pass."""
+    like = call._replace(inputs=None, options=signature.options, states_at=None)  # holds no array
+
+    def again(inputs: Any, cotangents: Results = ()) -> Results:
+        related = like._replace(inputs=inputs)
+        if cotangents:
+            related = related._replace(direction="backward", traced=True)
+        return find(related).run(inputs, cotangents)
+
+    return again
+
+
+@dataclasses.dataclass
+class _Reader:
+    """The plan for a kernel that evaluates its MLX inputs, as XLA and the simulator do.
+
+    Inside a transformation that would hold on to memory, or fail. So unless its back end was
+    named, it gives way there to a kernel that is lazy.
+    """
+
+    signature: AnySignature
+    wishes: Wishes
+    choice: Choice
+    eager: Run[Any]
+    again: Run[Any]
+
+    def run(self, inputs: Any, cotangents: Results = ()) -> Results:
+        if not self._gives_way(inputs):
+            try:
+                return self.eager(inputs, cotangents)
+            except UnsupportedError as error:
+                if not self.choice.was_named:
+                    raise
+                selection.give_up(self.wishes, error)
+        return self._lazy[1](inputs, cotangents)
+
+    def explain(self, inputs: Any) -> Explanation:
+        return (self._lazy[0] if self._gives_way(inputs) else self.choice).explanation
+
+    def _gives_way(self, inputs: Any) -> bool:
+        return not self.choice.was_named and is_traced("mlx", inputs)
+
+    @functools.cached_property
+    def _lazy(self) -> tuple[Choice, Run[Any]]:
+        traced = dataclasses.replace(self.signature, traced=True)
+        choice = selection.choose(traced, self.wishes._replace(backend=None))
+        return choice, binding.bind(choice.backend, choice.kernel, traced, self.again).run

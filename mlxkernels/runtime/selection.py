@@ -1,0 +1,178 @@
+"""Which kernel takes a call: first a back end, and then a row of its table."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mlxkernels.core import environment
+from mlxkernels.core.arrays import TITLES
+from mlxkernels.core.checks import Checker
+from mlxkernels.core.errors import UnsupportedError, warn_once
+from mlxkernels.core.kernel import AnyKernel, AnySignature, Backend
+from mlxkernels.core.op import AnyOp
+from mlxkernels.runtime import first_use, registry, tuning
+from mlxkernels.runtime.call import AnyCall, Explanation, Request
+
+_FALLBACK = "mlx"  # it can run any op, under any of MLX's transformations
+
+
+class Wishes(NamedTuple):
+    """What the caller or the environment asks for."""
+
+    title: str
+    backend: Request | None
+    variant: Request | None
+
+
+class Choice(NamedTuple):
+    backend: Backend
+    kernel: AnyKernel
+    reason: str
+    was_named: bool = False  # the back end is the one that was asked for
+
+    @property
+    def explanation(self) -> Explanation:
+        return Explanation(self.backend.name, self.kernel.variant, self.reason)
+
+
+def wishes_of(call: AnyCall) -> Wishes:
+    title = call.title or call.op.name
+    variant = call.variant or _variant_preference(call.op)
+    return Wishes(title, backend_request(Checker(title), call.backend), variant)
+
+
+def backend_request(check: Checker, backend: object) -> Request | None:
+    """The wish in an op's `backend` argument, or else in the environment."""
+    names = registry.BACKEND_NAMES
+    if backend is None:
+        setting = environment.choice({name: name for name in names}, "MLXKERNELS_BACKEND")
+        return None if setting is None else Request(*setting, binding=False)
+    if not isinstance(backend, str) or backend not in names:
+        expected = ", ".join(map(repr, names))
+        raise check.value_error(f"backend is {backend!r}; expected None or one of {expected}.")
+    return Request(backend, f"backend={backend!r}", binding=True)
+
+
+def _variant_preference(op: AnyOp) -> Request | None:
+    setting = environment.choice(op.variant_names, *op.variant_variables)
+    return None if setting is None else Request(*setting, binding=False)
+
+
+def first_backend(kind: str, platform: str) -> str:
+    """The name of the back end that the automatic choice tries first."""
+    return "metal" if (kind, platform) == ("mlx", "metal") else "jax"
+
+
+def choose(signature: AnySignature, wishes: Wishes) -> Choice:
+    op = signature.op
+    if signature.direction == "backward":
+        if reason := op.no_gradient(signature.specs, signature.options):
+            raise UnsupportedError(f"[{op.name}] {reason}")
+        if wishes.backend and not _has_rows(wishes.backend.name, signature):
+            # Naming a back end never forbids a gradient.
+            wishes = wishes._replace(backend=Request(_FALLBACK, "a backward pass", binding=True))
+    if wishes.backend is not None:
+        try:
+            return _within(wishes.backend.name, signature, wishes, wishes.backend.source)
+        except UnsupportedError as error:
+            give_up(wishes, error)
+    return _automatically(signature, wishes._replace(backend=None))
+
+
+def give_up(wishes: Wishes, cause: UnsupportedError) -> None:
+    """Raises if the back end that cannot run was an order, and warns if it was a preference."""
+    assert wishes.backend is not None
+    message = f"[{wishes.title}] {wishes.backend.source} cannot run this call: {cause}."
+    if wishes.backend.binding:
+        raise UnsupportedError(message) from None
+    warn_once(f"{message} Choosing automatically.")
+
+
+def _has_rows(name: str, signature: AnySignature) -> bool:
+    try:
+        return bool(registry.backend(name).rows(signature.op, signature.direction))
+    except UnsupportedError:
+        return False
+
+
+def _automatically(signature: AnySignature, wishes: Wishes) -> Choice:
+    why = f"{TITLES[signature.kind]} arrays"
+    if signature.kind == "mlx":
+        why, fallback = f"{why} on {signature.platform}", registry.backend(_FALLBACK)
+        for kernel in fallback.rows(signature.op, signature.direction):
+            if kernel.goes_first and kernel.supports(signature) is None:
+                return Choice(fallback, kernel, f"{why}; {kernel.summary}")
+    first = first_backend(signature.kind, signature.platform)
+    try:
+        return _within(first, signature, wishes, why)
+    except UnsupportedError as error:
+        why = str(error)
+    if first == "metal" and wishes.variant is not None and wishes.variant.binding:
+        raise UnsupportedError(f"[{wishes.title}] Metal cannot run this call: {why}.")
+    try:
+        return _within(_FALLBACK, signature, wishes, why)
+    except UnsupportedError as error:
+        message = f"[{wishes.title}] No back end can run: {why}, and {error}."
+        raise UnsupportedError(message) from None
+
+
+def _within(name: str, signature: AnySignature, wishes: Wishes, why: str) -> Choice:
+    """The best row of one back end. If there is none, `UnsupportedError` holds the bare reason."""
+    backend = registry.backend(name)
+    if signature.kind not in backend.takes and signature.traced:
+        raise UnsupportedError("MLX cannot read arrays inside a JAX transformation")
+    if reason := backend.unavailable(signature):
+        raise UnsupportedError(reason)
+    rows = backend.rows(signature.op, signature.direction)
+    if not rows:
+        raise UnsupportedError(f"{name} has no {signature.direction} kernel for this op")
+    kernel, reason = _named_row(rows, signature, wishes) or _best_row(
+        backend, rows, signature, wishes
+    )
+    return Choice(backend, kernel, f"{why}; {reason}", was_named=wishes.backend is not None)
+
+
+def _refusal(kernel: AnyKernel, signature: AnySignature, wishes: Wishes) -> str | None:
+    if kernel.reads_arrays and signature.kind == "mlx" and wishes.backend is None:
+        if signature.traced:
+            return f"{kernel.summary} would evaluate its inputs inside a transformation"
+        if not signature.op.states:
+            return f"{kernel.summary} would copy all its inputs at every call"
+    return kernel.supports(signature) or first_use.fault(kernel, signature)
+
+
+def _named_row(
+    rows: Sequence[AnyKernel], signature: AnySignature, wishes: Wishes
+) -> tuple[AnyKernel, str] | None:
+    """The variant that was asked for. On a back end that has no such variant it selects nothing."""
+    if (wish := wishes.variant) is None:
+        return None
+    for kernel in rows:
+        if wish.name == kernel.variant or wish.name in kernel.stands_for:
+            if (reason := _refusal(kernel, signature, wishes)) is None:
+                return kernel, wish.source
+            if wish.binding:
+                named = f"{wish.source} names the {kernel.variant} kernel"
+                raise UnsupportedError(f"{named}, but {reason}")
+            warn_once(f"[{wishes.title}] Ignoring {wish.source}: {reason}.")
+    return None
+
+
+def _best_row(
+    backend: Backend, rows: Sequence[AnyKernel], signature: AnySignature, wishes: Wishes
+) -> tuple[AnyKernel, str]:
+    """The row that tuning prefers, or else the first that the table prefers and that fits."""
+    if timed := tuning.winner(backend.tuned_as, signature):
+        for kernel in rows:
+            if kernel.variant == timed.variant and not _refusal(kernel, signature, wishes):
+                found = f"`mlxkernels tune` found it fastest at T={timed.tokens}"
+                return kernel, f"{kernel.summary}; {found}"
+    start, reasons = 0, list[str]()
+    while start < len(rows) - 1 and (reason := rows[start].passed_over(signature)):
+        start += 1
+        reasons.append(reason)
+    refusals: list[str] = []
+    for kernel in rows[start:]:
+        if (reason := _refusal(kernel, signature, wishes)) is None:
+            return kernel, "; ".join(dict.fromkeys([kernel.summary, *reasons, *refusals]))
+        refusals.append(reason)
+    raise UnsupportedError("; ".join(dict.fromkeys(refusals)))

@@ -1,0 +1,96 @@
+"""What `mlxkernels tune` found on this chip: the fastest variants, by kind of call and length."""
+
+import functools
+import json
+import math
+import os
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+from mlxkernels.core import hardware
+from mlxkernels.core.errors import warn_once
+from mlxkernels.core.kernel import AnySignature
+from mlxkernels.core.op import Role
+
+_FORMAT = 1
+
+
+class Winner(NamedTuple):
+    tokens: int
+    variant: str
+    stock_is_faster: bool
+
+
+Table = dict[str, list[Winner]]
+
+
+def path() -> Path:
+    named = os.environ.get("MLXKERNELS_TUNING")
+    return (
+        Path(named).expanduser()
+        if named
+        else platformdirs.user_data_path("mlxkernels") / "tuning.json"
+    )
+
+
+def key(backend: str, signature: AnySignature) -> str:
+    """The name under which the file lists this kind of call."""
+    op, specs = signature.op, signature.specs
+    bits = "float32" if op.first(specs, Role.TOKENS).dtype == "float32" else "16-bit"
+    words = [backend, op.name, bits, *op.tuning_words(specs)]
+    if signature.direction == "backward":
+        words.append("backward")
+    return " ".join(words)
+
+
+def winner(backend: str | None, signature: AnySignature) -> Winner | None:
+    """The fastest variant at the timed length that is nearest to this call's, if any was timed."""
+    # A JAX program may be lowered for any device, so it follows no one chip's times.
+    if backend is None or (signature.traced and signature.kind == "jax"):
+        return None
+    length = max(signature.mean_length, 1)
+    timed = table().get(key(backend, signature), [])
+    return min(timed, key=lambda x: abs(math.log(x.tokens / length)), default=None)
+
+
+@functools.cache
+def table() -> Table:
+    """The saved winners. The file is read once in a process."""
+    file = path()
+    try:
+        content = json.loads(file.read_bytes())
+        if content["format"] != _FORMAT:
+            raise ValueError(f"its format is {content['format']}, not {_FORMAT}")
+        if content["chip"] != hardware.mlx_chip():
+            raise ValueError(f"it was made on {content['chip']}, not on {hardware.mlx_chip()}")
+        return {name: list(map(_checked, rows)) for name, rows in content["winners"].items()}
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        cause = error if type(error) is ValueError else f"it is damaged ({error!r})"
+        warn_once(f"Ignoring {file}: {cause}. `mlxkernels tune` writes a new one.")
+    return {}
+
+
+def _checked(row: dict[str, object]) -> Winner:
+    match [row[name] for name in Winner._fields]:
+        case [int(tokens), str(variant), bool(stock)] if 0 < tokens < 2**31:
+            return Winner(tokens, variant, stock)
+    raise TypeError(row)
+
+
+def save(winners: Table) -> Path:
+    rows = {name: [x._asdict() for x in timed] for name, timed in winners.items()}
+    file = path()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+        partial = Path(scratch, file.name)
+        partial.write_text(
+            json.dumps({"format": _FORMAT, "chip": hardware.mlx_chip(), "winners": rows}, indent=1)
+        )
+        partial.replace(file)
+    table.cache_clear()
+    return file

@@ -1,0 +1,177 @@
+// Attention's gradients on a CPU. With P the weights, recomputed from the log-sum-exp:
+//
+//   dS = P * (dy V^T + d_lse - sum(dy * y)) * slope      dq = dS K      dk = dS^T q      dv = P^T dy
+//
+// A row is a query token and one of a key head's query heads. One pass gives each task a tile of
+// rows, for dq. A second gives each a block of keys, for dk and dv. So no two tasks add to the same
+// place, and results repeat exactly.
+#include "attention/scores.h"
+#include "entry.h"
+#include "pool.h"
+#include "products.h"
+
+namespace mk {
+
+// y and lse are inputs here, and y is float32.
+struct AttentionBackward : Attention {
+  Tensor dy, d_lse;
+  Tensor dq, dk, dv;
+};
+
+namespace {
+
+constexpr int kRows = 48, kKeys = 96;  // multiples of every tile size in products.h
+
+// A tile of rows and a block of keys, of one batch row and key head.
+class Pair {
+ public:
+  Pair(const AttentionBackward& a, int64_t head) : a_(a), b_(head / a.Hk), h_(head % a.Hk) {}
+
+  int64_t rows_in_all() const { return a_.Tq * group_; }
+
+  // Moves to the tile that starts at this row, and gives the keys that any of its rows sees.
+  Range locate_rows(int64_t first) {
+    first_row_ = first;
+    rows = std::min<int64_t>(kRows, rows_in_all() - first);
+    Range hull{0, 0};
+    for (int64_t r = 0; r < rows; ++r) hull = hull.with(ranges_[r] = range_of(a_, b_, token(r)));
+    return hull;
+  }
+
+  void read_rows() {
+    for (int64_t r = 0; r < rows; ++r) {
+      a_.q.read(b_, token(r), head(r), a_.D, q[r]);
+      a_.dy.read(b_, token(r), head(r), a_.Dv, dy[r]);
+      a_.y.read(b_, token(r), head(r), a_.Dv, y_[0]);
+      a_.lse.read(b_, token(r), head(r), 1, &lse_[r]);
+      a_.d_lse.read(b_, token(r), head(r), 1, &shift_[r]);
+      shift_[r] -= dot(dy[r], y_[0], y_.stride());
+    }
+  }
+
+  void read_keys(int64_t first, int64_t stop) {
+    first_key_ = first;
+    keys = std::min<int64_t>(kKeys, stop - first);
+    Pages(a_, false, b_, h_).read(first, keys, k);
+    Pages(a_, true, b_, h_).read(first, keys, v_);
+  }
+
+  // Fills `weights` and `d_scores`, with zeros where a row does not see a key.
+  void weigh() {
+    stop_if_asked();
+    multiply_transposed(q, rows, k, keys, q.stride(), weights);
+    multiply_transposed(dy, rows, v_, keys, dy.stride(), d_scores);
+    const float cap = a_.softcap, scale = a_.scale;
+    for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t j = 0; j < keys; j += kLanes) {
+        Vec score = load(weights[r] + j) * scale, slope = splat(scale);
+        if (cap) {
+          const Vec squashed = tanh(score / cap);
+          score = cap * squashed;
+          slope *= 1.0f - squashed * squashed;
+        }
+        const Vec weight = exp(at_most(score - lse_[r], 0.0f));
+        store(weights[r] + j, weight);
+        store(d_scores[r] + j, weight * (load(d_scores[r] + j) + shift_[r]) * slope);
+      }
+      const int64_t first = std::clamp<int64_t>(ranges_[r].first - first_key_, 0, keys);
+      const int64_t stop = std::clamp<int64_t>(ranges_[r].stop - first_key_, first, keys);
+      for (float* row : {weights[r], d_scores[r]}) {
+        std::fill(row, row + first, 0.0f);
+        std::fill(row + stop, row + kKeys, 0.0f);
+      }
+    }
+  }
+
+  void write_rows(const Tensor& to, const Rows& from) const {
+    for (int64_t r = 0; r < rows; ++r) to.write(b_, token(r), head(r), a_.D, from[r]);
+  }
+
+  void write_keys(const Tensor& to, const Rows& from, int64_t width) const {
+    for (int64_t j = 0; j < keys; ++j) to.write(b_, first_key_ + j, h_, width, from[j]);
+  }
+
+ private:
+  int64_t token(int64_t r) const { return (first_row_ + r) / group_; }
+  int64_t head(int64_t r) const { return h_ * group_ + (first_row_ + r) % group_; }
+
+  const AttentionBackward& a_;
+  const int64_t b_, h_, group_ = a_.H / a_.Hk;
+  const Rows v_{kKeys, a_.Dv}, y_{1, a_.Dv};
+  int64_t first_row_ = 0, first_key_ = 0;
+  Range ranges_[kRows];
+  float lse_[kRows], shift_[kRows];
+
+ public:
+  int64_t rows = 0, keys = 0;
+  const Rows q{kRows, a_.D}, dy{kRows, a_.Dv}, k{kKeys, a_.D};
+  const Rows weights{kRows, kKeys}, d_scores{kRows, kKeys};
+};
+
+// Summing a block apart, and only then adding it, keeps a long sum accurate.
+void add_panel(Matrix from, int64_t rows, Matrix to) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int j = 0; j < kPanel; j += kLanes) store(to[r] + j, load(to[r] + j) + load(from[r] + j));
+  }
+}
+
+// to[keys][width] += by_key[rows][keys]^T @ by_row[rows][width]
+void add_transposed(const Pair& pair, const Rows& by_key, const Rows& by_row, const Rows& to) {
+  alignas(64) float panel[4][kPanel];
+  for (int64_t j = 0; j < pair.keys; j += 4) {
+    for (int64_t d = 0; d < to.stride(); d += kPanel) {
+      update_tile([](int, int) { return Vec{}; }, by_key.from(0, j), by_row.from(0, d), pair.rows,
+                  {panel[0], kPanel});
+      add_panel({panel[0], kPanel}, 4, to.from(j, d));
+    }
+  }
+}
+
+void for_queries(const AttentionBackward& a, int64_t head, int64_t first_row) {
+  Pair pair(a, head);
+  const Rows dq(kRows, a.D), panel(kRows, kPanel);
+  const Range seen = pair.locate_rows(first_row);
+  pair.read_rows();
+  for (int64_t first = seen.first; first < seen.stop; first += kKeys) {
+    pair.read_keys(first, seen.stop);
+    pair.weigh();
+    for (int64_t d = 0; d < dq.stride(); d += kPanel) {
+      multiply_panel(pair.d_scores, pair.rows, pair.k.from(0, d), pair.keys, panel);
+      add_panel(panel, pair.rows, dq.from(0, d));
+    }
+  }
+  pair.write_rows(a.dq, dq);
+}
+
+void for_keys(const AttentionBackward& a, int64_t head, int64_t first_key) {
+  Pair pair(a, head);
+  const Rows dk(kKeys, a.D), dv(kKeys, a.Dv);
+  pair.read_keys(first_key, a.positions);
+  for (int64_t first = 0; first < pair.rows_in_all(); first += kRows) {
+    const Range seen = pair.locate_rows(first);
+    if (seen.empty() || seen.stop <= first_key || seen.first >= first_key + pair.keys) continue;
+    pair.read_rows();
+    pair.weigh();
+    add_transposed(pair, pair.d_scores, pair.q, dk);
+    add_transposed(pair, pair.weights, pair.dy, dv);
+  }
+  pair.write_keys(a.dk, dk, a.D);
+  pair.write_keys(a.dv, dv, a.Dv);
+}
+
+bool run_kernel(const AttentionBackward& a) {
+  const int64_t heads = a.B * a.Hk, blocks = ceil_div(a.positions, kKeys);
+  const int64_t tiles = ceil_div(a.Tq * a.H / a.Hk, kRows);
+  const auto queries = [&](int64_t task, int64_t) {
+    for_queries(a, task / tiles, task % tiles * kRows);
+  };
+  const auto keys = [&](int64_t task, int64_t) {
+    for_keys(a, task / blocks, task % blocks * kKeys);
+  };
+  return Pool::run(heads * tiles, a.threads, queries) && Pool::run(heads * blocks, a.threads, keys);
+}
+
+}  // namespace
+}  // namespace mk
+
+MK_KERNEL(mk::AttentionBackward, mk::run_kernel)

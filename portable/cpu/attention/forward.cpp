@@ -1,0 +1,217 @@
+// Attention on a CPU, with an online softmax.
+//
+// A row is a query token and one of a key head's G query heads. A task owns up to kTile rows of one
+// key head, and one split of their keys. It decodes kBlock keys at a time, and shows them to each
+// band of W rows. Scores are [key][W], so the softmax needs no shuffle. Wide bands suit prefill,
+// and bands of four suit decoding.
+#include <cmath>
+#include <vector>
+
+#include "entry.h"
+#include "functions.h"
+#include "attention/pages.h"
+#include "attention/scores.h"
+#include "pool.h"
+#include "products.h"
+
+namespace mk {
+namespace {
+
+constexpr int kTile = 128, kBlock = 48, kNarrow = 4;
+constexpr float kLowest =
+    -3e38f;  // stands for the greatest of no scores, where -inf would make NaN
+
+struct Rowset {
+  Rowset(const Attention& a, int64_t index) : G(a.H / a.Hk) {
+    const int64_t tiles = ceil_div(a.Tq * G, kTile);
+    first = index % tiles * kTile;
+    count = std::min<int64_t>(kTile, a.Tq * G - first);
+    h = index / tiles % a.Hk;
+    b = index / tiles / a.Hk;
+  }
+
+  int64_t token(int64_t row) const { return (first + row) / G; }
+  int64_t head(int64_t row) const { return h * G + (first + row) % G; }
+
+  int64_t G, first, count, h, b;
+};
+
+// A row's share from one split: Dv weighted sums, the greatest score, and the sum of weights.
+void write_row(const Attention& a, const Rowset& rows, int64_t row, float* share) {
+  const float top = share[a.Dv], total = share[a.Dv + 1];
+  for (int64_t d = 0; d < a.Dv; ++d) share[d] = total == 0 ? 0 : share[d] / total;
+  a.y.write(rows.b, rows.token(row), rows.head(row), a.Dv, share);
+  *reinterpret_cast<float*>(a.lse.row(rows.b, rows.token(row), rows.head(row))) =
+      top + std::log(total);
+}
+
+template <int W>
+class Band {
+ public:
+  // A narrow band keeps q and its sums as [row][channel], and a wide one as [channel][row].
+  static constexpr bool kIsNarrow = W == kNarrow;
+
+  Band(const Attention& a, const Rowset& rows, int64_t first, float* scratch)
+      : a_(a),
+        q_(kIsNarrow ? Rows(W, a.D) : Rows(a.D, W)),
+        sums_(kIsNarrow ? Rows(W, a.Dv) : Rows(round_up(a.Dv, 4), W)) {
+    std::fill_n(top_, kPanel, kLowest);
+    for (int r = 0; r < W && first + r < rows.count; ++r) {
+      const int64_t token = rows.token(first + r);
+      ranges_[r] = range_of(a, rows.b, token);
+      hull = hull.with(ranges_[r]);
+      shared_ = {std::max(shared_.first, ranges_[r].first),
+                 std::min(shared_.stop, ranges_[r].stop)};
+      a.q.read(rows.b, token, rows.head(first + r), a.D, scratch);
+      for (int64_t d = 0; d < a.D; ++d) (kIsNarrow ? q_[r][d] : q_[d][r]) = scratch[d];
+    }
+  }
+
+  void absorb(int64_t first, int64_t count, Matrix k, Matrix v) {
+    if (first >= hull.stop || first + count <= hull.first) return;
+    alignas(64) float scores[kBlock * W];
+    if (kIsNarrow) {
+      multiply_transposed(k, count, q_, W, q_.stride(), {scores, W});
+    } else {
+      multiply_panel(k, count, q_, a_.D, {scores, W});
+    }
+    alignas(64) float kept[kPanel];
+    weigh(first, count, scores, kept);
+    const Matrix weights{scores, W}, sums = sums_;
+    for (int64_t d = 0; d < a_.Dv; d += kIsNarrow ? kPanel : 4) {
+      // Summing a block apart, and only then adding it, keeps a long sum accurate.
+      alignas(64) float added[4][kPanel];
+      const Matrix to = kIsNarrow ? sums.from(0, d) : sums.from(d, 0), part = v.from(0, d);
+      update_tile([](int, int) { return Vec{}; }, kIsNarrow ? weights : part,
+                  kIsNarrow ? part : weights, count, {added[0], kPanel});
+      MK_UNROLL
+      for (int r = 0; r < 4; ++r) {
+        MK_UNROLL
+        for (int j = 0; j < kPanel; j += kLanes) {
+          store(to[r] + j, load(to[r] + j) * (kIsNarrow ? splat(kept[r]) : load(kept + j)) +
+                               load(added[r] + j));
+        }
+      }
+    }
+  }
+
+  void share(int r, float* to) const {
+    for (int64_t d = 0; d < a_.Dv; ++d) to[d] = kIsNarrow ? sums_[r][d] : sums_[d][r];
+    to[a_.Dv] = top_[r];
+    to[a_.Dv + 1] = 0;
+    for (int i = r; i < kPanel; i += W) to[a_.Dv + 1] += total_[i];
+  }
+
+  Range hull{0, 0};
+
+ private:
+  // Turns raw products into weights. `kept` receives the factor for each row's earlier sums. Entry
+  // i of a panel belongs to row i % W.
+  void weigh(int64_t first, int64_t count, float* scores, float* kept) {
+    const int64_t size = round_up(count * W, kPanel);
+    const float cap = a_.softcap, scale = cap ? a_.scale / cap : a_.scale;
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const Vec scaled = load(scores + i) * scale;
+      store(scores + i, cap ? cap * tanh(scaled) : scaled);
+    }
+    std::fill(scores + count * W, scores + size, -INFINITY);
+    const bool is_cut = first < shared_.first || first + count > shared_.stop;
+    for (int64_t i = 0; is_cut && i < count * W; ++i) {
+      const Range range = ranges_[i % W];
+      if (first + i / W < range.first || first + i / W >= range.stop) scores[i] = -INFINITY;
+    }
+
+    alignas(64) float top[kPanel];
+    for (int j = 0; j < kPanel; j += kLanes) {
+      Vec most = load(top_ + j);
+      for (int64_t i = j; i < size; i += kPanel)
+        most = load(scores + i) > most ? load(scores + i) : most;
+      store(top + j, most);
+    }
+    for (int i = W; i < kPanel; ++i) top[i % W] = std::max(top[i % W], top[i]);
+    for (int i = W; i < kPanel; ++i) top[i] = top[i % W];
+    for (int j = 0; j < kPanel; j += kLanes) {
+      const Vec most = load(top + j), factor = exp(load(top_ + j) - most);
+      Vec total{};
+      for (int64_t i = j; i < size; i += kPanel) {
+        const Vec weight = exp(load(scores + i) - most);
+        store(scores + i, weight);
+        total += weight;
+      }
+      store(top_ + j, most);
+      store(kept + j, factor);
+      store(total_ + j, load(total_ + j) * factor + total);
+    }
+  }
+
+  const Attention& a_;
+  Rows q_, sums_;
+  Range ranges_[W] = {}, shared_{0, INT32_MAX};
+  float top_[kPanel], total_[kPanel] = {};
+};
+
+// Writes the rows out, or with several splits leaves their shares.
+template <int W>
+void run_task(const Attention& a, const Rowset& rows, int64_t split, float* shares) {
+  const Rows k(kBlock, a.D), v(kBlock, a.Dv), scratch(1, std::max(a.D, a.Dv + 2));
+  std::vector<Band<W>> bands;
+  Range all{0, 0};
+  for (int64_t first = 0; first < rows.count; first += W) {
+    all = all.with(bands.emplace_back(a, rows, first, scratch[0]).hull);
+  }
+  const Pages keys(a, false, rows.b, rows.h), values(a, true, rows.b, rows.h);
+  const int64_t length = round_up(ceil_div(all.stop - all.first, a.splits), kBlock);
+  const int64_t start = all.first + split * length,
+                stop = std::min<int64_t>(start + length, all.stop);
+  for (int64_t first = start; first < stop; first += kBlock) {
+    stop_if_asked();
+    const int64_t count = std::min<int64_t>(kBlock, stop - first);
+    keys.read(first, count, k);
+    values.read(first, count, v);
+    for (auto& band : bands) band.absorb(first, count, k, v);
+  }
+  for (int64_t row = 0; row < rows.count; ++row) {
+    bands[row / W].share(row % W, shares ? shares + row * (a.Dv + 2) : scratch[0]);
+    if (shares == nullptr) write_row(a, rows, row, scratch[0]);
+  }
+}
+
+// Adds a row's shares, which lie `step` apart, in order into the first.
+void merge(const Attention& a, float* first, int64_t step) {
+  float top = kLowest;
+  for (int64_t s = 0; s < a.splits; ++s) top = std::max(top, first[s * step + a.Dv]);
+  for (int64_t s = 0; s < a.splits; ++s) {
+    const float *share = first + s * step, factor = std::exp(share[a.Dv] - top);
+    for (int64_t d = 0; d < a.Dv + 2; ++d) first[d] = (s ? first[d] : 0) + factor * share[d];
+  }
+  first[a.Dv] = top;
+}
+
+bool run_kernel(const Attention& a) {
+  const int64_t rows_in_all = a.Tq * a.H / a.Hk, sets = a.B * a.Hk * ceil_div(rows_in_all, kTile);
+  const int64_t step = std::min<int64_t>(rows_in_all, kTile) * (a.Dv + 2);
+  const std::unique_ptr<float[]> shares(
+      a.splits > 1 ? new (std::nothrow) float[sets * a.splits * step] : nullptr);
+  if (a.splits > 1 && !shares) return false;
+  const double work = double(a.B) * a.Tq * a.H * a.D * a.positions;
+  const int64_t threads = std::clamp<double>(work / 65536, 1, a.threads);
+  a.y.prefer_huge_pages(a.B);
+  const bool done = Pool::run(sets * a.splits, threads, [&](int64_t task, int64_t) {
+    const Rowset rows(a, task / a.splits);
+    const auto run = rows.count <= 3 * kPanel / 4 ? run_task<kNarrow> : run_task<kPanel>;
+    run(a, rows, task % a.splits, shares ? shares.get() + task * step : nullptr);
+  });
+  return done && (!shares || Pool::run(sets, threads, [&](int64_t set, int64_t) {
+           const Rowset rows(a, set);
+           for (int64_t row = 0; row < rows.count; ++row) {
+             float* first = shares.get() + set * a.splits * step + row * (a.Dv + 2);
+             merge(a, first, step);
+             write_row(a, rows, row, first);
+           }
+         }));
+}
+
+}  // namespace
+}  // namespace mk
+
+MK_KERNEL(mk::Attention, mk::run_kernel)

@@ -1,0 +1,38 @@
+// What attention's forward and backward kernels need to mask and cap a score.
+#pragma once
+
+#include "attention/pages.h"
+#include "functions.h"
+
+namespace mk {
+
+struct Range {
+  int32_t first, stop;
+
+  bool empty() const { return first >= stop; }
+  Range with(Range other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {std::min(first, other.first), std::max(stop, other.stop)};
+  }
+};
+
+// The keys that one query token sees.
+inline Range range_of(const Attention& a, int64_t b, int64_t token) {
+  const auto bound = [&](int i) {
+    return *reinterpret_cast<const int32_t*>(a.ranges.row(b, token, i));
+  };
+  return {bound(0), bound(1)};
+}
+
+// Near zero the series keeps the relative accuracy that the other form loses.
+inline Vec tanh(Vec x) {
+  const Vec square = x * x;
+  Vec series = splat(21844.0f / 6081075);
+  for (const float c :
+       {-1382.0f / 155925, 62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) {
+    series = series * square + c;
+  }
+  return square < 0.16f ? x * series : 1.0f - 2.0f / (1.0f + exp(2.0f * x));
+}
+
+}  // namespace mk

@@ -1,0 +1,65 @@
+"""The schemas of the causal convolution's C++ kernels, and how a call fills them."""
+
+from pathlib import Path
+
+from mlxkernels.algorithms.causal_conv1d import OP, Inputs, Signature, parameter_gradients
+from mlxkernels.core.arrays import Array, float32
+from mlxkernels.core.kernel import Run
+from mlxkernels.core.op import Results
+from mlxkernels.portable.cpu.library import Door
+from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call
+from mlxkernels.portable.cpu.schema import Schema, integers, tensors
+
+_FOLDER = Path(__file__).parent
+_INPUTS = [*BATCH, *integers("C K silu"), *tensors("x weight bias state")]
+FORWARD = Schema("causal_conv1d", _FOLDER / "forward.cpp", [*_INPUTS, *tensors("y new_state")])
+BACKWARD = Schema(
+    "causal_conv1d_backward",
+    _FOLDER / "backward.cpp",
+    [*_INPUTS, *tensors("dy d_new_state dx d_taps d_state")],
+)
+
+
+def _scalars(signature: Signature) -> dict[str, float]:
+    C, K = signature.specs.weight.shape
+    return batch_of(signature) | {"C": C, "K": K, "silu": signature.options.silu}
+
+
+def _work(signature: Signature) -> int:
+    """Moving an element and its activation cost about as much as 16 taps."""
+    return signature.specs.x.size * (signature.specs.weight.shape[1] + 16)
+
+
+def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+    y, state = signature.results
+    return bind_call(
+        *(door, FORWARD, signature),
+        scalars=_scalars(signature),
+        results={"y": y, "new_state": state},
+        work=_work(signature),
+        in_place={"new_state": "state"},
+    )
+
+
+def _backward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+    specs, (y, state) = signature.specs, signature.results
+    C, K = specs.weight.shape
+    kernel = bind_call(
+        *(door, BACKWARD, signature),
+        scalars=_scalars(signature),
+        cotangents=["dy", "d_new_state"],
+        results={"dx": y, "d_taps": float32(specs.sequences, K + 1, C), "d_state": state},
+        work=3 * _work(signature),
+    )
+
+    def run(inputs: Inputs[Array], cotangents: Results = ()) -> Results:
+        dx, d_taps, d_state = kernel(inputs, cotangents)
+        return dx, *parameter_gradients(inputs, d_taps), d_state
+
+    return run
+
+
+KERNELS = [
+    Native(op=OP, schemas=[FORWARD], bind=_forward),
+    Native(op=OP, direction="backward", schemas=[BACKWARD], bind=_backward),
+]

@@ -1,0 +1,184 @@
+// Makes any of the CPU kernels an MLX primitive. Its gradients and its vmap rule come from Python.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdlib>
+#include <future>
+
+#include "mlx/backend/cpu/encoder.h"
+#include "mlx/primitives.h"
+#include "stop.h"
+#include "tensor.h"
+
+namespace {
+
+namespace mx = mlx::core;
+namespace nb = nanobind;
+using Arrays = std::vector<mx::array>;
+using Words = std::vector<int64_t>;
+
+constexpr size_t kLargeBytes = size_t{1} << 26;
+constexpr size_t kSpareBytes = 16384;  // an allocator may round a buffer up by so much
+constexpr auto kListenInterval = std::chrono::milliseconds(50);
+
+// What all calls of one plan share.
+struct Binding {
+  std::string name;
+  mk::Entry entry;
+  std::vector<int64_t> offsets;  // of each input's tensor in the struct, and then each result's
+  std::vector<mx::Shape> shapes;
+  std::vector<mx::Dtype> dtypes;
+  std::vector<int> donors;  // for each result, the input whose memory it may take, or -1
+};
+
+mk::Tensor tensor_of(const mx::array& x) {
+  mk::Tensor tensor{};
+  if (x.size() == 0) return tensor;
+  tensor.data = const_cast<char*>(x.data<char>());
+  tensor.dtype = x.dtype() == mx::float32    ? mk::Dtype::kFloat32
+                 : x.dtype() == mx::float16  ? mk::Dtype::kFloat16
+                 : x.dtype() == mx::bfloat16 ? mk::Dtype::kBfloat16
+                                             : mk::Dtype::kOther;
+  for (size_t axis = 0; axis < x.ndim(); ++axis) {
+    tensor.strides[axis] = x.strides()[axis] * int64_t(x.itemsize());
+  }
+  return tensor;
+}
+
+// Whether nothing but this call can see an input. Each of the call's results lists all inputs, so
+// all lists but the one being evaluated let go of it while MLX counts its holders.
+bool is_held_here_alone(const Arrays& inputs, int index, Arrays& results) {
+  const mx::array stand_in({}, mx::bool_, nullptr, {});
+  for (mx::array& result : results) {
+    if (&result.inputs() != &inputs) result.inputs()[index] = stand_in;
+  }
+  const bool is_alone = inputs[index].is_donatable();
+  for (mx::array& result : results) {
+    if (&result.inputs() != &inputs) result.inputs()[index] = inputs[index];
+  }
+  return is_alone;
+}
+
+bool fits_in_place(const mx::array& input, const mx::array& result) {
+  return input.flags().row_contiguous && input.dtype() == result.dtype() &&
+         input.shape() == result.shape() && input.buffer_size() <= result.nbytes() + kSpareBytes;
+}
+
+void allocate(mx::array& result) {
+  // MLX would go on counting an allocation that failed, so a large one is tried out first.
+  if (result.nbytes() >= kLargeBytes) {
+    void* volatile trial = std::malloc(result.nbytes());
+    if (trial == nullptr) throw std::bad_alloc();
+    std::free(trial);
+  }
+  auto data = mx::allocator::malloc(result.nbytes());
+  if (result.nbytes() > 0 && data.buffer().ptr() == nullptr) throw std::bad_alloc();
+  result.set_data(std::move(data));
+}
+
+class CpuKernel : public mx::Primitive {
+ public:
+  CpuKernel(mx::Stream stream, std::shared_ptr<const Binding> binding, Words words, bool is_long)
+      : Primitive(stream), binding_(std::move(binding)), words_(std::move(words)), is_long_(is_long) {}
+
+  const char* name() const override { return binding_->name.c_str(); }
+
+  void eval_gpu(const Arrays&, Arrays&) override {
+    throw std::logic_error(binding_->name + " runs on a CPU stream only.");
+  }
+
+  void eval_cpu(const Arrays& inputs, Arrays& results) override {
+    Words words = words_;
+    const int64_t* offset = binding_->offsets.data();
+    const auto place = [&](const mx::array& x) {
+      const mk::Tensor tensor = tensor_of(x);
+      std::memcpy(reinterpret_cast<char*>(words.data()) + *offset++, &tensor, sizeof tensor);
+    };
+    for (const mx::array& input : inputs) place(input);
+    for (size_t i = 0; i < results.size(); ++i) {
+      // A decoding loop updates its state in place. A long call may be stopped and evaluated
+      // again, so it leaves its inputs whole.
+      const int donor = is_long_ ? -1 : binding_->donors[i];
+      if (donor >= 0 && fits_in_place(inputs[donor], results[i]) &&
+          is_held_here_alone(inputs, donor, results)) {
+        results[i].copy_shared_buffer(inputs[donor]);
+      } else {
+        allocate(results[i]);
+      }
+      place(results[i]);
+    }
+    is_long_ ? run_interruptibly(std::move(words)) : enqueue(std::move(words));
+  }
+
+ private:
+  void enqueue(Words words) {
+    mx::cpu::get_command_encoder(stream()).dispatch([binding = binding_, words = std::move(words)] {
+      if (binding->entry(words.data(), nullptr)) return;
+      throw std::runtime_error("The " + binding->name +
+                               " CPU kernel could not allocate its scratch memory.");
+    });
+  }
+
+  // MLX's own wait is deaf to Ctrl-C, so the evaluating thread waits here. If this throws, MLX
+  // leaves the results unevaluated, and nobody can read what a stopped kernel left in them.
+  void run_interruptibly(Words words) {
+    const auto stop = std::make_shared<mk::StopFlag>(false);
+    auto promise = std::make_shared<std::promise<bool>>();
+    std::future<bool> succeeded = promise->get_future();
+    mx::cpu::get_command_encoder(stream()).dispatch(
+        [entry = binding_->entry, words = std::move(words), stop, promise = std::move(promise)] {
+          promise->set_value(entry(words.data(), stop.get()));
+        });
+    do {
+      nb::gil_scoped_acquire gil;
+      if (PyErr_CheckSignals() == 0) continue;
+      nb::python_error error;
+      *stop = true;
+      {
+        nb::gil_scoped_release released;
+        succeeded.wait();
+      }
+      throw error;
+    } while (succeeded.wait_for(kListenInterval) != std::future_status::ready);
+    if (!succeeded.get()) throw std::bad_alloc();
+  }
+
+  const std::shared_ptr<const Binding> binding_;
+  const Words words_;
+  const bool is_long_;
+};
+
+// A function from the arrays, the packed struct and the amount of work to the lazy results.
+nb::object bind(std::string name, uintptr_t address, std::vector<int64_t> offsets,
+                const std::vector<std::vector<int>>& shapes, std::vector<mx::Dtype> dtypes,
+                std::vector<int> donors, double long_work) {
+  auto binding = std::make_shared<Binding>(Binding{std::move(name),
+                                                   reinterpret_cast<mk::Entry>(address),
+                                                   std::move(offsets),
+                                                   {},
+                                                   std::move(dtypes),
+                                                   std::move(donors)});
+  for (const auto& shape : shapes) binding->shapes.emplace_back(shape.begin(), shape.end());
+  // Beside a GPU, waiting in the middle of an evaluation could wait for work not yet submitted.
+  const bool may_wait = !mx::is_available(mx::Device::gpu);
+
+  return nb::cpp_function([=](const Arrays& inputs, nb::bytes packed, double work) {
+    if (inputs.size() + binding->shapes.size() != binding->offsets.size()) {
+      throw std::invalid_argument(binding->name + " was given the wrong number of arrays.");
+    }
+    Words words(packed.size() / sizeof(int64_t));
+    std::memcpy(words.data(), packed.c_str(), packed.size());
+    auto kernel = std::make_shared<CpuKernel>(mx::default_stream(mx::Device::cpu), binding,
+                                              std::move(words), may_wait && work > long_work);
+    return mx::array::make_arrays(binding->shapes, binding->dtypes, std::move(kernel), inputs);
+  });
+}
+
+}  // namespace
+
+NB_MODULE(mlxkernels_primitive, module) {
+  module.def("bind", bind, nb::arg("name"), nb::arg("address"), nb::arg("offsets"),
+             nb::arg("shapes"), nb::arg("dtypes"), nb::arg("donors"), nb::arg("long_work"));
+  module.def("is_array", [](nb::handle x) { return nb::isinstance<mx::array>(x); });
+}

@@ -1,0 +1,309 @@
+// The gated delta rule's gradients on a CPU. A task owns one key head of one sequence, and takes
+// its value heads in turn, so that dq and dk are summed in a fixed order.
+//
+// It replays the states at the start of each chunk, a segment at a time, and then walks back with
+// H, the gradient of the state. With e_t = v_t - S_(t-1) gamma_t k_t and u_t = beta_t e_t:
+//
+//   du_t = H D(t,C) k_t + sum_{r>=t} (q_r . D(t,r) k_t) dy_r - sum_{r>t} (k_r . D(t,r) k_t) dv_r
+//   dv_t = beta_t du_t       dbeta_t = du_t . e_t
+//   H   <- H D(0,C) + sum_r dy_r (D(0,r) q_r)^T - dv_r (D(0,r) k_r)^T
+//
+// Once u and dv are known, each key channel is a recurrence of its own: see key_gradients.
+#include <optional>
+#include <vector>
+
+#include "entry.h"
+#include "gated_delta/chunk.h"
+#include "pool.h"
+#include "products.h"
+
+namespace mk {
+namespace {
+
+constexpr int64_t kSegment = 96;  // chunks whose states are held at once
+
+// A thread's store of states [Dv][Dk], and of each chunk's errors e.
+class Store {
+ public:
+  Store(const GatedDeltaInputs& a, int64_t count)
+      : count(count),
+        rows_(round_up(a.Dv, kPanel)),
+        // The extra cache line keeps a walk down a column from landing in a few cache sets.
+        states_(count * rows_, round_up(a.Dk, kPanel) + 16),
+        errors_(count * kChunk, rows_) {}
+
+  const int64_t count;
+
+  Matrix state(int64_t i) const { return states_.from(i * rows_, 0); }
+  Matrix errors(int64_t i) const { return errors_.from(i * kChunk, 0); }
+
+  void copy_state(int64_t i, const Store& source, int64_t j) const {
+    std::copy_n(source.state(j)[0], rows_ * states_.stride(), state(i)[0]);
+  }
+
+ private:
+  int64_t rows_;
+  Rows states_, errors_;
+};
+
+class Backward {
+ public:
+  Backward(const GatedDeltaBackward& a, const Head& head, const Store& store)
+      : a_(a), head_(head), store_(store) {}
+
+  void run() {
+    find_chunks();
+    const int64_t chunks = starts_.size(), segments = ceil_div(chunks, kSegment);
+    // The short segment comes first: the last one is the only one that is not replayed twice.
+    const auto begin = [&](int64_t i) {
+      return std::max<int64_t>(0, chunks - (segments - i) * kSegment);
+    };
+    const Store checkpoints(a_, segments + 1);
+    read_state(a_.state, checkpoints.state(0));
+    for (int64_t i = 0; i + 1 < segments; ++i) {
+      store_.copy_state(0, checkpoints, i);
+      for (int64_t c = begin(i); c < begin(i + 1); ++c) replay(c, 0, 0);
+      checkpoints.copy_state(i + 1, store_, 0);
+    }
+
+    const Matrix H = checkpoints.state(segments);
+    read_state(a_.d_new_state, H);
+    for (int64_t i = segments - 1; i >= 0; --i) {
+      const int64_t first = begin(i), end = begin(i + 1);
+      store_.copy_state(0, checkpoints, i);
+      for (int64_t c = first; c < end; ++c) replay(c, c - first, c - first + 1);
+      for (int64_t c = end - 1; c >= first; --c) step_back(c, c - first, H);
+    }
+    for (int64_t r = 0; r < a_.Dv; ++r) a_.d_state.write(head_.sequence, head_.hv, r, a_.Dk, H[r]);
+  }
+
+ private:
+  // Also zeroes the gradients of masked tokens.
+  void find_chunks() {
+    const float* zeros = zeros_[0];
+    for (int64_t t = head_.start, live = 0; t < head_.stop; ++t) {
+      if (head_.live(t)) {
+        if (live++ % kChunk == 0) starts_.push_back(t);
+        continue;
+      }
+      a_.dv.write(b_, t, head_.hv, a_.Dv, zeros);
+      a_.d_beta.write(b_, t, head_.hv, 1, zeros);
+      a_.d_decay.write(b_, t, head_.hv, a_.per_key ? a_.Dk : 1, zeros);
+      a_.dq.write(b_, t, head_.hk, a_.Dk, zeros);
+      a_.dk.write(b_, t, head_.hk, a_.Dk, zeros);
+    }
+  }
+
+  void read_state(const Tensor& from, Matrix to) const {
+    for (int64_t r = 0; from.data && r < a_.Dv; ++r)
+      from.read(head_.sequence, head_.hv, r, a_.Dk, to[r]);
+  }
+
+  // to = from D(0,C) + values^T @ keys. Meanwhile it fetches what the next chunk needs: the
+  // stored state `ahead`, and token i through prefetch(i).
+  template <typename Prefetch>
+  void advance(Matrix from, Matrix values, Matrix keys, int depth, Matrix to, Matrix ahead,
+               Prefetch prefetch) const {
+    const float* decay = chunk_.decay[0];
+    const int64_t tiles = rows_ / 4;
+    for (int64_t tile = 0; tile < tiles; ++tile) {
+      for (int64_t i = kChunk * tile / tiles; i < kChunk * (tile + 1) / tiles; ++i) prefetch(i);
+      for (int64_t d = 0, v = 4 * tile; d < width_; d += kPanel) {
+        const auto start = [=](int r, int j) {
+          return load(from[v + r] + d + j) * load(decay + d + j);
+        };
+        MK_UNROLL
+        for (int r = 0; r < 4; ++r) __builtin_prefetch(ahead[v + r] + d, 0, 2);
+        update_tile(start, values.from(0, v), keys.from(0, d), depth, to.from(v, d));
+      }
+    }
+  }
+
+  // Takes the stored state `from` through chunk c to `to`, and keeps the chunk's errors.
+  void replay(int64_t c, int64_t from, int64_t to) {
+    const int64_t next = chunk_.take(starts_[c]);
+    const Matrix S = store_.state(from), e = store_.errors(from);
+    const Matrix key_probes{chunk_.probes[0], 2 * width_};
+    multiply_transposed(key_probes, chunk_.count, S, rows_, width_, e);
+    for (int t = 0; t < chunk_.count; ++t) {
+      float* value = values_[0];
+      a_.v.read(b_, chunk_.tokens[t], head_.hv, a_.Dv, value);
+      for (int64_t v = 0; v < rows_; v += kLanes) {
+        Vec error = load(value + v) - load(e[t] + v);
+        for (int s = 0; s < t; ++s) error -= chunk_.key_key[t][s] * load(updates_[s] + v);
+        store(e[t] + v, error);
+        store(updates_[t] + v, error * chunk_.beta[t]);
+      }
+    }
+    const Matrix ahead = store_.state(std::min(2 * to - from, store_.count - 1));
+    advance(S, updates_, chunk_.written, chunk_.count, store_.state(to), ahead,
+            [&](int64_t i) MK_INLINE {
+              if (next + i >= head_.stop) return;
+              head_.prefetch(next + i);
+              a_.v.prefetch(b_, next + i, head_.hv, a_.Dv);
+            });
+  }
+
+  void step_back(int64_t c, int64_t slot, Matrix H) {
+    chunk_.take(starts_[c]);
+    const int count = chunk_.count;
+    const Matrix S = store_.state(slot);
+    value_gradients(H, store_.errors(slot));
+
+    multiply_transposed(signals_, 2 * count, updates_, count, rows_, with_updates_);
+    for (int64_t d = 0; d < width_; d += kPanel) {
+      multiply_panel(signals_, 2 * count, S.from(0, d), a_.Dv, through_state_.from(0, d));
+      multiply_panel(updates_, count, H.from(0, d), a_.Dv, through_gradient_.from(0, d));
+      Vec overlap[kVecs] = {};
+      for (int64_t v = 0; v < a_.Dv; ++v) {
+        MK_UNROLL
+        for (int j = 0; j < kVecs; ++j)
+          overlap[j] += load(S[v] + d + j * kLanes) * load(H[v] + d + j * kLanes);
+      }
+      key_gradients(d, overlap);
+    }
+    write_key_gradients();
+
+    const Matrix ahead = store_.state(std::max<int64_t>(slot - 1, 0));
+    advance(H, signals_, chunk_.probes, 2 * count, H, ahead, [&](int64_t i) MK_INLINE {
+      if (c == 0) return;
+      const int64_t t = starts_[c - 1] + i;
+      head_.prefetch(t);
+      for (const Tensor* x : {&a_.dy, &a_.dv}) x->prefetch(b_, t, head_.hv, a_.Dv);
+      for (const Tensor* x : {&a_.dq, &a_.dk}) x->prefetch(b_, t, head_.hk, a_.Dk);
+    });
+  }
+
+  // Writes dv and dbeta, and fills signals_ and updates_.
+  void value_gradients(Matrix H, Matrix e) {
+    const int count = chunk_.count;
+    multiply_transposed(chunk_.written, count, H, rows_, width_, d_values_);
+    for (int t = count - 1; t >= 0; --t) {
+      const int64_t token = chunk_.tokens[t];
+      const float beta = chunk_.beta[t];
+      float *dv = d_values_[t], *dy = signals_[2 * t + 1];
+      a_.dy.read(b_, token, head_.hv, a_.Dv, dy);
+      Vec d_beta{};
+      for (int64_t v = 0; v < rows_; v += kLanes) {
+        Vec by_outputs = load(dv + v) + chunk_.query_key[t][t] * load(dy + v), by_errors{};
+        for (int r = t + 1; r < count; ++r) {
+          by_outputs += chunk_.query_key[r][t] * load(signals_[2 * r + 1] + v);
+          by_errors += chunk_.key_key[r][t] * load(signals_[2 * r] + v);
+        }
+        const Vec du = by_outputs + by_errors;
+        d_beta += du * load(e[t] + v);
+        store(dv + v, du * beta);
+        store(signals_[2 * t] + v, du * -beta);
+        store(updates_[t] + v, load(e[t] + v) * beta);
+      }
+      const float total = sum(d_beta);
+      a_.d_beta.write(b_, token, head_.hv, 1, &total);
+      a_.dv.write(b_, token, head_.hv, a_.Dv, dv);
+    }
+  }
+
+  // dq, dk and the gates' gradients for one panel of channels, without the states between.
+  //
+  // Row 2r of through_state_ is -dv_r^T S_t and row 2r + 1 is dy_r^T S_t, stepped along with t, as
+  // is `overlap`, the sum over value rows of H * S_t. The gradients are sums of those over later r,
+  // decayed by Horner's rule. Nothing is divided by a gate.
+  void key_gradients(int64_t column, Vec* overlap) {
+    const int count = chunk_.count;
+    const auto at = [=](const Rows& rows, int t, int j) {
+      return load(rows[t] + column + j * kLanes);
+    };
+    Vec gates[kChunk][kVecs], seen[2 * kChunk][kVecs];
+    for (int t = 0; t < count; ++t) {
+      MK_UNROLL
+      for (int j = 0; j < kVecs; ++j) {
+        gates[t][j] = a_.per_key ? at(chunk_.gates, t, j) : Vec{} + chunk_.gates[t][0];
+        seen[2 * t][j] = at(through_state_, 2 * t, j);
+        seen[2 * t + 1][j] = at(through_state_, 2 * t + 1, j);
+      }
+    }
+    for (int t = 0; t < count; ++t) {
+      Vec d_gate[kVecs], dk[kVecs], key[kVecs];
+      MK_UNROLL
+      for (int j = 0; j < kVecs; ++j) {
+        key[j] = at(chunk_.keys, t, j);
+        d_gate[j] = overlap[j];
+        dk[j] = at(through_gradient_, t, j);
+        overlap[j] = gates[t][j] * overlap[j] + key[j] * dk[j];
+      }
+      for (int r = count - 1; r > t; --r) {
+        const float error_update = with_updates_[2 * r][t],
+                    output_update = with_updates_[2 * r + 1][t];
+        MK_UNROLL
+        for (int j = 0; j < kVecs; ++j) {
+          const Vec k = at(chunk_.keys, r, j), q = at(chunk_.queries, r, j);
+          Vec &error = seen[2 * r][j], &output = seen[2 * r + 1][j];
+          d_gate[j] = gates[r][j] * (d_gate[j] + (q * output + k * error));
+          dk[j] = gates[r][j] * (dk[j] + (q * output_update + k * error_update));
+          error = gates[t][j] * error + key[j] * error_update;
+          output = gates[t][j] * output + key[j] * output_update;
+        }
+      }
+      const float own = with_updates_[2 * t + 1][t], scale = a_.scale;
+      MK_UNROLL
+      for (int j = 0; j < kVecs; ++j) {
+        const Vec q = at(chunk_.queries, t, j), error = seen[2 * t][j], output = seen[2 * t + 1][j];
+        const int64_t d = column + j * kLanes;
+        store(d_gates_[t] + d, d_gate[j] + q * output + key[j] * error);
+        store(d_keys_[t] + d, dk[j] + q * own + gates[t][j] * error);
+        store(d_queries_[t] + d, (gates[t][j] * output + key[j] * own) * scale);
+      }
+    }
+  }
+
+  void write_key_gradients() const {
+    const bool first_of_group = head_.hv % (a_.Hv / a_.Hk) == 0;
+    const auto add = [&](const Tensor& total, int64_t token, const float* __restrict part) {
+      float* to = reinterpret_cast<float*>(total.row(b_, token, head_.hk));
+      for (int64_t d = 0, n = a_.Dk; d < n; ++d) to[d] = first_of_group ? part[d] : to[d] + part[d];
+    };
+    for (int t = 0; t < chunk_.count; ++t) {
+      const int64_t token = chunk_.tokens[t];
+      add(a_.dq, token, d_queries_[t]);
+      add(a_.dk, token, d_keys_[t]);
+      if (!a_.per_key) {
+        Vec total{};
+        for (int64_t d = 0; d < width_; d += kLanes) total += load(d_gates_[t] + d);
+        d_gates_[t][0] = sum(total);
+      }
+      a_.d_decay.write(b_, token, head_.hv, a_.per_key ? a_.Dk : 1, d_gates_[t]);
+    }
+  }
+
+  const GatedDeltaBackward& a_;
+  const Head& head_;
+  const Store& store_;
+  Chunk chunk_{head_};
+  const int64_t b_ = head_.b, rows_ = round_up(a_.Dv, kPanel), width_ = chunk_.width;
+  std::vector<int64_t> starts_;
+  const Rows zeros_{1, std::max(rows_, width_)};
+  const Rows values_{1, rows_}, d_values_{kChunk, rows_};
+  const Rows updates_{kChunk, rows_};
+  const Rows signals_{2 * kChunk, rows_};        // -dv_t and dy_t, interleaved like the probes
+  const Rows with_updates_{2 * kChunk, kChunk};  // signals_ @ updates_^T
+  const Rows through_state_{2 * kChunk, width_}, through_gradient_{kChunk, width_};
+  const Rows d_queries_{kChunk, width_}, d_keys_{kChunk, width_}, d_gates_{kChunk, width_};
+};
+
+bool run_kernel(const GatedDeltaBackward& a) {
+  const int64_t threads = a.useful_threads(a.Hv * a.Dv * a.Dk), group = a.Hv / a.Hk;
+  for (const Tensor* x : {&a.dq, &a.dk, &a.dv, &a.d_decay}) x->prefer_huge_pages(a.rows);
+
+  std::vector<std::optional<Store>> stores(threads);
+  return Pool::run(a.sequences() * a.Hk, threads, [&](int64_t task, int64_t seat) {
+    if (!stores[seat]) stores[seat].emplace(a, std::min(kSegment, ceil_div(a.T, kChunk)) + 1);
+    for (int64_t hv = task % a.Hk * group, end = hv + group; hv < end; ++hv) {
+      const Head head{a, task / a.Hk, hv};
+      Backward(a, head, *stores[seat]).run();
+    }
+  });
+}
+
+}  // namespace
+}  // namespace mk
+
+MK_KERNEL(mk::GatedDeltaBackward, mk::run_kernel)

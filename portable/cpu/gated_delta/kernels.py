@@ -1,0 +1,76 @@
+"""The schemas of the gated delta rule's C++ kernels, and how a call fills them."""
+
+from pathlib import Path
+
+from mlxkernels.algorithms.gated_delta import OP, Inputs, Signature, around_kernel
+from mlxkernels.core.arrays import Array, float32, namespace
+from mlxkernels.core.kernel import Run
+from mlxkernels.core.op import Results
+from mlxkernels.portable.cpu.library import Door
+from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call
+from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
+
+_FOLDER = Path(__file__).parent
+_INPUTS = [
+    *BATCH,
+    *integers("Hk Hv Dk Dv per_key log_decay qk_l2norm"),
+    *reals("scale"),
+    *tensors("q k v gamma beta state"),
+]
+FORWARD = Schema("gated_delta", _FOLDER / "forward.cpp", [*_INPUTS, *tensors("y new_state")])
+BACKWARD = Schema(
+    "gated_delta_backward",
+    _FOLDER / "backward.cpp",
+    [*_INPUTS, *tensors("dy d_new_state dq dk dv d_decay d_beta d_state")],
+)
+
+
+def _scalars(signature: Signature) -> dict[str, float]:
+    _, _, Hk, Hv, Dk, Dv = signature.specs.sizes
+    sizes = {"Hk": Hk, "Hv": Hv, "Dk": Dk, "Dv": Dv, "per_key": signature.specs.per_key}
+    return batch_of(signature) | sizes | signature.options._asdict()
+
+
+def _work(signature: Signature) -> int:
+    return 3 * signature.specs.v.size * signature.specs.k.shape[3]
+
+
+def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+    y, state = signature.results
+    return bind_call(
+        *(door, FORWARD, signature),
+        scalars=_scalars(signature),
+        results={"y": y, "new_state": state},
+        work=_work(signature),
+        in_place={"new_state": "state"},
+    )
+
+
+def _backward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+    specs, (y, state), xp = signature.specs, signature.results, namespace(signature.kind)
+    keys, gamma, beta = (float32(*x.shape) for x in (specs.k, specs.gamma, specs.beta))
+    kernel = bind_call(
+        *(door, BACKWARD, signature),
+        scalars=_scalars(signature) | {"qk_l2norm": False},
+        cotangents=["dy", "d_new_state"],
+        results={
+            "dq": keys,
+            "dk": keys,
+            "dv": y,
+            "d_decay": gamma,
+            "d_beta": beta,
+            "d_state": state,
+        },
+        work=4 * _work(signature),
+    )
+
+    def run(inputs: Inputs[Array], cotangents: Results = ()) -> Results:
+        return around_kernel(xp, inputs, signature.options, lambda bare: kernel(bare, cotangents))
+
+    return run
+
+
+KERNELS = [
+    Native(op=OP, schemas=[FORWARD], bind=_forward),
+    Native(op=OP, direction="backward", schemas=[BACKWARD], bind=_backward),
+]

@@ -1,0 +1,1 @@
+"""Rotating and quantizing new keys and values in C++."""

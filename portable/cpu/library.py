@@ -1,0 +1,114 @@
+"""Builds and loads the C++ kernels, and the doors through which they are called."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from mlxkernels.core import build_cache
+from mlxkernels.core.arrays import Array, Spec
+from mlxkernels.core.build_cache import BuildError, Library, Unit
+from mlxkernels.core.errors import warn_once
+from mlxkernels.portable.cpu.schema import Schema
+
+FOLDER = Path(__file__).parent
+INCLUDE = FOLDER / "include"
+KERNEL_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-pthread")
+
+# A call of more multiply-adds than this takes tens of milliseconds, and listens for Ctrl-C.
+LONG_WORK = 2**28
+
+
+class Buffers(NamedTuple):
+    """Which tensors of a schema a call fills. The others stay absent."""
+
+    inputs: Sequence[str]
+    results: Mapping[str, Spec]
+    in_place: Mapping[str, str]  # for a result, the input whose memory it may take over
+
+
+# Takes the arrays of `Buffers.inputs`, the packed struct, and about how many multiply-adds it is.
+Invoke: TypeAlias = Callable[[Sequence[Array], bytes, int], Sequence[Array]]
+
+
+@dataclass(frozen=True, eq=False)
+class Door:
+    """One way of handing arrays to any C++ kernel."""
+
+    open: Callable[[Schema, Buffers], Invoke]
+    # The door's own C++, if it has any, and what to do with it once it is built. Both raise
+    # `BuildError` if they cannot.
+    library: Callable[[], Library] | None = None
+    load: Callable[[Path], None] = lambda path: None
+
+
+_entries: dict[Schema, ctypes.CDLL] = {}
+_outcomes: dict[Schema | Door, str | None] = {}  # None, or why the build failed
+_lock = threading.Lock()
+
+
+def entry_point(schema: Schema) -> int:
+    """The address of a built kernel's `mk_run`."""
+    address = ctypes.cast(_entries[schema].mk_run, ctypes.c_void_p).value
+    assert address is not None
+    return address
+
+
+def obstacle(schemas: Sequence[Schema], door: Door) -> str | None:
+    """Builds whatever is still missing, all at once. A failure warns, and is not tried again."""
+    parts: list[Schema | Door] = [*([door] if door.library else []), *schemas]
+    if all(_outcomes.get(part, "not tried") is None for part in parts):
+        return None
+    with _lock:
+        if not any(map(_outcomes.get, parts)):
+            _build([part for part in dict.fromkeys(parts) if part not in _outcomes])
+    if failure := next(filter(None, map(_outcomes.get, parts)), None):
+        warn_once(f"The fast C++ kernels are not in use, because {failure}")
+        return "the C++ kernel could not be built"
+    return None
+
+
+def forget() -> None:
+    """Makes the next call build or load its kernel again."""
+    _outcomes.clear()
+
+
+def _build(parts: Sequence[Schema | Door]) -> None:
+    if not parts:
+        return
+    libraries = []
+    for part in parts:
+        try:
+            libraries.append(_library_of(part))
+        except BuildError as error:
+            _outcomes[part] = str(error)
+            return
+    for part, built in zip(parts, build_cache.build(libraries), strict=True):
+        try:
+            if isinstance(built, BuildError):
+                raise built
+            if isinstance(part, Schema):
+                _entries[part] = build_cache.load(built)
+            else:
+                part.load(built)
+            _outcomes[part] = None
+        except BuildError as error:
+            _outcomes[part] = str(error)
+
+
+def _library_of(part: Schema | Door) -> Library:
+    if isinstance(part, Door):
+        assert part.library is not None
+        return part.library()
+    folders = [f"-I{folder}" for folder in (INCLUDE, FOLDER)]
+    flags = [
+        *KERNEL_FLAGS,
+        *build_cache.host_flags(),
+        *folders,
+        *part.flags,
+        "-Wno-invalid-offsetof",
+    ]
+    headers = sorted({*FOLDER.glob("*/*.h"), *part.source.parent.glob("*.h")})
+    return Library(part.name, [Unit(part.name, part.source.read_text(), flags, headers)])

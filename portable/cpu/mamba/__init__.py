@@ -1,0 +1,1 @@
+"""What the C++ kernels of the selective scan and of SSD share."""

@@ -1,0 +1,118 @@
+"""The schemas that the selective scan's and SSD's C++ kernels share, and how a call fills them.
+
+A task takes up to `slab` heads. The selective scan's channels count as heads of size one.
+"""
+
+import math
+from pathlib import Path
+
+from mlxkernels.algorithms.mamba import Inputs, Signature, sum_parts
+from mlxkernels.core.arrays import Array, Spec, float32
+from mlxkernels.core.kernel import Run
+from mlxkernels.core.op import Results, Role
+from mlxkernels.portable.cpu.library import Door
+from mlxkernels.portable.cpu.native import BATCH, batch_of, bind_call
+from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
+
+_INPUTS = [
+    *BATCH,
+    *integers("H P N B_groups C_groups unit slab dt_softplus"),
+    *reals("dt_min dt_max"),
+    *tensors("x dt A B C D z dt_bias state"),
+]
+# The tensor in which the backward kernel leaves its shares of each input's gradient.
+_SHARES = {"x": "dx", "dt": "d_dt", "A": "dA", "B": "dB", "C": "dC", "D": "dD", "z": "dz"}
+_SHARES |= {"dt_bias": "d_bias", "state": "d_state"}
+
+
+def schemas(name: str, folder: Path) -> tuple[Schema, Schema]:
+    """Those of the forward and the backward kernel in this folder."""
+    gradients = tensors(f"dy d_new_state {' '.join(_SHARES.values())}")
+    return (
+        Schema(name, folder / "forward.cpp", [*_INPUTS, *tensors("y new_state")]),
+        Schema(f"{name}_backward", folder / "backward.cpp", [*_INPUTS, *gradients]),
+    )
+
+
+def _unit(specs: Inputs[Spec]) -> int:
+    """How many consecutive heads read the same B and the same C."""
+    return specs.x.shape[2] // math.lcm(*(max(groups, 1) for groups in specs.groups))
+
+
+def _scalars(signature: Signature, slab: int) -> dict[str, float]:
+    specs, options = signature.specs, signature.options
+    (_, _, H, *head), (B_groups, C_groups) = specs.x.shape, specs.groups
+    return batch_of(signature) | {
+        "H": H,
+        "P": math.prod(head),
+        "N": specs.B.shape[-1],
+        "B_groups": B_groups,
+        "C_groups": C_groups,
+        "unit": _unit(specs),
+        "slab": slab,
+        "dt_softplus": options.dt_softplus,
+        "dt_min": options.dt_min,
+        "dt_max": options.dt_max,
+    }
+
+
+def _work(specs: Inputs[Spec]) -> int:
+    return 8 * specs.x.size * specs.B.shape[-1]
+
+
+def bind_forward(door: Door, schema: Schema, signature: Signature, slab: int) -> Run[Inputs[Array]]:
+    y, state = signature.results
+    return bind_call(
+        *(door, schema, signature),
+        scalars=_scalars(signature, slab),
+        results={"y": y, "new_state": state},
+        work=_work(signature.specs),
+        in_place={"new_state": "state"},
+    )
+
+
+def bind_backward(
+    door: Door, schema: Schema, signature: Signature, slab: int
+) -> Run[Inputs[Array]]:
+    op, specs = signature.op, signature.specs
+    shares = _share_specs(specs, slab)
+    kernel = bind_call(
+        *(door, schema, signature),
+        scalars=_scalars(signature, slab),
+        cotangents=["dy", "d_new_state"],
+        results={_SHARES[name]: spec for name, spec in shares.items()},
+        work=4 * _work(specs),
+    )
+    parameters, names = op.given(specs, Role.PARAMETER), op.differentiable(specs)
+
+    def total(name: str, share: Array, like: Array) -> Array:
+        if name in ("B", "C"):
+            share = sum_parts(share, like)
+        elif name in parameters:
+            share = share.reshape(specs.sequences, *like.shape, -1).sum(axis=(0, -1))
+        return share.astype(like.dtype)
+
+    def run(inputs: Inputs[Array], cotangents: Results = ()) -> Results:
+        found = dict(zip(shares, kernel(inputs, cotangents), strict=True))
+        operands = [name for name in names if name != "state"]
+        return *(total(n, found[n], getattr(inputs, n)) for n in operands), found["state"]
+
+    return run
+
+
+def _share_specs(specs: Inputs[Spec], slab: int) -> dict[str, Spec]:
+    """What the backward kernel writes for each input. `MambaBackward` explains the shapes."""
+    (rows, T, H, *head), N, unit = specs.x.shape, specs.B.shape[-1], _unit(specs)
+    by_slab = float32(rows, T, H // unit * -(-unit // slab), N)
+    dB, dC = (by_slab if groups else float32(specs.sequences, H, N) for groups in specs.groups)
+    shares = {
+        "x": specs.x,
+        "dt": specs.dt,
+        "A": float32(specs.sequences, *specs.A.shape),
+        "B": dB,
+        "C": dC,
+        "D": float32(specs.sequences, H, *head),
+        "dt_bias": float32(specs.sequences, H),
+        "state": specs.results[1],
+    }
+    return shares if specs.z is None else shares | {"z": specs.z}

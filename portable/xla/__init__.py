@@ -1,0 +1,1 @@
+"""Array forms as XLA runs them."""

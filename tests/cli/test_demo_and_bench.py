@@ -1,0 +1,189 @@
+"""`mlxkernels demo` and `mlxkernels bench`. No test looks at how long anything took."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from mlxkernels.bench import harness, limits, recurrences
+from mlxkernels.cli import main
+from mlxkernels.runtime import dispatch
+from tests import models
+
+SIZES = {
+    "gated_delta_update": {"Hk": 1, "Hv": 2, "Dk": 32, "Dv": 16},
+    "selective_scan": {"D": 12, "N": 5},
+    "ssd": {"H": 4, "P": 8, "G": 2, "N": 16},
+    "causal_conv1d": {"C": 37},
+}
+every_op = pytest.mark.parametrize("op", SIZES)
+
+
+def bench(op, *options):
+    sizes = [f"{name}={size}" for name, size in SIZES[op].items()]
+    return main(["bench", op, *options, "--rounds", "2", "--size", *sizes])
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setattr(harness, "_SETTLE_SECONDS", 0)
+    rate = limits.flops_per_second
+    monkeypatch.setattr(limits, "flops_per_second", lambda kind, side=0: rate(kind, 128))
+
+
+def test_demo(capsys):
+    assert main(["demo", "--tokens", "24"]) == 0
+    output = capsys.readouterr().out
+    assert "RANDOM weights" in output
+    assert re.search(r"Back end: +prefill (jax|metal)/", output)
+    assert float(re.search(r"logits within (\S+)", output)[1]) < 1e-4
+    assert output.count("speed-up") == 2
+
+
+def test_demo_on_a_checkpoint_and_a_text(tmp_path, capsys):
+    text = tmp_path / "a text.txt"
+    text.write_text("Größe ändert nichts.\r\n" * 3, encoding="utf-8-sig")
+    folder = models.save("qwen3_5", tmp_path / "a model")
+    assert main(["demo", "--model", str(folder), "--text", str(text)]) == 0
+    output = capsys.readouterr().out
+    assert "RANDOM" not in output
+    assert "56 tokens, then 16" in output
+    assert "17 of 17 top tokens" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["demo", "--text", "{}/absent"], "cannot read"),
+        (["demo", "--text", "{}/binary"], "is not UTF-8 text"),
+        (["demo", "--text", "{}/short"], "the text has 2 tokens"),
+        (["demo", "--model", "{}"], "cannot load the model"),
+        (["demo", "--tokens", "100000"], "takes up to"),
+        (["bench", "--size", "Hk=4", "Hv=6"], "not a multiple"),
+        (["bench", "ssd", "--size", "Hk=4"], "ssd take no 'Hk'"),
+        (["bench", "rwkv"], "there is no suite 'rwkv'"),
+        (["bench", "--tokens", "1000000000"], "GiB, and this machine has"),
+        (["bench", "--tokens", "2", "--only", "ggml"], "no contender"),
+    ],
+)
+def test_mistakes_get_a_message(tmp_path, capsys, arguments, message):
+    (tmp_path / "binary").write_bytes(b"\x80\x81")
+    (tmp_path / "short").write_text("hi")
+    assert main([argument.format(tmp_path) for argument in arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+@every_op
+def test_bench_json(capsys, op):
+    assert bench(op, "--tokens", "1", "20", "--json") == 0
+    rows = json.loads(capsys.readouterr().out)[0]["results"]
+    assert all(re.search("^$|No module|nax|only its prefill", row["note"]) for row in rows)
+    rows = {(row["tokens"], row["name"]): row for row in rows}
+    for tokens in (1, 20):
+        ours, peer = rows[tokens, "ours, MLX arrays"], rows[tokens, "mlx-lm"]
+        assert ours["runs"] == 2
+        assert ours["error"] < 1e-5
+        assert ours["p20_ms"] <= ours["median_ms"] <= ours["p80_ms"]
+        assert ours["speedup_over"]["mlx-lm"] == pytest.approx(
+            peer["median_ms"] / ours["median_ms"]
+        )
+
+
+@every_op
+def test_bench_backward(capsys, op):
+    assert bench(op, "--backward", "--json", "--tokens", "20", "--only", "arrays", "mlx-lm") == 0
+    rows = json.loads(capsys.readouterr().out)[0]["results"]
+    assert [row["status"] for row in rows] == ["ok"] * 3
+
+
+@every_op
+def test_bench_checks_every_result_and_gradient(op):
+    suite = recurrences.suites()[op]
+    (case,) = suite.cases(harness.Settings(suite.sizes | SIZES[op], [20], "float32", True))
+    runner = case.only(["MLX arrays"]).contenders[0].build()
+    results = runner.read(runner.run())
+    assert case.error_of(results) < 1e-5
+    for wrong, x in enumerate(results):
+        assert case.error_of([*results[:wrong], 1.1 * x, *results[wrong + 1 :]]) > 1e-3
+
+
+def test_bench_serving(capsys):
+    sizes = ["--size", "Hk=1", "Hv=2", "D=16", "steps=25"]
+    assert main(["bench", "serving", "--tokens", "100", "--rounds", "1", "--json", *sizes]) == 0
+    (summary,) = json.loads(capsys.readouterr().out)
+    assert [row["status"] for row in summary["results"]] == ["ok"] * 5
+    assert len(summary["facts"]) == 3
+
+
+def test_bench_attention(capsys):
+    sizes = ["--size", "H=4", "Hk=2", "D=64", "keys=128"]
+    assert (
+        main(["bench", "attention", "--tokens", "1", "20", "--rounds", "1", "--json", *sizes]) == 0
+    )
+    (summary,) = json.loads(capsys.readouterr().out)
+    assert all(row["status"] == "ok" or "No module" in row["note"] for row in summary["results"])
+    assert summary["facts"]["int4 bytes over bfloat16's"] <= 0.3
+
+
+def test_bench_host(capsys):
+    assert main(["bench", "host", "--rounds", "1", "--json"]) == 0
+    (summary,) = json.loads(capsys.readouterr().out)
+    rows = {row.pop("name"): row for row in summary["rows"]}
+    assert {"Qwen3.5 layer", "Kimi Linear layer", "Mamba-2 layer"} < set(rows)
+    for row in rows.values():
+        assert set(row) == {"stock_us", "patched_us", "stock_launches", "patched_launches"}
+        assert 0 < row["patched_launches"] < row["stock_launches"]
+    # Stock scales the queries, multiplies twice, and takes a softmax in between.
+    assert rows["quantized attention call"]["stock_launches"] == 4
+
+
+def test_bench_merge(capsys):
+    assert (
+        main(
+            [
+                "bench",
+                "merge",
+                "--rounds",
+                "1",
+                "--json",
+                "--size",
+                "hidden=16",
+                "layers=1",
+                "vocab=9",
+            ]
+        )
+        == 0
+    )
+    rows = json.loads(capsys.readouterr().out)[0]["results"]
+    assert all(row["status"] == "ok" or "No module" in row["note"] for row in rows)
+
+
+def test_bench_tables(capsys):
+    options = ["--dtype", "bfloat16", "--only", "MLX", "mlx-lm"]
+    assert bench("gated_delta_update", "--tokens", "8", "16", *options) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"ours, MLX arrays: \S+x mlx-lm", output)
+    assert "From T=8 to T=16" in output
+
+
+@pytest.mark.parametrize("factor", [0.0, 1.001, np.nan])
+def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, factor):
+    run = dispatch.run
+    monkeypatch.setattr(dispatch, "run", lambda call: [x * factor for x in run(call)])
+    assert bench("ssd", "--tokens", "8", "--only", "MLX arrays", "--json") == 1
+    (row,) = json.loads(capsys.readouterr().out)[0]["results"]
+    assert row["status"] == "wrong"
+    assert "median_ms" not in row
+
+
+def test_bench_interleaves_contenders():
+    order = []
+
+    def contender(name):
+        runner = harness.Runner(lambda: order.append(name), lambda results: [])
+        return harness.Contender(name, False, None, lambda: runner, 1.0)
+
+    case = harness.Case("T=1", 1, 1, 1, 1, 1, lambda results: 0.0, [contender("a"), contender("b")])
+    harness.measure([case], 3, lambda text, done: None)
+    assert "".join(order[-6:]) == "ababab"

@@ -1,0 +1,79 @@
+"""Attention with the whole score matrix: in float64 as the truth, or narrower as the yardstick."""
+
+import itertools
+
+import mlx.core as mx
+import numpy as np
+
+from tests.oracle import relative_rms
+
+
+def seen(Tq, Tk, causal=False, window=None, cu_seqlens_q=None, cu_seqlens_k=None):
+    left, right = (Tq + Tk if side in (None, -1) else side for side in window or (None, None))
+    offsets = ([0, Tq], [0, Tk]) if cu_seqlens_q is None else (cu_seqlens_q, cu_seqlens_k)
+    mask = np.zeros((Tq, Tk), bool)
+    for (q0, q1), (k0, k1) in zip(*map(itertools.pairwise, offsets), strict=True):
+        for i, j in itertools.product(range(q0, q1), range(k0, k1)):
+            mask[i, j] = -left <= (j - k1) - (i - q1) <= (0 if causal else right)
+    return mask
+
+
+def attention(
+    q, k, v, scale=None, softcap=None, num_splits=None, dtype=np.float64, xp=np, **masking
+):
+    """y, the log-sum-exp, and their pull-back. Every intermediate is rounded to `dtype`."""
+    wide = np.float64 if dtype == np.float64 else np.float32
+
+    def run(function, *arrays):
+        return np.array(function(*map(xp.array, arrays)))
+
+    def r(x):
+        return x.astype(dtype).astype(wide)
+
+    G, scale = q.shape[2] // k.shape[2], float(q.shape[3] ** -0.5 if scale is None else scale)
+    q, k, v = (x.astype(wide).swapaxes(1, 2) for x in (q, np.repeat(k, G, 2), np.repeat(v, G, 2)))
+    scores, slope = r(r(run(xp.matmul, q, k.swapaxes(2, 3))) * scale), scale
+    if softcap:
+        scores = r(softcap * np.tanh(scores / softcap))
+        slope = scale * (1 - (scores / softcap) ** 2)
+    scores = np.where(seen(q.shape[2], k.shape[2], **masking), scores, -np.inf)
+    top = scores.max(axis=3, keepdims=True, initial=-1e30)
+    total = run(lambda x: xp.exp(x).sum(axis=3, keepdims=True), scores - top)
+    weights = r(run(xp.exp, scores - top) / np.maximum(total, 1e-30))
+    with np.errstate(divide="ignore"):
+        lse = (top + np.log(total))[..., 0]
+
+    def pull_back(dy, d_lse):
+        dy = dy.astype(wide).swapaxes(1, 2)
+        d_weights = r(run(xp.matmul, dy, v.swapaxes(2, 3)))
+        d_raw = r(
+            weights
+            * (d_weights - (weights * d_weights).sum(3, keepdims=True) + d_lse[..., None])
+            * slope
+        )
+        dk, dv = (
+            run(xp.matmul, x.swapaxes(2, 3), y).swapaxes(1, 2)
+            for x, y in ((d_raw, q), (weights, dy))
+        )
+        dk, dv = (x.reshape(*x.shape[:2], -1, G, x.shape[3]).sum(axis=3) for x in (dk, dv))
+        return {"q": r(run(xp.matmul, d_raw, k)).swapaxes(1, 2), "k": r(dk), "v": r(dv)}
+
+    return r(run(xp.matmul, weights, v)).swapaxes(1, 2), lse, pull_back
+
+
+def plain(target, **case):
+    """In the precision of q, with the products, sums and exponentials of the target's library."""
+    return attention(**case, dtype=case["q"].dtype, xp=np if target.backend == "jax" else mx)
+
+
+def assert_as_good(got, exact, plain, factor=2):
+    """At most `factor` times the error of plain attention in the same precision."""
+    error, yardstick = relative_rms(got, exact), relative_rms(plain, exact)
+    is_float32 = got.dtype == np.float32
+    assert error <= factor * yardstick, f"{error:.2e} against plain attention's {yardstick:.2e}"
+    # Without a limit of its own, a faulty yardstick would let any result pass.
+    assert error < (1e-5 if is_float32 else 0.05), f"{error:.2e} against float64"
+
+
+def assert_lse(got, exact):
+    np.testing.assert_allclose(got, exact, rtol=1e-5, atol=1e-5)

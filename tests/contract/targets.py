@@ -1,0 +1,156 @@
+"""Every way to run an op, as the registry lists them."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from unittest import mock
+
+import jax
+import mlx.core as mx
+import numpy as np
+
+from mlxkernels.runtime import dispatch, registry
+from mlxkernels.runtime.call import Request
+from tests import arrays, executions
+from tests.oracle import relative_rms
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    variant: str  # or "automatic", for whichever kernel of the back end fits
+    kind: str
+    jit: bool = False
+
+    def __str__(self):
+        return f"{self.backend}-{self.variant}-{self.kind}{'-jit' * self.jit}"
+
+    @property
+    def chunked_metal(self):
+        return self.variant in ("simdgroup", "nax")
+
+    def call(self, op, **arguments):
+        """Runs `op` on this target's own arrays, and makes sure that its kernel is what ran."""
+        data = {n: x for n, x in arguments.items() if isinstance(x, arrays.TYPES[self.kind])}
+        options = {n: x for n, x in arguments.items() if n not in data} | {"backend": self.backend}
+
+        def function(data):
+            return op(**data, **options)
+
+        with self.running("forward"):
+            return (jax.jit(function) if self.jit else function)(data)
+
+    def run(self, op, **arguments):
+        """The same, from NumPy to NumPy."""
+        results = self.call(op, **arrays.all_to(self.kind, arguments))
+        assert all(isinstance(x, arrays.TYPES[self.kind]) for x in results)
+        return tuple(map(arrays.to_numpy, results))
+
+    def gradients(self, op, cotangents, **arguments):
+        """The results and the gradient of every float array, from NumPy to NumPy."""
+        arguments = arrays.all_to(self.kind, arguments)
+        names = [n for n, x in arguments.items() if re.search("float|complex", _dtype(x))]
+
+        def function(*floats):
+            return self.call(op, **arguments | dict(zip(names, floats, strict=True)))
+
+        primals = [arguments[name] for name in names]
+        cotangents = tuple(arrays.to_library(x, self.kind) for x in cotangents)
+        with self.running("backward"):
+            if self.kind == "jax":
+                results, pull_back = jax.vjp(function, *primals)
+                # JAX's complex gradients are the conjugates of MLX's.
+                gradients = [x.conj() for x in pull_back(tuple(x.conj() for x in cotangents))]
+            else:
+                results, gradients = mx.vjp(function, primals, cotangents)
+        return list(map(arrays.to_numpy, results)), dict(
+            zip(names, map(arrays.to_numpy, gradients), strict=True)
+        )
+
+    @contextlib.contextmanager
+    def running(self, direction):
+        """Inside, a kernel of this direction must run, and none but this target's."""
+        with self.preference(), executions.recording() as ran:
+            yield
+        ran = [event for event in ran if event.direction == direction]
+        assert ran, f"no {direction} kernel ran"
+        for event in ran:
+            backend, variant = self._expected(event.op, direction)
+            assert event.backend == backend
+            assert variant in (event.variant, "automatic")
+
+    def _expected(self, op, direction):
+        if direction == "backward" and op == "attention" and self.backend.startswith("metal"):
+            return "mlx", "ops"
+        if direction == "backward" and self.variant == "nax":
+            return self.backend, "simdgroup"
+        return self.backend, self.variant
+
+    @contextlib.contextmanager
+    def preference(self):
+        """Makes this target's variant the one that its back end chooses."""
+        run = dispatch.run
+
+        def run_variant(call, *rest):
+            order = Request(self.variant, f"the {self.variant} target", binding=True)
+            return run(call._replace(variant=call.variant or order), *rest)
+
+        is_named = self.backend in ("metal", "metal-sim") and self.variant != "automatic"
+        # Not through putenv: XLA's threads call getenv, and crash if it is rewritten meanwhile.
+        variables = {b"MLXKERNELS_NATIVE": b"0"} if self.variant == "xla" else {}
+        with (
+            mock.patch.dict(os.environ._data, variables) if variables else contextlib.nullcontext(),
+            mock.patch.object(dispatch, "run", run_variant if is_named else run),
+        ):
+            yield
+
+    def tolerance(self, hard=False):
+        if self.variant == "nax":
+            return 2e-2 if hard else 3e-3
+        return 1e-4 if hard else 1e-5
+
+    def assert_close(self, results, expected, hard=False):
+        for index, (got, want) in enumerate(zip(results, expected, strict=True)):
+            _assert_within(got, want, self.tolerance(hard), f"result {index}")
+
+    def assert_gradient(self, got, expected, name=""):
+        """No backward pass uses nax, so every target has float32's limit."""
+        _assert_within(got, expected, 1e-4, f"gradient of {name}")
+
+
+def _dtype(x):
+    return str(getattr(x, "dtype", ""))
+
+
+def _assert_within(got, want, tolerance, title):
+    """A 16-bit result may add the error of rounding the exact one, and nothing more."""
+    want = np.asarray(want)
+    rounding = relative_rms(want.astype(got.dtype), want) if got.itemsize == 2 else 0.0
+    error, limit = relative_rms(got, want), tolerance + rounding
+    assert error <= limit, f"{title}: relative RMS error {error:.2e} > {limit:.2e}"
+
+
+def targets_of(name):
+    """A target for each forward kernel of this op, and for C++ one for each of its doors."""
+    found = []
+    for backend in registry.BACKEND_NAMES:
+        for row in registry.backend(backend).rows(registry.op(name), "forward"):
+            if backend != "jax":
+                found += [] if row.goes_first else [Target(backend, row.variant, "mlx")]
+                continue
+            found.append(Target(backend, row.variant, "jax"))
+            if not row.reads_arrays:
+                found += (
+                    Target(backend, row.variant, "jax", True),
+                    Target(backend, row.variant, "mlx"),
+                )
+    return found
+
+
+NATIVE = Target("jax", "native", "mlx")
+# For tests whose shapes decide which Metal kernel fits. A test module may import it as TARGETS.
+AUTOMATIC = [
+    *(target for target in targets_of("ssd") if not target.backend.startswith("metal")),
+    *(Target(backend, "automatic", "mlx") for backend in ("metal-sim", "metal")),
+]

@@ -1,0 +1,67 @@
+"""Long sequences and long loops."""
+
+import io
+from unittest import mock
+
+import jax
+import mlx.core as mx
+import pytest
+
+import mlxkernels as mk
+from mlxkernels.core import hardware
+from tests import arrays
+from tests.contract.cases import RECURRENT, full
+
+OPS = RECURRENT
+OPS_NODES_FOR_A_TOKEN = dict.fromkeys(map(str, RECURRENT), 0)
+
+
+def live_bytes():
+    mk.device.synchronize()
+    mk.device.empty_cache()
+    return mx.get_active_memory()
+
+
+@pytest.mark.targets(quick=lambda target: target.variant == "native" and target.kind == "mlx")
+def test_long_prefill(target, op):
+    op.check_gradients(target, op.make(T=8192, rows=1))
+
+
+@pytest.mark.targets(where=lambda target: target.kind == "mlx")
+def test_the_graph_does_not_grow_with_each_token(target, op):
+    """Metal stops at about 500,000 live buffers, and a model has dozens of layers."""
+
+    def nodes(T):
+        graph = io.StringIO()
+        mx.export_to_dot(
+            graph, *target.call(op.function, **arrays.all_to("mlx", op.make(T=T, rows=1)))
+        )
+        return graph.getvalue().count("shape=rectangle")
+
+    if target.variant == "ops":  # it has a loop over blocks, which on a GPU is all that it has
+        with mock.patch.object(hardware, "mlx_platform", lambda: "cuda"):
+            assert nodes(2048) - nodes(1024) < 1024 * OPS_NODES_FOR_A_TOKEN[str(op)]
+    else:
+        assert nodes(512) == nodes(64) <= 8
+
+
+@pytest.mark.targets(where=lambda target: not target.jit)
+@pytest.mark.parametrize("steps", [20, full(20_000)])
+def test_decoding_keeps_live_memory_level(target, op, steps):
+    case, levels = arrays.all_to(target.kind, op.make(T=1, rows=1)), []
+    for _ in range(2):
+        for _ in range(steps // 2):
+            case["initial_state"] = target.call(op.function, **case)[1]
+            mk.device.synchronize(case["initial_state"])
+        levels.append((live_bytes(), len(jax.live_arrays())))
+    assert levels[0] == levels[1]
+
+
+@pytest.mark.targets(where=lambda target: target.kind == "mlx")
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_state_keeps_no_larger_buffer_alive(target, op, masked):
+    case = arrays.all_to("mlx", op.make(T=250) | ({} if masked else {"mask": None}))
+    before = live_bytes()
+    state = target.call(op.function, **case)[1]
+    mx.eval(state)
+    assert live_bytes() - before <= state.nbytes + 16384  # a GPU rounds up to a 16 KiB page

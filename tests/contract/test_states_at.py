@@ -1,0 +1,88 @@
+"""`states_at` on the four recurrent ops, against the oracle run up to each position."""
+
+import re
+
+import jax
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlxkernels as mk
+from tests import arrays
+from tests.contract.cases import CONV, RECURRENT, SCAN, T, every_op
+from tests.contract.targets import NATIVE
+
+OPS = RECURRENT
+POSITIONS = [0, 1, 1, 34, 67, T]
+
+on_mlx = pytest.mark.targets(quick=lambda target: target.kind == "mlx" or target.jit)
+
+
+def up_to(case, position):
+    return case | {"mask": case["mask"] & (np.arange(case["mask"].shape[1]) < position)}
+
+
+def expected(op, case, positions):
+    states = [op.oracle(**up_to(case, t))[1] for t in positions]
+    return *op.oracle(**case)[:2], np.stack(states, axis=1)
+
+
+@on_mlx
+def test_results_and_gradients(target, op):
+    case, random = op.make(), np.random.default_rng(0)
+    wanted = expected(op, case, POSITIONS)
+    dy, d_last, d_states = weights = [random.standard_normal(x.shape, np.float32) for x in wanted]
+    results, gradients = target.gradients(op.function, weights, **case, states_at=POSITIONS)
+    target.assert_close(results, wanted)
+    shares = [
+        op.oracle(**up_to(case, t))[2](0 * dy, d_states[:, i]) for i, t in enumerate(POSITIONS)
+    ]
+    for name, gradient in gradients.items():
+        total = sum(share[name] for share in [op.oracle(**case)[2](dy, d_last), *shares])
+        # Each piece starts from a state of the forward pass, where nax has fewer bits.
+        target.assert_close([gradient], [total], hard=True)
+
+
+def test_packed_positions_count_along_the_row(target, op):
+    case = op.packed([0, 3, 3, 40, T])
+    target.assert_close(
+        target.run(op.function, **case, states_at=POSITIONS), expected(op, case, POSITIONS)
+    )
+
+
+@every_op
+def test_every_position_from_one_pass_without_a_state(op, calls):
+    case = op.make(T=9) | {"initial_state": None}
+    NATIVE.assert_close(op.function(**case, states_at=np.arange(10)), expected(op, case, range(10)))
+    assert sum(call.tokens for call in calls) == 9
+    _, state, none = op.function(**case, states_at=[])
+    assert none.shape == (2, 0, *state.shape[1:])
+
+
+def test_complex_states_inside_mx_compile():
+    case = SCAN.make(T=3, is_complex=True)
+    given = arrays.all_to("mlx", case)
+    results = mx.compile(lambda x: mk.selective_scan(**given | {"x": x}, states_at=[2]))(given["x"])
+    NATIVE.assert_close(list(map(np.array, results)), expected(SCAN, case, [2]))
+
+
+@every_op
+@pytest.mark.parametrize(
+    ("value", "error", "message"),
+    [
+        (3, TypeError, "states_at is a int"),
+        ([1.0], TypeError, "an entry of states_at is a float"),
+        ([-1], ValueError, "an entry of states_at is -1; expected 0 to 70"),
+        ([71], ValueError, "an entry of states_at is 71"),
+        ([5, 4], ValueError, "states_at has 4 after 5"),
+    ],
+)
+def test_mistakes(op, calls, value, error, message):
+    with pytest.raises(error, match=re.escape(f"[{op}] {message}")):
+        op.function(**op.make(), states_at=value)
+    assert not calls
+
+
+def test_traced_positions_are_refused():
+    with pytest.raises(TypeError, match="states_at is traced"):
+        jax.jit(lambda t: mk.causal_conv1d(**CONV.make(), states_at=t))(np.int32([1]))

@@ -1,0 +1,51 @@
+"""Which kernels really ran. Every kernel that a plan binds reports here whenever it is called."""
+
+import contextlib
+import dataclasses
+from typing import NamedTuple
+
+from mlxkernels.core.op import Role
+from mlxkernels.runtime import binding
+
+
+class Ran(NamedTuple):
+    op: str
+    backend: str
+    variant: str
+    direction: str
+    tokens: int
+
+
+_listeners = []
+
+
+@contextlib.contextmanager
+def recording():
+    ran = []
+    _listeners.append(ran)
+    try:
+        yield ran
+    finally:
+        _listeners[:] = [other for other in _listeners if other is not ran]
+
+
+def install():
+    bind = binding.bind
+
+    def bind_reporting(backend, kernel, signature, again):
+        def reporting(signature):
+            run, tokens = kernel.bind(signature), signature.op.first(signature.specs, Role.TOKENS)
+            event = Ran(
+                kernel.op.name, backend.name, kernel.variant, kernel.direction, tokens.shape[1]
+            )
+
+            def run_and_report(*arguments):
+                for ran in _listeners:
+                    ran.append(event)
+                return run(*arguments)
+
+            return run_and_report
+
+        return bind(backend, dataclasses.replace(kernel, bind=reporting), signature, again)
+
+    binding.bind = bind_reporting

@@ -1,0 +1,153 @@
+"""The runtime's rules for transformations, in their corners. The gated delta rule stands for all."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlxkernels as mk
+from mlxkernels.core.tracing import is_traced
+from tests import arrays
+from tests.contract.delta_cases import OP, both_decays, cotangents, make, packed
+from tests.contract.oracles import gated_delta as oracle
+from tests.contract.targets import targets_of
+from tests.oracle import relative_rms
+
+TARGETS = targets_of("gated_delta_update")
+readable = pytest.mark.targets(
+    where=lambda t: t.backend != "metal-sim",
+    quick=lambda t: t.jit or t.kind == "mlx",
+)
+
+
+@readable
+@pytest.mark.parametrize("is_packed", [False, True], ids=["rows", "packed"])
+def test_vmap_over_some_arguments(target, is_packed):
+    case = (packed([0, 7, 20]) if is_packed else make(B=2, masked=True)) | {"initial_state": None}
+    library = {"jax": jax, "mlx": mx}[target.kind]
+    values = np.stack([case["v"], 1 - case["v"], case["v"] ** 2], axis=1)
+    given = arrays.all_to(target.kind, case)
+    mapped = library.vmap(lambda v: target.call(OP, **given | {"v": v}), in_axes=1)
+    results = list(map(arrays.to_numpy, mapped(arrays.to_library(values, target.kind))))
+    for i in range(3):
+        target.assert_close(
+            [x[i] for x in results], oracle.gated_delta(**case | {"v": values[:, i]})
+        )
+
+
+@pytest.mark.parametrize("case", [make(), packed([0, 7, 20])], ids=["rows", "packed"])
+def test_mapping_over_cotangents_alone(case):
+    given, (dy, d_state) = arrays.all_to("mlx", case), cotangents(case)
+
+    def pull_back(dy):
+        return mx.vjp(lambda v: OP(**given | {"v": v}), [given["v"]], [dy, mx.array(d_state)])[1][0]
+
+    expected = oracle.gated_delta_gradients((dy, d_state), **case)["v"]
+    assert relative_rms(mx.vmap(pull_back)(mx.array(dy)[None])[0], expected) < 1e-4
+
+
+def test_second_derivative_in_mlx():
+    case = make()
+    given, weights = arrays.all_to("mlx", case), cotangents(case)
+
+    def along_ones(gamma):
+        function, primal = lambda gamma: OP(**given | {"gamma": gamma}), [gamma]
+        return mx.vjp(function, primal, list(map(mx.array, weights)))[1][0].sum()
+
+    up, down = (
+        oracle.gated_delta_gradients(weights, **case | {"gamma": case["gamma"].astype(float) + h})
+        for h in (1e-6, -1e-6)
+    )
+    expected = (up["gamma"] - down["gamma"]) / 2e-6
+    assert relative_rms(mx.grad(along_ones)(given["gamma"]), expected) < 1e-4
+
+
+@pytest.mark.parametrize("transform", [mx.compile, mx.vmap])
+def test_traced_mlx_arrays_are_served_automatically(transform):
+    case = make()
+    given = arrays.all_to("mlx", case)
+
+    def function(v):
+        return OP(**given | {"v": v.reshape(case["v"].shape)})[0]
+
+    y = transform(function)(given["v"][None]).reshape(case["v"].shape)
+    assert relative_rms(y, oracle.gated_delta(**case)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("backend", ["jax", "metal-sim"])
+def test_a_kernel_that_must_read_refuses_an_order_inside_mx_compile(monkeypatch, backend):
+    monkeypatch.setenv("MLXKERNELS_NATIVE", "0")
+    with pytest.raises(mk.UnsupportedError, match=r"cannot read arrays inside mx\.compile"):
+        mx.compile(lambda case: OP(**case, backend=backend))(arrays.all_to("mlx", make()))
+
+
+def test_and_gives_way_if_it_was_only_a_preference(monkeypatch, calls):
+    monkeypatch.setenv("MLXKERNELS_BACKEND", "metal-sim")
+    with pytest.warns(mk.FallbackWarning, match="MLXKERNELS_BACKEND=metal-sim cannot run"):
+        y, _ = mx.compile(lambda case: OP(**case))(arrays.all_to("mlx", make()))
+    assert relative_rms(y, oracle.gated_delta(**make())[0]) < 1e-5
+
+
+def test_xla_is_not_chosen_for_mlx_arrays_inside_a_transformation(monkeypatch, calls):
+    monkeypatch.setenv("MLXKERNELS_NATIVE", "0")
+    given = arrays.all_to("mlx", make())
+    with mx.stream(mx.cpu):
+        OP(**given)
+        mx.grad(lambda v: OP(**given | {"v": v})[0].sum())(given["v"])
+    assert [call.variant for call in calls] == ["xla", "ops", "ops"]
+
+
+@pytest.mark.parametrize("compiles", [True, False], ids=["compile on", "compile off"])
+def test_a_trace_is_recognised_without_evaluating(compiles, request):
+    if not compiles:
+        mx.disable_compile()
+        request.addfinalizer(mx.enable_compile)
+    lazy, seen = mx.ones((2, 2)) + 1, []
+
+    def function(x):
+        seen.append((is_traced("mlx", [lazy, x + 1]), is_traced("mlx", [lazy])))
+        return x.sum()
+
+    for transform in (mx.grad, mx.vmap, lambda f: mx.grad(mx.checkpoint(f))):
+        transform(function)(mx.ones((2, 2)))
+    assert set(seen) == {(True, False)}
+    with ThreadPoolExecutor(1) as pool:
+        assert not pool.submit(is_traced, "mlx", [mx.array(1)]).result()
+    graph = io.StringIO()
+    mx.export_to_dot(graph, lazy)
+    assert "Add" in graph.getvalue()
+
+
+def test_a_gradient_passes_through_an_op_whose_inputs_are_an_inner_gradient():
+    """MLX no longer marks those inputs as traced, although the outer gradient depends on them."""
+    case = make()
+    given, (dy, d_state) = arrays.all_to("mlx", case), cotangents(case)
+
+    def loss(v):
+        same = mx.grad(lambda v: (v * v).sum() / 2)(v)
+        return (OP(**given | {"v": same})[0] * mx.array(dy)).sum()
+
+    expected = oracle.gated_delta_gradients((dy, 0 * d_state), **case)["v"]
+    assert relative_rms(mx.grad(loss)(given["v"]), expected) < 1e-4
+
+
+def test_mlx_refuses_traced_jax_arrays():
+    with pytest.raises(mk.UnsupportedError, match="inside a JAX transformation"):
+        jax.jit(lambda case: OP(**case, backend="mlx"))(make())
+
+
+def gradients_of(case):
+    return jax.grad(lambda case: sum((x**2).sum() for x in OP(**case)), allow_int=True)(case)
+
+
+@both_decays
+def test_lowers_for_cuda_without_the_cpu_kernel_or_tf32(per_key):
+    exported = jax.export.export(jax.jit(gradients_of), platforms=["cuda"])
+    module = exported(packed([0, 100, 2100], per_key=per_key)).mlir_module()
+    products = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
+    assert "custom_call" not in module
+    assert products
+    assert all("HIGHEST" in line for line in products)
