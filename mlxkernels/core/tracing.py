@@ -20,7 +20,8 @@ class MlxProbe:
     """MLX has no function for these questions, but a compiled function answers them.
 
     Given an ordinary array it reuses its graph. Given a traced one it runs its Python body again,
-    so that the body becomes part of the outer trace.
+    so that the body becomes part of the outer trace. While MLX runs a backward pass, such as the
+    second run of a checkpointed function, it counts every array as traced.
     """
 
     def __init__(self) -> None:
@@ -49,25 +50,25 @@ class MlxProbe:
             return False
         (joined,) = self._mx.depends([self.ordinary], [self.ordinary, *present(arrays)])
         with self._lock:
-            if self._is_cached(self.ordinary):
+            if self._is_cached():
                 return not self._is_cached(joined)
-            # The user has turned compilation off, and so the body runs at every call.
+            # Without arguments nothing can be traced, so the user has turned compilation off.
             self._mx.enable_compile()
             try:
                 return not self._is_cached(joined)
             finally:
                 self._mx.disable_compile()
 
-    def _is_cached(self, x: Array) -> bool:
+    def _is_cached(self, *arrays: Array) -> bool:
         """It is asked twice, since a thread's first call runs the body whatever it is given."""
-        self._compiled(x)
+        self._compiled(*arrays)
         self._last_call.ran_body = False
-        self._compiled(x)
+        self._compiled(*arrays)
         return not self._last_call.ran_body
 
-    def _body(self, x: Array) -> Array:
+    def _body(self, *arrays: Array) -> tuple[Array, ...]:
         self._last_call.ran_body = True
-        return x
+        return arrays
 
 
 @functools.cache

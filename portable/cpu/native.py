@@ -36,6 +36,10 @@ def batch_of(signature: AnySignature) -> dict[str, float]:
     return {"rows": rows, "T": T, "per_row": per_row, "threads": environment.threads()}
 
 
+# The shared C++ code walks the sequences of a call, and knows these two tensors by fixed names.
+_TENSOR_OF_ROLE = {Role.MASK: "mask", Role.OFFSETS: "offsets"}
+
+
 def bind_call(
     door: Door,
     schema: Schema,
@@ -51,7 +55,10 @@ def bind_call(
 
     `cotangents` and `results` name the further tensors. `work` is about its multiply-adds.
     """
-    names = list(signature.op.given(signature.specs, *Role))
+    op = signature.op
+    names = [
+        _TENSOR_OF_ROLE.get(op.inputs[name].role, name) for name in op.given(signature.specs, *Role)
+    ]
     reused = {result: name for result, name in (in_place or {}).items() if name in names}
     invoke = door.open(schema, Buffers([*names, *cotangents], results, reused))
     given, packed = [spec is not None for spec in signature.specs], schema.pack(scalars)

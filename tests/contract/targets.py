@@ -38,7 +38,8 @@ class Target:
         def function(data):
             return op(**data, **options)
 
-        with self.running("forward"):
+        is_empty = any(0 in x.shape for x in data.values())
+        with self.running("forward", required=not is_empty):
             return (jax.jit(function) if self.jit else function)(data)
 
     def run(self, op, **arguments):
@@ -69,12 +70,15 @@ class Target:
         )
 
     @contextlib.contextmanager
-    def running(self, direction):
-        """Inside, a kernel of this direction must run, and none but this target's."""
+    def running(self, direction, required=True):
+        """Inside, no kernel of this direction may run but this target's, and that one must.
+
+        A call without tokens needs no kernel, and so none is `required` of it.
+        """
         with self.preference(), executions.recording() as ran:
             yield
         ran = [event for event in ran if event.direction == direction]
-        assert ran, f"no {direction} kernel ran"
+        assert ran or not required, f"no {direction} kernel ran"
         for event in ran:
             backend, variant = self._expected(event.op, direction)
             assert event.backend == backend

@@ -1,7 +1,6 @@
 """Long sequences and long loops."""
 
 import io
-from unittest import mock
 
 import jax
 import mlx.core as mx
@@ -13,7 +12,6 @@ from tests import arrays
 from tests.contract.cases import RECURRENT, full
 
 OPS = RECURRENT
-OPS_NODES_FOR_A_TOKEN = dict.fromkeys(map(str, RECURRENT), 0)
 
 
 def live_bytes():
@@ -27,22 +25,31 @@ def test_long_prefill(target, op):
     op.check_gradients(target, op.make(T=8192, rows=1))
 
 
-@pytest.mark.targets(where=lambda target: target.kind == "mlx")
-def test_the_graph_does_not_grow_with_each_token(target, op):
+def graph_nodes(target, op, T):
+    graph = io.StringIO()
+    results = target.call(op.function, **arrays.all_to("mlx", op.make(T=T, rows=1)))
+    mx.export_to_dot(graph, *results)
+    return graph.getvalue().count("shape=rectangle")
+
+
+@pytest.mark.targets(where=lambda target: target.kind == "mlx" and target.variant != "ops")
+def test_the_graph_of_a_kernel_does_not_grow_with_the_tokens(target, op):
     """Metal stops at about 500,000 live buffers, and a model has dozens of layers."""
+    assert graph_nodes(target, op, 512) == graph_nodes(target, op, 64) <= 8
 
-    def nodes(T):
-        graph = io.StringIO()
-        mx.export_to_dot(
-            graph, *target.call(op.function, **arrays.all_to("mlx", op.make(T=T, rows=1)))
-        )
-        return graph.getvalue().count("shape=rectangle")
 
-    if target.variant == "ops":  # it has a loop over blocks, which on a GPU is all that it has
-        with mock.patch.object(hardware, "mlx_platform", lambda: "cuda"):
-            assert nodes(2048) - nodes(1024) < 1024 * OPS_NODES_FOR_A_TOKEN[str(op)]
-    else:
-        assert nodes(512) == nodes(64) <= 8
+@pytest.mark.targets(where=lambda target: target.variant == "ops")
+def test_the_graph_of_plain_ops_grows_by_chunks_alone(target, op, monkeypatch):
+    """An MLX graph has no loop, so each chunk adds nodes. One more for each token would fail."""
+    for_64_tokens = {
+        "gated_delta_update": 112,
+        "selective_scan": 448,
+        "ssd": 60,
+        "causal_conv1d": 18,
+    }
+    monkeypatch.setattr(hardware, "mlx_platform", lambda: "cuda")
+    added = graph_nodes(target, op, 2048) - graph_nodes(target, op, 1024)
+    assert added <= 16 * for_64_tokens[op.function.__name__]
 
 
 @pytest.mark.targets(where=lambda target: not target.jit)

@@ -37,7 +37,8 @@ def test_a_model_built_before_gives_stock_logits(name, calls):
     with mk.patch() as patch:
         assert name in patch.models
         assert relative_rms(logits(model), expected) < 1e-5
-    assert {call.tokens for call in calls} >= {40, 15, 1}
+    # Rollback keeps a prompt's last 16 tokens apart, so the 40 are read in two calls.
+    assert {call.tokens for call in calls} >= {24, 16, 15, 1}
     assert len({call.op for call in calls}) == 2
     assert calls[0].op == "causal_conv1d"
     calls.clear()

@@ -115,8 +115,9 @@ def test_libraries_compile_at_the_same_time(cache, tmp_path, monkeypatch):
     """Each compile waits until the other has started, so one after the other they would fail."""
     meet = f"""case "$*" in *" -c "*)
         touch "{tmp_path}/started.$$"
-        for i in $(seq 200); do [ $(ls "{tmp_path}"/started.* | wc -l) -ge 2 ] && break; sleep 0.05; done
-        [ $(ls "{tmp_path}"/started.* | wc -l) -ge 2 ] || exit 1;; esac"""
+        both() {{ [ $(ls "{tmp_path}"/started.* | wc -l) -ge 2 ]; }}
+        for i in $(seq 200); do both && break; sleep 0.05; done
+        both || exit 1;; esac"""
     monkeypatch.setenv("CXX", logging_compiler(tmp_path, before=meet))
     monkeypatch.setattr(hardware, "usable_cores", lambda: 2)
     libraries = [Library("a test", [Unit("t", SOURCE, [f"-DVALUE={n}"])]) for n in (1, 2)]
@@ -175,11 +176,11 @@ def test_without_a_compiler_it_warns_once_and_uses_xla(
     rebuilt, monkeypatch, calls, kind, cxx, cause
 ):
     monkeypatch.setenv("CXX", cxx)
+    cases = [CONV.make(T=T) for T in (20, 21)]
     with pytest.warns(mk.FallbackWarning, match=f"are not in use, because .*{cause}") as warnings:
-        for T in (20, 21):
-            case = CONV.make(T=T)
-            results = list(map(arrays.to_numpy, CONV.function(**arrays.all_to(kind, case))))
-            NATIVE.assert_close(results, CONV.oracle(**case)[:2])
+        outcomes = [CONV.function(**arrays.all_to(kind, case)) for case in cases]
+    for case, results in zip(cases, outcomes, strict=True):
+        NATIVE.assert_close(list(map(arrays.to_numpy, results)), CONV.oracle(**case)[:2])
     assert len(warnings) == 1
     assert {call.variant for call in calls} == {"xla"}
 

@@ -22,8 +22,9 @@ def _on_the_host():
 
 
 def test_a_call_is_one_node_that_waits_for_its_evaluation():
-    graph = io.StringIO()
-    mx.export_to_dot(graph, *DELTA.function(**arrays.all_to("mlx", DELTA.make())))
+    case, graph = arrays.all_to("mlx", DELTA.make()), io.StringIO()
+    DELTA.function(**case)  # a thread's first call also carries the rules for a transformation
+    mx.export_to_dot(graph, *DELTA.function(**case))
     assert graph.getvalue().count("shape=rectangle") == 1
     assert 'label ="gated_delta"' in graph.getvalue()
 
@@ -81,6 +82,7 @@ def test_checkpoints_halve_the_memory_of_a_training_step(monkeypatch):
 # Without Ctrl-C each would run for hours, so the test needs no clock. The inputs take no memory.
 ENDLESS = """
     import signal, sys, numpy as np, mlx.core as mx, mlxkernels as mk
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     mx.set_default_device(mx.cpu)
     xp = {"mlx": mx, "numpy": np}[%r]
     def attend(keys):

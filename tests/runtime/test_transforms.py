@@ -1,4 +1,4 @@
-"""The runtime's rules for transformations, in their corners. The gated delta rule stands for all."""
+"""The corners of the rules for transformations. The gated delta rule stands for every op."""
 
 import io
 from concurrent.futures import ThreadPoolExecutor
@@ -111,7 +111,7 @@ def test_a_trace_is_recognised_without_evaluating(compiles, request):
         seen.append((is_traced("mlx", [lazy, x + 1]), is_traced("mlx", [lazy])))
         return x.sum()
 
-    for transform in (mx.grad, mx.vmap, lambda f: mx.grad(mx.checkpoint(f))):
+    for transform in (mx.grad, mx.vmap):
         transform(function)(mx.ones((2, 2)))
     assert set(seen) == {(True, False)}
     with ThreadPoolExecutor(1) as pool:
@@ -119,6 +119,26 @@ def test_a_trace_is_recognised_without_evaluating(compiles, request):
     graph = io.StringIO()
     mx.export_to_dot(graph, lazy)
     assert "Add" in graph.getvalue()
+
+
+@pytest.mark.parametrize("compiles", [True, False], ids=["compile on", "compile off"])
+def test_a_checkpointed_call_leaves_compilation_as_the_user_set_it(compiles, request):
+    """The backward pass of a checkpoint makes every array look as it does with compilation off."""
+    request.addfinalizer(mx.enable_compile)
+    if not compiles:
+        mx.disable_compile()
+    case = packed([0, 7, 20])
+    given, runs = arrays.all_to("mlx", case), []
+    mx.grad(mx.checkpoint(lambda v: OP(**given | {"v": v})[0].sum()))(given["v"])
+
+    @mx.compile
+    def counted(x):
+        runs.append(x)
+        return x + 1
+
+    for _ in range(3):
+        counted(mx.array(1.0))
+    assert len(runs) == (1 if compiles else 3)
 
 
 def test_a_gradient_passes_through_an_op_whose_inputs_are_an_inner_gradient():

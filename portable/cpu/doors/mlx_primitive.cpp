@@ -5,6 +5,8 @@
 
 #include <cstdlib>
 #include <future>
+#include <optional>
+#include <utility>
 
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/primitives.h"
@@ -77,10 +79,38 @@ void allocate(mx::array& result) {
   result.set_data(std::move(data));
 }
 
+// Hears Ctrl-C for one call. The caller holds the GIL.
+class Listener {
+ public:
+  // Whether a signal handler has raised an exception, which is then Python's current one.
+  bool has_heard() {
+    PyFrameObject* frame = PyEval_GetFrame();
+    const Place place{frame, frame == nullptr ? 0 : PyFrame_GetLineNumber(frame)};
+    // NumPy swallows the exception when it reads an array, and then asks again in another way.
+    if (std::exchange(stopped_at_, std::nullopt) == place && Clock::now() < repeat_until_) {
+      PyErr_SetNone(PyExc_KeyboardInterrupt);
+      return true;
+    }
+    if (PyErr_CheckSignals() == 0) return false;
+    if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) stopped_at_ = place;
+    repeat_until_ = Clock::now() + std::chrono::seconds(1);
+    return true;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  using Place = std::pair<const void*, int>;  // a Python frame and its line
+  std::optional<Place> stopped_at_;
+  Clock::time_point repeat_until_;
+};
+
 class CpuKernel : public mx::Primitive {
  public:
   CpuKernel(mx::Stream stream, std::shared_ptr<const Binding> binding, Words words, bool is_long)
-      : Primitive(stream), binding_(std::move(binding)), words_(std::move(words)), is_long_(is_long) {}
+      : Primitive(stream),
+        binding_(std::move(binding)),
+        words_(std::move(words)),
+        is_long_(is_long) {}
 
   const char* name() const override { return binding_->name.c_str(); }
 
@@ -132,7 +162,7 @@ class CpuKernel : public mx::Primitive {
         });
     do {
       nb::gil_scoped_acquire gil;
-      if (PyErr_CheckSignals() == 0) continue;
+      if (!listener_.has_heard()) continue;
       nb::python_error error;
       *stop = true;
       {
@@ -147,6 +177,7 @@ class CpuKernel : public mx::Primitive {
   const std::shared_ptr<const Binding> binding_;
   const Words words_;
   const bool is_long_;
+  Listener listener_;
 };
 
 // A function from the arrays, the packed struct and the amount of work to the lazy results.

@@ -16,15 +16,15 @@
                     offsetof(Arguments, name) == offset,                          \
                 "the schema and the struct disagree on `" #name "`");
 
-#define MK_KERNEL(Struct, function)                                                             \
-  MK_EXPORT bool mk_run(const void* arguments, const mk::StopFlag* stop) {                      \
-    using Arguments = Struct;                                                                   \
-    MK_SCHEMA                                                                                   \
+#define MK_KERNEL(Struct, function)                                                              \
+  MK_EXPORT bool mk_run(const void* arguments, const mk::StopFlag* stop) {                       \
+    using Arguments = Struct;                                                                    \
+    MK_SCHEMA                                                                                    \
     static_assert(sizeof(Arguments) == MK_SCHEMA_BYTES, "the schema lacks a field of " #Struct); \
-    mk::current_stop = stop;                                                                    \
-    try {                                                                                       \
-      return function(*static_cast<const Arguments*>(arguments));                               \
-    } catch (...) {                                                                             \
-      return false;                                                                             \
-    }                                                                                           \
+    mk::current_stop = stop;                                                                     \
+    try {                                                                                        \
+      return function(*static_cast<const Arguments*>(arguments));                                \
+    } catch (...) {                                                                              \
+      return false;                                                                              \
+    }                                                                                            \
   }
