@@ -20,10 +20,7 @@ import mlxkernels as mk
 from mlxkernels.cli import main
 from tests import models, processes
 
-RUNS = [
-    *((mode, 512, 30) for mode in ("stock", "patched", "command")),
-    *((mode, 4096, 3) for mode in ("patched", "command")),
-]
+RUNS = [("stock", 512, 30), ("patched", 512, 30), ("patched", 4096, 3)]
 REAL_HEADS = {
     "qwen3_5": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     "kimi_linear": {

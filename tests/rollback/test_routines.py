@@ -1,0 +1,88 @@
+"""A cache keeps its layer's plans from one token to the next, and they must never go stale."""
+
+import copy
+import pickle
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.models.cache import make_prompt_cache
+
+import mlxkernels as mk
+from mlxkernels.runtime import plans
+from tests import models
+from tests.oracle import relative_rms
+
+families = pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "mamba2"])
+
+
+def decode(model, cache, text):
+    """The logits after the last of these tokens, which are fed one at a time."""
+    for token in text:
+        logits = model(mx.array([[token]]), cache=cache)
+    return np.array(logits.astype(mx.float32))
+
+
+def halve_the_weights(model, cache):
+    model.apply(lambda x: x / 2 if x.ndim > 1 else x)
+    return cache
+
+
+@families
+@pytest.mark.parametrize(
+    "change",
+    [
+        halve_the_weights,
+        lambda model, cache: copy.deepcopy(cache),
+        lambda model, cache: pickle.loads(pickle.dumps(cache)),
+    ],
+    ids=["weights", "deepcopy", "pickle"],
+)
+def test_a_change_between_two_tokens_gives_stock_logits(name, change):
+    def run():
+        model = models.build(name)
+        cache = make_prompt_cache(model)
+        decode(model, cache, b"first")
+        return decode(model, change(model, cache), b"then")
+
+    expected = run()
+    with mk.patch():
+        assert relative_rms(run(), expected) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "mamba2"])  # on a CPU, Kimi's experts need float32
+def test_a_new_dtype_between_two_tokens_is_followed(name):
+    def run():
+        model = models.build(name)
+        cache = make_prompt_cache(model)
+        decode(model, cache, b"first")
+        model.set_dtype(mx.float16)
+        return decode(model, cache, b"then")
+
+    expected = run()
+    with mk.patch():
+        assert relative_rms(run(), expected) < 1e-2
+
+
+@families
+def test_a_new_variable_between_two_tokens_is_obeyed(name, calls, monkeypatch):
+    model = models.build(name)
+    with mk.patch():
+        cache = make_prompt_cache(model)
+        decode(model, cache, b"first")
+        assert "mlx" not in {call.backend for call in calls}
+        calls.clear()
+        monkeypatch.setenv("MLXKERNELS_BACKEND", "mlx")
+        decode(model, cache, b"t")
+    assert {call.backend for call in calls} == {"mlx"}
+
+
+@families
+def test_a_later_token_looks_up_no_plan(name, monkeypatch):
+    model = models.build(name)
+    expected = decode(model, make_prompt_cache(model), b"first then")
+    with mk.patch():
+        cache = make_prompt_cache(model)
+        decode(model, cache, b"first")
+        monkeypatch.delattr(plans, "find")
+        assert relative_rms(decode(model, cache, b" then"), expected) < 1e-5
