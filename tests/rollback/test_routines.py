@@ -20,7 +20,7 @@ def decode(model, cache, text):
     """The logits after the last of these tokens, which are fed one at a time."""
     for token in text:
         logits = model(mx.array([[token]]), cache=cache)
-    return np.array(logits.astype(mx.float32))
+    return np.array(logits)
 
 
 def halve_the_weights(model, cache):
@@ -50,18 +50,17 @@ def test_a_change_between_two_tokens_gives_stock_logits(name, change):
         assert relative_rms(run(), expected) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "mamba2"])  # on a CPU, Kimi's experts need float32
-def test_a_new_dtype_between_two_tokens_is_followed(name):
+@families
+def test_two_tokens_after_single_ones_give_stock_logits(name):
     def run():
         model = models.build(name)
         cache = make_prompt_cache(model)
         decode(model, cache, b"first")
-        model.set_dtype(mx.float16)
-        return decode(model, cache, b"then")
+        return np.array(model(mx.array([list(b"so")]), cache=cache))
 
     expected = run()
     with mk.patch():
-        assert relative_rms(run(), expected) < 1e-2
+        assert relative_rms(run(), expected) < 1e-5
 
 
 @families
