@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import mlx.core as mx
 import mlx_lm.cli
 import mlx_lm.lora
 from mlx_lm.tuner.callbacks import TrainingCallback
@@ -39,7 +40,7 @@ class Log(TrainingCallback):
         self.seconds.append(1 / report["iterations_per_second"])
 
 
-def train(folder, name, mode, tokens, steps=30, **changes):
+def train(folder, name, mode, tokens, steps=30, flags=(), **changes):
     """`mode` is "stock", "patched" for `mk.patch()`, or "command" for `mlxkernels lm`."""
     folder.mkdir()
     text = " ".join(" ".join(sorted(pydoc_data.topics.topics.values())).split())
@@ -52,7 +53,7 @@ def train(folder, name, mode, tokens, steps=30, **changes):
         *("lora", "--train", "--model", models.save(name, folder / "model", **changes)),
         *("--data", folder, "--adapter-path", folder / "adapters", "--iters", steps),
         *("--batch-size", 1, "--num-layers", 2, "--learning-rate", 1e-4),
-        *("--max-seq-length", tokens, "--steps-per-report", 1),
+        *("--max-seq-length", tokens, "--steps-per-report", 1, *flags),
     ]
     arguments, log = list(map(str, arguments)), Log()
     with mock.patch.object(mlx_lm.lora, "get_reporting_callbacks", return_value=log):
@@ -76,7 +77,24 @@ def report(name, mode, tokens, steps):
     )
 
 
+def report_deep(*flags):
+    """A Qwen3.5 of 12 layers, all of them trained."""
+    sizes = {"num_hidden_layers": 12, "full_attention_interval": 4, "hidden_size": 256}
+    sizes |= {"intermediate_size": 768, **REAL_HEADS["qwen3_5"]}
+    with tempfile.TemporaryDirectory() as folder:
+        log = train(
+            Path(folder, "run"), "qwen3_5", "patched", 512, 2, ["--num-layers", 12, *flags], **sizes
+        )
+    print(
+        f"\n12 layers, flags {list(flags)}: {mx.get_peak_memory() / 2**20:.0f} MiB peak in MLX, "
+        f"{mk.device.peak_memory() / 2**20:.0f} in the process, loss {log.losses[-1]:.4f}"
+    )
+
+
 if __name__ == "__main__":
+    for flags in ([], ["--grad-checkpoint"]):
+        output = processes.python(f"from tests import lora; lora.report_deep(*{flags})")
+        print(output.splitlines()[-1], flush=True)
     for name in REAL_HEADS:
         for run in RUNS:
             output = processes.python(f"from tests import lora; lora.report({name!r}, *{run})")
