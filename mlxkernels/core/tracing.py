@@ -66,9 +66,8 @@ class MlxProbe:
         self._compiled(*arrays)
         return not self._last_call.ran_body
 
-    def _body(self, *arrays: Array) -> tuple[Array, ...]:
+    def _body(self, *arrays: Array) -> None:
         self._last_call.ran_body = True
-        return arrays
 
 
 @functools.cache

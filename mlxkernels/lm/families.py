@@ -65,7 +65,7 @@ class Family:
 
 
 _DELTA, _SCAN = gated_delta.find, ("_process_sequence", "ssm_step")
-_QWEN_HELPERS = (
+_DELTA_HELPERS = (
     ("gated_delta", "gated_delta_update", "597e40c0"),
     ("gated_delta", "normalize_qk", "42e14e64"),
 )
@@ -78,7 +78,7 @@ FAMILIES = (
         layers.qwen3_next,
         ("4907037a",),
         _DELTA,
-        helpers=_QWEN_HELPERS,
+        helpers=_DELTA_HELPERS,
     ),
     Family(
         ("qwen3_5",),
@@ -87,7 +87,7 @@ FAMILIES = (
         layers.qwen3_5,
         ("a9b60a79",),
         _DELTA,
-        helpers=_QWEN_HELPERS,
+        helpers=_DELTA_HELPERS,
     ),
     Family(
         ("olmo_hybrid",), "GatedDeltaNet", "_apply_conv1d", layers.olmo_conv, ("f9102737",), _DELTA
@@ -100,12 +100,22 @@ FAMILIES = (
         ("8429df8d",),
         _DELTA,
     ),
-    *(
-        Family((model,), layer, "ShortConv1d.__call__", layers.kimi_conv, ("5621c05b",), _DELTA)
-        for model, layer in [
-            ("kimi_linear", "KimiDeltaAttention"),
-            ("kimi_k3", "KimiK3DeltaAttention"),
-        ]
+    Family(
+        ("kimi_linear",),
+        "KimiDeltaAttention",
+        "__call__",
+        layers.kimi_linear,
+        ("80bc1ba1",),
+        _DELTA,
+        helpers=(*_DELTA_HELPERS, ("kimi_linear", "ShortConv1d.__call__", "5621c05b")),
+    ),
+    Family(
+        ("kimi_k3",),
+        "KimiK3DeltaAttention",
+        "ShortConv1d.__call__",
+        layers.kimi_conv,
+        ("5621c05b",),
+        _DELTA,
     ),
     Family(
         ("mamba", "falcon_mamba"),

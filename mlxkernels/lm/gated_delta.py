@@ -2,9 +2,10 @@
 
 Every model calls `gated_delta_update`, which computes the gates and then looks up one of two
 recurrences. Replacing those two reaches models that are already built, and leaves each model's gate
-formula to mlx-lm. The Qwen layers, which are replaced whole, call the op themselves.
+formula to mlx-lm. The layers of Qwen and Kimi Linear are replaced whole, and call the op directly.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +48,20 @@ def _recurrence(kernel: Callable[..., Any] | None) -> Callable[..., tuple[Array,
     return recurrence
 
 
-def stock_kernel_with_norms(inputs: rule.Inputs[Array]) -> Results:
+def gates(A_log: Array, a: Array, dt_bias: Array, b: Array) -> tuple[Array, Array]:
+    """The decay and the writing strength, by mlx-lm's own formulas."""
+    decay = sys.modules["mlx_lm.models.gated_delta"].compute_g(A_log, a, dt_bias)
+    return decay, namespace("mlx").sigmoid(b)
+
+
+def update_with_norms(inputs: rule.Inputs[Array], Dk: int, is_training: bool) -> tuple[Any, Any]:
+    """The kernel normalises q and k itself, which saves four launches."""
+    stock = None if is_training or Dk % 32 else _stock_kernel_with_norms
+    options = rule.Options(scale=Dk**-0.5, qk_l2norm=True)
+    return recording.run(rule.OP, inputs, options, inputs.state, inputs.mask, stock)
+
+
+def _stock_kernel_with_norms(inputs: rule.Inputs[Array]) -> Results:
     """mlx-lm's Metal kernel, for a call whose q and k are not normalised yet."""
     module = patch_targets.module("models.gated_delta")
     q, k, v, gamma, beta, state, _, _ = inputs

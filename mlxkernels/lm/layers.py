@@ -1,8 +1,10 @@
-"""Methods for mlx-lm's recurrent layers, where the convolution or the scan is written inline."""
+"""Methods for mlx-lm's recurrent layers, where the convolution or the scan is written inline.
+
+In a decode step `layer["name"]` takes the place of `layer.name`, which costs a microsecond more.
+"""
 
 import functools
 import importlib
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from mlxkernels.rollback import recording
 from mlxkernels.rollback.steps import convolve, decay_rates
 
 _SOFTPLUS = scans.Options(dt_softplus=True)
+_KIMI_INPUTS = ("q_proj", "q_conv"), ("k_proj", "k_conv"), ("v_proj", "v_conv")
 
 
 def _convolve_cached(conv: Any, x: Array, cache: Any, slot: int, mask: Array | None) -> Any:
@@ -47,7 +50,7 @@ def kimi_conv(
 ) -> tuple[Array, Array]:
     if mask is None and lengths is not None:
         mask = namespace("mlx").arange(x.shape[1]) < lengths[:, None]
-    return convolve(self.conv, x, state, mask)
+    return convolve(self["conv"], x, state, mask)
 
 
 def without_compiled_step(call: Callable[..., Array]) -> Callable[..., Array]:
@@ -80,21 +83,33 @@ def qwen3_next(self: Any, inputs: Array, mask: Array | None = None, cache: Any =
 
 
 def _qwen(layer: Any, projected: Sequence[Any], mask: Array | None, cache: Any) -> Array:
-    """The kernel normalises q and k itself, which saves four launches."""
     (qkv, z, b, a), Dk = projected, layer.head_k_dim
-    mixed = _convolve_cached(layer.conv1d, qkv, cache, 0, mask)
+    mixed = _convolve_cached(layer["conv1d"], qkv, cache, 0, mask)
     B, T, _ = mixed.shape
     q, k, v = mixed.split([layer.key_dim, 2 * layer.key_dim], axis=2)
     q, k = q.reshape(B, T, layer.num_k_heads, Dk), k.reshape(B, T, layer.num_k_heads, Dk)
     v = v.reshape(B, T, layer.num_v_heads, layer.head_v_dim)
-    decay = sys.modules["mlx_lm.models.gated_delta"].compute_g(layer["A_log"], a, layer["dt_bias"])
-    state = None if cache is None else cache[1]
-    inputs = delta.Inputs(q, k, v, decay, namespace("mlx").sigmoid(b), state, mask)
-    stock = None if layer.training or Dk % 32 else gated_delta.stock_kernel_with_norms
-    options = delta.Options(scale=Dk**-0.5, qk_l2norm=True)
-    y, state = recording.run(delta.OP, inputs, options, state, mask, stock)
+    gates = gated_delta.gates(layer["A_log"], a, layer["dt_bias"], b)
+    inputs = delta.Inputs(q, k, v, *gates, None if cache is None else cache[1], mask)
+    y, state = gated_delta.update_with_norms(inputs, Dk, layer.training)
     _advance(cache, state, y)
     return layer["out_proj"](layer["norm"](y, z.reshape(y.shape)).flatten(2))
+
+
+def kimi_linear(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
+    (B, T, _), H, D = x.shape, self.num_heads, self.head_dim
+    heads = B, T, H, D
+    q, k, v = (
+        _convolve_cached(self[conv]["conv"], self[project](x), cache, slot, mask).reshape(heads)
+        for slot, (project, conv) in enumerate(_KIMI_INPUTS)
+    )
+    a, b = self["f_b_proj"](self["f_a_proj"](x)).reshape(heads), self["b_proj"](x)
+    gates = gated_delta.gates(self["A_log"].reshape(H, 1), a, self["dt_bias"].reshape(H, D), b)
+    inputs = delta.Inputs(q, k, v, *gates, None if cache is None else cache[3], mask)
+    y, state = gated_delta.update_with_norms(inputs, D, self.training)
+    _advance(cache, state, y, slot=3)
+    gate = self["g_b_proj"](self["g_a_proj"](x)).reshape(heads)
+    return self["o_proj"]((self["o_norm"](y) * namespace("mlx").sigmoid(gate)).flatten(2))
 
 
 def mamba2(self: Any, hidden_states: Array, mask: Array | None, cache: Any = None) -> Array:
@@ -113,7 +128,7 @@ def mamba2(self: Any, hidden_states: Array, mask: Array | None, cache: Any = Non
     y, state = ssd.gated_update(
         *(x.reshape(heads), self["A_log"], written.reshape(groups), read.reshape(groups)),
         *(self["D"], dt, self["dt_bias"], None if cache is None else cache[1]),
-        *(self.time_step_limit, mask, z.reshape(heads)),
+        *(self["time_step_limit"], mask, z.reshape(heads)),
     )
     _advance(cache, state, y)
     return self["out_proj"](self["norm"](y.reshape(B, T, inner)))
@@ -156,7 +171,7 @@ def _kept_decay_rates(A_log: Array, cache: Any) -> Array:
     return A
 
 
-def _advance(cache: Any, state: Array, y: Array) -> None:
+def _advance(cache: Any, state: Array, y: Array, slot: int = 1) -> None:
     if cache is not None:
-        cache[1] = state
+        cache[slot] = state
         cache.advance(y.shape[1])

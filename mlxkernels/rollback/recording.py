@@ -127,7 +127,7 @@ def run(
 
     at_stops = None
     routine, _ = layer.earlier.get(id(state), (None, None))
-    if routine is not None and routine.fits(inputs, options, mask):
+    if routine is not None and routine.fits(inputs, options):
         y, state = stock(inputs) if stock and routine.stock_is_faster else routine.run(inputs)
     else:
         call = Call(op, inputs, options)

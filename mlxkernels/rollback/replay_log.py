@@ -217,9 +217,17 @@ class History:
         del self._segments[0]
         pairs = zip(ends, before, strict=True)
         self._rows = [_Row(end, row.from_empty, row.snapshots) for end, row in pairs]
-        if self.options.snapshots and segment.states[0] is not None:
+        if not self.options.snapshots or segment.states[0] is None:
+            return
+        gap, (first, *others) = self._spacing(max(ends)), before
+        if others:
             point = np.array([row.start for row in before]), present(segment.states)
-            self._offer([point], np.array(ends), self._spacing(max(ends)))
+            self._offer([point], np.array(ends), gap)
+        elif first.start >= max(first.snapshots, default=0) + gap:
+            # The states of a lone row hold no other row's memory, and so need no copy.
+            snapshots = first.snapshots | {first.start: segment.states}
+            kept = _thinned(snapshots, self.options.snapshots, ends[0])
+            self._rows = [_Row(ends[0], first.from_empty, kept)]
 
     def _restart(self, feed: Feed, stops: Sequence[int], at_stops: Sequence[Array]) -> None:
         mx, window = namespace("mlx"), self.options.window

@@ -1,7 +1,7 @@
 """The plan that a cache keeps for each op of its layer, so that the next token needs no look-up.
 
-An op that is handed the very state that it last gave, by the same layer, with tokens of the same
-shape and dtype, is continuing a sequence. All its other inputs are then shaped as before.
+An op that is handed the very state that it last gave, by the same layer, is continuing a sequence.
+If its options and the shapes and dtypes of its inputs are as before, then so is its plan.
 """
 
 import operator
@@ -42,22 +42,20 @@ class Routine:
         self.tokens_of, self.parameters_of = _picker(op, tokens), _picker(op, parameters)
         self.stock_is_faster = plan.stock_is_faster
 
-        first = op.first(inputs, Role.TOKENS)
-        self.length = first.shape[1]
-        self._first = list(op.inputs).index(next(iter(tokens)))
-        self._expected = first.shape, first.dtype, not op.given(inputs, Role.MASK), call.options
-        # The first call of a sequence has no state, and so another plan than the second.
-        self._can_repeat = self.length <= _MOST_TOKENS and bool(op.given(inputs, Role.STATE))
+        self.length = op.first(inputs, Role.TOKENS).shape[1]
+        self._expected = call.options, [x if x is None else (x.shape, x.dtype) for x in inputs]
         bare, prepare = plan.untraced, plan.prepare
         self.run: Callable[[Any], Results] = (
             bare if prepare is None else lambda inputs: bare(prepare(inputs))
         )
 
-    def fits(self, inputs: Any, options: Hashable, mask: Array | None) -> bool:
+    def fits(self, inputs: Any, options: Hashable) -> bool:
         """Whether a call that continues this routine's sequence can take its plan."""
-        first = inputs[self._first]
-        found = first.shape, first.dtype, mask is None, options
-        return self._can_repeat and found == self._expected
+        try:
+            found = options, [x if x is None else (x.shape, x.dtype) for x in inputs]
+            return found == self._expected and self.length <= _MOST_TOKENS
+        except (AttributeError, TypeError, ValueError):
+            return False  # some argument is malformed, and the checks will say which
 
 
 _routines: weakref.WeakKeyDictionary[plans.Plan, Routine] = weakref.WeakKeyDictionary()

@@ -1,7 +1,10 @@
 """The C++ kernels as an MLX primitive: its node, its memory, and stopping it."""
 
+import contextlib
 import io
 import signal
+import sys
+import threading
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -111,25 +114,45 @@ def test_ctrl_c_stops_a_long_call(kind, wait):
     assert processes.finish(process, timeout=30) == "stopped 1.0"
 
 
-@pytest.mark.skipif(mx.metal.is_available(), reason="beside a GPU the primitive does not wait")
-@pytest.mark.parametrize("evaluate", [mx.eval, mx.async_eval])
-@pytest.mark.parametrize("handler_raises", [True, False])
-def test_a_result_is_never_what_a_stopped_kernel_left(evaluate, handler_raises):
-    def handler(*_):
-        if handler_raises:
-            raise KeyboardInterrupt
+@contextlib.contextmanager
+def signalled_soon(number, handler):
+    previous = signal.signal(number, handler)
+    timer = threading.Timer(0.02, signal.raise_signal, [number])
+    try:
+        timer.start()
+        yield
+        timer.join()
+    finally:
+        signal.signal(number, previous)
 
+
+def long_call():
+    """Its lazy results, and what they come to."""
     case = arrays.all_to("mlx", DELTA.make(T=4000, rows=1, Hv=32, Dk=128, Dv=128))
     expected = [np.array(x) for x in DELTA.function(**case)]
-    results, previous = DELTA.function(**case), signal.signal(signal.SIGALRM, handler)
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 0.005)
+    return DELTA.function(**case), expected
+
+
+@pytest.mark.parametrize("evaluate", [mx.eval, mx.async_eval])
+def test_a_result_is_never_what_a_stopped_kernel_left(evaluate):
+    results, expected = long_call()
+    with (
+        pytest.raises(KeyboardInterrupt),
+        signalled_soon(signal.SIGINT, signal.default_int_handler),
+    ):
         evaluate(results)
-        was_stopped = False
-    except KeyboardInterrupt:
-        was_stopped = True
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
-    assert was_stopped == handler_raises
     np.testing.assert_equal([np.array(x) for x in results], expected)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_program_s_own_handler_can_save_the_results_and_exit(number):
+    (y, _), (expected, _) = long_call()
+    doubled, saved = 2 * y, []
+
+    def save_and_exit(*_):
+        saved.append(np.array(doubled))
+        sys.exit(3)
+
+    with pytest.raises(SystemExit), signalled_soon(number, save_and_exit):
+        np.array(doubled)
+    np.testing.assert_equal(saved, [2 * expected])

@@ -4,9 +4,10 @@ import copy
 import pickle
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 
 import mlxkernels as mk
 from mlxkernels.runtime import plans
@@ -28,15 +29,23 @@ def halve_the_weights(model, cache):
     return cache
 
 
+def add_or_drop_the_convolutions_biases(model, cache):
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv1d) and layer.pop("bias", None) is None:
+            layer.bias = mx.ones(len(layer.weight))
+    return cache
+
+
 @families
 @pytest.mark.parametrize(
     "change",
     [
         halve_the_weights,
+        add_or_drop_the_convolutions_biases,
         lambda model, cache: copy.deepcopy(cache),
         lambda model, cache: pickle.loads(pickle.dumps(cache)),
     ],
-    ids=["weights", "deepcopy", "pickle"],
+    ids=["weights", "biases", "deepcopy", "pickle"],
 )
 def test_a_change_between_two_tokens_gives_stock_logits(name, change):
     def run():
@@ -61,6 +70,21 @@ def test_two_tokens_after_single_ones_give_stock_logits(name):
     expected = run()
     with mk.patch():
         assert relative_rms(run(), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("mask", "error"),
+    [(mx.array([[True]]), ValueError), (mx.ones((2, 1)), TypeError), ([[1], [1]], TypeError)],
+    ids=["one row", "floats", "a list"],
+)
+def test_a_bad_mask_after_good_ones_is_refused(mask, error):
+    layer, cache = models.build("qwen3_5").layers[0].linear_attn, ArraysCache(2)
+    x = mx.ones((2, 1, 32))
+    with mk.patch():
+        for _ in range(3):
+            layer(x, mx.ones((2, 1), mx.bool_), cache)
+        with pytest.raises(error, match="mask"):
+            layer(x, mask, cache)
 
 
 @families

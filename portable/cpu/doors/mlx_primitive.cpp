@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <future>
 #include <optional>
@@ -79,20 +80,24 @@ void allocate(mx::array& result) {
   result.set_data(std::move(data));
 }
 
-// Hears Ctrl-C for one call. The caller holds the GIL.
+// From Python's `_signal`. They live as long as the process does.
+nb::handle get_signal_handler, default_interrupt_handler;
+
+// Hears Ctrl-C for one call. It runs no Python code, since a signal handler that read the arrays
+// of a half-done evaluation would crash. So a program's own handlers wait for the evaluation's end.
 class Listener {
  public:
-  // Whether a signal handler has raised an exception, which is then Python's current one.
+  // The caller holds the GIL.
   bool has_heard() {
     PyFrameObject* frame = PyEval_GetFrame();
     const Place place{frame, frame == nullptr ? 0 : PyFrame_GetLineNumber(frame)};
     // NumPy swallows the exception when it reads an array, and then asks again in another way.
     if (std::exchange(stopped_at_, std::nullopt) == place && Clock::now() < repeat_until_) {
-      PyErr_SetNone(PyExc_KeyboardInterrupt);
       return true;
     }
-    if (PyErr_CheckSignals() == 0) return false;
-    if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) stopped_at_ = place;
+    if (!get_signal_handler(SIGINT).is(default_interrupt_handler)) return false;
+    if (!PyOS_InterruptOccurred()) return false;
+    stopped_at_ = place;
     repeat_until_ = Clock::now() + std::chrono::seconds(1);
     return true;
   }
@@ -163,13 +168,13 @@ class CpuKernel : public mx::Primitive {
     do {
       nb::gil_scoped_acquire gil;
       if (!listener_.has_heard()) continue;
-      nb::python_error error;
       *stop = true;
       {
         nb::gil_scoped_release released;
         succeeded.wait();
       }
-      throw error;
+      PyErr_SetNone(PyExc_KeyboardInterrupt);
+      throw nb::python_error();
     } while (succeeded.wait_for(kListenInterval) != std::future_status::ready);
     if (!succeeded.get()) throw std::bad_alloc();
   }
@@ -209,6 +214,9 @@ nb::object bind(std::string name, uintptr_t address, std::vector<int64_t> offset
 }  // namespace
 
 NB_MODULE(mlxkernels_primitive, module) {
+  const nb::module_ signals = nb::module_::import_("_signal");
+  get_signal_handler = nb::getattr(signals, "getsignal").release();
+  default_interrupt_handler = nb::getattr(signals, "default_int_handler").release();
   module.def("bind", bind, nb::arg("name"), nb::arg("address"), nb::arg("offsets"),
              nb::arg("shapes"), nb::arg("dtypes"), nb::arg("donors"), nb::arg("long_work"));
   module.def("is_array", [](nb::handle x) { return nb::isinstance<mx::array>(x); });
