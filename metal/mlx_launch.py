@@ -1,18 +1,20 @@
 """Binds a launch plan to `mx.fast.metal_kernel`, or to the simulator in its place."""
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import mlx.core as mx
 
 from mlxkernels.core.arrays import Array, dtype_in
 from mlxkernels.core.kernel import AnySignature
 from mlxkernels.core.op import Results
-from mlxkernels.metal.launch import SIMD_WIDTH, Absent, Field, Launch, Passed, source_of
+from mlxkernels.metal.launch import SIMD_WIDTH, Absent, Buffer, Field, Launch, Passed, source_of
 
 _SIMDGROUPS = 4  # in a threadgroup: few enough for any register use on any Apple GPU
 _PLACEHOLDER_SIZE = 8  # MLX gives a smaller input another address space, and so another signature
+
+_Buffers: TypeAlias = dict[str, Buffer | mx.array]
 
 
 class Launcher(Protocol):
@@ -35,11 +37,12 @@ class Gpu(NamedTuple):
     def bind(self, signature: AnySignature, launch: Launch) -> Launcher:
         """Builds the kernel and its constant buffers, so that a call has only to list arrays."""
         header, source = source_of(launch.file)
+        buffers, declarations = _with_integers_packed(launch.buffers)
         kernel = self.metal_kernel(
             name="mk_" + launch.file.replace("/", "_"),
-            input_names=list(launch.buffers),
+            input_names=list(buffers),
             output_names=list(launch.outputs),
-            source=source,
+            source=declarations + source,
             header=header,
             ensure_row_contiguous=not launch.strided,
         )
@@ -50,7 +53,7 @@ class Gpu(NamedTuple):
         grid, threadgroup = (SIMD_WIDTH, *launch.simdgroups), (SIMD_WIDTH, _SIMDGROUPS, 1)
         shapes = [spec.shape for spec in launch.outputs.values()]
         dtypes = [dtype_in(mx, spec.dtype) for spec in launch.outputs.values()]
-        constants, passed_names, in_order = _sort_buffers(list(signature.op.inputs), launch)
+        constants, passed_names, in_order = _sort_buffers(list(signature.op.inputs), buffers)
 
         def run(
             inputs: Sequence[Any], cotangents: Results = (), /, **passed: Array | int
@@ -70,23 +73,39 @@ class Gpu(NamedTuple):
         return run
 
 
+def _with_integers_packed(buffers: Mapping[str, Buffer]) -> tuple[_Buffers, str]:
+    """Every buffer costs host time at each launch, so a kernel's integers travel in one.
+
+    The code that gives them their names back has no line break, and so moves no line number.
+    """
+    integers = {name: value for name, value in buffers.items() if isinstance(value, int)}
+    packed: _Buffers = {name: x for name, x in buffers.items() if name not in integers}
+    if integers:
+        packed["mk_integers"] = mx.array(list(map(int, integers.values())), mx.int32)
+    declarations = [
+        f"const {type(value).__name__} {name} = mk_integers[{index}]; "
+        for index, (name, value) in enumerate(integers.items())
+    ]
+    return packed, "".join(declarations)
+
+
 def _sort_buffers(
-    fields: list[str], launch: Launch
+    fields: list[str], buffers: _Buffers
 ) -> tuple[list[mx.array], list[str], Callable[[Sequence[Any]], Sequence[Any]]]:
     """The constant buffers, the names of the passed ones, and a function that orders them all.
 
     That function takes the op's inputs, the constants and the passed buffers, end to end.
     """
     constants: dict[str, mx.array] = {}
-    for name, buffer in launch.buffers.items():
+    for name, buffer in buffers.items():
         if isinstance(buffer, Absent):
             constants[name] = mx.array([0] * _PLACEHOLDER_SIZE, dtype_in(mx, buffer.dtype))
-        elif isinstance(buffer, int | float):
+        elif isinstance(buffer, float | mx.array):
             constants[name] = mx.array(buffer)
-    passed = [name for name, buffer in launch.buffers.items() if isinstance(buffer, Passed)]
+    passed = [name for name, buffer in buffers.items() if isinstance(buffer, Passed)]
     others = [*constants, *passed]
     places = [
         fields.index(buffer.name) if isinstance(buffer, Field) else len(fields) + others.index(name)
-        for name, buffer in launch.buffers.items()
+        for name, buffer in buffers.items()
     ]
     return list(constants.values()), passed, operator.itemgetter(*places)
