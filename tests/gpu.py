@@ -6,7 +6,7 @@ from mlxkernels.metal import sim
 
 FAULTS = {
     "wrong": (
-        lambda source: re.sub(r"(?<!\.)\bflags\b", "(flags & ~mk::kHasState)", source),
+        lambda source: re.sub(r"(?<!\.)(?<!int )\bflags\b", "(flags & ~mk::kHasState)", source),
         "disagrees",
     ),
     "broken": (lambda source: source + "no_such_function();", "does not build"),

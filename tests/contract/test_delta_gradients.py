@@ -108,7 +108,6 @@ def test_one_repeated_key(target, beta):
 
 @both_decays
 @pytest.mark.parametrize("junk", [1e4, np.nan])
-@pytest.mark.targets(quick=bool)
 def test_padding_that_holds_junk(target, junk, per_key):
     case = in_logs(make(T=T, B=3, per_key=per_key)) | {"qk_l2norm": True}
     case["mask"] = (np.arange(T) >= np.array([[0], [0], [5]])) & (

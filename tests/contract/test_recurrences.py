@@ -71,7 +71,7 @@ def test_all_masked_leaves_the_state_exactly(target, op):
     np.testing.assert_array_equal(state, case["initial_state"])
 
 
-@pytest.mark.parametrize("junk", [1e4, np.nan])
+@pytest.mark.parametrize("junk", [full(1e4), np.nan])
 @pytest.mark.parametrize("live", [[(0, 0), (0, 2)], [(5, T), (0, T)], [(69, T), (33, 35)]], ids=str)
 @pytest.mark.targets(quick=bool)
 def test_padding_that_holds_junk(target, op, live, junk):
@@ -148,7 +148,6 @@ def test_a_loss_on_the_last_state_alone_whole_and_split(target, op):
 
 
 @given(cuts=st.lists(st.sampled_from([0, 1, 3, 16, 32, 64, 67, 128, 130]), min_size=3, max_size=3))
-@pytest.mark.targets(quick=bool)
 def test_packed_sequences_empty_ones_too(target, op, cuts):
     op.check_gradients(target, op.packed([0, *sorted(cuts), 130]))
 
