@@ -84,7 +84,6 @@ def test_small_gates(target, gate, log, per_key):
 
 @both_decays
 @pytest.mark.parametrize("log", [False, True], ids=["linear", "log"])
-@pytest.mark.targets(quick=bool)
 def test_gates_of_zero(target, log, per_key):
     case = make(T=T, per_key=per_key)
     case["gamma"][:, [5, 16]] = 0.0

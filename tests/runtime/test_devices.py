@@ -55,6 +55,7 @@ def test_the_same_across_two_processes():
             process.kill()
 
 
+@pytest.mark.full
 def test_data_parallel_training_matches_one_rank(tmp_path):
     """Rows of one length, since mlx-lm averages over ranks and not over tokens."""
     rows = [json.dumps({"text": f"Row {i} of the text, and so on."}) for i in range(8)]
