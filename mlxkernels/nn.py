@@ -109,7 +109,7 @@ class GatedDeltaNet(_Recurrent):
         log_decay, beta = steps * decay_rates(self.A_log), mx.sigmoid(self.in_proj_b(x))
         inputs = gated_delta.Inputs(q, k, v, log_decay, beta, state, mask)
         options = gated_delta.Options(log_decay=True, scale=self._keys[1] ** -0.5, qk_l2norm=True)
-        y, state = recording.run(gated_delta.OP, inputs, options, state, mask)
+        y, state = recording.run(gated_delta.OP, inputs, options)
         return self.out_proj(self.norm(y).flatten(2) * nn.silu(self.in_proj_z(x))), window, state
 
 
@@ -149,7 +149,7 @@ class Mamba(_Recurrent):
         dt, B, C = self.x_proj(x).split(self._cuts, axis=2)
         A, options = decay_rates(self.A_log), mamba.Options(dt_softplus=True)
         inputs = mamba.Inputs(x, self.dt_proj(dt), A, B, C, self.D, z, state=state, mask=mask)
-        y, state = recording.run(selective_scan.OP, inputs, options, state, mask)
+        y, state = recording.run(selective_scan.OP, inputs, options)
         return self.out_proj(y), window, state
 
 
@@ -197,5 +197,5 @@ class Mamba2(_Recurrent):
         B, C = mx.unflatten(B, 2, self._states), mx.unflatten(C, 2, self._states)
         A, options = decay_rates(self.A_log), mamba.Options(dt_softplus=True, dt_min=0.0)
         inputs = mamba.Inputs(x, dt, A, B, C, self.D, z, self.dt_bias, state, mask)
-        y, state = recording.run(ssd.OP, inputs, options, state, mask)
+        y, state = recording.run(ssd.OP, inputs, options)
         return self.out_proj(self.norm(y.flatten(2))), window, state

@@ -58,5 +58,6 @@ def simdgroup(specs: Inputs[Spec], options: Options, splits: int) -> Launch:
 
 def merge(specs: Inputs[Spec], options: Options) -> Launch:
     buffers, grid = passed("parts stats"), (math.prod(specs.q.shape[:3]), 1)
-    template = {"Element": specs.q.dtype}
-    return Launch("attention/merge", buffers, _outputs(specs, options), dict(template), grid)
+    return Launch(
+        "attention/merge", buffers, _outputs(specs, options), {"Element": specs.q.dtype}, grid
+    )

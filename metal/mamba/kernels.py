@@ -1,10 +1,12 @@
 """What the rows of the selective scan and of SSD share: their limits, and the sequential kernel."""
 
 import math
+from functools import partial
 
 from mlxkernels.algorithms.mamba import Inputs, Options, Signature
 from mlxkernels.core.arrays import Array
-from mlxkernels.core.kernel import Run, Trial
+from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
+from mlxkernels.core.op import AnyOp
 from mlxkernels.metal import sequence
 from mlxkernels.metal.launch import MAX_COUNT
 from mlxkernels.metal.mamba import launches
@@ -36,3 +38,15 @@ def trial(signature: Signature) -> Trial:
 
 def sequential(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
     return gpu.bind(signature, launches.sequential(signature.specs, signature.options))
+
+
+def sequential_row(op: AnyOp) -> partial[AnyKernel]:
+    """Makes a row of the sequential kernel, given its `bind` and any direction."""
+    return partial(
+        Kernel,
+        op=op,
+        variant="sequential",
+        summary="the sequential kernel",
+        supports=supports,
+        trial=trial,
+    )

@@ -3,20 +3,13 @@
 from functools import partial
 
 from mlxkernels.algorithms.selective_scan import OP
-from mlxkernels.core.kernel import AnyKernel, Kernel
+from mlxkernels.core.kernel import AnyKernel
 from mlxkernels.metal.mamba import gradients
 from mlxkernels.metal.mamba import kernels as mamba
 from mlxkernels.metal.mlx_launch import Gpu
 
 
 def rows(gpu: Gpu) -> list[AnyKernel]:
-    row: partial[AnyKernel] = partial(
-        Kernel,
-        op=OP,
-        variant="sequential",
-        summary="the sequential kernel",
-        supports=mamba.supports,
-        trial=mamba.trial,
-    )
+    row = mamba.sequential_row(OP)
     backward = partial(gradients.bind_backward, mamba.sequential, gradients.sequential, gpu)
     return [row(bind=partial(mamba.sequential, gpu)), row(direction="backward", bind=backward)]

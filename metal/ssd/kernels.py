@@ -88,14 +88,7 @@ def rows(gpu: Gpu) -> list[AnyKernel]:
         passed_over=_too_short_for_chunks,
         trial=mamba.trial,
     )
-    sequential: partial[AnyKernel] = partial(
-        Kernel,
-        op=OP,
-        variant="sequential",
-        summary="the sequential kernel",
-        supports=mamba.supports,
-        trial=mamba.trial,
-    )
+    sequential = mamba.sequential_row(OP)
     backward = gradients.bind_backward
     return [
         chunked(bind=partial(_chunked, gpu)),

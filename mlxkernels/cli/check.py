@@ -93,10 +93,11 @@ def _particulars(op: AnyOp, sizes: Mapping[str, int]) -> list[str]:
 def _error_of(route: Route, kernel: AnyKernel, sample: Sample) -> float:
     op, is_backward = sample.op, kernel.direction == "backward"
     cotangents = sample.cotangents() if is_backward else []
-    expected, outputs = Expected(sample, cotangents), len(sample.cotangents()) - len(op.states)
+    expected = Expected(sample, cotangents)
     is_masked = bool(op.declared(Role.MASK))
     if is_masked:
         sample = _with_a_masked_token(sample)
+        outputs = len(cotangents) - len(op.states)
         cotangents[:outputs] = map(_with_nan, cotangents[:outputs])
 
     inputs = sample.on(route.kind)
@@ -106,13 +107,12 @@ def _error_of(route: Route, kernel: AnyKernel, sample: Sample) -> float:
         prepare(inputs) if prepare else inputs, [convert(x, route.kind) for x in cotangents]
     )
 
-    if is_backward:
-        has_tokens = [name in op.given(inputs, Role.TOKENS) for name in op.differentiable(inputs)]
-    else:
+    if not is_backward:
         found = op.examples.decode(namespace(route.kind), found, sample.options)
-        has_tokens = [index < outputs for index in range(len(found))]
-    pairs = zip(read_all(found), has_tokens, strict=True)
-    kept = [np.delete(x, _MASKED, 1) if is_masked and cut else x for x, cut in pairs]
+    kept = read_all(found)
+    if is_masked:
+        pairs = zip(kept, signature.by_token, strict=True)
+        kept = [np.delete(x, _MASKED, 1) if has_tokens else x for x, has_tokens in pairs]
     return expected.error_of_gradients(kept) if is_backward else expected.error_of_results(kept)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from mlxkernels.core.arrays import Kind, Spec
-from mlxkernels.core.op import AnyOp, ArraysT, Op, OptionsT, Results, SpecsT
+from mlxkernels.core.op import AnyOp, ArraysT, Op, OptionsT, Results, Role, SpecsT
 
 Direction: TypeAlias = Literal["forward", "backward"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
@@ -39,6 +39,15 @@ class Signature(Generic[ArraysT, SpecsT, OptionsT]):
     @property
     def results(self) -> Sequence[Spec]:
         return self.op.results(self.specs, self.options)
+
+    @property
+    def by_token(self) -> list[bool]:
+        """For each array that a kernel gives, whether it has an entry for each token."""
+        op = self.op
+        if self.direction == "backward":
+            tokens = op.given(self.specs, Role.TOKENS)
+            return [name in tokens for name in op.differentiable(self.specs)]
+        return [True] * (len(self.results) - len(op.states)) + [False] * len(op.states)
 
     @property
     def mean_length(self) -> int:

@@ -41,7 +41,7 @@ def _recurrence(kernel: Callable[..., Any] | None) -> Callable[..., tuple[Array,
         mask: Array | None = None,
     ) -> tuple[Array, Array]:
         inputs = rule.Inputs(q, k, v, g, beta, state, mask)
-        y, state = recording.run(rule.OP, inputs, _OPTIONS, state, mask, kernel and stock)
+        y, state = recording.run(rule.OP, inputs, _OPTIONS, kernel and stock)
         return y.astype(q.dtype), state
 
     recurrence.stock = kernel  # type: ignore[attr-defined]
@@ -58,7 +58,7 @@ def update_with_norms(inputs: rule.Inputs[Array], Dk: int, is_training: bool) ->
     """The kernel normalises q and k itself, which saves four launches."""
     stock = None if is_training or Dk % 32 else _stock_kernel_with_norms
     options = rule.Options(scale=Dk**-0.5, qk_l2norm=True)
-    return recording.run(rule.OP, inputs, options, inputs.state, inputs.mask, stock)
+    return recording.run(rule.OP, inputs, options, stock)
 
 
 def _stock_kernel_with_norms(inputs: rule.Inputs[Array]) -> Results:

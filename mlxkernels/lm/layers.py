@@ -49,7 +49,7 @@ def kimi_conv(
     self: Any, x: Array, state: Array | None, mask: Array | None, lengths: Array | None
 ) -> tuple[Array, Array]:
     if mask is None and lengths is not None:
-        mask = namespace("mlx").arange(x.shape[1]) < lengths[:, None]
+        mask = ssd.within_lengths(None, lengths, x.shape[1])
     return convolve(self["conv"], x, state, mask)
 
 
@@ -156,7 +156,7 @@ def _mamba(layer: Any, x: Array, cache: Any, norms: Sequence[Callable[[Array], A
     A = _kept_decay_rates(layer.A_log, cache if x.shape[1] == 1 else None)
     state = None if cache is None else cache[1]
     inputs = scans.Inputs(x, layer.dt_proj(dt), A, B, C, layer.D, z, state=state, mask=mask)
-    y, state = recording.run(selective_scan.OP, inputs, _SOFTPLUS, state, mask)
+    y, state = recording.run(selective_scan.OP, inputs, _SOFTPLUS)
     _advance(cache, state, y)
     return layer.out_proj(y)
 

@@ -57,7 +57,7 @@ def gated_update(
     inputs = Inputs(x, dt, decay_rates(A_log), B, C, D, z, dt_bias, state, mask)
     has_kernel = state is not None and dt.shape[1] == 1
     stock = functools.partial(_stock_kernel, A_log, limits) if has_kernel else None
-    return recording.run(ssd.OP, inputs, _options(*limits), state, mask, stock)
+    return recording.run(ssd.OP, inputs, _options(*limits), stock)
 
 
 def _stock_kernel(A_log: Array, limits: tuple[float, float], inputs: Inputs[Array]) -> Results:

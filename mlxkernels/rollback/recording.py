@@ -4,12 +4,12 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array, namespace, present
 from mlxkernels.core.kernel import DIRECTIONS
-from mlxkernels.core.op import AnyOp, ArraysT, Op, OptionsT, Results
+from mlxkernels.core.op import AnyOp, Op, OptionsT, Results
 from mlxkernels.core.tracing import is_traced, mlx_probe
 from mlxkernels.rollback import caches
 from mlxkernels.rollback.replay_log import Feed, History, Replay, settle
@@ -22,6 +22,15 @@ Stock: TypeAlias = Callable[[Any], Results]
 _Note: TypeAlias = tuple[Replay, Sequence[Array], Array | None, Array | None]
 
 _ATTRIBUTE = "_mlxkernels_layer"
+
+
+class _Inputs(Protocol):
+    """The inputs of any op that a recurrent layer runs."""
+
+    @property
+    def state(self) -> Array | None: ...
+    @property
+    def mask(self) -> Array | None: ...
 
 
 class _Layer:
@@ -107,17 +116,16 @@ def layer_call(call: Callable[..., Any], ops: Sequence[AnyOp]) -> Callable[..., 
 
 
 def run(
-    op: Op[ArraysT, Any, OptionsT],
-    inputs: ArraysT,
+    op: Op[Any, Any, OptionsT],
+    inputs: _Inputs,
     options: OptionsT,
-    state: Array | None,
-    mask: Array | None,
     stock: Stock | None = None,
 ) -> tuple[Any, Any]:
-    """Runs an op that has one output and one state. `state` and `mask` are those in `inputs`.
+    """Runs an op that has one output and one state.
 
     `stock` runs in its place where `mlxkernels tune` found that faster.
     """
+    state, mask = inputs.state, inputs.mask
     if mask is not None:
         stock = None  # mlx-lm's kernels do not all honour a mask
     layer = _thread.layer

@@ -12,7 +12,7 @@ _WITH_SILU = causal_conv1d.Options(silu=True)
 def convolve(conv: Any, x: Array, state: Array | None, mask: Array | None) -> tuple[Any, Any]:
     """The output and the state of `conv`, a depthwise `nn.Conv1d` whose weight is [C, K, 1]."""
     inputs = causal_conv1d.Inputs(x, conv["weight"].squeeze(2), conv.get("bias"), state, mask)
-    return recording.run(causal_conv1d.OP, inputs, _WITH_SILU, state, mask)
+    return recording.run(causal_conv1d.OP, inputs, _WITH_SILU)
 
 
 def decay_rates(A_log: Array) -> Any:

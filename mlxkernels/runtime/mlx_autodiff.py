@@ -52,14 +52,13 @@ class _Transforms:
         self.given = [spec is not None for spec in signature.specs]
         self._names = list(signature.op.given(signature.specs, *Role))
         self._count = len(self._names)
-        # Where each input lies among the flat arrays. An absent one points at a None after them.
+        # Where each input lies among the flat arrays. An absent one has -1.
         self._places = [
             self._names.index(name) if name in self._names else -1 for name in self._record._fields
         ]
 
     def forward(self, *arrays: Array) -> Results:
-        inputs = tuple.__new__(self._record, map((*arrays, None).__getitem__, self._places))
-        return tuple(self._rules.kernel(inputs, arrays[self._count :]))
+        return tuple(self._rules.kernel(*self._unflatten(arrays)))
 
     def vjp(self, primals: Any, cotangents: Results, results: Results) -> Results:
         arrays = _listed(primals)

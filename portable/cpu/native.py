@@ -67,3 +67,19 @@ def bind_call(
         return invoke([*itertools.compress(inputs, given), *cotangents], packed, work)
 
     return run
+
+
+def bind_recurrence(
+    door: Door, schema: Schema, signature: AnySignature, scalars: Mapping[str, float], work: int
+) -> Run[Any]:
+    """A forward kernel that gives `y` and `new_state`, and may update `state` in place."""
+    y, state = signature.results
+    return bind_call(
+        door,
+        schema,
+        signature,
+        scalars=scalars,
+        results={"y": y, "new_state": state},
+        work=work,
+        in_place={"new_state": "state"},
+    )

@@ -86,10 +86,7 @@ def _padded(signature: AnySignature, program: Run[Any]) -> Run[Any]:
     length, outputs = _bucket(T), len(signature.results) - len(op.states)
     if length == T:
         return program
-    if signature.direction == "forward":
-        has_tokens = [index < outputs for index in range(len(signature.results))]
-    else:
-        has_tokens = [name in op.given(specs, Role.TOKENS) for name in op.differentiable(specs)]
+    by_token = signature.by_token
 
     def run(inputs: Any, cotangents: Results = ()) -> Results:
         changes = {}
@@ -100,6 +97,6 @@ def _padded(signature: AnySignature, program: Run[Any]) -> Run[Any]:
         pad = functools.partial(pad_tokens, xp, length=length)
         longer = op.map(op.replace(inputs, changes), pad, Role.TOKENS, Role.MASK)
         results = program(longer, [*map(pad, cotangents[:outputs]), *cotangents[outputs:]])
-        return [x[:, :T] if cut else x for x, cut in zip(results, has_tokens, strict=True)]
+        return [x[:, :T] if cut else x for x, cut in zip(results, by_token, strict=True)]
 
     return run

@@ -1,7 +1,7 @@
 // Attention's gradients on a CPU. With P the weights, recomputed from the log-sum-exp:
 //
-//   dS = P * (dy V^T + d_lse - sum(dy * y)) * slope      dq = dS K      dk = dS^T q      dv = P^T
-//   dy
+//   dS = P * (dy V^T + d_lse - sum(dy * y)) * slope
+//   dq = dS K      dk = dS^T q      dv = P^T dy
 //
 // A row is a query token and one of a key head's query heads. One pass gives each task a tile of
 // rows, for dq. A second gives each a block of keys, for dk and dv. So no two tasks add to the same

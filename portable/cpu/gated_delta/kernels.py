@@ -7,7 +7,7 @@ from mlxkernels.core.arrays import Array, float32, namespace
 from mlxkernels.core.kernel import Run
 from mlxkernels.core.op import Results
 from mlxkernels.portable.cpu.library import Door
-from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call
+from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call, bind_recurrence
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 
 _FOLDER = Path(__file__).parent
@@ -36,14 +36,7 @@ def _work(signature: Signature) -> int:
 
 
 def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
-    y, state = signature.results
-    return bind_call(
-        *(door, FORWARD, signature),
-        scalars=_scalars(signature),
-        results={"y": y, "new_state": state},
-        work=_work(signature),
-        in_place={"new_state": "state"},
-    )
+    return bind_recurrence(door, FORWARD, signature, _scalars(signature), _work(signature))
 
 
 def _backward(door: Door, signature: Signature) -> Run[Inputs[Array]]:

@@ -11,7 +11,7 @@ from mlxkernels.core.arrays import Array, Spec, float32
 from mlxkernels.core.kernel import Run
 from mlxkernels.core.op import Results, Role
 from mlxkernels.portable.cpu.library import Door
-from mlxkernels.portable.cpu.native import BATCH, batch_of, bind_call
+from mlxkernels.portable.cpu.native import BATCH, batch_of, bind_call, bind_recurrence
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 
 _INPUTS = [
@@ -61,13 +61,8 @@ def _work(specs: Inputs[Spec]) -> int:
 
 
 def bind_forward(door: Door, schema: Schema, signature: Signature, slab: int) -> Run[Inputs[Array]]:
-    y, state = signature.results
-    return bind_call(
-        *(door, schema, signature),
-        scalars=_scalars(signature, slab),
-        results={"y": y, "new_state": state},
-        work=_work(signature.specs),
-        in_place={"new_state": "state"},
+    return bind_recurrence(
+        door, schema, signature, _scalars(signature, slab), _work(signature.specs)
     )
 
 
