@@ -4,6 +4,9 @@
 // Full unrolling is what lets an array live in registers.
 #define MK_UNROLL _Pragma("clang loop unroll(full)")
 
+// A function that takes or gives tiles or arrays must be inlined, or they would go through memory.
+#define MK_INLINE inline __attribute__((always_inline))
+
 namespace mk {
 
 constant constexpr uint kAllRows = 0xffff;

@@ -44,6 +44,8 @@ class Launch(NamedTuple):
     template: Template
     simdgroups: Sequence[int]  # the grid's y and z. Its x is the lane
     strided: bool = False  # it reads inputs where they lie. Otherwise they are made contiguous
+    # The simdgroups of a threadgroup, along y. Four are few enough for any use of registers.
+    group: int = 4
 
 
 def fields(names: str) -> dict[str, Buffer]:

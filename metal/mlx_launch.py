@@ -11,7 +11,6 @@ from mlxkernels.core.kernel import AnySignature
 from mlxkernels.core.op import Results
 from mlxkernels.metal.launch import SIMD_WIDTH, Absent, Buffer, Field, Launch, Passed, source_of
 
-_SIMDGROUPS = 4  # in a threadgroup: few enough for any register use on any Apple GPU
 _PLACEHOLDER_SIZE = 8  # MLX gives a smaller input another address space, and so another signature
 
 _Buffers: TypeAlias = dict[str, Buffer | mx.array]
@@ -50,7 +49,7 @@ class Gpu(NamedTuple):
             (name, dtype_in(mx, value) if isinstance(value, str) else value)
             for name, value in launch.template.items()
         ]
-        grid, threadgroup = (SIMD_WIDTH, *launch.simdgroups), (SIMD_WIDTH, _SIMDGROUPS, 1)
+        grid, threadgroup = (SIMD_WIDTH, *launch.simdgroups), (SIMD_WIDTH, launch.group, 1)
         shapes = [spec.shape for spec in launch.outputs.values()]
         dtypes = [dtype_in(mx, spec.dtype) for spec in launch.outputs.values()]
         constants, passed_names, in_order = _sort_buffers(list(signature.op.inputs), buffers)

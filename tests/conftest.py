@@ -13,6 +13,7 @@ for name in (
     os.environ.pop(name, None)
 
 import gc  # noqa: E402
+import sys  # noqa: E402
 from collections import Counter  # noqa: E402
 
 import hypothesis  # noqa: E402
@@ -22,7 +23,7 @@ import pytest  # noqa: E402
 
 import mlxkernels as mk  # noqa: E402
 from mlxkernels.core import errors, hardware  # noqa: E402
-from mlxkernels.metal.sim import static  # noqa: E402
+from mlxkernels.metal.sim import generated, static  # noqa: E402
 from mlxkernels.runtime import first_use, plans, registry  # noqa: E402
 from tests import executions  # noqa: E402
 from tests.contract.targets import targets_of  # noqa: E402
@@ -153,11 +154,24 @@ def calls():
         yield ran
 
 
+def _stop_without_clang(request, reason):
+    stop = pytest.fail if request.config.getoption("--require-clang") else pytest.skip
+    stop(reason)
+
+
 @pytest.fixture
 def clang(request):
     if static.find_clang() is None:
-        stop = pytest.fail if request.config.getoption("--require-clang") else pytest.skip
-        stop("the static pass needs clang 17 or newer")
+        _stop_without_clang(request, "the static pass needs clang 17 or newer")
+
+
+@pytest.fixture
+def gpu_clang(request):
+    if generated.find_clang() is None:
+        reason = "reading generated code needs clang 17 or newer with its AMDGPU target"
+        if sys.platform == "darwin":
+            pytest.skip(reason)  # Apple's clang has no such target
+        _stop_without_clang(request, reason)
 
 
 @pytest.fixture

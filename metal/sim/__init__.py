@@ -4,7 +4,20 @@
 """
 
 from mlxkernels.metal.sim.execute import Counts, SimulatorError
-from mlxkernels.metal.sim.kernel import Run, metal_kernel, recording
+from mlxkernels.metal.sim.generated import Code, Section, generated_code
+from mlxkernels.metal.sim.kernel import Launch, Run, dry_run, metal_kernel, recording
 from mlxkernels.metal.sim.static import check
 
-__all__ = ["Counts", "Run", "SimulatorError", "check", "metal_kernel", "recording"]
+__all__ = [
+    "Code",
+    "Counts",
+    "Launch",
+    "Run",
+    "Section",
+    "SimulatorError",
+    "check",
+    "dry_run",
+    "generated_code",
+    "metal_kernel",
+    "recording",
+]

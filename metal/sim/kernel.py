@@ -1,10 +1,10 @@
 """The simulator's counterpart of `mx.fast.metal_kernel`."""
 
 import contextlib
-import contextvars
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -25,18 +25,35 @@ class Run(NamedTuple):
     counts: Counts
 
 
-_runs: contextvars.ContextVar[list[Run] | None] = contextvars.ContextVar("runs", default=None)
+class Launch(NamedTuple):
+    program: Program
+    grid: tuple[int, ...]  # in threads
+    threadgroup: tuple[int, ...]
+
+
+_Entry = TypeVar("_Entry")
+_runs: ContextVar[list[Run] | None] = ContextVar("runs", default=None)
+_launches: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)
+
+
+def recording() -> contextlib.AbstractContextManager[list[Run]]:
+    """Collects every launch that is simulated inside the block."""
+    return _collecting(_runs)
+
+
+def dry_run() -> contextlib.AbstractContextManager[list[Launch]]:
+    """Collects every launch inside the block, and simulates none. Their outputs are zeros."""
+    return _collecting(_launches)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Run]]:
-    """Collects every launch that is simulated inside the block."""
-    runs: list[Run] = []
-    token = _runs.set(runs)
+def _collecting(variable: ContextVar[list[_Entry] | None]) -> Iterator[list[_Entry]]:
+    entries: list[_Entry] = []
+    token = variable.set(entries)
     try:
-        yield runs
+        yield entries
     finally:
-        _runs.reset(token)
+        variable.reset(token)
 
 
 def metal_kernel(
@@ -73,6 +90,9 @@ def metal_kernel(
         settings |= {"output_shapes": output_shapes, "output_dtypes": output_dtypes}
         program = generate(lambda arrays: traced(inputs=arrays, **settings), arrays)
         _check_limits(program, grid, threadgroup)
+        if (launches := _launches.get()) is not None:
+            launches.append(Launch(program, tuple(grid), tuple(threadgroup)))
+            return list(map(mx.zeros, output_shapes, output_dtypes))
         group = list(map(min, threadgroup, grid))
         given = _input_buffers(
             program, dict(zip(input_names, arrays, strict=True)), ensure_row_contiguous

@@ -17,6 +17,8 @@ _INSTANTIATION = re.compile(r"^template \[\[host_name.* decltype\((.+?)\) .*$", 
 # `threadgroup T x[N];` declares a shared object, while `threadgroup T* p` only points to one.
 _SHARED_VARIABLE = re.compile(r"\bthreadgroup\s+([\w:<>, ]+?)\s+(\w+)((?:\s*\[[^;=]*\])*)\s*;")
 
+_END_OF_GPU_FUNCTIONS = "#pragma clang force_cuda_host_device end"  # proxy.h begins them
+
 
 class Parameter(NamedTuple):
     type: str
@@ -47,16 +49,30 @@ class Program(NamedTuple):
         return [f"-std=c++{standard}", *headers]
 
     def as_cpp(self) -> str:
-        """The source with shared variables rewritten, and an entry point for the runtime."""
+        """The source as C++, with an entry point for the runtime."""
+        source, function = self._translated()
+        arguments = ", ".join(map(_argument, self.parameters))
+        return f"{source}\nvoid sim::kernel_entry() {{ {function}({arguments}); }}\n"
+
+    def as_gpu_kernel(self, attributes: str) -> str:
+        """The source as C++, with an entry point that takes the buffers. No two of them overlap."""
+        source, function = self._translated()
+        buffers = [x for x in self.parameters if x.buffer is not None]
+        declared = ", ".join(f"{x.type} __restrict {x.name}" for x in buffers)
+        arguments = ", ".join(x.name if x in buffers else _argument(x) for x in self.parameters)
+        entry = f'extern "C" __attribute__(({attributes})) void entry({declared})'
+        return f"{source}\n{_END_OF_GPU_FUNCTIONS}\n{entry} {{ {function}({arguments}); }}\n"
+
+    def _translated(self) -> tuple[str, str]:
+        """The source with its shared variables rewritten, and the name of the kernel's function."""
         found = _INSTANTIATION.search(self.source)
-        function = found[1] if found else self.name
         source = _INSTANTIATION.sub("", self.source)  # clang rejects that line's attributes
         index = itertools.count()
         source = _SHARED_VARIABLE.sub(
-            lambda m: f"auto& {m[2]} = sim::shared<{m[1]}{m[3]}>({next(index)});", source
+            lambda m: f"auto& {m[2]} = sim::shared<{m[1]}{m[3]}, {next(index)}>();", source
         )
-        arguments = ", ".join(map(_argument, self.parameters))
-        return f"{source}\nvoid sim::kernel_entry() {{ {function}({arguments}); }}\n"
+        # Nothing else calls it, so no copy of it needs to be compiled.
+        return source.replace("[[kernel]]", "static"), found[1] if found else self.name
 
 
 def _argument(parameter: Parameter) -> str:

@@ -1,14 +1,13 @@
 """Type-checks a program with Metal's address spaces in place, which running it must erase."""
 
 import functools
-import shutil
 
 from mlxkernels.core import build_cache
 from mlxkernels.metal.sim.execute import SimulatorError
 from mlxkernels.metal.sim.lint import lint
 from mlxkernels.metal.sim.program import Program
 
-_CLANGS = (*(f"clang++-{version}" for version in range(23, 16, -1)), "clang++")
+CLANGS = (*(f"clang++-{version}" for version in range(23, 16, -1)), "clang++")
 _FLAGS = (
     *("-xc++", "-fsyntax-only", "-DSIM_STATIC", "-Xclang", "-cl-single-precision-constant"),
     # A C-style cast would move a pointer between address spaces without a word.
@@ -19,15 +18,8 @@ _FLAGS = (
 @functools.cache
 def find_clang() -> str | None:
     """A clang that computes with both 16-bit float types, as versions from 17 on do."""
-    for name in filter(shutil.which, _CLANGS):
-        try:
-            build_cache.execute(
-                [name, *_FLAGS, "-"], "float f(__bf16 a, _Float16 b) { return a * a; }"
-            )
-        except build_cache.BuildError:
-            continue
-        return name
-    return None
+    source = "float f(__bf16 a, _Float16 b) { return a * a; }"
+    return build_cache.first_that_compiles(CLANGS, _FLAGS, source)
 
 
 def check(program: Program) -> list[str]:

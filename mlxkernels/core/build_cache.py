@@ -76,6 +76,17 @@ def execute(command: Sequence[str], stdin: str = "") -> str:
     return done.stdout
 
 
+def first_that_compiles(compilers: Iterable[str], flags: Sequence[str], source: str) -> str | None:
+    """The first of these compilers that is on the PATH and accepts the source."""
+    for name in filter(shutil.which, compilers):
+        try:
+            execute([name, *flags, "-"], source)
+        except BuildError:
+            continue
+        return name
+    return None
+
+
 @functools.cache
 def _target(command: tuple[str, ...]) -> str:
     """The predefined macros, which name the compiler's version and every CPU feature in use."""

@@ -35,6 +35,9 @@ class Signature(Generic[ArraysT, SpecsT, OptionsT]):
     direction: Direction = "forward"
     traced: bool = False  # the call is part of a transformation
     sharded: bool = False  # its concrete JAX arrays span several devices
+    # For a kernel that `takes_stops`: rising positions between 0 and T, both left out. After the
+    # op's results it gives each state as it was after so many tokens, stacked on axis 1.
+    stops: tuple[int, ...] = ()
 
     @property
     def results(self) -> Sequence[Spec]:
@@ -85,6 +88,8 @@ class Kernel(Generic[ArraysT, SpecsT, OptionsT]):
     stands_for: Sequence[str] = ()  # variants that lack this direction, and get this kernel
     goes_first: bool = False  # the automatic choice takes it ahead of every other back end's
     is_rough: bool = False  # it multiplies operands of 11 bits
+    takes_stops: bool = False  # it honours `Signature.stops`, on a call without offsets
+    is_raced: Callable[[AnySignature], bool] = lambda signature: True  # if it fits, at first use
     reads_arrays: bool = False  # it computes outside MLX's graph, and so evaluates MLX inputs
     trial: Callable[[Signature[ArraysT, SpecsT, OptionsT]], Trial] | None = None
 

@@ -26,8 +26,11 @@ def run(
         stock = None
     if call.states_at is None:
         return tuple(plan.run(inputs) if stock is None else stock(inputs))
+    wanted = _positions(call)
+    if plan.with_stops and stock is None and states_at.are_stops(plan.signature, wanted):
+        return tuple(plan.with_stops(wanted)(inputs))
     run_piece = stock or plans.replanner(call, plan.signature)
-    return states_at.run(plan.signature, inputs, _positions(call), run_piece)
+    return states_at.run(plan.signature, inputs, wanted, run_piece)
 
 
 def explain(call: AnyCall) -> Explanation:

@@ -35,6 +35,8 @@ class Plan:
     untraced: Run[Any]  # as in `Bound`
     explain: Callable[[Any], Explanation]
     stock_is_faster: bool  # `mlxkernels tune` found that of mlx-lm's own kernel
+    # Binds the kernel so that it also gives the states at these stops, if it can.
+    with_stops: Callable[[tuple[int, ...]], Run[Any]] | None = None
 
 
 _plans: dict[Hashable, Plan] = {}
@@ -102,16 +104,35 @@ def _make(call: AnyCall) -> Plan:
         run = untraced = binding.jax_autodiff().left_to_the_compiler(signature, call.inputs, again)
     else:
         run, untraced = binding.bind(choice.backend, choice.kernel, signature, again)
+    with_stops = _binder_of_stops(choice, signature, again)
     if choice.kernel.reads_arrays and signature.kind == "mlx":
         reader = _Reader(signature, wishes, choice, run, again)
-        return Plan(signature, prepare, reader.run, untraced, reader.explain, stock_is_faster=False)
+        return Plan(signature, prepare, reader.run, untraced, reader.explain, False, with_stops)
 
     is_free = wishes.backend is None and wishes.variant is None
     timed = tuning.winner("metal", signature) if is_free and signature.platform == "metal" else None
     stock_is_faster = timed is not None and timed.stock_is_faster
+    explanation = choice.explanation
     return Plan(
-        signature, prepare, run, untraced, lambda inputs: choice.explanation, stock_is_faster
+        signature, prepare, run, untraced, lambda inputs: explanation, stock_is_faster, with_stops
     )
+
+
+def _binder_of_stops(
+    choice: Choice, signature: AnySignature, again: Run[Any]
+) -> Callable[[tuple[int, ...]], Run[Any]] | None:
+    op, specs = signature.op, signature.specs
+    if not choice.kernel.takes_stops or signature.kind != "mlx":
+        return None
+    if op.given(specs, Role.OFFSETS) or not op.first(specs, Role.TOKENS).size:
+        return None
+
+    @functools.lru_cache(maxsize=2)  # every layer of a model asks for the same ones
+    def bind(stops: tuple[int, ...]) -> Run[Any]:
+        stopping = dataclasses.replace(signature, stops=stops)
+        return binding.bind(choice.backend, choice.kernel, stopping, again).untraced
+
+    return bind
 
 
 def replanner(call: AnyCall, signature: AnySignature) -> Run[Any]:

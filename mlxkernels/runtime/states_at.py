@@ -1,5 +1,6 @@
 """`states_at`: one pass over the tokens, in pieces that end where the states are wanted."""
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +8,14 @@ from typing import Any
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.kernel import AnySignature
 from mlxkernels.core.op import Results, Role
+from mlxkernels.core.tracing import mlx_probe
+
+
+def are_stops(signature: AnySignature, wanted: Sequence[int]) -> bool:
+    """Whether a kernel may give these states itself. It has no rule to transform them by."""
+    T = signature.op.first(signature.specs, Role.TOKENS).shape[1]
+    is_rising = all(a < b for a, b in itertools.pairwise([0, *wanted, T]))
+    return bool(wanted) and is_rising and not mlx_probe().may_be_tracing()
 
 
 def run(

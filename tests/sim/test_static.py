@@ -1,8 +1,6 @@
 """The static pass: on every kernel of ours, and on planted faults."""
 
-import dataclasses
 from pathlib import Path
-from unittest import mock
 
 import mlx.core as mx
 import pytest
@@ -10,30 +8,13 @@ import pytest
 import mlxkernels as mk
 import mlxkernels.metal
 from mlxkernels.metal import sim
-from mlxkernels.metal.mlx_launch import Gpu
-from mlxkernels.metal.sim import program
 from mlxkernels.metal.sim.lint import lint
-from mlxkernels.metal.table import table
 from mlxkernels.ops.explain import call_of
-from mlxkernels.runtime import plans, registry
-from mlxkernels.runtime.validation import validate
+from mlxkernels.runtime import registry
 from tests import arrays
 from tests.contract.cases import CONV, SCAN, SSD, full
 from tests.contract.delta_cases import OP, make
-
-
-def generated(programs):
-    """A stand-in for `mx.fast.metal_kernel` that collects sources and runs nothing."""
-
-    def metal_kernel(**definition):
-        def launch(inputs, **settings):
-            kernel, inputs = mx.fast.metal_kernel(**definition), [mx.array(x) for x in inputs]
-            programs.append(program.generate(lambda x: kernel(inputs=x, **settings), inputs))
-            return list(map(mx.zeros, settings["output_shapes"], settings["output_dtypes"]))
-
-        return launch
-
-    return metal_kernel
+from tests.sim.launching import launch_if_supported
 
 
 def our_calls(dtype, small):
@@ -53,38 +34,25 @@ def our_calls(dtype, small):
         yield op.function, op.make(dtype=dtype, **tiny, **sizes)
 
 
-def unsimulated(programs):
-    """Every Metal row, launching on that stand-in."""
-    rows = table(Gpu(generated(programs), has_nax=lambda: True))
-    return [dataclasses.replace(row, trial=None) for row in rows]
-
-
-def cache_programs(dtype, small):
-    programs, k = [], mx.zeros((1, 1 if small else 40, 1, 32), getattr(mx, dtype))
-
-    plans.forget()
-    with mock.patch.dict(vars(registry.backend("metal-sim")), table=unsimulated(programs)):
-        for format, splits in [("bfloat16", 1), ("fp8", 2), ("int4", 1)]:
-            rope = mk.Rope(dims=2 if small else 32)
-            cache = mk.KVCache(1, 1, 32, format=format, page_size=2, rope=rope, backend="metal-sim")
-            cache.append(k, k)
-            cache.attend(k, num_splits=splits)
-        mk.attention(*[k[..., :2]] * 3, backend="metal-sim")
-    return programs
+def use_caches(dtype, small):
+    k = mx.zeros((1, 1 if small else 40, 1, 32), getattr(mx, dtype))
+    for format, splits in [("bfloat16", 1), ("fp8", 2), ("int4", 1)]:
+        rope = mk.Rope(dims=2 if small else 32)
+        cache = mk.KVCache(1, 1, 32, format=format, page_size=2, rope=rope, backend="metal-sim")
+        cache.append(k, k)
+        cache.attend(k, num_splits=splits)
+    mk.attention(*[k[..., :2]] * 3, backend="metal-sim")
 
 
 def our_programs(dtype, small):
-    programs = cache_programs(dtype, small)
-    for op, case in our_calls(dtype, small):
-        call = call_of(op, **arrays.all_to("mlx", case))
-        signature, prepare = validate(call)
-        inputs = prepare(call.inputs) if prepare else call.inputs
-        results = [mx.zeros(x.shape, getattr(mx, x.dtype)) for x in signature.results]
-        for row in unsimulated(programs):
-            one_way = dataclasses.replace(signature, direction=row.direction)
-            if row.op is call.op and row.supports(one_way) is None:
-                row.bind(one_way)(inputs, results if row.direction == "backward" else ())
-    return list(dict.fromkeys(programs))
+    with sim.dry_run() as launches:
+        use_caches(dtype, small)
+        for op, case in our_calls(dtype, small):
+            call = call_of(op, **arrays.all_to("mlx", case))
+            for row in registry.backend("metal-sim").table:
+                if row.op is call.op:
+                    launch_if_supported(row, call)
+    return list(dict.fromkeys(launch.program for launch in launches))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", full("float16"), full("float32")])
@@ -107,18 +75,16 @@ def test_no_kernel_is_left_out_and_only_nax_needs_metal_4():
 
 
 def planted(body, header="", size=8):
-    programs = []
     source = f"const uint i = thread_position_in_grid.x;\n{body}"
-    generated(programs)(
-        name="p", input_names=["x"], output_names=["y"], source=source, header=header
-    )(
-        [mx.zeros(size)],
-        output_shapes=[(8,)],
-        output_dtypes=[mx.float32],
-        grid=(8, 1, 1),
-        threadgroup=(8, 1, 1),
-    )
-    return programs[0]
+    with sim.dry_run() as launches:
+        sim.metal_kernel("p", ["x"], ["y"], source, header)(
+            inputs=[mx.zeros(size)],
+            output_shapes=[(8,)],
+            output_dtypes=[mx.float32],
+            grid=(8, 1, 1),
+            threadgroup=(8, 1, 1),
+        )
+    return launches[0].program
 
 
 def test_a_device_pointer_fails_only_in_the_small_signature(clang):

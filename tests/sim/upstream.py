@@ -31,8 +31,10 @@ def _header(name, seen):
     seen.add(name)
     text = (_INCLUDE / name).read_text().encode("ascii", "ignore").decode()
     # With address spaces erased, these would repeat the specialisation for `thread`.
-    text = re.sub(r"template <[^>]*>\s*struct pointer_element<(?!thread )[^}]*};", "", text)
+    others = r"template <[^>]*>\s*struct pointer_element<(?!thread )[^}]*};"
+    text = re.sub(others, "\n#ifdef SIM_ADDRESS_SPACES\n\\g<0>\n#endif\n", text)
     text = text.replace("#pragma once", "")
+    text = re.sub(r"(bool \w+) \[\[function_constant\(\d+\)\]\]", r"constexpr \1 = false", text)
     return re.sub(r'#include "(mlx/.+)"', lambda found: _header(found[1], seen), text) + "\n"
 
 
@@ -43,7 +45,7 @@ def mlx_chunked(variant, q, k, v, gamma, beta, state, lockstep=True, edit=lambda
         "nax": ("gated_delta_update_nax.h", "nax<InT, Dk, Dv, Hk, Hv, 16, 1>", 16, "out, " * 3),
     }[variant]
     source = f"""
-        int tokens = T;
+        constant int& tokens = const_cast<constant int&>(T);
         gated_delta_fused_{function}(q, k, v, state, g, beta, y, out, tokens, {extra}
             thread_position_in_grid, thread_position_in_threadgroup, thread_index_in_simdgroup);
     """

@@ -26,9 +26,14 @@ inline uint3 position(Attribute which) {
 }
 
 // What a `threadgroup` declaration is rewritten to: one object for the whole threadgroup.
-template <typename T>
-inline threadgroup T& shared(int index) {
-  return *(threadgroup T*)Bits(threadgroup_variable(index, sizeof(T)));
+template <typename T, int Index>
+inline threadgroup T& shared() {
+#if defined(SIM_PROXY)
+  static __attribute__((shared)) T variable;
+  return *(threadgroup T*)&variable;
+#else
+  return *(threadgroup T*)Bits(threadgroup_variable(Index, sizeof(T)));
+#endif
 }
 
 }  // namespace sim

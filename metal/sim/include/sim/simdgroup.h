@@ -17,10 +17,12 @@ inline T shuffled(T value, uint source, int line) {
   return value;
 }
 
+#if !defined(SIM_PROXY)
 template <typename T>
 inline T reduced(Reduction kind, T value, int line) {
   return T(reduce(kind, value, !metal::is_integral<T>::value, line));
 }
+#endif
 
 // Where element 0 of this lane's part of an 8x8 tile lies. Element 1 is in the next column.
 inline uint tile_row() { return (lane() >> 2 & 4) + (lane() >> 1 & 3); }

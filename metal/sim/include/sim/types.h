@@ -16,7 +16,7 @@ inline To as_type(From x) {
   return __builtin_bit_cast(To, x);
 }
 
-#if defined(SIM_STATIC)
+#if defined(SIM_ADDRESS_SPACES)
 // A class cannot be read through an address-space pointer.
 typedef _Float16 half;
 typedef __bf16 bfloat;

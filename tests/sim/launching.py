@@ -1,0 +1,16 @@
+"""Launches one row of the Metal table, whatever the automatic choice would be."""
+
+import dataclasses
+
+import mlx.core as mx
+
+from mlxkernels.runtime.validation import validate
+
+
+def launch_if_supported(row, call):
+    signature, prepare = validate(call)
+    signature = dataclasses.replace(signature, direction=row.direction)
+    if row.supports(signature) is None:
+        results = [mx.zeros(x.shape, getattr(mx, x.dtype)) for x in signature.results]
+        inputs = prepare(call.inputs) if prepare else call.inputs
+        row.bind(signature)(inputs, results if row.direction == "backward" else ())

@@ -1,0 +1,20 @@
+"""What CI asks of the code that a GPU's compiler makes of a kernel, at a real model's sizes."""
+
+from mlxkernels.metal import sim
+
+
+def kernel_name(launch):
+    """Such as "gated_delta_nax_bfloat16_t_128", which begins with the kernel's folder and file."""
+    return launch.program.name.removeprefix("custom_kernel_").removeprefix("mk_")
+
+
+def assert_within_limits(launch, *, branches, load_width, simdgroups=1):
+    """Nothing spills, and the main loop has at most so many branches and loads at least so wide."""
+    code = sim.generated_code(launch)
+    report = f"{kernel_name(launch)[:60]}\n{code}"
+    print(f"\n{report}")
+    assert code.spilled_bytes == 0, report
+    assert code.simdgroups >= simdgroups, report
+    assert code.main_loop.divergent_branches <= branches, report
+    assert code.main_loop.load_width >= load_width, report
+    return code
