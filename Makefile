@@ -1,11 +1,11 @@
-PYTHON ?= python3
+# PYTHON=... names the interpreter for a new .venv. Without it, scripts/find-python looks for one.
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 EXTRAS_lm := cpu,lm
 EXTRAS_dev := cpu,lm,dev
 EXTRAS_bench := cpu,lm,bench
 
-.PHONY: demo test test-full test-sanitize test-install notebooks lint bench
+.PHONY: demo test test-full test-sanitize test-install notebooks lint bench always
 
 demo: .venv/.lm
 	$(BIN)/mlxkernels demo $(ARGS)
@@ -23,7 +23,7 @@ test-sanitize: .venv/.dev
 	$(PYTEST) -k jax-native-mlx $(ARGS)
 
 test-install:
-	PYTHON=$(PYTHON) .ci/install
+	.ci/install
 
 notebooks: .venv/.dev
 	$(PYTEST) -m notebook $(ARGS)
@@ -37,10 +37,11 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/mlxkernels bench $(ARGS)
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+# The script runs every time, but this file changes only when .venv is made anew.
+.venv/pyvenv.cfg: always
+	@scripts/ensure-venv
 
 # One stamp for each extra. On macOS `cpu` adds only JAX: MLX keeps its Metal build.
-.venv/.lm .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.lm .venv/.dev .venv/.bench: .venv/.%: pyproject.toml .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS_$*)]"
 	touch $@
