@@ -68,18 +68,26 @@ def _kernel_flags() -> list[str]:
     return ["-O1", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-exceptions", *checks, *own]
 
 
-@functools.cache
-def _entry_point(program: Program) -> Any:
-    headers = [path for path in INCLUDE.rglob("*") if path.is_file()]
+def _headers() -> list[Path]:
+    return [path for path in INCLUDE.rglob("*") if path.is_file()]
+
+
+def runtime_unit() -> Unit:
+    """The scheduler, which is linked with every simulated kernel."""
     # A fortified longjmp refuses to change stacks, and macOS hides ucontext without _XOPEN_SOURCE.
     defines = ["-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700", "-D_DARWIN_C_SOURCE"]
-    runtime = Unit(
+    return Unit(
         "sim-runtime",
         (_RUNTIME / "scheduler.cpp").read_text(),
         ["-std=c++17", "-O2", "-iquote", str(INCLUDE), "-iquote", str(_RUNTIME), *defines],
-        [*headers, *_RUNTIME.glob("*.h")],
+        [*_headers(), *_RUNTIME.glob("*.h")],
     )
-    kernel = Unit("sim-kernel", program.as_cpp(), [*program.flags, *_kernel_flags()], headers)
+
+
+@functools.cache
+def _entry_point(program: Program) -> Any:
+    runtime = runtime_unit()
+    kernel = Unit("sim-kernel", program.as_cpp(), [*program.flags, *_kernel_flags()], _headers())
     (built,) = build_cache.build([Library("a Metal kernel for the simulator", [kernel, runtime])])
     if isinstance(built, build_cache.BuildError):
         raise SimulatorError(f"[metal-sim] {program.name} does not compile: {built}")

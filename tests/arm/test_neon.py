@@ -1,0 +1,75 @@
+"""Every C++ kernel, built for aarch64 and run under qemu, against the float64 oracles."""
+
+import pytest
+
+from mlxkernels.portable.backend import _NATIVE
+from mlxkernels.portable.cpu import library
+from mlxkernels.portable.cpu.doors import mlx_primitive
+from tests import arrays
+from tests.arm import emulator
+from tests.contract import test_attention
+from tests.contract.cases import RECURRENT
+from tests.contract.targets import NATIVE
+from tests.kv import test_cache
+
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.skipif(
+        not emulator.is_installed(),
+        reason="the NEON kernels need qemu-user and g++-aarch64-linux-gnu",
+    ),
+]
+
+# Sizes that reach paths which the default case of an op does not.
+FURTHER_SIZES = {
+    "gated_delta_update": [{"per_key": True}, {"Dk": 7, "Dv": 45}, {"Dk": 128, "Dv": 128}],
+    "selective_scan": [{"D": 66, "N": 16}],
+    "ssd": [{"P": 3, "N": 5}, {"P": 64, "N": 128}],
+}
+
+
+@pytest.fixture(scope="module")
+def qemu(tmp_path_factory):
+    """Sends every call on MLX arrays to the emulator, and builds nothing for the host."""
+    qemu = emulator.Emulator(tmp_path_factory.mktemp("qemu"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mlx_primitive, "DOOR", qemu.door)
+        patch.setattr(library, "obstacle", lambda schemas, door: None)
+        yield qemu
+
+
+def check_recurrence(name, dtype, is_backward):
+    (op,) = (op for op in RECURRENT if str(op) == name)
+    cases = [op.make(dtype=dtype), op.make(T=1, dtype=dtype), op.packed([0, 3, 3, 70], dtype=dtype)]
+    cases += [op.make(dtype=dtype, **sizes) for sizes in FURTHER_SIZES.get(name, [])]
+    check = op.check_gradients if is_backward else op.check
+    for case in cases:
+        check(NATIVE, case)
+
+
+def check_attention(name, dtype, is_backward):
+    for case in [
+        test_attention.make(dtype=dtype, causal=True, softcap=2.0),
+        test_attention.make(1, 239, dtype=dtype, num_splits=5),
+        test_attention.make(9, 50, D=7, Dv=45, dtype=dtype, window=(9, 4)),
+        test_attention.packed([0, 9, 60], [0, 40, 90], D=128, dtype=dtype, causal=True),
+    ]:
+        test_attention.check(NATIVE, case, gradients=is_backward)
+
+
+def check_cache(name, dtype, is_backward):
+    """In every format, what is stored stands for what was given, and attention reads it."""
+    for format in test_cache.ERRORS:
+        test_cache.test_ragged_prefill_and_decode(NATIVE, format, dtype, Hk=2, page_size=16)
+
+
+STATELESS = {"attention": check_attention, "kv_quantize": check_cache}
+
+
+@pytest.mark.parametrize("dtype", arrays.DTYPES)
+@pytest.mark.parametrize("native", _NATIVE, ids=lambda x: f"{x.op.name}-{x.direction}")
+def test_a_kernel_agrees_with_its_oracle(qemu, native, dtype):
+    check = check_recurrence if native.op.states else STATELESS[native.op.name]
+    qemu.ran.clear()
+    check(native.op.name, dtype, native.direction == "backward")
+    assert qemu.ran >= set(native.schemas)
