@@ -9,7 +9,7 @@ from mlxkernels.algorithms import samples
 from mlxkernels.core.arrays import Array, convert, dtype_name, namespace, to_numpy
 from mlxkernels.core.errors import warn_once
 from mlxkernels.core.kernel import AnyKernel, AnySignature
-from mlxkernels.core.op import Results
+from mlxkernels.core.op import Results, Role
 
 # The relative RMS error that passes: above a dtype's rounding, and far below what a wrong layout
 # of lanes gives.
@@ -21,6 +21,8 @@ def fault(kernel: AnyKernel, signature: AnySignature) -> str | None:
     """What is wrong with the code that this call would compile, if anything."""
     if kernel.trial is None:
         return None
+    if signature.op.first(signature.specs, Role.TOKENS).size == 0:
+        return None  # a call without tokens runs no kernel
     specs, options, tolerance = kernel.trial(signature)
     tiny = dataclasses.replace(signature, specs=specs, options=options, kind="mlx", traced=False)
     return verdict(kernel, tiny, max(tolerance, _ROUGH_TOLERANCE if kernel.is_rough else 0.0))

@@ -128,6 +128,14 @@ def test_first_use_with_an_input_of_under_eight_elements(gpu, variant, case):
     check_gradients(Target("metal", variant, "mlx"), case)
 
 
+@every_op
+def test_first_use_without_tokens_keeps_the_state(gpu, op):
+    case = op.make(T=0)
+    y, state = METAL.run(op.function, **case)
+    assert y.shape == case[op.values].shape
+    assert (state == case["initial_state"]).all()
+
+
 def test_first_use_may_come_inside_mx_compile(gpu):
     def function(case):
         assert mk.explain(OP, **case).variant == "sequential"
