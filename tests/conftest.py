@@ -24,13 +24,11 @@ import mlxkernels as mk  # noqa: E402
 from mlxkernels.core import errors, hardware  # noqa: E402
 from mlxkernels.metal.sim import static  # noqa: E402
 from mlxkernels.runtime import first_use, plans, registry  # noqa: E402
-from tests import executions  # noqa: E402
+from tests import executions, gpu_features  # noqa: E402
 from tests.contract.targets import targets_of  # noqa: E402
 from tests.gpu import Gpu  # noqa: E402
 
 executions.install()
-
-NO_NAX = "this Apple GPU has no nax"
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -51,7 +49,9 @@ def pytest_addoption(parser):
         help="run only the contract tests of this back end; may be repeated",
     )
     parser.addoption(
-        "--require-metal", action="store_true", help="fail if a Metal test skips, unless for nax"
+        "--require-metal",
+        action="store_true",
+        help="fail if a Metal test skips, unless for want of nax, simdgroup matrices or bfloat",
     )
     parser.addoption("--require-clang", action="store_true", help="fail if clang is missing")
 
@@ -68,7 +68,7 @@ def _marks(target):
     if target.backend == "metal":
         yield pytest.mark.metal
         if target.variant == "nax" and mx.metal.is_available() and not mx.metal.is_nax_available():
-            yield pytest.mark.skip(reason=NO_NAX)
+            yield pytest.mark.skip(reason=gpu_features.NO_NAX)
     if target.variant == "native" and mk.device.current("jax").platform != "cpu":
         yield pytest.mark.skip(reason="the C++ kernels serve JAX on a CPU only")
 
@@ -102,10 +102,14 @@ def _is_parametrised(metafunc, name):
     return any(mark.args[0] == name for mark in metafunc.definition.iter_markers("parametrize"))
 
 
+def _target_of(item):
+    callspec = getattr(item, "callspec", None)
+    return callspec and callspec.params.get("target")
+
+
 def pytest_collection_modifyitems(config, items):
     if backends := config.getoption("--backend"):
-        targets = {item: getattr(item, "callspec", None) for item in items}
-        targets = {item: spec and spec.params.get("target") for item, spec in targets.items()}
+        targets = {item: _target_of(item) for item in items}
         kept = {item for item, target in targets.items() if target and target.backend in backends}
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = [item for item in items if item in kept]
@@ -115,12 +119,35 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # keeps the collection after every test from walking all that was imported
 
 
+@pytest.fixture(autouse=True, scope="session")
+def missing_gpu_features():
+    """Tries the GPU once. From then on, a test that launches what it cannot run skips."""
+    metal_kernel = mx.fast.metal_kernel
+    missing = gpu_features.find_missing(metal_kernel) if mx.metal.is_available() else []
+    with pytest.MonkeyPatch.context() as patch:
+        if missing:
+            patch.setattr(mx.fast, "metal_kernel", gpu_features.skipping(metal_kernel, missing))
+        yield missing
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if reason := gpu_features.reason_behind(error, item.funcargs["missing_gpu_features"]):
+            pytest.skip(reason)
+        raise
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
     is_required = item.config.getoption("--require-metal") and item.get_closest_marker("metal")
-    if is_required and report.skipped and NO_NAX not in report.longrepr[2]:
-        report.outcome, report.longrepr = "failed", f"Metal is required. {report.longrepr[2]}"
+    if is_required and report.skipped:
+        message = report.longrepr[2]
+        if not gpu_features.may_skip(message, _target_of(item)):
+            report.outcome, report.longrepr = "failed", f"Metal is required. {message}"
     return report
 
 

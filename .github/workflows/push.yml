@@ -13,7 +13,8 @@ jobs:
         include:
           - { os: ubuntu-24.04, python: "3.11", options: "" }
           - { os: ubuntu-24.04, python: "3.13", options: "" }
-          # Apple silicon. A Metal test may skip only for want of nax.
+          # A virtual Mac. A Metal test may skip only if its GPU proves to lack nax, simdgroup
+          # matrices or bfloat, so the sequential kernels must run.
           - { os: macos-26, python: "3.13", options: --require-metal }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60

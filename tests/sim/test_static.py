@@ -21,13 +21,16 @@ from tests import arrays
 from tests.contract.cases import CONV, SCAN, SSD, full
 from tests.contract.delta_cases import OP, make
 
+# Bound before a virtual GPU can make it skip, since these tests launch nothing.
+mlx_kernel = mx.fast.metal_kernel
+
 
 def generated(programs):
     """A stand-in for `mx.fast.metal_kernel` that collects sources and runs nothing."""
 
     def metal_kernel(**definition):
         def launch(inputs, **settings):
-            kernel, inputs = mx.fast.metal_kernel(**definition), [mx.array(x) for x in inputs]
+            kernel, inputs = mlx_kernel(**definition), [mx.array(x) for x in inputs]
             programs.append(program.generate(lambda x: kernel(inputs=x, **settings), inputs))
             return list(map(mx.zeros, settings["output_shapes"], settings["output_dtypes"]))
 
