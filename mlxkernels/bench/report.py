@@ -13,7 +13,7 @@ from rich.table import Column, Table
 from mlxkernels import device
 from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Result
-from mlxkernels.core import environment
+from mlxkernels.core import environment, hardware
 from mlxkernels.core.arrays import missing
 
 _PACKAGES = (
@@ -34,12 +34,22 @@ def versions() -> dict[str, str]:
     return {name: installed[name] for name in _PACKAGES if name in installed}
 
 
+def _caveat(devices: Sequence[device.Device]) -> str | None:
+    """What a reader must know before taking these figures for those of real hardware."""
+    is_virtual = hardware.is_virtual_machine()
+    if any(x.platform == "metal" and (is_virtual or "Paravirtual" in x.name) for x in devices):
+        return "VIRTUAL GPU: these figures are from a virtual machine, and are not a real Mac's."
+    return "These figures are from a virtual machine." if is_virtual else None
+
+
 def summarise(
     workload: dict[str, Any], results: Sequence[Result], facts: dict[str, Any]
 ) -> dict[str, Any]:
     timed = [result for result in results if result.seconds]
+    devices = [device.current(x) for x in ("mlx", "jax") if not missing(x)]
     machine = {
-        "devices": [str(device.current(x)) for x in ("mlx", "jax") if not missing(x)],
+        "caveat": _caveat(devices),
+        "devices": list(map(str, devices)),
         "system": f"{platform.system()} {platform.machine()}",
         "threads": environment.threads(),
         "matmul_gflops": limits.flops_per_second(limits.library_for(device.current().library))
@@ -95,6 +105,8 @@ def show(summary: dict[str, Any], console: Console) -> None:
     machine, rows = summary["machine"], summary["results"]
     console.print(", ".join(f"{name}={value}" for name, value in summary["workload"].items()))
     console.print(f"{'; '.join(machine['devices'])}; {machine['threads']} CPU threads")
+    if machine["caveat"]:
+        console.print(machine["caveat"])
     console.print(", ".join(f"{name} {version}" for name, version in summary["versions"].items()))
     for title, group in itertools.groupby(rows, key=lambda row: row["case"]):
         _show_case(title, list(group), console)

@@ -50,6 +50,11 @@ def run(arguments: argparse.Namespace) -> int:
     prefill, decode = _backends(model, tokens)
     print(f"Back end:  prefill {prefill}\n           decode  {decode}", flush=True)
 
+    # A first pass compiles kernels, on a Mac also stock mlx-lm's, so neither side's is timed.
+    _run(model, tokens)
+    with mk.patch():
+        _run(model, tokens)
+
     stock, patched = [], []
     for _ in range(_ROUNDS):
         stock.append(_run(model, tokens))

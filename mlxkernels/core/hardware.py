@@ -8,6 +8,7 @@ import mmap
 import os
 import platform
 import re
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from mlxkernels.core.arrays import missing, namespace
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 def mlx_platform() -> str:
@@ -44,7 +46,7 @@ def default_jax_device() -> Any:
 
 def cpu_name() -> str:
     with contextlib.suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+        if found := re.search(r"model name\s*: (.+)", _CPU_INFO.read_text()):
             return found[1]
     return platform.machine()
 
@@ -55,6 +57,16 @@ def mlx_chip() -> str:
         with contextlib.suppress(AttributeError, KeyError, OSError, RuntimeError):
             return str(namespace("mlx").device_info()["device_name"] or cpu_name())
     return cpu_name()
+
+
+def is_virtual_machine() -> bool:
+    """Whether the system says that it runs under a hypervisor. Linux on Arm does not tell."""
+    with contextlib.suppress(OSError):
+        if platform.system() == "Darwin":
+            command = ["/usr/sbin/sysctl", "-n", "kern.hv_vmm_present"]
+            return subprocess.run(command, capture_output=True, text=True).stdout.strip() == "1"
+        return "hypervisor" in _CPU_INFO.read_text().split()
+    return False
 
 
 def usable_cores() -> int:

@@ -2,12 +2,17 @@
 
 import json
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
+from mlx_lm.models import qwen3_5
+from rich.console import Console
 
-from mlxkernels.bench import harness, limits, recurrences
-from mlxkernels.cli import main
+import mlxkernels as mk
+from mlxkernels.bench import harness, limits, recurrences, report
+from mlxkernels.cli import demo, main
+from mlxkernels.core import hardware
 from mlxkernels.runtime import dispatch
 from tests import models
 
@@ -39,6 +44,25 @@ def test_demo(capsys):
     assert re.search(r"Back end: +prefill (jax|metal)/", output)
     assert float(re.search(r"logits within (\S+)", output)[1]) < 1e-4
     assert output.count("speed-up") == 2
+
+
+def test_demo_times_the_first_pass_of_neither_side(monkeypatch, capsys):
+    """Here a side's first pass takes a minute, and every later one a second."""
+    stock_call, warmed = qwen3_5.GatedDeltaNet.__call__, set()
+
+    def run(model, tokens):
+        side = "stock" if qwen3_5.GatedDeltaNet.__call__ is stock_call else "patched"
+        seconds = 1.0 if side in warmed else 60.0
+        warmed.add(side)
+        return demo._Pass(np.ones((17, 2)), seconds, seconds)
+
+    monkeypatch.setattr(demo, "_run", run)
+    monkeypatch.setattr(demo, "_ROUNDS", 1)
+    monkeypatch.setattr(demo, "_build", lambda text: (None, list(range(40))))
+    monkeypatch.setattr(demo, "_backends", lambda model, tokens: ("", ""))
+    assert main(["demo"]) == 0
+    assert warmed == {"stock", "patched"}
+    assert capsys.readouterr().out.count("stock 1000.0 ms, patched 1000.0 ms") == 2
 
 
 def test_demo_on_a_checkpoint_and_a_text(tmp_path, capsys):
@@ -157,6 +181,31 @@ def test_bench_merge(capsys):
     )
     rows = json.loads(capsys.readouterr().out)[0]["results"]
     assert all(row["status"] == "ok" or "No module" in row["note"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("system", "answer", "chip", "caveat"),
+    [
+        ("Darwin", "0", "Apple M4", None),
+        ("Darwin", "1", "Apple M4", "VIRTUAL GPU"),
+        ("Darwin", "", "Apple Paravirtual device", "VIRTUAL GPU"),
+        ("Linux", "flags : fpu avx2", "AMD EPYC", None),
+        ("Linux", "flags : fpu hypervisor avx2", "AMD EPYC", "from a virtual machine."),
+    ],
+)
+def test_bench_labels_a_virtual_machine(monkeypatch, capsys, system, answer, chip, caveat):
+    """`answer` is what sysctl prints on a Mac, and what /proc/cpuinfo holds on Linux."""
+    monkeypatch.setattr(hardware, "platform", mock.Mock(system=lambda: system))
+    monkeypatch.setattr(hardware.subprocess, "run", lambda *_, **__: mock.Mock(stdout=answer))
+    monkeypatch.setattr(hardware, "_CPU_INFO", mock.Mock(read_text=lambda: answer))
+    gpu_or_cpu = mk.device.Device("mlx", "metal" if system == "Darwin" else "cpu", chip)
+    monkeypatch.setattr(mk.device, "current", lambda of=None: gpu_or_cpu)
+    monkeypatch.setattr(limits, "flops_per_second", lambda kind, side=0: 1e9)
+    monkeypatch.setattr(report, "versions", dict)
+    summary = report.summarise({}, [], {})
+    report.show(summary, Console(soft_wrap=True))
+    for text in (json.dumps(summary["machine"]), capsys.readouterr().out):
+        assert caveat in text if caveat else "virtual" not in text
 
 
 def test_bench_tables(capsys):
