@@ -26,10 +26,14 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
+      # The NEON kernels run under qemu.
+      - if: runner.os == 'Linux' && startsWith(matrix.target, 'test-full')
+        run: sudo apt-get update -qq && sudo apt-get install -y -qq qemu-user g++-aarch64-linux-gnu
       - if: startsWith(matrix.target, 'test-full')
         run: make .venv/.bench
       - run: make ${{ matrix.target }}
 
+  # Every runner is a virtual machine, and the Mac's GPU is virtual too. The names say so.
   bench:
     strategy:
       fail-fast: false
@@ -42,9 +46,9 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
-      - run: make --silent bench ARGS=--json > forward.json
-      - run: make --silent bench ARGS="--backward --json --only ours transformers" > backward.json
+      - run: make --silent bench ARGS=--json > virtual-machine-forward.json
+      - run: make --silent bench ARGS="--backward --json --only ours transformers" > virtual-machine-backward.json
       - uses: actions/upload-artifact@v4
         with:
-          name: bench-${{ matrix.os }}
+          name: bench-${{ matrix.os }}-${{ runner.os == 'macOS' && 'virtual-gpu-not-a-real-mac' || 'virtual-machine' }}
           path: "*.json"
