@@ -33,7 +33,13 @@ class Passed(NamedTuple):
     """A buffer that is handed over by name at each call, such as an earlier kernel's output."""
 
 
-Buffer: TypeAlias = Field | Absent | Passed | int | float
+class Integers(NamedTuple):
+    """A buffer of int32 whose values are known when the launch is planned."""
+
+    values: Sequence[int]
+
+
+Buffer: TypeAlias = Field | Absent | Passed | Integers | int | float
 Template: TypeAlias = dict[str, int | bool | str]  # a string names a dtype
 
 
@@ -46,6 +52,8 @@ class Launch(NamedTuple):
     strided: bool = False  # it reads inputs where they lie. Otherwise they are made contiguous
     # The simdgroups of a threadgroup, along y. Four are few enough for any use of registers.
     group: int = 4
+    # Further names for some buffers, by which one source serves inputs that are joined or apart.
+    aliases: Mapping[str, str] = {}
 
 
 def fields(names: str) -> dict[str, Buffer]:

@@ -1,5 +1,6 @@
 """Binds a launch plan to `mx.fast.metal_kernel`, or to the simulator in its place."""
 
+import ctypes
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -9,7 +10,16 @@ import mlx.core as mx
 from mlxkernels.core.arrays import Array, dtype_in
 from mlxkernels.core.kernel import AnySignature
 from mlxkernels.core.op import Results
-from mlxkernels.metal.launch import SIMD_WIDTH, Absent, Buffer, Field, Launch, Passed, source_of
+from mlxkernels.metal.launch import (
+    SIMD_WIDTH,
+    Absent,
+    Buffer,
+    Field,
+    Integers,
+    Launch,
+    Passed,
+    source_of,
+)
 
 _PLACEHOLDER_SIZE = 8  # MLX gives a smaller input another address space, and so another signature
 
@@ -36,7 +46,9 @@ class Gpu(NamedTuple):
     def bind(self, signature: AnySignature, launch: Launch) -> Launcher:
         """Builds the kernel and its constant buffers, so that a call has only to list arrays."""
         header, source = source_of(launch.file)
-        buffers, declarations = _with_integers_packed(launch.buffers)
+        buffers, declarations = _with_numbers_packed(launch.buffers)
+        for name, buffer in launch.aliases.items():
+            declarations += f"const auto {name} = {buffer}; "
         kernel = self.metal_kernel(
             name="mk_" + launch.file.replace("/", "_"),
             input_names=list(buffers),
@@ -72,20 +84,27 @@ class Gpu(NamedTuple):
         return run
 
 
-def _with_integers_packed(buffers: Mapping[str, Buffer]) -> tuple[_Buffers, str]:
-    """Every buffer costs host time at each launch, so a kernel's integers travel in one.
+def _with_numbers_packed(buffers: Mapping[str, Buffer]) -> tuple[_Buffers, str]:
+    """Every buffer costs host time at each launch, so a kernel's numbers travel in one.
 
     The code that gives them their names back has no line break, and so moves no line number.
     """
-    integers = {name: value for name, value in buffers.items() if isinstance(value, int)}
-    packed: _Buffers = {name: x for name, x in buffers.items() if name not in integers}
-    if integers:
-        packed["mk_integers"] = mx.array(list(map(int, integers.values())), mx.int32)
-    declarations = [
-        f"const {type(value).__name__} {name} = mk_integers[{index}]; "
-        for index, (name, value) in enumerate(integers.items())
-    ]
-    return packed, "".join(declarations)
+    packed: _Buffers = {}
+    words, declarations = list[int](), ""
+    for name, value in buffers.items():
+        if not isinstance(value, int | float):
+            packed[name] = value
+            continue
+        word = f"mk_numbers[{len(words)}]"
+        if isinstance(value, float):
+            words.append(ctypes.c_int32.from_buffer(ctypes.c_float(value)).value)
+            declarations += f"const float {name} = as_type<float>({word}); "
+        else:
+            words.append(int(value))
+            declarations += f"const {type(value).__name__} {name} = {word}; "
+    if words:
+        packed["mk_numbers"] = mx.array(words, mx.int32)
+    return packed, declarations
 
 
 def _sort_buffers(
@@ -99,8 +118,10 @@ def _sort_buffers(
     for name, buffer in buffers.items():
         if isinstance(buffer, Absent):
             constants[name] = mx.array([0] * _PLACEHOLDER_SIZE, dtype_in(mx, buffer.dtype))
-        elif isinstance(buffer, float | mx.array):
-            constants[name] = mx.array(buffer)
+        elif isinstance(buffer, Integers):
+            constants[name] = mx.array([*buffer.values, *[0] * _PLACEHOLDER_SIZE], mx.int32)
+        elif isinstance(buffer, mx.array):
+            constants[name] = buffer
     passed = [name for name, buffer in buffers.items() if isinstance(buffer, Passed)]
     others = [*constants, *passed]
     places = [

@@ -5,11 +5,13 @@ from mlxkernels.metal.attention import kernels as attention
 from mlxkernels.metal.causal_conv1d import kernels as causal_conv1d
 from mlxkernels.metal.gated_delta import kernels as gated_delta
 from mlxkernels.metal.kv_quantize import kernels as kv_quantize
+from mlxkernels.metal.layers import delta as delta_layer
+from mlxkernels.metal.layers import mamba as mamba_layers
 from mlxkernels.metal.mlx_launch import Gpu
 from mlxkernels.metal.selective_scan import kernels as selective_scan
 from mlxkernels.metal.ssd import kernels as ssd
 
 
 def table(gpu: Gpu) -> list[AnyKernel]:
-    modules = gated_delta, selective_scan, ssd, causal_conv1d, attention, kv_quantize
-    return [row for module in modules for row in module.rows(gpu)]
+    ops = gated_delta, selective_scan, ssd, causal_conv1d, attention, kv_quantize
+    return [row for module in (*ops, delta_layer, mamba_layers) for row in module.rows(gpu)]

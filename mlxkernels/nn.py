@@ -11,10 +11,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxkernels.algorithms import causal_conv1d, gated_delta, mamba, selective_scan, ssd
+from mlxkernels.algorithms.layers import delta, delta_inputs, mamba2, mamba_convolution, mamba_scan
 from mlxkernels.core.checks import Checker
-from mlxkernels.rollback import caches, recording
-from mlxkernels.rollback.steps import convolve, decay_rates
+from mlxkernels.rollback import caches
+from mlxkernels.rollback.recording import LayerCall, taps_of
 
 __all__ = ["GatedDeltaNet", "Mamba", "Mamba2"]
 
@@ -41,18 +41,15 @@ class _Recurrent(nn.Module):
         caches.adopt(cache)
         return cache
 
-    def _forward(self, x: mx.array, mask: mx.array | None = None, cache: Any = None) -> mx.array:
+    def __call__(self, x: mx.array, mask: mx.array | None = None, cache: Any = None) -> mx.array:
         if x.ndim != 3 or x.shape[2] != self._dims:
             raise self._check.value_error(f"x has shape {x.shape}; expected [B, T, {self._dims}].")
         if mask is None and hasattr(cache, "make_mask"):
             mask = cache.make_mask(x.shape[1])
-        states = [None, None] if cache is None else [cache[0], cache[1]]
-        y, *states = self._mix(x, mask, *states)
-        if cache is not None:
-            cache[0], cache[1] = states
-        if hasattr(cache, "advance"):
-            cache.advance(x.shape[1])
-        return y
+        call = LayerCall(self, x, mask, cache)
+        y = self._mix(call, x)
+        call.finish()
+        return self.out_proj(y)
 
 
 def _depthwise(channels: int, taps: int, bias: bool) -> nn.Conv1d:
@@ -66,8 +63,6 @@ def _step_bias(count: int) -> mx.array:
 
 class GatedDeltaNet(_Recurrent):
     """Qwen3.5's linear attention. `num_value_heads` is a multiple of `num_heads`, or else equal."""
-
-    __call__ = recording.layer_call(_Recurrent._forward, [causal_conv1d.OP, gated_delta.OP])
 
     def __init__(
         self,
@@ -90,7 +85,7 @@ class GatedDeltaNet(_Recurrent):
             conv_size=conv_size,
         )
         self._check.multiple("num_value_heads is {}", heads, "num_heads={}", num_heads)
-        self._keys, self._values = (num_heads, key_dim), (heads, value_dim)
+        self._key_heads = num_heads
         channels = 2 * num_heads * key_dim + heads * value_dim
         self.in_proj_qkv = nn.Linear(dims, channels, bias=False)
         self.in_proj_z = nn.Linear(dims, heads * value_dim, bias=False)
@@ -100,23 +95,15 @@ class GatedDeltaNet(_Recurrent):
         self.norm = nn.RMSNorm(value_dim, eps)
         self.out_proj = nn.Linear(heads * value_dim, dims, bias=False)
 
-    def _mix(self, x: mx.array, mask: Any, window: Any, state: Any) -> tuple[mx.array, ...]:
-        mixed, window = convolve(self.conv1d, self.in_proj_qkv(x), window, mask)
-        q, k, v = mixed.split([math.prod(self._keys), 2 * math.prod(self._keys)], axis=2)
-        steps = nn.softplus(self.in_proj_a(x).astype(mx.float32) + self.dt_bias)
-        q, k = mx.unflatten(q, 2, self._keys), mx.unflatten(k, 2, self._keys)
-        v = mx.unflatten(v, 2, self._values)
-        log_decay, beta = steps * decay_rates(self.A_log), mx.sigmoid(self.in_proj_b(x))
-        inputs = gated_delta.Inputs(q, k, v, log_decay, beta, state, mask)
-        options = gated_delta.Options(log_decay=True, scale=self._keys[1] ** -0.5, qk_l2norm=True)
-        y, state = recording.run(gated_delta.OP, inputs, options)
-        return self.out_proj(self.norm(y).flatten(2) * nn.silu(self.in_proj_z(x))), window, state
+    def _mix(self, call: LayerCall, x: mx.array) -> mx.array:
+        tokens = self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_b(x), self.in_proj_a(x)
+        parameters = *taps_of(self.conv1d), self.A_log, self.dt_bias, self.norm.weight
+        options = delta_inputs.Options(self._key_heads, self.norm.eps)
+        return call.run(delta.JOINED, options, tokens, parameters)
 
 
 class Mamba(_Recurrent):
     """Mamba's mixer, with `expand * dims` channels. `dt_rank` defaults to `dims / 16`."""
-
-    __call__ = recording.layer_call(_Recurrent._forward, [causal_conv1d.OP, selective_scan.OP])
 
     def __init__(
         self,
@@ -131,7 +118,7 @@ class Mamba(_Recurrent):
         super().__init__(
             dims=dims, state_size=state_size, expand=expand, dt_rank=rank, conv_size=conv_size
         )
-        channels, self._cuts = expand * dims, (rank, rank + state_size)
+        channels, self._rank = expand * dims, rank
         self.in_proj = nn.Linear(dims, 2 * channels, bias=False)
         self.conv1d = _depthwise(channels, conv_size, bias=True)
         self.x_proj = nn.Linear(channels, rank + 2 * state_size, bias=False)
@@ -143,20 +130,17 @@ class Mamba(_Recurrent):
         )
         self.out_proj = nn.Linear(channels, dims, bias=False)
 
-    def _mix(self, x: mx.array, mask: Any, window: Any, state: Any) -> tuple[mx.array, ...]:
-        x, z = self.in_proj(x).split(2, axis=2)
-        x, window = convolve(self.conv1d, x, window, mask)
-        dt, B, C = self.x_proj(x).split(self._cuts, axis=2)
-        A, options = decay_rates(self.A_log), mamba.Options(dt_softplus=True)
-        inputs = mamba.Inputs(x, self.dt_proj(dt), A, B, C, self.D, z, state=state, mask=mask)
-        y, state = recording.run(selective_scan.OP, inputs, options)
-        return self.out_proj(y), window, state
+    def _mix(self, call: LayerCall, x: mx.array) -> mx.array:
+        xz = self.in_proj(x)
+        x = call.run(mamba_convolution.OP, mamba_convolution.Options(), [xz], taps_of(self.conv1d))
+        projected = self.x_proj(x)
+        tokens = x, xz, self.dt_proj(projected[..., : self._rank]), projected
+        options = mamba_scan.Options(self.A_log.shape[1])
+        return call.run(mamba_scan.OP, options, tokens, [self.A_log, self.D, None, None, None])
 
 
 class Mamba2(_Recurrent):
     """Mamba-2's mixer. `groups` divides `num_heads`, and the norm spans all heads."""
-
-    __call__ = recording.layer_call(_Recurrent._forward, [causal_conv1d.OP, ssd.OP])
 
     def __init__(
         self,
@@ -178,8 +162,7 @@ class Mamba2(_Recurrent):
             conv_size=conv_size,
         )
         self._check.multiple("num_heads is {}", num_heads, "groups={}", groups)
-        self._heads, self._states = (num_heads, head_dim), (groups, state_size)
-        inner = num_heads * head_dim
+        inner, self._groups = num_heads * head_dim, groups
         channels = inner + 2 * groups * state_size
         self.in_proj = nn.Linear(dims, inner + channels + num_heads, bias=False)
         self.conv1d = _depthwise(channels, conv_size, bias=True)
@@ -188,14 +171,7 @@ class Mamba2(_Recurrent):
         self.norm = nn.RMSNorm(inner, eps)
         self.out_proj = nn.Linear(inner, dims, bias=False)
 
-    def _mix(self, x: mx.array, mask: Any, window: Any, state: Any) -> tuple[mx.array, ...]:
-        inner, width = math.prod(self._heads), math.prod(self._states)
-        z, mixed, dt = self.in_proj(x).split((inner, 2 * inner + 2 * width), axis=2)
-        mixed, window = convolve(self.conv1d, mixed, window, mask)
-        x, B, C = mixed.split([inner, inner + width], axis=2)
-        x, z = mx.unflatten(x, 2, self._heads), mx.unflatten(z, 2, self._heads)
-        B, C = mx.unflatten(B, 2, self._states), mx.unflatten(C, 2, self._states)
-        A, options = decay_rates(self.A_log), mamba.Options(dt_softplus=True, dt_min=0.0)
-        inputs = mamba.Inputs(x, dt, A, B, C, self.D, z, self.dt_bias, state, mask)
-        y, state = recording.run(ssd.OP, inputs, options)
-        return self.out_proj(self.norm(y.flatten(2))), window, state
+    def _mix(self, call: LayerCall, x: mx.array) -> mx.array:
+        parameters = *taps_of(self.conv1d), self.A_log, self.D, self.dt_bias, self.norm.weight
+        options = mamba2.Options(self._groups, eps=self.norm.eps)
+        return call.run(mamba2.OP, options, [self.in_proj(x)], parameters)

@@ -3,6 +3,7 @@ import os
 # MLX otherwise rounds float32 matrix operands to 11 bits on an M5 and on CUDA.
 os.environ["MLX_ENABLE_TF32"] = "0"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["MLXKERNELS_AUTOTUNE"] = "0"  # no test may depend on which kernel was faster
 os.environ["MLXKERNELS_TUNING"] = os.path.join(os.path.dirname(__file__), "no such file")
 for name in (
     "MLXKERNELS_BACKEND",

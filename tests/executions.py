@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from typing import NamedTuple
 
-from mlxkernels.core.op import Role
+from mlxkernels.core.op import IN_PARTS, Role
 from mlxkernels.runtime import binding
 
 
@@ -33,6 +33,9 @@ def install():
     bind = binding.bind
 
     def bind_reporting(backend, kernel, signature, again):
+        if kernel.variant == IN_PARTS:
+            return bind(backend, kernel, signature, again)
+
         def reporting(signature):
             run, tokens = kernel.bind(signature), signature.op.first(signature.specs, Role.TOKENS)
             event = Ran(

@@ -2,40 +2,45 @@
 
 import re
 
-import mlx.core as mx
-
 from mlxkernels.metal import sim
 
+
+def _forgetting_its_state(source):
+    """A layer's kernels have a flag for the window too."""
+    bits = "3" if "mk::Row " in source or "mk::Task " in source else "mk::kHasState"
+    return re.sub(r"(?<!\.)(?<!int )\bflags\b", f"(flags & ~{bits})", source)
+
+
 FAULTS = {
-    "wrong": (
-        lambda source: re.sub(r"(?<!\.)(?<!int )\bflags\b", "(flags & ~mk::kHasState)", source),
-        "disagrees",
-    ),
+    "wrong": (_forgetting_its_state, "disagrees"),
     "broken": (lambda source: source + "no_such_function();", "does not build"),
 }
+
+
+def _for_kernel(name, by_ending):
+    return next((value for end, value in by_ending.items() if name.endswith(end)), None)
 
 
 class Gpu:
     """Stands for an M5 whose compiler damages the kernels named in `faults`.
 
-    With its features turned off, it stands for the GPU of a virtual machine.
+    Its clock moves only at a launch: by the kernel's entry in `seconds`, or else by 10 us.
     """
 
     def __init__(self):
         self.faults, self.has_nax = {}, True
-        self.has_matrices = self.has_bfloat = True
+        self.seconds, self.clock = {}, 0.0
+        self.launched = []  # names of kernels
 
     def metal_kernel(self, name, source, **rest):
-        fault = next((fault for end, fault in self.faults.items() if name.endswith(end)), None)
-        source = FAULTS[fault][0](source) if fault else source
-        kernel = sim.metal_kernel(name, source=source, **rest)
-        uses_matrices = "simdgroup_matrix<" in rest.get("header", "") + source
+        fault = _for_kernel(name, self.faults)
+        kernel = sim.metal_kernel(
+            name, source=FAULTS[fault][0](source) if fault else source, **rest
+        )
 
         def launch(**call):
-            dtypes = [*(mx.array(x).dtype for x in call["inputs"]), *call["output_dtypes"]]
-            uses_bfloat = mx.bfloat16 in dtypes
-            if (uses_matrices and not self.has_matrices) or (uses_bfloat and not self.has_bfloat):
-                raise RuntimeError(f"[metal::Device] Unable to load kernel {name}")
+            self.launched.append(name)
+            self.clock += _for_kernel(name, self.seconds) or 1e-5
             return kernel(**call)
 
-        return kernel if self.has_matrices and self.has_bfloat else launch
+        return launch

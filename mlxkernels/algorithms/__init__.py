@@ -9,6 +9,7 @@ from mlxkernels.algorithms import (
     causal_conv1d,
     gated_delta,
     kv_quantize,
+    layers,
     selective_scan,
     ssd,
 )
@@ -18,3 +19,4 @@ OPS: list[AnyOp] = [
     module.OP
     for module in (gated_delta, selective_scan, ssd, causal_conv1d, attention, kv_quantize)
 ]
+OPS += layers.OPS

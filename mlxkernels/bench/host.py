@@ -11,12 +11,12 @@ from mlxkernels.bench.harness import Settings, Skip, Suite, require
 def _rows(settings: Settings, rounds: int) -> list[dict[str, Any]]:
     """mlx-lm decides as it is imported whether it has Metal kernels, so a new process measures."""
     require("mlx_lm")
-    module, keys = "mlxkernels.bench.host_process", settings.sizes["keys"]
-    command = [sys.executable, "-m", module, str(keys), str(rounds)]
+    numbers = settings.sizes["keys"], settings.sizes["handed_back"], rounds
+    command = [sys.executable, "-m", "mlxkernels.bench.host_process", *map(str, numbers)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise Skip(f"its process failed: {done.stderr.strip()[-1000:]}")
     return json.loads(done.stdout.splitlines()[-1])
 
 
-SUITE = Suite({"keys": 4096}, cases=lambda settings: [], rows=_rows)
+SUITE = Suite({"keys": 4096, "handed_back": 0}, cases=lambda settings: [], rows=_rows)

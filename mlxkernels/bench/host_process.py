@@ -14,122 +14,20 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import mlx.core as mx
-import mlx.nn as nn
 
 import mlxkernels as mk
-from mlxkernels.core.arrays import present
+from mlxkernels.bench.host_layers import ATTENTION, RECURRENT, TOKENS, Decoder
+from mlxkernels.core.kernel import STOCK, AnyKernel
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.rollback.caches import history_of
-from mlxkernels.runtime import first_use
-
-_TOKENS = 64  # in a round: four whole windows of rollback
-_WIDTH = 2560
+from mlxkernels.runtime import first_use, race
 
 # Nodes that only describe their input anew, and launch nothing.
 _VIEWS = {"Broadcast", "Copy", "CustomTransforms", "Depends", "ExpandDims", "Flatten", "Reshape"}
 _VIEWS |= {"Slice", "Split", "Squeeze", "StopGradient", "Transpose", "Unflatten"}
-
-
-class _Decoder(NamedTuple):
-    step: Callable[[], mx.array]  # decodes one token
-    cache: Any = None
-
-    def kept(self) -> list[mx.array]:
-        """The arrays from the last step that a recurrent cache holds on to."""
-        history = history_of(self.cache)
-        states = present(getattr(self.cache, "cache", []))
-        return states + (history.latest_inputs() if history else [])
-
-
-def _model_file(name: str) -> Any:
-    return importlib.import_module(f"mlx_lm.models.{name}")
-
-
-def _decoding(layer: nn.Module, cache: Any) -> _Decoder:
-    layer.set_dtype(mx.bfloat16)
-    layer.eval()
-    x = mx.zeros((1, 1, _WIDTH), mx.bfloat16)
-    return _Decoder(lambda: layer(x, None, cache), cache)
-
-
-def _qwen_config() -> Any:
-    """The sizes of Qwen3.5-4B."""
-    heads = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_attention_heads": 16}
-    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
-    config = {"model_type": "qwen3_5", "hidden_size": _WIDTH, "num_key_value_heads": 4}
-    return _model_file("qwen3_5").TextModelArgs.from_dict(config | heads | sizes)
-
-
-def _qwen_layer(keys: int) -> _Decoder:
-    layer = _model_file("qwen3_5").GatedDeltaNet(_qwen_config())
-    return _decoding(layer, _model_file("cache").ArraysCache(2))
-
-
-def _kimi_layer(keys: int) -> _Decoder:
-    heads = {"num_heads": 32, "head_dim": 128}
-    config = mock.Mock(hidden_size=_WIDTH, rms_norm_eps=1e-5, linear_attn_config=heads)
-    layer = _model_file("kimi_linear").KimiDeltaAttention(config, 0)
-    return _decoding(layer, _model_file("cache").ArraysCache(4))
-
-
-def _mamba2_layer(keys: int) -> _Decoder:
-    """The sizes of Mamba-2-2.7B."""
-    sizes = {
-        "num_heads": 80,
-        "head_dim": 64,
-        "ssm_state_size": 128,
-        "n_groups": 1,
-        "conv_kernel": 4,
-    }
-    rest = {"use_conv_bias": True, "use_bias": False, "time_step_limit": (0.0, float("inf"))}
-    config = mock.Mock(hidden_size=_WIDTH, layer_norm_epsilon=1e-5, **sizes, **rest)
-    layer = _model_file("mamba2").Mamba2Block(config, 0)
-    return _decoding(layer, _model_file("cache").ArraysCache(2))
-
-
-def _quantized_cache(keys: int) -> Any:
-    cache, rows = (
-        _model_file("cache").QuantizedKVCache(bits=4),
-        mx.zeros((1, 4, keys, 256), mx.bfloat16),
-    )
-    cache.update_and_fetch(rows, rows)
-    return cache
-
-
-def _attention_layer(keys: int) -> _Decoder:
-    layer = _model_file("qwen3_next").Qwen3NextAttention(_qwen_config())
-    return _decoding(layer, _quantized_cache(keys))
-
-
-def _attention_call(keys: int) -> _Decoder:
-    """The call alone, with one more key at each step, as a cache would hand them over."""
-    base, cache = _model_file("base"), _quantized_cache(keys + 2 * _TOKENS)
-    q = mx.zeros((1, 16, 1, 256), mx.bfloat16)
-    stores = iter(
-        [
-            [tuple(x[:, :, :length] for x in store) for store in (cache.keys, cache.values)]
-            for length in range(keys, keys + 2 * _TOKENS)
-        ]
-    )
-
-    def step() -> mx.array:
-        queries = q.swapaxes(0, 2)  # an array of its own, since stock scales it in place
-        return base.scaled_dot_product_attention(queries, *next(stores), cache, 0.0625, None)
-
-    return _Decoder(step)
-
-
-_CASES = {
-    "Qwen3.5 layer": _qwen_layer,
-    "Kimi Linear layer": _kimi_layer,
-    "Mamba-2 layer": _mamba2_layer,
-    "quantized attention layer": _attention_layer,
-    "quantized attention call": _attention_call,
-}
 
 
 def _count_launches(arrays: list[mx.array]) -> int:
@@ -139,26 +37,26 @@ def _count_launches(arrays: list[mx.array]) -> int:
     return sum(label not in _VIEWS for label in labels)
 
 
-def _launches_of_a_token(decoder: _Decoder) -> int:
+def _launches_of_a_token(decoder: Decoder) -> int:
     """The graph of the first tokens also holds the weights, so the next token's is what it adds."""
     earlier = [decoder.step(), decoder.step()]
     return _count_launches([*earlier, decoder.step()]) - _count_launches(earlier)
 
 
-def _microseconds_of_a_token(decoder: _Decoder) -> float:
+def _microseconds_of_a_token(decoder: Decoder) -> float:
     """The mean over some tokens, after as many that warm up."""
     seconds = []
-    for _ in range(2 * _TOKENS):
+    for _ in range(2 * TOKENS):
         start = time.perf_counter()
         y = decoder.step()
         seconds.append(time.perf_counter() - start)
         # An evaluation would now free the token's graph. Overwriting what it led to does the same.
         for x in [y, *decoder.kept()]:
             x[:] = 0
-    return statistics.mean(seconds[_TOKENS:]) * 1e6
+    return statistics.mean(seconds[TOKENS:]) * 1e6
 
 
-def _measure(name: str, build: Callable[[], _Decoder], rounds: int) -> dict[str, Any]:
+def _measure(name: str, build: Callable[[], Decoder], rounds: int) -> dict[str, Any]:
     """Stock and patched take turns. The round with the median ratio is reported."""
     pairs = []
     for _ in range(rounds):
@@ -173,13 +71,19 @@ def _measure(name: str, build: Callable[[], _Decoder], rounds: int) -> dict[str,
     return row
 
 
+def _stock_row(kernels: list[AnyKernel], *rest: object) -> AnyKernel | None:
+    """The winner of a race on a chip where mlx-lm's own code is the faster."""
+    return next((kernel for kernel in kernels if kernel.variant == STOCK), None)
+
+
 @contextlib.contextmanager
-def _as_on_a_mac() -> Iterator[None]:
-    """Nothing runs here, so there is nothing for the check at first use to look at."""
+def _as_on_a_mac(stock_wins: bool) -> Iterator[None]:
+    """Nothing runs here, so there is nothing to check or to time at first use."""
     probe = mlx_probe()
     # A model decodes outside any trace, so the probe must not see this process's export.
     changes: list[tuple[object, str, object]] = [(probe, "marked", probe.ordinary)]
     changes += [(first_use, "fault", lambda kernel, signature: None)]
+    changes += [(race, "winner", _stock_row if stock_wins else lambda *arguments: None)]
     if not mx.metal.is_available():
         gpu = mx.Device(mx.gpu)
         changes += [(mx, "default_device", lambda: gpu), (mx.metal, "is_available", lambda: True)]
@@ -191,13 +95,14 @@ def _as_on_a_mac() -> Iterator[None]:
         yield
 
 
-def main(keys: int, rounds: int) -> None:
+def main(keys: int, handed_back: int, rounds: int) -> None:
     def measure(unused: mx.array) -> mx.array:
-        builders = {name: functools.partial(build, keys) for name, build in _CASES.items()}
+        cases = RECURRENT | ATTENTION
+        builders = {name: functools.partial(build, keys) for name, build in cases.items()}
         print(json.dumps([_measure(name, build, rounds) for name, build in builders.items()]))
         return unused
 
-    with _as_on_a_mac():
+    with _as_on_a_mac(bool(handed_back)):
         importlib.import_module("mlx_lm")
         mx.export_function(lambda record: None, measure, mx.zeros(1))
 

@@ -28,7 +28,7 @@ def suites() -> dict[str, Suite]:
             {"B": 1, **op.examples.real_sizes}, functools.partial(_cases, op), has_backward=True
         )
         for op in registry.OPS
-        if op.states
+        if op.states and op.parts is None
     }
 
 

@@ -19,11 +19,11 @@ from mlxkernels.cli import doctor
 from mlxkernels.core.arrays import TITLES, HostArray, convert, namespace, to_numpy
 from mlxkernels.core.kernel import DIRECTIONS, AnyKernel
 from mlxkernels.core.op import AnyOp, Role
-from mlxkernels.runtime import registry
+from mlxkernels.runtime import plans, registry
 from mlxkernels.runtime.call import Call
 from mlxkernels.runtime.validation import validate
 
-_ROWS, _TOKENS = 2, 70
+_ROWS, _TOKENS, _FEW_TOKENS = 2, 70, 7
 _MASKED = 5  # where an op takes a mask, a token of NaN is put in here and masked
 _ROUND_TRIPS = {"bfloat16": 2e-3, "float16": 3e-4, "fp8": 3e-2, "int8": 8e-3, "int4": 1e-1}
 
@@ -70,8 +70,10 @@ def _kernels(route: Route) -> Iterator[_Check]:
     """Metal compiles a kernel for each dtype. The other back ends widen first."""
     dtypes = ["float32", "bfloat16"] if route.backend.startswith("metal") else ["float32"]
     for op in registry.OPS:
-        for sizes, dtype in itertools.product(op.examples.small_sizes, dtypes):
-            sample = samples.example(op, _ROWS, _TOKENS, dtype, sizes)
+        # A layer op has a kernel of its own for a few tokens.
+        lengths = [_TOKENS, _FEW_TOKENS] if op.parts and len(dtypes) > 1 else [_TOKENS]
+        for sizes, dtype, T in itertools.product(op.examples.small_sizes, dtypes, lengths):
+            sample = samples.example(op, _ROWS, T, dtype, sizes)
             signature = validate(Call(op, sample.on(route.kind), sample.options)).signature
             has_gradient = op.no_gradient(signature.specs, signature.options) is None
             for direction in DIRECTIONS if has_gradient else DIRECTIONS[:1]:
@@ -102,6 +104,7 @@ def _error_of(route: Route, kernel: AnyKernel, sample: Sample) -> float:
 
     inputs = sample.on(route.kind)
     signature, prepare = validate(Call(op, inputs, sample.options, direction=kernel.direction))
+    signature = dataclasses.replace(signature, run_part=plans.part_runner(route.backend))
     bound = variants.waiting(route.kind, kernel.bind(signature))
     found = bound(
         prepare(inputs) if prepare else inputs, [convert(x, route.kind) for x in cotangents]
@@ -121,7 +124,9 @@ def _with_nan(x: HostArray) -> HostArray:
 
 
 def _with_a_masked_token(sample: Sample) -> Sample:
-    op, mask = sample.op, np.tile(np.arange(_TOKENS + 1) != _MASKED, (_ROWS, 1))
+    op = sample.op
+    T = op.first(sample.inputs, Role.TOKENS).shape[1]
+    mask = np.tile(np.arange(T + 1) != _MASKED, (_ROWS, 1))
     longer = {name: _with_nan(x) for name, x in op.given(sample.inputs, Role.TOKENS).items()}
     changes = longer | dict.fromkeys(op.declared(Role.MASK), mask)
     return sample._replace(inputs=op.replace(sample.inputs, changes))

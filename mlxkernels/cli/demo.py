@@ -13,8 +13,8 @@ import numpy as np
 import mlxkernels as mk
 from mlxkernels.bench import model as example
 from mlxkernels.cli.arguments import CommandError, positive, require_mlx_lm
-from mlxkernels.core.arrays import Array, HostArray, namespace
-from mlxkernels.runtime import dispatch
+from mlxkernels.core.arrays import HostArray, namespace
+from mlxkernels.runtime import plans
 from mlxkernels.runtime.call import AnyCall
 
 _ROUNDS = 3
@@ -104,20 +104,21 @@ def _load(name: str, text: str) -> tuple[Any, list[int]]:
 
 
 def _backends(model: Any, tokens: list[int]) -> tuple[mk.Explanation, mk.Explanation]:
-    """Where the model's own calls go. This pass also compiles the kernels."""
-    seen, run = [], dispatch.run
+    """Where the model's recurrence runs, in prefill and in decoding."""
+    seen: dict[bool, mk.Explanation] = {}
+    find = plans.find
 
-    def observed(call: AnyCall, stock: Any = None) -> tuple[Array, ...]:
-        seen.append((call.op, dispatch.explain(call)))
-        return run(call, stock)
+    def observed(call: AnyCall) -> plans.Plan:
+        plan = find(call)
+        # The last op that a layer plans is its recurrence, or a fused kernel that holds it.
+        seen[plan.signature.mean_length == 1] = plan.explain(call.inputs)
+        return plan
 
-    with mk.patch() as patch, mock.patch.object(dispatch, "run", observed):
+    with mk.patch() as patch, mock.patch.object(plans, "find", observed):
         _run(model, tokens)
         if not seen:
             raise CommandError(f"this model has no layer that the patch changes. It has:\n{patch}")
-    # A layer ends with its recurrence, which is the op to show.
-    recurrence = [explanation for op, explanation in seen if op is seen[-1][0]]
-    return recurrence[0], recurrence[-1]
+    return seen.get(False, seen[True]), seen[True]
 
 
 def _run(model: Any, tokens: list[int]) -> _Pass:

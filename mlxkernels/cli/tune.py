@@ -63,7 +63,7 @@ def _workloads(route: Route, lengths: Sequence[int]) -> Iterator[Workload]:
     for op in registry.OPS:
         forms = [{}, *op.examples.other_forms] if on_metal else [{}]
         for form, dtype, backward, T in itertools.product(forms, dtypes, passes, lengths):
-            if op.states and (T > 1 or not backward):
+            if op.states and op.parts is None and (T > 1 or not backward):
                 settings = Settings({"B": 1, **op.examples.real_sizes, **form}, [], dtype, backward)
                 yield Workload(op, settings, T, peers_of(op).checked_part)
 

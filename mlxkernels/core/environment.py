@@ -10,7 +10,7 @@ from mlxkernels.core.errors import warn_once
 T = TypeVar("T")
 
 # The variables that can change the plan of any op.
-PLANNING = ("MLXKERNELS_BACKEND", "MLXKERNELS_NATIVE", "MLXKERNELS_THREADS")
+PLANNING = ("MLXKERNELS_BACKEND", "MLXKERNELS_NATIVE", "MLXKERNELS_THREADS", "MLXKERNELS_AUTOTUNE")
 
 # Every call looks at them. `os.environ.get` takes a microsecond for each, so a call asks the
 # dictionary behind it, whose keys and values are bytes.
@@ -29,7 +29,15 @@ def choice(choices: Mapping[str, T], *names: str) -> tuple[T, str] | None:
 
 
 def native_enabled() -> bool:
-    setting = choice({"0": False, "1": True}, "MLXKERNELS_NATIVE")
+    return _is_on("MLXKERNELS_NATIVE")
+
+
+def autotune_enabled() -> bool:
+    return _is_on("MLXKERNELS_AUTOTUNE")
+
+
+def _is_on(name: str) -> bool:
+    setting = choice({"0": False, "1": True}, name)
     return setting is None or setting[0]
 
 

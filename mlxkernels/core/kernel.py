@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from mlxkernels.core.arrays import Kind, Spec
-from mlxkernels.core.op import AnyOp, ArraysT, Op, OptionsT, Results, Role, SpecsT
+from mlxkernels.core.arrays import Kind, Spec, namespace
+from mlxkernels.core.op import AnyOp, ArraysT, Op, OptionsT, Results, Role, RunPart, SpecsT
 
 Direction: TypeAlias = Literal["forward", "backward"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
@@ -23,6 +23,11 @@ class Run(Protocol[_TakenT]):
     def __call__(self, inputs: _TakenT, cotangents: Results = (), /) -> Results: ...
 
 
+def by_definition(op: AnyOp, inputs: Any, options: Any, stops: tuple[int, ...] = ()) -> Results:
+    """Runs a part in plain MLX ops, for a tiny call that tries out the kernels around it."""
+    return op.definition(namespace("mlx"), inputs, options)
+
+
 @dataclass(frozen=True)
 class Signature(Generic[ArraysT, SpecsT, OptionsT]):
     """A checked call without its data. It holds all that choosing and binding a kernel needs."""
@@ -38,6 +43,8 @@ class Signature(Generic[ArraysT, SpecsT, OptionsT]):
     # For a kernel that `takes_stops`: rising positions between 0 and T, both left out. After the
     # op's results it gives each state as it was after so many tokens, stacked on axis 1.
     stops: tuple[int, ...] = ()
+    # How a kernel of an op that has parts may run one of them.
+    run_part: RunPart = field(default=by_definition, compare=False, repr=False)
 
     @property
     def results(self) -> Sequence[Spec]:
@@ -96,6 +103,11 @@ class Kernel(Generic[ArraysT, SpecsT, OptionsT]):
 
 AnyKernel: TypeAlias = Kernel[Any, Any, Any]
 
+STOCK = "stock"  # the variant of a rival
+# Gives the row that runs an op as the caller's own library would, if there is one. On Metal it is
+# raced against ours, and it takes over when none of ours can run.
+Rivals: TypeAlias = Callable[[AnyOp], Sequence[AnyKernel]]
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Backend:
@@ -113,6 +125,8 @@ class Backend:
     transformable: Callable[[AnySignature], Run[Any]] | None = None
     tuned_as: str | None = None  # whose entries in tuning.json it follows
 
+    def own_rows(self, op: AnyOp, direction: Direction) -> list[AnyKernel]:
+        return [row for row in self.table if row.op is op and row.direction == direction]
+
     def rows(self, op: AnyOp, direction: Direction) -> list[AnyKernel]:
-        own = [row for row in self.table if row.op is op and row.direction == direction]
-        return [*own, *self.for_any_op(op, direction)]
+        return [*self.own_rows(op, direction), *self.for_any_op(op, direction)]

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,16 @@ SpecsT = TypeVar("SpecsT", bound=tuple[Any, ...])  # its `Inputs[Spec]`
 OptionsT = TypeVar("OptionsT", bound=Hashable)  # all its arguments that are not arrays
 Results: TypeAlias = Sequence[Array]
 Casts: TypeAlias = dict[str, str]  # for some inputs, the dtype that they must first take
+
+IN_PARTS = "parts"  # the variant that runs an op as the ops that it is made of
+
+
+class RunPart(Protocol):
+    """Runs one of the ops that another is made of. With `stops` it gives the states there too."""
+
+    def __call__(
+        self, op: "AnyOp", inputs: Any, options: Any, stops: tuple[int, ...] = (), /
+    ) -> Results: ...
 
 
 class Role(enum.Enum):
@@ -112,6 +122,9 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
     definition: Callable[[Namespace, ArraysT, OptionsT], Results]  # unrolled, for tiny calls
     examples: Examples[SpecsT, OptionsT]
 
+    # The op as calls of others, which give its states in their order. Such an op is private, and a
+    # back end that has no kernel for it runs these.
+    parts: Callable[[Namespace, RunPart, ArraysT, OptionsT], Results] | None = None
     # Brings checked inputs into the one form that kernels take. It leaves that form as it is.
     standardise: Callable[[Namespace, ArraysT, OptionsT], tuple[ArraysT, OptionsT]] | None = None
     # For a call with nothing to compute, the value that fills each output. Else it gives None.

@@ -9,7 +9,7 @@ from mlxkernels.algorithms.attention_inputs import Inputs, Options
 from mlxkernels.algorithms.formats import Format
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.checks import Checker
-from mlxkernels.lm import patch_targets
+from mlxkernels.lm import patch_targets, rivals
 from mlxkernels.lm.paged import Pages
 from mlxkernels.ops.attending import checked_options
 from mlxkernels.runtime import dispatch
@@ -43,10 +43,11 @@ def _replacement(stock: Callable[..., Array]) -> Callable[..., Array]:
         if k.ndim != 4 or len(k) != len(queries):
             return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
         inputs = Inputs(queries.swapaxes(1, 2), k, v, k_scales, k_biases, v_scales, v_biases)
-        y, _ = dispatch.run(Call(OP, inputs, _options(scale, mask is not None, bits)))
+        options = _options(scale, mask is not None, bits)
+        y, _ = dispatch.run(Call(OP, inputs, options, rivals=rivals.rows))
         return y.swapaxes(1, 2)
 
-    attend.reads_pages = True  # type: ignore[attr-defined]
+    vars(attend).update(reads_pages=True, stock=stock)
     return attend
 
 

@@ -1,155 +1,159 @@
-"""The recurrent layer of each model family, and what the patch replaces in it."""
+"""The recurrent layer of each model family, and the code of mlx-lm that the patch replaces."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from mlxkernels import algorithms
-from mlxkernels.core.op import AnyOp
 from mlxkernels.lm import gated_delta, layers, patch_targets, ssd
-from mlxkernels.rollback import caches, recording
+from mlxkernels.rollback import caches
 
 Finder = Callable[[], patch_targets.Site]
 
-# The op that follows a layer's convolution, by the finder that puts it in place.
-_RECURRENCES: dict[Finder | None, AnyOp] = {
-    gated_delta.find: algorithms.gated_delta.OP,
-    ssd.find: algorithms.ssd.OP,
-    None: algorithms.selective_scan.OP,
+_RECURRENCES: dict[Finder | None, str] = {
+    gated_delta.find: "gated_delta_update",
+    ssd.find: "ssd",
+    None: "selective_scan",
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family:
     models: tuple[str, ...]  # the first names the module
     layer: str
-    method: str  # "Class.method" if it is not the layer's own
-    replacement: Callable[..., Any]
-    digests: tuple[str, ...]  # of `method`, and then of `inlined`
+    replacement: Callable[..., Any]  # of its `__call__`
+    methods: Mapping[str, str]  # the digest of each whose work the replacement does
     needs: Finder | None = None
-    inlined: tuple[str, ...] = ()  # further methods whose work the replacement does
-    # The same for functions elsewhere: a module of models, a path in it, and the digest.
-    helpers: tuple[tuple[str, str, str], ...] = ()
+    # The same for code elsewhere, by its path in `mlx_lm.models`.
+    helpers: Mapping[str, str] = field(default_factory=dict)
 
     def __call__(self) -> patch_targets.Site:
         module = patch_targets.module(f"models.{self.models[0]}")
-        owner_name, _, method = self.method.rpartition(".")
-        layer, owner = (
-            patch_targets.class_in(module, name) for name in (self.layer, owner_name or self.layer)
-        )
-        for name, digest in zip((method, *self.inlined), self.digests, strict=True):
-            patch_targets.require_source(owner, name, digest)
-        for home, path, digest in self.helpers:
-            holder_name, _, name = path.rpartition(".")
+        layer = patch_targets.class_in(module, self.layer)
+        for name, digest in self.methods.items():
+            patch_targets.require_source(layer, name, digest)
+        for path, digest in self.helpers.items():
+            home, *classes, name = path.split(".")
             found = patch_targets.module(f"models.{home}")
-            holder = patch_targets.class_in(found, holder_name) if holder_name else found
+            holder = patch_targets.class_in(found, *classes) if classes else found
             patch_targets.require_source(holder, name, digest)
-        ops = algorithms.causal_conv1d.OP, _RECURRENCES[self.needs]
-        changes = {(layer, "__call__"): patch_targets.function_in(layer, "__call__")}
-        changes[owner, method] = self.replacement
-        if hasattr(layer, "_decode_core"):
-            changes[layer, "__call__"] = layers.without_compiled_step(changes[layer, "__call__"])
-        changes[layer, "__call__"] = recording.layer_call(changes[layer, "__call__"], ops)
+        changes = [(layer, "__call__", self.replacement)]
         for model in vars(module).values():
-            if (
-                isinstance(model, type)
-                and model.__module__ == module.__name__
-                and "make_cache" in vars(model)
-            ):
-                changes[model, "make_cache"] = caches.adopting(vars(model)["make_cache"])
-        own = "causal_conv1d" if self.needs else "causal_conv1d and selective_scan"
-        summary = f"{self.models[0]}.{self.layer} runs on mlxkernels.{own}"
-        return patch_targets.Site(
-            summary, [(*key, value) for key, value in changes.items()], self.models
-        )
+            is_own = isinstance(model, type) and model.__module__ == module.__name__
+            if is_own and "make_cache" in vars(model):
+                changes.append((model, "make_cache", caches.adopting(vars(model)["make_cache"])))
+        ops = f"causal_conv1d and {_RECURRENCES[self.needs]}"
+        summary = f"{self.models[0]}.{self.layer} runs on mlxkernels.{ops}, fused on Metal"
+        return patch_targets.Site(summary, changes, self.models)
 
 
-_DELTA, _SCAN = gated_delta.find, ("_process_sequence", "ssm_step")
-_DELTA_HELPERS = (
-    ("gated_delta", "gated_delta_update", "597e40c0"),
-    ("gated_delta", "normalize_qk", "42e14e64"),
-)
+_DELTA = {
+    "gated_delta.gated_delta_update": "597e40c0",
+    "gated_delta.normalize_qk": "42e14e64",
+    "gated_delta.compute_g": "a8588074",
+    "gated_delta.compute_lower_bound_g": "9a1b9244",
+    "activations.precise_swiglu": "cad694b4",
+}
+_QWEN = _DELTA | {"qwen3_next.Qwen3NextRMSNormGated.__call__": "cd0d7a65"}
+_KIMI = _DELTA | {"kimi_linear.ShortConv1d.__call__": "5621c05b"}
 
 FAMILIES = (
     Family(
         ("qwen3_next",),
         "Qwen3NextGatedDeltaNet",
-        "__call__",
         layers.qwen3_next,
-        ("4907037a",),
-        _DELTA,
-        helpers=_DELTA_HELPERS,
+        {"__call__": "4907037a", "fix_query_key_value_ordering": "9bb00185"},
+        gated_delta.find,
+        _QWEN,
     ),
     Family(
         ("qwen3_5",),
         "GatedDeltaNet",
-        "__call__",
         layers.qwen3_5,
-        ("a9b60a79",),
-        _DELTA,
-        helpers=_DELTA_HELPERS,
+        {"__call__": "a9b60a79"},
+        gated_delta.find,
+        _QWEN,
     ),
     Family(
-        ("olmo_hybrid",), "GatedDeltaNet", "_apply_conv1d", layers.olmo_conv, ("f9102737",), _DELTA
+        ("olmo_hybrid",),
+        "GatedDeltaNet",
+        layers.olmo_hybrid,
+        {"__call__": "78c5b0aa", "_apply_conv1d": "f9102737"},
+        gated_delta.find,
+        _DELTA | {"olmo_hybrid.RMSNormGated.__call__": "8cbc2071"},
     ),
     Family(
         ("bailing_moe_v3",),
         "BailingKDA",
-        "_causal_conv",
-        layers.bailing_conv,
-        ("8429df8d",),
+        layers.bailing,
+        {"__call__": "e31d4931", "_causal_conv": "8429df8d"},
+        gated_delta.find,
         _DELTA,
     ),
     Family(
         ("kimi_linear",),
         "KimiDeltaAttention",
-        "__call__",
         layers.kimi_linear,
-        ("80bc1ba1",),
-        _DELTA,
-        helpers=(*_DELTA_HELPERS, ("kimi_linear", "ShortConv1d.__call__", "5621c05b")),
+        {"__call__": "80bc1ba1"},
+        gated_delta.find,
+        _KIMI,
     ),
     Family(
         ("kimi_k3",),
         "KimiK3DeltaAttention",
-        "ShortConv1d.__call__",
-        layers.kimi_conv,
-        ("5621c05b",),
-        _DELTA,
+        layers.kimi_k3,
+        {"__call__": "dfd796ed"},
+        gated_delta.find,
+        _DELTA | {"kimi_k3.ShortConv1d.__call__": "5621c05b"},
     ),
     Family(
         ("mamba", "falcon_mamba"),
         "MambaBlock",
-        "__call__",
         layers.mamba,
-        ("381ec4e7", "8e344d9e", "32cdd95d"),
-        inlined=_SCAN,
+        {"__call__": "381ec4e7", "_process_sequence": "8e344d9e", "ssm_step": "32cdd95d"},
     ),
     Family(
         ("jamba",),
         "JambaMambaMixer",
-        "__call__",
         layers.jamba,
-        ("f1be2642", "6478dd60", "c16adf6f"),
-        inlined=_SCAN,
+        {"__call__": "f1be2642", "_process_sequence": "6478dd60", "ssm_step": "c16adf6f"},
     ),
     Family(
         ("mamba2",),
         "Mamba2Block",
-        "__call__",
         layers.mamba2,
-        ("ab8df077", "c1d0970f", "af7eb7e3"),
+        {"__call__": "ab8df077", "_conv": "c1d0970f", "_ssm": "af7eb7e3"},
         ssd.find,
-        inlined=("_conv", "_ssm"),
-        helpers=(("mamba2", "MambaRMSNormGated.__call__", "b967d966"),),
+        {"mamba2.MambaRMSNormGated.__call__": "b967d966"},
     ),
-    *(
-        Family((model,), layer, "_conv", layers.ssd_conv, (digest,), ssd.find)
-        for model, layer, digest in [
-            ("falcon_h1", "FalconH1Mixer", "c1d0970f"),
-            ("granitemoehybrid", "GraniteMoeHybridMamba2Mixer", "c1d0970f"),
-            ("nemotron_h", "NemotronHMamba2Mixer", "c1d0970f"),
-            ("plamo2", "Mamba", "819e4053"),
-        ]
+    Family(
+        ("falcon_h1",),
+        "FalconH1Mixer",
+        layers.falcon_h1,
+        {"__call__": "8c931cad", "_conv": "c1d0970f", "_ssm": "af7eb7e3"},
+        ssd.find,
+        {"falcon_h1.FalconH1RMSNormGated.__call__": "8f71828d"},
+    ),
+    Family(
+        ("granitemoehybrid",),
+        "GraniteMoeHybridMamba2Mixer",
+        layers.mamba2,
+        {"__call__": "76433ad9", "_conv": "c1d0970f", "_ssm": "4871140a"},
+        ssd.find,
+        {"granitemoehybrid.GraniteMoeHybridRMSNormGated.__call__": "b967d966"},
+    ),
+    Family(
+        ("nemotron_h",),
+        "NemotronHMamba2Mixer",
+        layers.nemotron_h,
+        {"__call__": "76433ad9", "_conv": "c1d0970f", "_ssm": "8279253e"},
+        ssd.find,
+        {"nemotron_h.MambaRMSNormGated.__call__": "0bdcf47a"},
+    ),
+    Family(
+        ("plamo2",),
+        "Mamba",
+        layers.plamo2,
+        {"__call__": "e18f7bc1", "_conv": "819e4053", "_ssm": "7a5e0b83"},
+        ssd.find,
     ),
 )

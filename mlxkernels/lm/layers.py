@@ -1,177 +1,196 @@
-"""Methods for mlx-lm's recurrent layers, where the convolution or the scan is written inline.
+"""What takes the place of `__call__` in mlx-lm's recurrent layers: projections around a layer op.
 
 In a decode step `layer["name"]` takes the place of `layer.name`, which costs a microsecond more.
 """
 
-import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from mlxkernels.algorithms import gated_delta as delta
-from mlxkernels.algorithms import mamba as scans
-from mlxkernels.algorithms import selective_scan
+from mlxkernels.algorithms.layers import delta, mamba_convolution, mamba_scan
+from mlxkernels.algorithms.layers import mamba2 as mamba2_layer
+from mlxkernels.algorithms.layers.delta_inputs import Options
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm import gated_delta, ssd
-from mlxkernels.rollback import recording
-from mlxkernels.rollback.steps import convolve, decay_rates
+from mlxkernels.core.op import AnyOp
+from mlxkernels.lm import rivals, ssd
+from mlxkernels.rollback.recording import LayerCall, taps_of
+from mlxkernels.rollback.replay_log import Operands
 
-_SOFTPLUS = scans.Options(dt_softplus=True)
-_KIMI_INPUTS = ("q_proj", "q_conv"), ("k_proj", "k_conv"), ("v_proj", "v_conv")
+_PLAMO_LIMITS = 0.001, 100.0  # the defaults of mlx-lm's ssm_update
+_X_THEN_Z = mamba_convolution.Options()
 
 
-def _convolve_cached(conv: Any, x: Array, cache: Any, slot: int, mask: Array | None) -> Any:
-    if cache is None:
-        return convolve(conv, x, None, mask)[0]
-    if mask is None and cache.lengths is not None:
-        mask = cache.make_mask(x.shape[1])
-    y, cache[slot] = convolve(conv, x, cache[slot], mask)
+def _delta(
+    layer: Any,
+    op: AnyOp,
+    options: Options,
+    tokens: Sequence[Any],
+    taps: Operands,
+    norm: Any,
+    mask: Array | None,
+    cache: Any,
+) -> Array:
+    call = LayerCall(layer, tokens[0], mask, cache, rivals.rows)
+    y = call.run(op, options, tokens, (*taps, layer["A_log"], layer["dt_bias"], norm["weight"]))
+    call.finish()
     return y
 
 
-def ssd_conv(self: Any, conv_input: Array, cache: Any, mask: Array | None) -> Array:
-    return _convolve_cached(self.conv1d, conv_input, cache, 0, mask)
-
-
-def bailing_conv(
-    self: Any, x: Array, conv: Any, cache: Any, cache_index: int, mask: Array | None
-) -> Array:
-    return _convolve_cached(conv, x, cache, cache_index, mask)
-
-
-def olmo_conv(
-    self: Any, x: Array, conv: Any, conv_state: Array | None, cache_slot: Any, slot_idx: int
-) -> Array:
-    return _convolve_cached(conv, x, cache_slot, slot_idx, recording.layer_mask())
-
-
-def kimi_conv(
-    self: Any, x: Array, state: Array | None, mask: Array | None, lengths: Array | None
-) -> tuple[Array, Array]:
-    if mask is None and lengths is not None:
-        mask = ssd.within_lengths(None, lengths, x.shape[1])
-    return convolve(self["conv"], x, state, mask)
-
-
-def without_compiled_step(call: Callable[..., Array]) -> Callable[..., Array]:
-    """Given no mask, Kimi K3 compiles its decode step on Metal, which hides its ops' inputs."""
-
-    @functools.wraps(call)
-    def wrapper(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
-        mx = namespace("mlx")
-        if mask is None and recording.is_noting() and mx.metal.is_available():
-            mask = mx.ones(x.shape[:2], mx.bool_)
-        return call(self, x, mask, cache)
-
-    return wrapper
+def _taps_of_each(*convolutions: Any) -> Operands:
+    return [x for conv in convolutions for x in taps_of(conv)]
 
 
 def qwen3_5(self: Any, inputs: Array, mask: Array | None = None, cache: Any = None) -> Array:
-    group = self.sharding_group
+    group, norm = self.sharding_group, self["norm"]
     if group is not None:
         inputs = importlib.import_module("mlx.nn.layers.distributed").sum_gradients(group)(inputs)
-    projections = self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a
-    y = _qwen(self, [project(inputs) for project in projections], mask, cache)
+    tokens = [self[name](inputs) for name in ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")]
+    options, taps = Options(self.num_k_heads, norm.eps), taps_of(self["conv1d"])
+    y = self["out_proj"](_delta(self, delta.JOINED, options, tokens, taps, norm, mask, cache))
     return y if group is None else namespace("mlx").distributed.all_sum(y, group=group)
 
 
 def qwen3_next(self: Any, inputs: Array, mask: Array | None = None, cache: Any = None) -> Array:
-    packed = self.in_proj_qkvz(inputs), self.in_proj_ba(inputs)
-    *qkv, z, b, a = self.fix_query_key_value_ordering(*packed)
-    joined = namespace("mlx").concatenate([x.flatten(2) for x in qkv], axis=2)
-    return _qwen(self, [joined, z, b, a], mask, cache)
+    tokens = self["in_proj_qkvz"](inputs), None, self["in_proj_ba"](inputs), None
+    norm, taps = self["norm"], taps_of(self["conv1d"])
+    options = Options(self.num_k_heads, norm.eps, interleaved=True)
+    return self["out_proj"](_delta(self, delta.JOINED, options, tokens, taps, norm, mask, cache))
 
 
-def _qwen(layer: Any, projected: Sequence[Any], mask: Array | None, cache: Any) -> Array:
-    (qkv, z, b, a), Dk = projected, layer.head_k_dim
-    mixed = _convolve_cached(layer["conv1d"], qkv, cache, 0, mask)
-    B, T, _ = mixed.shape
-    q, k, v = mixed.split([layer.key_dim, 2 * layer.key_dim], axis=2)
-    q, k = q.reshape(B, T, layer.num_k_heads, Dk), k.reshape(B, T, layer.num_k_heads, Dk)
-    v = v.reshape(B, T, layer.num_v_heads, layer.head_v_dim)
-    gates = gated_delta.gates(layer["A_log"], a, layer["dt_bias"], b)
-    inputs = delta.Inputs(q, k, v, *gates, None if cache is None else cache[1], mask)
-    y, state = gated_delta.update_with_norms(inputs, Dk, layer.training)
-    _advance(cache, state, y)
-    return layer["out_proj"](layer["norm"](y, z.reshape(y.shape)).flatten(2))
+def olmo_hybrid(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
+    tokens = [
+        self[name](x) for name in ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "a_proj")
+    ]
+    norm, taps = self["o_norm"], _taps_of_each(self["q_conv1d"], self["k_conv1d"], self["v_conv1d"])
+    options = Options(self.num_k_heads, norm.eps, beta_scale=2.0 if self.allow_neg_eigval else 1.0)
+    return self["o_proj"](_delta(self, delta.APART, options, tokens, taps, norm, mask, cache))
+
+
+def bailing(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
+    tokens = [
+        self[name](x) for name in ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_proj")
+    ]
+    norm, taps = self["o_norm"], _taps_of_each(self["q_conv1d"], self["k_conv1d"], self["v_conv1d"])
+    options = Options(self.num_heads, norm.eps, silu_gate=False, lower_bound=self.lower_bound)
+    return self["o_proj"](_delta(self, delta.APART, options, tokens, taps, norm, mask, cache))
+
+
+def _kimi_gates(layer: Any, x: Array) -> list[Array]:
+    """z, b and a."""
+    z = layer["g_proj"](x) if "g_proj" in layer else layer["g_b_proj"](layer["g_a_proj"](x))
+    return [z, layer["b_proj"](x), layer["f_b_proj"](layer["f_a_proj"](x))]
 
 
 def kimi_linear(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
-    (B, T, _), H, D = x.shape, self.num_heads, self.head_dim
-    heads = B, T, H, D
-    q, k, v = (
-        _convolve_cached(self[conv]["conv"], self[project](x), cache, slot, mask).reshape(heads)
-        for slot, (project, conv) in enumerate(_KIMI_INPUTS)
+    tokens = self["q_proj"](x), self["k_proj"](x), self["v_proj"](x), *_kimi_gates(self, x)
+    taps = _taps_of_each(self["q_conv"]["conv"], self["k_conv"]["conv"], self["v_conv"]["conv"])
+    norm = self["o_norm"]
+    options = Options(self.num_heads, norm.eps, silu_gate=False)
+    return self["o_proj"](_delta(self, delta.APART, options, tokens, taps, norm, mask, cache))
+
+
+def kimi_k3(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
+    tokens = self["qkv_proj"](x), *_kimi_gates(self, x)
+    norm, taps = self["o_norm"], taps_of(self["qkv_conv"]["conv"])
+    options = Options(self.num_heads, norm.eps, silu_gate=False, lower_bound=self.lower_bound)
+    return self["o_proj"](_delta(self, delta.JOINED, options, tokens, taps, norm, mask, cache))
+
+
+def _mamba2(
+    layer: Any,
+    x: Array,
+    mask: Array | None,
+    cache: Any,
+    norm_weight: Array | None,
+    *norm_options: Any,
+) -> Array:
+    """`norm_options` are those that follow the limits in `mamba2.Options`."""
+    call = LayerCall(layer, x, _within_lengths(mask, cache, x), cache, rivals.rows)
+    limits = ssd.limits_of(*layer.time_step_limit)
+    options = mamba2_layer.Options(layer.n_groups, *limits, *norm_options)
+    parameters = (
+        *taps_of(layer["conv1d"]),
+        layer["A_log"],
+        layer["D"],
+        layer["dt_bias"],
+        norm_weight,
     )
-    a, b = self["f_b_proj"](self["f_a_proj"](x)).reshape(heads), self["b_proj"](x)
-    gates = gated_delta.gates(self["A_log"].reshape(H, 1), a, self["dt_bias"].reshape(H, D), b)
-    inputs = delta.Inputs(q, k, v, *gates, None if cache is None else cache[3], mask)
-    y, state = gated_delta.update_with_norms(inputs, D, self.training)
-    _advance(cache, state, y, slot=3)
-    gate = self["g_b_proj"](self["g_a_proj"](x)).reshape(heads)
-    return self["o_proj"]((self["o_norm"](y) * namespace("mlx").sigmoid(gate)).flatten(2))
+    y = call.run(mamba2_layer.OP, options, (layer["in_proj"](x),), parameters)
+    call.finish()
+    return layer["out_proj"](y)
+
+
+def _within_lengths(mask: Array | None, cache: Any, x: Array) -> Array | None:
+    if cache is None or cache.lengths is None:
+        return mask
+    return ssd.within_lengths(mask, cache.lengths, x.shape[1])
 
 
 def mamba2(self: Any, hidden_states: Array, mask: Array | None, cache: Any = None) -> Array:
-    """The kernel applies the gate itself, so that only a plain norm follows."""
-    inner, width = self.intermediate_size, self.n_groups * self.ssm_state_size
-    z, mixed, dt = self["in_proj"](hidden_states).split([inner, inner + self.conv_dim], axis=2)
-    B, T, _ = z.shape
-    if cache is not None and cache.lengths is not None:
-        mask = ssd.within_lengths(mask, cache.lengths, T)
-    mixed = _convolve_cached(self["conv1d"], mixed, cache, 0, mask)
-    x, written, read = mixed.split([inner, inner + width], axis=2)
-    heads, groups = (
-        (B, T, self.num_heads, self.head_dim),
-        (B, T, self.n_groups, self.ssm_state_size),
-    )
-    y, state = ssd.gated_update(
-        *(x.reshape(heads), self["A_log"], written.reshape(groups), read.reshape(groups)),
-        *(self["D"], dt, self["dt_bias"], None if cache is None else cache[1]),
-        *(self["time_step_limit"], mask, z.reshape(heads)),
-    )
-    _advance(cache, state, y)
-    return self["out_proj"](self["norm"](y.reshape(B, T, inner)))
+    """Granite's layer is the same."""
+    norm = self["norm"]
+    return _mamba2(self, hidden_states, mask, cache, norm["weight"], norm.eps)
+
+
+def nemotron_h(self: Any, hidden_states: Array, mask: Array | None, cache: Any = None) -> Array:
+    norm = self["norm"]
+    groups = self.intermediate_size // norm.group_size
+    return _mamba2(self, hidden_states, mask, cache, norm["weight"], norm.eps, groups)
+
+
+def falcon_h1(
+    self: Any, input_states: Array, cache: Any = None, mask: Array | None = None
+) -> Array:
+    if not self.mamba_rms_norm:
+        return _mamba2(self, input_states, mask, cache, None)
+    norm = self["norm"]
+    options = norm.variance_epsilon, 1, norm.norm_before_gate
+    return _mamba2(self, input_states, mask, cache, norm["weight"], *options)
 
 
 def mamba(self: Any, x: Array, cache: Any) -> Array:
-    norm = functools.partial(
-        namespace("mlx").fast.rms_norm, weight=None, eps=self.args.mixer_rms_eps
+    return _mamba(
+        self, x, cache, self.args.mixer_rms_eps if self.use_bcdt_rms else None, [None] * 3
     )
-    return _mamba(self, x, cache, [norm if self.use_bcdt_rms else lambda x: x] * 3)
 
 
 def jamba(self: Any, x: Array, cache: Any) -> Array:
-    return _mamba(self, x, cache, [self.dt_layernorm, self.b_layernorm, self.c_layernorm])
+    weights = [self[name]["weight"] for name in ("dt_layernorm", "b_layernorm", "c_layernorm")]
+    return _mamba(self, x, cache, self["dt_layernorm"].eps, weights)
 
 
-def _mamba(layer: Any, x: Array, cache: Any, norms: Sequence[Callable[[Array], Array]]) -> Array:
-    """Stock mlx-lm hands these layers no mask, so it comes from the cache."""
-    rank = layer.time_step_rank
-    mask = None if cache is None else cache.make_mask(x.shape[1])
-    x, z = layer.in_proj(x).split(2, axis=2)
-    x = _convolve_cached(layer.conv1d, x, cache, 0, mask)
-    parts = layer.x_proj(x).split([rank, rank + layer.ssm_state_size], axis=2)
-    dt, B, C = (norm(part) for norm, part in zip(norms, parts, strict=True))
-    A = _kept_decay_rates(layer.A_log, cache if x.shape[1] == 1 else None)
-    state = None if cache is None else cache[1]
-    inputs = scans.Inputs(x, layer.dt_proj(dt), A, B, C, layer.D, z, state=state, mask=mask)
-    y, state = recording.run(selective_scan.OP, inputs, _SOFTPLUS)
-    _advance(cache, state, y)
-    return layer.out_proj(y)
+def _mamba(layer: Any, x: Array, cache: Any, eps: float | None, weights: Sequence[Any]) -> Array:
+    """`weights` are those of the norms of dt, B and C. Without `eps` there are no norms."""
+    mask = None if cache is None else cache.make_mask(x.shape[1])  # mlx-lm hands these layers none
+    call, xz = LayerCall(layer, x, mask, cache, rivals.rows), layer["in_proj"](x)
+    x = call.run(mamba_convolution.OP, _X_THEN_Z, (xz,), taps_of(layer["conv1d"]))
+    projected = layer["x_proj"](x)
+    dt, _ = projected.split([layer.time_step_rank], axis=2)
+    if eps is not None:
+        dt = namespace("mlx").fast.rms_norm(dt, weights[0], eps)
+    tokens = x, xz, layer["dt_proj"](dt), projected
+    parameters = layer["A_log"], layer["D"], None, *weights[1:]
+    y = call.run(mamba_scan.OP, mamba_scan.Options(layer.ssm_state_size, eps), tokens, parameters)
+    call.finish()
+    return layer["out_proj"](y)
 
 
-def _kept_decay_rates(A_log: Array, cache: Any) -> Array:
-    """They cost as much as a step of the scan, so a cache keeps them for as long as it lives."""
-    source, A = getattr(cache, "_mlxkernels_rates", (None, None))
-    if A is None or source is not A_log:
-        A = decay_rates(A_log)
-        if cache is not None:
-            cache._mlxkernels_rates = A_log, A
-    return A
-
-
-def _advance(cache: Any, state: Array, y: Array, slot: int = 1) -> None:
-    if cache is not None:
-        cache[slot] = state
-        cache.advance(y.shape[1])
+def plamo2(self: Any, hidden_states: Array, mask: Array | None = None, cache: Any = None) -> Array:
+    heads, N, eps = self.num_heads, self.d_state, self.config.rms_norm_eps
+    mask = _within_lengths(mask, cache, hidden_states)
+    call = LayerCall(self, hidden_states, mask, cache, rivals.rows)
+    xz, taps = self["in_proj"](hidden_states), taps_of(self["conv1d"])
+    x = call.run(mamba_convolution.OP, mamba_convolution.Options(heads), (xz,), taps)
+    projected = self["bcdt_proj"](x)
+    dt = namespace("mlx").fast.rms_norm(
+        projected.split([2 * N], axis=2)[1], self["dt_norm_weight"], eps
+    )
+    tokens = x, xz, self["dt_proj"](dt), projected
+    parameters = [
+        self[name] for name in ("A_log", "D", "dt_bias", "B_norm_weight", "C_norm_weight")
+    ]
+    y = call.run(
+        mamba_scan.OP, mamba_scan.Options(N, eps, heads, *_PLAMO_LIMITS), tokens, parameters
+    )
+    call.finish()
+    return self["out_proj"](y)

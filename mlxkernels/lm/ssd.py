@@ -1,16 +1,18 @@
-"""Where mlx-lm runs SSD: `ssm_update`, which each model imports by name."""
+"""Where mlx-lm runs SSD: `ssm_update`, which each model imports by name.
+
+The layers that we know are replaced whole. Replacing that function reaches any other.
+"""
 
 import functools
-from typing import Any
 
 from mlxkernels.algorithms import ssd
+from mlxkernels.algorithms.layers.common import decay_rates
 from mlxkernels.algorithms.mamba import Inputs, Options
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.core.op import Results
-from mlxkernels.lm import patch_targets
+from mlxkernels.lm import patch_targets, rivals
 from mlxkernels.ops.ssd import checked_limits
-from mlxkernels.rollback import recording
-from mlxkernels.rollback.steps import decay_rates
+from mlxkernels.runtime import dispatch
+from mlxkernels.runtime.call import Call
 
 _MODELS = ("mamba2", "falcon_h1", "granitemoehybrid", "nemotron_h", "plamo2")
 _DIGESTS = {"compute_dt": "926694a3", "ssm_attn": "c9934c92", "ssm_update": "cc18ee68"}
@@ -31,7 +33,11 @@ def ssm_update(
 ) -> tuple[Array, Array]:
     if lengths is not None:
         mask = within_lengths(mask, lengths, dt.shape[1])
-    return gated_update(hidden_states, A_log, B, C, D, dt, dt_bias, state, time_step_limit, mask)
+    A = decay_rates(namespace("mlx"), A_log)
+    inputs = Inputs(hidden_states, dt, A, B, C, D, None, dt_bias, state, mask)
+    options = Options(True, *limits_of(*time_step_limit))
+    y, last = dispatch.run(Call(ssd.OP, inputs, options, rivals=rivals.rows))
+    return y, last
 
 
 def within_lengths(mask: Array | None, lengths: Array, T: int) -> Array:
@@ -40,36 +46,10 @@ def within_lengths(mask: Array | None, lengths: Array, T: int) -> Array:
     return within if mask is None else mask & within
 
 
-def gated_update(
-    x: Array,
-    A_log: Array,
-    B: Array,
-    C: Array,
-    D: Array,
-    dt: Array,
-    dt_bias: Array,
-    state: Array | None,
-    limits: tuple[float, float],
-    mask: Array | None,
-    z: Array | None = None,
-) -> tuple[Any, Any]:
-    """mlx-lm's update, and then the gate `z` if there is one."""
-    inputs = Inputs(x, dt, decay_rates(A_log), B, C, D, z, dt_bias, state, mask)
-    has_kernel = state is not None and dt.shape[1] == 1
-    stock = functools.partial(_stock_kernel, A_log, limits) if has_kernel else None
-    return recording.run(ssd.OP, inputs, _options(*limits), stock)
-
-
-def _stock_kernel(A_log: Array, limits: tuple[float, float], inputs: Inputs[Array]) -> Results:
-    x, dt, _, B, C, D, z, dt_bias, state, _, _ = inputs
-    kernel = patch_targets.module("models.ssm").ssm_update_kernel
-    y, state = kernel(x, A_log, B, C, D, dt, dt_bias, state, limits)
-    return y if z is None else patch_targets.module("models.activations").swiglu(z, y), state
-
-
 @functools.lru_cache(maxsize=16)
-def _options(*limits: float) -> Options:
-    return Options(True, *checked_limits(limits))
+def limits_of(*pair: float) -> tuple[float, float]:
+    """The least and the greatest time step, checked once."""
+    return checked_limits(pair)
 
 
 def find() -> patch_targets.Site:

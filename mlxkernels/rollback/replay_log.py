@@ -6,18 +6,20 @@ unmasked tokens.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from mlxkernels.core.arrays import Array, HostArray, namespace, present
+from mlxkernels.core.kernel import Rivals
 from mlxkernels.core.tracing import is_traced
-from mlxkernels.rollback.routine import Recipe
+from mlxkernels.runtime import dispatch, registry
+from mlxkernels.runtime.call import Call
 
 States = Sequence[Array | None]  # one for each slot of the cache
-Replay = tuple[Recipe, Sequence[Array]]  # how to call a slot's op, and its parameters
+Operands = Sequence[Array | None]  # some of an op's inputs, in their order
 
 _MIN_SPACING = 32  # tokens between snapshots
 
@@ -27,22 +29,37 @@ class Options(NamedTuple):
     snapshots: int  # for each row
 
 
-class Feed(NamedTuple):
-    """Consecutive tokens, as each slot's op received them."""
+class Replay(NamedTuple):
+    """How to call an op again. It holds the op's name, since caches get copied and pickled."""
 
-    tokens: Sequence[Sequence[Array]]
+    op: str
+    options: Hashable
+    parameters: Operands
+    rivals: Rivals | None
+
+    def states_after(self, tokens: Operands, states: States, mask: Array | None) -> States:
+        """The op takes as many of these states as it has, and gives new ones for those."""
+        op = registry.op(self.op)
+        inputs = op.record(*tokens, *self.parameters, *states[: len(op.states)], mask)
+        return dispatch.run(Call(op, inputs, self.options, rivals=self.rivals))[1:]
+
+
+class Feed(NamedTuple):
+    """Consecutive tokens, as each of the layer's ops received them."""
+
+    tokens: Sequence[Operands]
     mask: Array | None
     columns: int
 
     def map(self, function: Callable[[Array], Array], columns: int) -> "Feed":
-        tokens = [list(map(function, slot)) for slot in self.tokens]
+        tokens = [[None if x is None else function(x) for x in given] for given in self.tokens]
         return Feed(tokens, None if self.mask is None else function(self.mask), columns)
 
     def live(self, rows: int) -> HostArray:
         return np.ones((rows, self.columns), bool) if self.mask is None else np.array(self.mask)
 
     def arrays(self) -> list[Array]:
-        return [x for slot in self.tokens for x in slot] + present([self.mask])
+        return present([*itertools.chain(*self.tokens), self.mask])
 
 
 @dataclass
@@ -141,12 +158,14 @@ class History:
         spacing = self._spacing(position + T)
         return *range(spacing - position % spacing, T - window, spacing), T - window
 
-    def add(self, feed: Feed, replays: Sequence[Replay], states: States, at_stops: States) -> None:
-        """Records a call. `at_stops` holds each slot's states at `stops`, on axis 1."""
+    def add(
+        self, feed: Feed, replays: Sequence[Replay], states: States, at_stops: Sequence[Array]
+    ) -> None:
+        """Records a call. `at_stops` holds each slot's states at `stops`, if there are any."""
         if not self._rows:
             self._expect(len(present(states)[0]))
-        if at_stops[0] is not None:
-            self._restart(feed, self.stops(feed.columns), present(at_stops))
+        if at_stops:
+            self._restart(feed, self.stops(feed.columns), at_stops)
         else:
             if self.is_due():
                 self._segments.append(_Segment(self.states))
@@ -272,12 +291,10 @@ class History:
             return
         mask = None if kept[:, :columns].all() else namespace("mlx").array(kept)
         feed = feed._replace(mask=mask).map(lambda x: x[:, :columns], columns)
-        self.states = [
-            recipe.replay([*tokens, *parameters], state, feed.mask)
-            for (recipe, parameters), tokens, state in zip(
-                self._replays, feed.tokens, base, strict=True
-            )
-        ]
+        states: list[Array | None] = []
+        for replay, tokens in zip(self._replays, feed.tokens, strict=True):
+            states += replay.states_after(tokens, base[len(states) :], feed.mask)
+        self.states = states
         self._segments[first:] = [_Segment(base, [feed], columns)]
 
 
@@ -291,10 +308,12 @@ def _joined(feeds: Sequence[Feed]) -> Feed:
     if len(feeds) == 1:
         return feeds[0]
     mx = namespace("mlx")
-    tokens = [
-        [mx.concatenate(list(parts), axis=1) for parts in zip(*slot, strict=True)]
-        for slot in zip(*(feed.tokens for feed in feeds), strict=True)
-    ]
+
+    def join(parts: Operands) -> Array | None:
+        return None if parts[0] is None else mx.concatenate(list(parts), axis=1)
+
+    by_op = zip(*(feed.tokens for feed in feeds), strict=True)
+    tokens = [list(map(join, zip(*given, strict=True))) for given in by_op]
     mask = None
     if masks := present([feed.mask for feed in feeds]):
         mask = mx.array(np.concatenate([feed.live(len(masks[0])) for feed in feeds], axis=1))

@@ -1,76 +1,64 @@
-"""The plan that a cache keeps for each op of its layer, so that the next token needs no look-up.
-
-An op that is handed the very state that it last gave, by the same layer, is continuing a sequence.
-If its options and the shapes and dtypes of its inputs are as before, then so is its plan.
-"""
+"""The plans that a cache keeps for its layer's ops, so that the next token needs no look-up."""
 
 import operator
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any
 
-from mlxkernels.core.arrays import Array
-from mlxkernels.core.op import AnyOp, Results, Role
-from mlxkernels.runtime import dispatch, plans, registry
-from mlxkernels.runtime.call import AnyCall, Call
+from mlxkernels.algorithms import layers
+from mlxkernels.core import environment
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core.op import AnyOp
+from mlxkernels.core.tracing import mlx_probe
+from mlxkernels.rollback.replay_log import Operands, Replay
+from mlxkernels.runtime.plans import Plan
 
-_MOST_TOKENS = 2  # no history splits a call this short, whatever its window
-
-
-class Recipe(NamedTuple):
-    """How to call an op again. It holds the op's name, since caches get copied and pickled."""
-
-    op: str
-    options: Hashable
-    names: Sequence[str]  # of the inputs for each token, and then of the parameters
-
-    def replay(self, operands: Sequence[Array], state: Array | None, mask: Array | None) -> Array:
-        """The state after these tokens."""
-        op = registry.op(self.op)
-        carried = {op.states[0]: state, op.declared(Role.MASK)[0]: mask}
-        inputs = op.record(**dict(zip(self.names, operands, strict=True)), **carried)
-        return dispatch.run(Call(op, inputs, self.options))[1]
+_ATTRIBUTE = "_mlxkernels_routines"
+_VARIABLES = tuple(dict.fromkeys(name for op in layers.OPS for name in op.variables))
 
 
 class Routine:
-    """A plan, with what a layer needs to repeat it and to note its inputs."""
+    """A plan, and the call that it last ran.
 
-    def __init__(self, call: AnyCall, plan: plans.Plan) -> None:
-        op, inputs = call.op, call.inputs
-        tokens, parameters = op.given(inputs, Role.TOKENS), op.given(inputs, Role.PARAMETER)
-        self.recipe = Recipe(op.name, call.options, (*tokens, *parameters))
-        self.tokens_of, self.parameters_of = _picker(op, tokens), _picker(op, parameters)
-        self.stock_is_faster = plan.stock_is_faster
+    It fits a call that hands it the very parameters and states, and tokens of the same shapes.
+    """
 
-        self.length = op.first(inputs, Role.TOKENS).shape[1]
-        self._expected = call.options, [x if x is None else (x.shape, x.dtype) for x in inputs]
-        bare, prepare = plan.untraced, plan.prepare
-        self.run: Callable[[Any], Results] = (
-            bare if prepare is None else lambda inputs: bare(prepare(inputs))
-        )
+    __slots__ = ("_shapes", "replay", "run", "states")
 
-    def fits(self, inputs: Any, options: Hashable) -> bool:
-        """Whether a call that continues this routine's sequence can take its plan."""
+    def __init__(self, plan: Plan, replay: Replay, tokens: Operands, mask: Array | None) -> None:
+        self.run, self.replay = plan.untraced, replay
+        self._shapes = [x if x is None else (x.shape, x.dtype) for x in (*tokens, mask)]
+        self.states: Sequence[Array] = ()
+
+    def fits(self, options: Hashable, varying: Operands, kept: Operands) -> bool:
+        """`varying` are the tokens and the mask, and `kept` the parameters and the states."""
+        replay = self.replay
         try:
-            found = options, [x if x is None else (x.shape, x.dtype) for x in inputs]
-            return found == self._expected and self.length <= _MOST_TOKENS
+            shapes = [x if x is None else (x.shape, x.dtype) for x in varying]
+            return (
+                shapes == self._shapes
+                and options == replay.options
+                and all(map(operator.is_, kept, (*replay.parameters, *self.states)))
+            )
         except (AttributeError, TypeError, ValueError):
             return False  # some argument is malformed, and the checks will say which
 
 
-_routines: weakref.WeakKeyDictionary[plans.Plan, Routine] = weakref.WeakKeyDictionary()
+class Routines(dict[AnyOp, Routine]):
+    surroundings: Hashable = None  # all that their plans depend on, besides their inputs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a cache has states of its own, and so starts with no routine."""
+        return Routines, ()
 
 
-def routine_for(call: AnyCall) -> Routine:
-    plan = plans.find(call)
-    if (routine := _routines.get(plan)) is None:
-        routine = _routines[plan] = Routine(call, plan)
-    return routine
-
-
-def _picker(op: AnyOp, names: Iterable[str]) -> Callable[[Any], Sequence[Array]]:
-    """Gives a tuple of these inputs, however few they are."""
-    places = [list(op.inputs).index(name) for name in names]
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+def routines_of(cache: Any) -> Routines:
+    """Those that still hold. Inside a transformation, and for a list, none are kept."""
+    if not hasattr(cache, "cache") or mlx_probe().may_be_tracing():
+        return Routines()
+    surroundings = namespace("mlx").default_device(), *map(environment.raw_value, _VARIABLES)
+    routines = getattr(cache, _ATTRIBUTE, None)
+    if routines is None or routines.surroundings != surroundings:
+        routines = Routines()
+        routines.surroundings = surroundings
+        setattr(cache, _ATTRIBUTE, routines)
+    return routines

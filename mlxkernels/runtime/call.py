@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeAlias
 
-from mlxkernels.core.kernel import Direction
+from mlxkernels.core.kernel import Direction, Rivals
 from mlxkernels.core.op import ArraysT, Op, OptionsT
 
 
@@ -27,6 +27,7 @@ class Call(NamedTuple, Generic[ArraysT, OptionsT]):
     title: str | None = None  # the name in its errors, if that is not the op's
     direction: Direction = "forward"
     traced: bool = False  # it is known to be part of a transformation
+    rivals: Rivals | None = None
 
 
 AnyCall: TypeAlias = Call[Any, Any]

@@ -1,36 +1,25 @@
 """What the layers above ask of the runtime: to run a call, explain it, or get ready for it."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mlxkernels.core import hardware
 from mlxkernels.core.checks import Checker
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.core.kernel import Direction
-from mlxkernels.core.op import AnyOp, ArraysT, OptionsT, Results, Role
-from mlxkernels.runtime import plans, registry, selection, states_at
-from mlxkernels.runtime.call import AnyCall, Call, Explanation
+from mlxkernels.core.op import AnyOp, Role
+from mlxkernels.runtime import plans, registry, selection
+from mlxkernels.runtime.call import AnyCall, Explanation
 
 
-def run(
-    call: Call[ArraysT, OptionsT], stock: Callable[[ArraysT], Results] | None = None
-) -> tuple[Any, ...]:
-    """The op's results, as arrays of the library that it was given.
-
-    `stock` is mlx-lm's own kernel for this call. It runs instead if tuning found it faster.
-    """
+def run(call: AnyCall) -> tuple[Any, ...]:
+    """The op's results, as arrays of the library that it was given."""
     plan = plans.find(call)
     inputs = call.inputs if plan.prepare is None else plan.prepare(call.inputs)
-    if not plan.stock_is_faster:
-        stock = None
     if call.states_at is None:
-        return tuple(plan.run(inputs) if stock is None else stock(inputs))
-    wanted = _positions(call)
-    if plan.with_stops and stock is None and states_at.are_stops(plan.signature, wanted):
-        return tuple(plan.with_stops(wanted)(inputs))
-    run_piece = stock or plans.replanner(call, plan.signature)
-    return states_at.run(plan.signature, inputs, wanted, run_piece)
+        return tuple(plan.run(inputs))
+    return tuple(plan.run_with_states(inputs, _positions(call)))
 
 
 def explain(call: AnyCall) -> Explanation:

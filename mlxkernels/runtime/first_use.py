@@ -8,7 +8,7 @@ import numpy as np
 from mlxkernels.algorithms import samples
 from mlxkernels.core.arrays import Array, convert, dtype_name, namespace, to_numpy
 from mlxkernels.core.errors import warn_once
-from mlxkernels.core.kernel import AnyKernel, AnySignature
+from mlxkernels.core.kernel import AnyKernel, AnySignature, by_definition
 from mlxkernels.core.op import Results, Role
 
 # The relative RMS error that passes: above a dtype's rounding, and far below what a wrong layout
@@ -24,7 +24,9 @@ def fault(kernel: AnyKernel, signature: AnySignature) -> str | None:
     if signature.op.first(signature.specs, Role.TOKENS).size == 0:
         return None  # a call without tokens runs no kernel
     specs, options, tolerance = kernel.trial(signature)
-    tiny = dataclasses.replace(signature, specs=specs, options=options, kind="mlx", traced=False)
+    tiny = dataclasses.replace(
+        signature, specs=specs, options=options, kind="mlx", traced=False, run_part=by_definition
+    )
     return verdict(kernel, tiny, max(tolerance, _ROUGH_TOLERANCE if kernel.is_rough else 0.0))
 
 
@@ -45,7 +47,7 @@ def _problem(kernel: AnyKernel, tiny: AnySignature, tolerance: float) -> str | N
     inputs = sample.on("mlx")
     is_backward = kernel.direction == "backward"
     cotangents = [convert(x, "mlx") for x in sample.cotangents()] if is_backward else []
-    expected = _by_definition(tiny, inputs, cotangents)
+    expected = _expected(tiny, inputs, cotangents)
     try:
         results = kernel.bind(tiny)(inputs, cotangents)
         mx.eval(results)  # MLX compiles a kernel only now
@@ -59,7 +61,7 @@ def _problem(kernel: AnyKernel, tiny: AnySignature, tolerance: float) -> str | N
     return None
 
 
-def _by_definition(tiny: AnySignature, inputs: tuple[object, ...], cotangents: Results) -> Results:
+def _expected(tiny: AnySignature, inputs: tuple[object, ...], cotangents: Results) -> Results:
     """The results or the gradients, from the op's unrolled definition in float32."""
     mx, op = namespace("mlx"), tiny.op
     names = [n for n in op.differentiable(inputs) if "float" in dtype_name(getattr(inputs, n))]

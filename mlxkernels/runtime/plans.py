@@ -10,11 +10,11 @@ from typing import Any
 
 from mlxkernels.core import environment, jax_arrays
 from mlxkernels.core.errors import UnsupportedError
-from mlxkernels.core.kernel import AnySignature, Run
-from mlxkernels.core.op import Results, Role
+from mlxkernels.core.kernel import AnySignature, Rivals, Run
+from mlxkernels.core.op import AnyOp, Results, Role, RunPart
 from mlxkernels.core.tracing import is_traced
-from mlxkernels.runtime import binding, selection, tuning
-from mlxkernels.runtime.call import AnyCall, Explanation
+from mlxkernels.runtime import binding, selection, states_at
+from mlxkernels.runtime.call import AnyCall, Call, Explanation
 from mlxkernels.runtime.selection import Choice, Wishes
 from mlxkernels.runtime.validation import validate
 
@@ -34,9 +34,21 @@ class Plan:
     run: Run[Any]  # takes prepared inputs
     untraced: Run[Any]  # as in `Bound`
     explain: Callable[[Any], Explanation]
-    stock_is_faster: bool  # `mlxkernels tune` found that of mlx-lm's own kernel
+    again: Run[Any]  # plans and runs a related call
     # Binds the kernel so that it also gives the states at these stops, if it can.
-    with_stops: Callable[[tuple[int, ...]], Run[Any]] | None = None
+    with_stops: Callable[[tuple[int, ...]], Run[Any]] | None
+
+    def run_unprepared(self, inputs: Any, stops: tuple[int, ...]) -> Results:
+        """Takes a caller's inputs, and also gives the states at any stops."""
+        if self.prepare is not None:
+            inputs = self.prepare(inputs)
+        return self.run_with_states(inputs, stops) if stops else self.run(inputs)
+
+    def run_with_states(self, inputs: Any, wanted: tuple[int, ...]) -> Results:
+        """The results, and then each state at these positions."""
+        if self.with_stops is not None and states_at.are_stops(self.signature, wanted):
+            return self.with_stops(wanted)(inputs)
+        return states_at.run(self.signature, inputs, wanted, self.again)
 
 
 _plans: dict[Hashable, Plan] = {}
@@ -46,7 +58,7 @@ _lock = threading.Lock()
 
 def find(call: AnyCall) -> Plan:
     """The plan for this call. Making one checks the call, so a bad call never finds any."""
-    op, inputs, options, backend, variant, _, title, direction, traced = call
+    op, inputs, options, backend, variant, _, title, direction, traced, rivals = call
     key: Hashable
     try:
         if op.plan_key is None or direction == "backward":
@@ -61,7 +73,8 @@ def find(call: AnyCall) -> Plan:
         else:
             place = jax_arrays.surroundings(inputs)
         variables = tuple(map(environment.raw_value, op.variables))
-        key = op, arrays, place, options, backend, variant, variables, title, direction, traced
+        wishes = backend, variant, variables, rivals
+        key = op, arrays, place, options, wishes, title, direction, traced
         plan = _plans.get(key)
     except (AttributeError, IndexError, TypeError, ValueError):
         key = plan = None  # some argument is malformed, and the checks will say which
@@ -97,9 +110,10 @@ def _keep(key: Hashable, plan: Plan) -> None:
 
 def _make(call: AnyCall) -> Plan:
     signature, prepare = validate(call)
+    signature = dataclasses.replace(signature, run_part=part_runner(call.backend, call.rivals))
     wishes = selection.wishes_of(call)
     choice = selection.choose(signature, wishes)
-    again = replanner(call, signature)
+    again = _replanner(call, signature)
     if signature.kind == "jax" and binding.jax_autodiff().explicit_mesh(call.inputs) is not None:
         run = untraced = binding.jax_autodiff().left_to_the_compiler(signature, call.inputs, again)
     else:
@@ -107,15 +121,18 @@ def _make(call: AnyCall) -> Plan:
     with_stops = _binder_of_stops(choice, signature, again)
     if choice.kernel.reads_arrays and signature.kind == "mlx":
         reader = _Reader(signature, wishes, choice, run, again)
-        return Plan(signature, prepare, reader.run, untraced, reader.explain, False, with_stops)
-
-    is_free = wishes.backend is None and wishes.variant is None
-    timed = tuning.winner("metal", signature) if is_free and signature.platform == "metal" else None
-    stock_is_faster = timed is not None and timed.stock_is_faster
+        return Plan(signature, prepare, reader.run, untraced, reader.explain, again, with_stops)
     explanation = choice.explanation
-    return Plan(
-        signature, prepare, run, untraced, lambda inputs: explanation, stock_is_faster, with_stops
-    )
+    return Plan(signature, prepare, run, untraced, lambda inputs: explanation, again, with_stops)
+
+
+def part_runner(backend: object, rivals: Rivals | None = None) -> RunPart:
+    """Runs the parts of an op with the same wish for a back end, and the same rivals."""
+
+    def run_part(op: AnyOp, inputs: Any, options: Any, stops: tuple[int, ...] = ()) -> Results:
+        return find(Call(op, inputs, options, backend, rivals=rivals)).run_unprepared(inputs, stops)
+
+    return run_part
 
 
 def _binder_of_stops(
@@ -135,7 +152,7 @@ def _binder_of_stops(
     return bind
 
 
-def replanner(call: AnyCall, signature: AnySignature) -> Run[Any]:
+def _replanner(call: AnyCall, signature: AnySignature) -> Run[Any]:
     """Runs the same op with the same wishes on other prepared inputs, or its backward pass."""
     like = call._replace(inputs=None, options=signature.options, states_at=None)  # holds no array
 

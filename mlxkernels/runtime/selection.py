@@ -7,9 +7,9 @@ from mlxkernels.core import environment
 from mlxkernels.core.arrays import TITLES
 from mlxkernels.core.checks import Checker
 from mlxkernels.core.errors import UnsupportedError, warn_once
-from mlxkernels.core.kernel import AnyKernel, AnySignature, Backend
+from mlxkernels.core.kernel import STOCK, AnyKernel, AnySignature, Backend, Rivals
 from mlxkernels.core.op import AnyOp
-from mlxkernels.runtime import first_use, registry, tuning
+from mlxkernels.runtime import first_use, parts, race, registry, tuning
 from mlxkernels.runtime.call import AnyCall, Explanation, Request
 
 _FALLBACK = "mlx"  # it can run any op, under any of MLX's transformations
@@ -21,6 +21,7 @@ class Wishes(NamedTuple):
     title: str
     backend: Request | None
     variant: Request | None
+    rivals: Rivals | None
 
 
 class Choice(NamedTuple):
@@ -37,7 +38,7 @@ class Choice(NamedTuple):
 def wishes_of(call: AnyCall) -> Wishes:
     title = call.title or call.op.name
     variant = call.variant or _variant_preference(call.op)
-    return Wishes(title, backend_request(Checker(title), call.backend), variant)
+    return Wishes(title, backend_request(Checker(title), call.backend), variant, call.rivals)
 
 
 def backend_request(check: Checker, backend: object) -> Request | None:
@@ -89,7 +90,8 @@ def give_up(wishes: Wishes, cause: UnsupportedError) -> None:
 
 def _has_rows(name: str, signature: AnySignature) -> bool:
     try:
-        return bool(registry.backend(name).rows(signature.op, signature.direction))
+        rows = registry.backend(name).rows(signature.op, signature.direction)
+        return bool(rows) or signature.op.parts is not None
     except UnsupportedError:
         return False
 
@@ -122,13 +124,25 @@ def _within(name: str, signature: AnySignature, wishes: Wishes, why: str) -> Cho
         raise UnsupportedError("MLX cannot read arrays inside a JAX transformation")
     if reason := backend.unavailable(signature):
         raise UnsupportedError(reason)
-    rows = backend.rows(signature.op, signature.direction)
+    rows = _rows(backend, signature, wishes)
     if not rows:
         raise UnsupportedError(f"{name} has no {signature.direction} kernel for this op")
     kernel, reason = _named_row(rows, signature, wishes) or _best_row(
         backend, rows, signature, wishes
     )
     return Choice(backend, kernel, f"{why}; {reason}", was_named=wishes.backend is not None)
+
+
+def _rows(backend: Backend, signature: AnySignature, wishes: Wishes) -> list[AnyKernel]:
+    """In the order of stepping down: its kernels, a rival, the op's parts, and the array form."""
+    op, direction = signature.op, signature.direction
+    rows = backend.own_rows(op, direction)
+    is_free = wishes.backend is None and direction == "forward"
+    if wishes.rivals is not None and is_free and backend.name == "metal":
+        rows += wishes.rivals(op)
+    if op.parts is not None:
+        rows.append(parts.row(op, direction))
+    return [*rows, *backend.for_any_op(op, direction)]
 
 
 def _refusal(kernel: AnyKernel, signature: AnySignature, wishes: Wishes) -> str | None:
@@ -160,19 +174,32 @@ def _named_row(
 def _best_row(
     backend: Backend, rows: Sequence[AnyKernel], signature: AnySignature, wishes: Wishes
 ) -> tuple[AnyKernel, str]:
-    """The row that tuning prefers, or else the first that the table prefers and that fits."""
+    """The row that was timed fastest, or else the first that the table prefers and that fits."""
     if timed := tuning.winner(backend.tuned_as, signature):
-        for kernel in rows:
-            if kernel.variant == timed.variant and not _refusal(kernel, signature, wishes):
-                found = f"`mlxkernels tune` found it fastest at T={timed.tokens}"
-                return kernel, f"{kernel.summary}; {found}"
+        for name in (STOCK, timed.variant) if timed.stock_is_faster else (timed.variant,):
+            for kernel in rows:
+                if kernel.variant == name and not _refusal(kernel, signature, wishes):
+                    found = f"`mlxkernels tune` found it fastest at T={timed.tokens}"
+                    return kernel, f"{kernel.summary}; {found}"
     start, reasons = 0, list[str]()
     while start < len(rows) - 1 and (reason := rows[start].passed_over(signature)):
         start += 1
         reasons.append(reason)
+    may_race = backend.name == "metal" and signature.direction == "forward" and not wishes.variant
+    if may_race and (fastest := _fastest([*rows[start:], *rows[:start]], signature, wishes)):
+        return fastest, f"{fastest.summary}; it was the fastest at first use"
     refusals: list[str] = []
     for kernel in rows[start:]:
         if (reason := _refusal(kernel, signature, wishes)) is None:
             return kernel, "; ".join(dict.fromkeys([kernel.summary, *reasons, *refusals]))
         refusals.append(reason)
     raise UnsupportedError("; ".join(dict.fromkeys(refusals)))
+
+
+def _fastest(
+    rows: Sequence[AnyKernel], signature: AnySignature, wishes: Wishes
+) -> AnyKernel | None:
+    """A rival comes second, so that even a race that runs out of time has compared with it."""
+    entrants = [row for row in rows if row.is_raced(signature) and not row.supports(signature)]
+    entrants[1:] = sorted(entrants[1:], key=lambda row: row.variant != STOCK)
+    return race.winner(entrants, signature, lambda row: not _refusal(row, signature, wishes))

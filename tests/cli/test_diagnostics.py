@@ -31,7 +31,7 @@ def test_doctor(capsys, monkeypatch):
 def test_check_on_plain_mlx(capsys, monkeypatch):
     monkeypatch.setattr(variants, "routes", lambda simulator: [variants.Route("mlx", "mlx")])
     assert main(["check"]) == 0
-    assert "22 of 22 checks passed" in capsys.readouterr().out
+    assert "32 of 32 checks passed" in capsys.readouterr().out
 
 
 @pytest.mark.full
@@ -112,7 +112,7 @@ def test_tune_on_metal_steers_the_choice_and_the_patch(gpu, file, monkeypatch):
     with mk.patch():
         launches.clear()
         cache = filled(model, TEXT[:50], TEXT[50:58])
-        assert launches == [34, 16]
+        assert launches == [34]  # the last 16 tokens are nearer to 8, and rollback needs them apart
         mk.lm.rollback(cache, 12)
         assert_holds(model, cache, TEXT[:46])
 

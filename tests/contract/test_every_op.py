@@ -11,7 +11,7 @@ import pytest
 import mlxkernels as mk
 from mlxkernels.runtime import plans, registry
 from tests import arrays
-from tests.contract import test_attention
+from tests.contract import layer_cases, test_attention
 from tests.contract.cases import RECURRENT, every_op
 from tests.contract.targets import NATIVE
 
@@ -21,8 +21,9 @@ OTHERS = {"attention": "test_attention.py", "kv_quantize": "../kv/test_cache.py"
 
 
 def test_every_registered_op_has_an_oracle():
-    assert {op.name for op in registry.OPS} == {*map(str, RECURRENT), *OTHERS}
-    assert {op.name for op in registry.OPS if op.states} == set(map(str, RECURRENT))
+    with_states = {*map(str, RECURRENT), *(make().op.name for make in layer_cases.MAIN.values())}
+    assert {op.name for op in registry.OPS} == {*with_states, *OTHERS}
+    assert {op.name for op in registry.OPS if op.states} == with_states
 
 
 def python_calls(function):

@@ -101,7 +101,7 @@ def test_a_new_variable_between_two_tokens_is_obeyed(name, calls, monkeypatch):
 
 
 @families
-def test_a_later_token_looks_up_no_plan(name, monkeypatch):
+def test_a_later_token_looks_up_no_plan_on_metal(name, gpu, monkeypatch):
     model = models.build(name)
     expected = decode(model, make_prompt_cache(model), b"first then")
     with mk.patch():

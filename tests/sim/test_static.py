@@ -12,6 +12,7 @@ from mlxkernels.metal.sim.lint import lint
 from mlxkernels.ops.explain import call_of
 from mlxkernels.runtime import registry
 from tests import arrays
+from tests.contract import layer_cases
 from tests.contract.cases import CONV, SCAN, SSD, full
 from tests.contract.delta_cases import OP, make
 from tests.sim.launching import launch_if_supported
@@ -34,6 +35,11 @@ def our_calls(dtype, small):
         yield op.function, op.make(dtype=dtype, **tiny, **sizes)
 
 
+def layer_calls(dtype, small):
+    for make_layer in layer_cases.MAIN.values():
+        yield make_layer(dtype=dtype, T=1, rows=1) if small else make_layer(dtype=dtype)
+
+
 def use_caches(dtype, small):
     k = mx.zeros((1, 1 if small else 40, 1, 32), getattr(mx, dtype))
     for format, splits in [("bfloat16", 1), ("fp8", 2), ("int4", 1)]:
@@ -52,6 +58,9 @@ def our_programs(dtype, small):
             for row in registry.backend("metal-sim").table:
                 if row.op is call.op:
                     launch_if_supported(row, call)
+        for layer in layer_calls(dtype, small):
+            for row in registry.backend("metal-sim").own_rows(layer.op, "forward"):
+                launch_if_supported(row, layer.call())
     return list(dict.fromkeys(launch.program for launch in launches))
 
 

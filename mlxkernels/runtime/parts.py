@@ -1,0 +1,66 @@
+"""The row that runs an op as the ops that it is made of. Each of those finds its own kernel."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from mlxkernels.algorithms.sequence import first_state
+from mlxkernels.core.arrays import Array, dtype_in, namespace
+from mlxkernels.core.kernel import AnyKernel, AnySignature, Direction, Kernel, Run
+from mlxkernels.core.op import IN_PARTS, AnyOp, Results
+
+
+@functools.cache
+def row(op: AnyOp, direction: Direction) -> AnyKernel:
+    return Kernel(
+        op=op,
+        variant=IN_PARTS,
+        direction=direction,
+        summary="its ops, one by one",
+        supports=lambda signature: None if signature.kind == "mlx" else "the arrays are not MLX's",
+        bind=_forward if direction == "forward" else _backward,
+        takes_stops=True,
+        is_raced=lambda signature: False,
+    )
+
+
+def _forward(signature: AnySignature) -> Run[Any]:
+    op, options, run_part = signature.op, signature.options, signature.run_part
+    mx, parts = namespace("mlx"), op.parts
+    assert parts is not None
+
+    def run(inputs: Any, cotangents: Results = ()) -> Results:
+        return parts(mx, run_part, inputs, options)
+
+    def run_with_stops(inputs: Any, cotangents: Results = ()) -> Results:
+        stacks: list[Array] = []
+
+        def stopping(part: AnyOp, given: Any, settings: Hashable, stops: object = ()) -> Results:
+            results, count = run_part(part, given, settings, signature.stops), len(part.states)
+            stacks.extend(results[-count:])
+            return results[:-count]
+
+        results = parts(mx, stopping, inputs, options)
+        return *results, *stacks
+
+    return run_with_stops if signature.stops else run
+
+
+def _backward(signature: AnySignature) -> Run[Any]:
+    """Runs the parts again, and lets MLX differentiate through them."""
+    op, mx, forward = signature.op, namespace("mlx"), _forward(signature)
+    names = op.differentiable(signature.specs)
+    state_specs = dict(zip(op.states, signature.results[-len(op.states) :], strict=True))
+
+    def run(inputs: Any, cotangents: Results = ()) -> Results:
+        def function(*values: Array) -> Results:
+            return forward(op.replace(inputs, dict(zip(names, values, strict=True))))
+
+        primals = {name: getattr(inputs, name) for name in names}
+        for name, spec in state_specs.items():
+            primals[name] = first_state(mx, primals[name], spec.shape).astype(
+                dtype_in(mx, spec.dtype)
+            )
+        return mx.vjp(function, list(primals.values()), list(cotangents))[1]
+
+    return run

@@ -1,0 +1,212 @@
+"""Times the kernels that fit a call when it is first made on a GPU, and keeps the winner."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from mlxkernels.core import build_cache, environment, hardware
+from mlxkernels.core.arrays import Spec, dtype_in, namespace, present
+from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
+from mlxkernels.core.op import Role
+
+# Calls of up to so many tokens share a winner. Longer ones are timed on `_MOST_TOKENS`.
+_LENGTHS = (1, 8, 64)
+_MOST_TOKENS = 512
+_SHORT_TOKENS = 8
+_SHORT_CALLS = 16  # in a row, so that waiting for the GPU is a small part of the time
+_ROUNDS = 5
+_MARGIN = 0.95  # a kernel displaces an earlier one only if it is more than 5% faster
+_HOPELESS = 2.0  # a kernel that takes this many times as long as the best is not timed again
+_RACE_SECONDS = 0.15  # after which a race starts no further round
+_BUDGET_SECONDS = 0.8  # of a process: so much for short calls, and as much again for long ones
+
+_lock = threading.RLock()
+_winners: dict[str, str] = {}
+
+
+@dataclasses.dataclass
+class _Budget:
+    """The time that races have taken. One may start inside another, for a part of its op."""
+
+    spent: float = 0.0
+    started: float | None = None
+
+    def is_used_up(self) -> bool:
+        running = 0.0 if self.started is None else perf_counter() - self.started
+        return self.spent + running >= _BUDGET_SECONDS
+
+    @contextlib.contextmanager
+    def charged(self) -> Iterator[None]:
+        if self.started is not None:
+            yield
+            return
+        self.started = perf_counter()
+        try:
+            yield
+        finally:
+            self.spent, self.started = self.spent + perf_counter() - self.started, None
+
+
+@functools.cache
+def _budget(is_short: bool) -> _Budget:
+    """A model reads its prompt first, which must leave time for the races of decoding."""
+    return _Budget()
+
+
+def forget() -> None:
+    """Makes this process as good as new. The saved winners stay."""
+    _winners.clear()
+    _budget.cache_clear()
+
+
+def winner(
+    kernels: Sequence[AnyKernel], signature: AnySignature, is_right: Callable[[AnyKernel], bool]
+) -> AnyKernel | None:
+    """The fastest of these kernels, or None if they were not timed.
+
+    The first of them is the one that would run otherwise. `is_right` is the check at first use,
+    which may have to compile a kernel.
+    """
+    op, specs = signature.op, signature.specs
+    if len(kernels) < 2 or not environment.autotune_enabled():
+        return None
+    if op.given(specs, Role.OFFSETS) or not op.first(specs, Role.TOKENS).size:
+        return None
+    by_name, key = {kernel.variant: kernel for kernel in kernels}, _key(kernels, signature)
+    with _lock:
+        name = _winners.get(key) or _saved(key)
+        if name not in by_name:
+            budget = _budget(signature.mean_length <= _SHORT_TOKENS)
+            if budget.is_used_up():
+                return None
+            is_right(kernels[0])  # it would be compiled and checked without a race too
+            with budget.charged():
+                name = _race(kernels, _shortened(signature), is_right, budget)
+            if name is None:
+                return None
+            _save(key, name)
+        _winners[key] = name
+    return by_name[name] if is_right(by_name[name]) else None
+
+
+def _race(
+    kernels: Sequence[AnyKernel],
+    signature: AnySignature,
+    is_right: Callable[[AnyKernel], bool],
+    budget: _Budget,
+) -> str | None:
+    inputs = _blank_inputs(signature)
+    clocks: dict[str, Callable[[], float]] = {}
+    for kernel in kernels:
+        if len(clocks) >= 2 and budget.is_used_up():
+            break
+        if is_right(kernel):
+            with contextlib.suppress(RuntimeError, ValueError):  # it then takes no part
+                run = kernel.bind(signature)
+                _seconds(run, signature, inputs, calls=1)  # MLX compiles a kernel only now
+                calls = _SHORT_CALLS if signature.mean_length <= _SHORT_TOKENS else 1
+                clocks[kernel.variant] = functools.partial(_seconds, run, signature, inputs, calls)
+
+    best, deadline = dict.fromkeys(clocks, math.inf), perf_counter() + _RACE_SECONDS
+    for _ in range(_ROUNDS):
+        limit = _HOPELESS * min(best.values(), default=0.0)
+        running = [name for name, seconds in best.items() if seconds <= limit]
+        if len(running) < 2:
+            break
+        for name in running:
+            best[name] = min(best[name], clocks[name]())
+        if perf_counter() > deadline:
+            break
+    leader = next(iter(best), None)
+    for name, seconds in best.items():
+        if leader is not None and seconds < _MARGIN * best[leader]:
+            leader = name
+    return leader
+
+
+def _seconds(run: Run[Any], signature: AnySignature, inputs: Any, calls: int) -> float:
+    """Each call waits for the one before, as in a model. A GPU would otherwise overlap them."""
+    op, start, outputs = signature.op, perf_counter(), []
+    feeds_itself = signature.results[0] == signature.specs[0]
+    for _ in range(calls):
+        results = run(inputs)
+        outputs.append(results[0])
+        carried = dict(zip(reversed(op.states), reversed(results), strict=False))
+        if feeds_itself:
+            carried[inputs._fields[0]] = results[0]
+        inputs = op.replace(inputs, carried)
+    namespace("mlx").eval(outputs, present(inputs))
+    return perf_counter() - start
+
+
+def _shortened(signature: AnySignature) -> AnySignature:
+    """The call on few enough tokens, with the states that all but a sequence's first call have."""
+    op, specs = signature.op, signature.specs
+    changes = {
+        name: Spec((x.shape[0], min(x.shape[1], _MOST_TOKENS), *x.shape[2:]), x.dtype)
+        for name, x in op.given(specs, Role.TOKENS, Role.MASK).items()
+    }
+    changes |= dict(zip(reversed(op.states), reversed(signature.results), strict=False))
+    return dataclasses.replace(signature, specs=specs._replace(**changes), kind="mlx", traced=False)
+
+
+def _blank_inputs(signature: AnySignature) -> Any:
+    """No kernel's time depends on its values, as long as no token is masked."""
+    mx = namespace("mlx")
+    inputs = signature.op.map(
+        signature.specs, lambda x: mx.full(x.shape, x.dtype == "bool", dtype_in(mx, x.dtype))
+    )
+    mx.eval(present(inputs))
+    return inputs
+
+
+def _key(kernels: Sequence[AnyKernel], signature: AnySignature) -> str:
+    """Names the chip, the code, the candidates and the kind of call."""
+    op, specs = signature.op, signature.specs
+    tokens = op.given(specs, Role.TOKENS)
+    B, T = op.first(specs, Role.TOKENS).shape[:2]
+    memory = sum(x.size for x in op.given(specs, Role.MEMORY).values())
+    facts = [
+        (hardware.mlx_chip(), _versions(), op.name, signature.options),
+        sorted(kernel.variant for kernel in kernels),
+        [(name, x.shape[2:], x.dtype) for name, x in tokens.items()],
+        [x.shape[1:] for x in signature.results[len(signature.results) - len(op.states) :]],
+        bool(op.given(specs, Role.MASK)),
+        sum(most < T for most in _LENGTHS),
+        [(count.bit_length() + 1) // 2 for count in (B, memory)],  # within a factor of four
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _versions() -> list[str]:
+    found = []
+    for name in ("mlxkernels", "mlx", "mlx-lm"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found.append(importlib.metadata.version(name))
+    return found
+
+
+def _file(key: str) -> Path:
+    return build_cache.cache_folder() / f"winner-{key}.txt"
+
+
+def _saved(key: str) -> str | None:
+    """A damaged file names no kernel, so its race is run again."""
+    try:
+        return _file(key).read_text(errors="replace")
+    except OSError:
+        return None
+
+
+def _save(key: str, name: str) -> None:
+    with contextlib.suppress(OSError):  # the next process then times them again
+        _file(key).write_text(name)

@@ -1,0 +1,44 @@
+"""The code that a GPU's compiler makes of the layers' kernels, at the sizes of real models."""
+
+import pytest
+
+from mlxkernels.metal import sim
+from mlxkernels.runtime import dispatch
+from tests.contract.cases import full
+from tests.contract.layer_cases import FORMS
+from tests.sim.limits import assert_within_limits, kernel_name
+
+pytestmark = pytest.mark.usefixtures("gpu_clang")
+
+_KDA = {"Hk": 32, "Hv": 32, "Dk": 128, "Dv": 128}
+REAL = {
+    "qwen3_5": {"Hk": 16, "Hv": 32, "Dk": 128, "Dv": 128},
+    "kimi_linear": _KDA,
+    "mamba2": {"H": 80, "P": 64, "G": 1, "N": 128},
+    "mamba convolution": {"D": 5120},
+    "mamba scan": {"D": 5120, "N": 16},
+}
+MORE = {
+    "qwen3_next": REAL["qwen3_5"],
+    "olmo_hybrid": {"Hk": 30, "Hv": 30, "Dk": 96, "Dv": 192},
+    "kimi_k3": _KDA,
+    "nemotron_h": {"H": 128, "P": 80, "G": 8, "N": 128, "norm_groups": 8},
+    "falcon_h1": {"H": 32, "P": 128, "G": 2, "N": 256},
+    "jamba scan": {"D": 8192, "N": 16},
+    "plamo2 convolution": {"D": 4096, "heads": 32},
+    "plamo2 scan": {"D": 4096, "heads": 32, "N": 64},
+}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", full("float32")])
+@pytest.mark.parametrize("T", [1, full(8), 128])
+@pytest.mark.parametrize("form", [*REAL, *map(full, MORE)])
+def test_a_layers_kernels(form, T, dtype):
+    layer = FORMS[form](T=T, rows=1, dtype=dtype, **(REAL | MORE)[form]).changed(mask=None)
+    with sim.dry_run() as launches:
+        dispatch.run(layer.call("metal-sim"))
+    for launch in launches:
+        if kernel_name(launch).startswith("layers_"):
+            code = assert_within_limits(launch, branches=1, load_width=0)
+            if launch.threadgroup[1] > 12:
+                assert code.registers <= 104  # or an M1 would refuse so large a threadgroup
