@@ -4,6 +4,9 @@
 // Full unrolling is what lets an array live in registers.
 #define MK_UNROLL _Pragma("clang loop unroll(full)")
 
+// A loop that stays rolled holds the values of one turn at a time.
+#define MK_NO_UNROLL _Pragma("clang loop unroll(disable)")
+
 // A function that takes or gives tiles or arrays must be inlined, or they would go through memory.
 #define MK_INLINE inline __attribute__((always_inline))
 
@@ -19,6 +22,33 @@ inline float read_if(bool wanted, Pointer from, size_t index) {
   return wanted ? static_cast<float>(from[index]) : 0.0f;
 }
 
+// The largest power of two that divides `count`, up to `most`.
+constexpr int widest_run(int count, int most) {
+  while (count % most != 0) most /= 2;
+  return most;
+}
+
+// Neighbours in memory. They are read and written one by one, since an input may start at any
+// element, and the compiler joins those accesses into wide ones.
+template <int Count>
+struct Run {
+  float at[Count];
+};
+
+template <int Count, typename Pointer>
+MK_INLINE Run<Count> load_run(Pointer from) {
+  Run<Count> run;
+  MK_UNROLL
+  for (int i = 0; i < Count; ++i) run.at[i] = static_cast<float>(from[i]);
+  return run;
+}
+
+template <int Count, typename Element>
+MK_INLINE void store_run(Run<Count> run, device Element* to) {
+  MK_UNROLL
+  for (int i = 0; i < Count; ++i) to[i] = static_cast<Element>(run.at[i]);
+}
+
 // Sums over each aligned group of `Lanes` lanes, for all of them.
 template <int Lanes>
 inline float group_sum(float x) {
@@ -27,14 +57,18 @@ inline float group_sum(float x) {
   return x;
 }
 
-// Leaves the total of x[j], for j under 4, in lane j of each group of 4 or 8 `Lanes`.
+// Leaves the total of x[j], for j under 4, in lane j of each group of 4 to 32 `Lanes`.
 template <int Lanes>
-inline float transposed_sum(const thread float* x, int part) {
+MK_INLINE float transposed_sum(const thread float* x, int part) {
   const bool odd = (part & 1) != 0, upper = (part & 2) != 0;
   const float low = (odd ? x[1] : x[0]) + simd_shuffle_xor(odd ? x[0] : x[1], ushort(1));
   const float high = (odd ? x[3] : x[2]) + simd_shuffle_xor(odd ? x[2] : x[3], ushort(1));
-  const float total = (upper ? high : low) + simd_shuffle_xor(upper ? low : high, ushort(2));
-  return Lanes == 8 ? total + simd_shuffle_xor(total, ushort(4)) : total;
+  float total = (upper ? high : low) + simd_shuffle_xor(upper ? low : high, ushort(2));
+  MK_UNROLL
+  for (ushort distance = 4; distance < Lanes; distance *= 2) {
+    total += simd_shuffle_xor(total, distance);
+  }
+  return total;
 }
 
 inline float sigmoid(float x) { return 1.0f / (1.0f + metal::precise::exp(-x)); }

@@ -22,36 +22,88 @@ inline Corner fragment_corner(uint lane) {
   return Corner{int(((lane >> 2) & 4) | ((lane >> 1) & 3)), int((lane & 8) | ((lane << 2) & 4))};
 }
 
-inline int row_of(Corner corner, int i) { return corner.row + 8 * (i / 4); }
+// The rows of memory that a lane reads for its two rows of a fragment: `first`, and `first + gap`.
+struct Rows {
+  int first, gap;
+};
 
-inline int column_of(Corner corner, int i) { return corner.column + i % 4; }
+inline Rows own_rows(Corner corner) { return Rows{corner.row, 8}; }
 
-// Sixteen rows that lie `step` apart. A row whose bit in `live` is clear is zero, and is not read.
-template <typename Pointer>
-inline Fragment load_fragment(Pointer from, size_t step, uint live, Corner corner) {
-  Fragment result;
+// One or two fragments from rows that lie `step` apart. Two deal out their 32 columns so that a
+// lane holds eight neighbours. A product is the same, as long as all its operands are loaded alike.
+template <int Count, typename Pointer>
+MK_INLINE void load_fragments(thread Fragment* to, Pointer from, int step, Rows rows,
+                              Corner corner) {
+  const auto own = from + (rows.first * step + Count * corner.column);
   MK_UNROLL
-  for (int i = 0; i < 8; ++i) {
-    const int row = row_of(corner, i);
-    result.at[i] = read_if(has_bit(live, row), from, row * step + column_of(corner, i));
+  for (int band = 0; band < 2; ++band) {
+    const auto run = load_run<4 * Count>(own + band * rows.gap * step);
+    MK_UNROLL
+    for (int i = 0; i < 4 * Count; ++i) to[i / 4].at[4 * band + i % 4] = run.at[i];
   }
+}
+
+template <typename Pointer>
+MK_INLINE Fragment load_fragment(Pointer from, int step, Rows rows, Corner corner) {
+  Fragment result;
+  load_fragments<1>(&result, from, step, rows, corner);
   return result;
 }
 
-inline void store_fragment(Fragment x, device float* to, size_t step, Corner corner) {
+template <int Count>
+MK_INLINE void store_fragments(const thread Fragment* from, device float* to, int step,
+                               Corner corner) {
+  device float* own = to + (corner.row * step + Count * corner.column);
   MK_UNROLL
-  for (int i = 0; i < 8; ++i) to[row_of(corner, i) * step + column_of(corner, i)] = x.at[i];
+  for (int band = 0; band < 2; ++band) {
+    Run<4 * Count> run;
+    MK_UNROLL
+    for (int i = 0; i < 4 * Count; ++i) run.at[i] = from[i / 4].at[4 * band + i % 4];
+    store_run(run, own + band * 8 * step);
+  }
 }
 
-inline Fragment times(Fragment a, Fragment b) {
+// Columns [d, d + 32) of rows that have `Size`. If only 16 are left, the second fragment is zero.
+struct Pair {
+  Fragment at[2];
+};
+
+template <int Size, typename Pointer>
+MK_INLINE Pair load_pair(Pointer from, int d, int step, Rows rows, Corner corner) {
+  Pair pair = {};
+  if (d + 32 <= Size) {
+    load_fragments<2>(pair.at, from + d, step, rows, corner);
+  } else {
+    load_fragments<1>(pair.at, from + d, step, rows, corner);
+  }
+  return pair;
+}
+
+template <int Size>
+MK_INLINE void store_pair(Pair pair, device float* to, int d, Corner corner) {
+  if (d + 32 <= Size) {
+    store_fragments<2>(pair.at, to + d, Size, corner);
+  } else {
+    store_fragments<1>(pair.at, to + d, Size, corner);
+  }
+}
+
+MK_INLINE Pair times(Pair a, Pair b) {
   MK_UNROLL
-  for (int i = 0; i < 8; ++i) a.at[i] *= b.at[i];
+  for (int i = 0; i < 16; ++i) a.at[i / 8].at[i % 8] *= b.at[i / 8].at[i % 8];
+  return a;
+}
+
+MK_INLINE Pair scaled(Pair a, float factor) {
+  MK_UNROLL
+  for (int i = 0; i < 16; ++i) a.at[i / 8].at[i % 8] *= factor;
   return a;
 }
 
 // c += a @ b, each as one or two fragments. The hardware has no 16x16x16: N or K must be 32.
 template <int N, int K, bool TransposeA, bool TransposeB>
-inline void multiply_add(const thread Fragment* a, const thread Fragment* b, thread Fragment* c) {
+MK_INLINE void multiply_add(const thread Fragment* a, const thread Fragment* b,
+                            thread Fragment* c) {
   constexpr auto shape = mpp::tensor_ops::matmul2d_descriptor(
       16, N, K, TransposeA, TransposeB, true,
       mpp::tensor_ops::matmul2d_descriptor::mode::multiply_accumulate);
@@ -72,26 +124,37 @@ inline void multiply_add(const thread Fragment* a, const thread Fragment* b, thr
   for (short i = 0; i < N / 2; ++i) c[i / 8].at[i % 8] = total[i];
 }
 
-// parts[0] + parts[1] = x, and a product reads parts[0] without loss.
-inline void split(Fragment x, thread Fragment* parts) {
+// Two fragments that add up to x exactly. A product reads the first without loss.
+MK_INLINE Pair split(Fragment x) {
+  Pair parts;
   MK_UNROLL
   for (int i = 0; i < 8; ++i) {
-    parts[0].at[i] = as_type<float>(as_type<uint>(x.at[i]) & 0xffff0000u);
-    parts[1].at[i] = x.at[i] - parts[0].at[i];
+    parts.at[0].at[i] = as_type<float>(as_type<uint>(x.at[i]) & 0xffff0000u);
+    parts.at[1].at[i] = x.at[i] - parts.at[0].at[i];
   }
+  return parts;
 }
 
-// a @ b to about 18 bits, for sums that cancel. The low part of b rides in the half of the product
-// that would otherwise be padding.
-inline Fragment multiply(Fragment a, Fragment b) {
-  Fragment left[2], right[2], products[2] = {};
-  split(a, left);
-  split(b, right);
-  multiply_add<32, 16, false, false>(left, right, products);
-  multiply_add<32, 16, false, false>(left + 1, right, products);
+MK_INLINE Fragment sum_of(Pair parts) {
   MK_UNROLL
-  for (int i = 0; i < 8; ++i) products[0].at[i] += products[1].at[i];
-  return products[0];
+  for (int i = 0; i < 8; ++i) parts.at[0].at[i] += parts.at[1].at[i];
+  return parts.at[0];
+}
+
+MK_INLINE Fragment minus(Fragment a, Fragment b) {
+  MK_UNROLL
+  for (int i = 0; i < 8; ++i) a.at[i] -= b.at[i];
+  return a;
+}
+
+// a @ b + c to about 18 bits, for sums that cancel. It takes b split, as the low part rides in the
+// half of the product that would otherwise be padding.
+MK_INLINE Fragment multiply_add(Fragment a, Pair b, Fragment c) {
+  const Pair left = split(a);
+  Pair products = {{c, {}}};
+  multiply_add<32, 16, false, false>(left.at, b.at, products.at);
+  multiply_add<32, 16, false, false>(left.at + 1, b.at, products.at);
+  return sum_of(products);
 }
 
 }  // namespace mk

@@ -1,9 +1,14 @@
 """The buffers and counts that sequence.h works with."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from mlxkernels.core.arrays import Spec
 from mlxkernels.metal.launch import Buffer, optional
+
+# The elements of one token in one array. Kernels count in an int within 256 times as many.
+MAX_TOKEN_SIZE = 2**23
+PACKED = 4  # kPacked in sequence.h
 
 
 class Recurrent(Protocol):
@@ -29,10 +34,17 @@ def located(specs: Recurrent, *own_flags: bool) -> dict[str, Buffer]:
     return where | {"sequences": specs.sequences, "flags": flags}
 
 
-def slots(specs: Recurrent, length: int) -> int:
+def slots(specs: Recurrent, length: int, stops: Sequence[int] = ()) -> int:
     """How many values `span_index` can take for one head."""
     B, T = specs.results[0].shape[:2]
-    return B * T // length + specs.sequences
+    return B * T // length + specs.sequences * (len(stops) + 1)
+
+
+def too_wide(name: str, size: int) -> str | None:
+    """The reason to refuse a call in which one token of an array has so many elements, if any."""
+    if size > MAX_TOKEN_SIZE:
+        return f"the Metal kernels take {name} up to {MAX_TOKEN_SIZE}, not {size}"
+    return None
 
 
 def outputs(specs: Recurrent) -> dict[str, Spec]:

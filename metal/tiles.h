@@ -17,35 +17,35 @@ inline Cell tile_cell(uint lane) {
               int(((lane >> 1) & 4) | ((lane << 1) & 2))};
 }
 
-inline Tile tile_of(float first, float second) {
+MK_INLINE Tile tile_of(float first, float second) {
   Tile tile;
   tile.thread_elements()[0] = first;
   tile.thread_elements()[1] = second;
   return tile;
 }
 
-inline float element(Tile tile, int index) { return tile.thread_elements()[index]; }
+MK_INLINE float element(Tile tile, int index) { return tile.thread_elements()[index]; }
 
-inline Tile scaled(Tile tile, float first, float second) {
+MK_INLINE Tile scaled(Tile tile, float first, float second) {
   return tile_of(element(tile, 0) * first, element(tile, 1) * second);
 }
 
-inline Tile scaled(Tile tile, float factor) { return scaled(tile, factor, factor); }
+MK_INLINE Tile scaled(Tile tile, float factor) { return scaled(tile, factor, factor); }
 
-inline Tile times(Tile a, Tile b) { return scaled(a, element(b, 0), element(b, 1)); }
+MK_INLINE Tile times(Tile a, Tile b) { return scaled(a, element(b, 0), element(b, 1)); }
 
-inline Tile plus(Tile a, Tile b) {
+MK_INLINE Tile plus(Tile a, Tile b) {
   return tile_of(element(a, 0) + element(b, 0), element(a, 1) + element(b, 1));
 }
 
 // a @ b + c
-inline Tile multiply_add(Tile a, Tile b, Tile c) {
+MK_INLINE Tile multiply_add(Tile a, Tile b, Tile c) {
   Tile result;
   simdgroup_multiply_accumulate(result, a, b, c);
   return result;
 }
 
-inline Tile multiply(Tile a, Tile b) { return multiply_add(a, b, tile_of(0.0f, 0.0f)); }
+MK_INLINE Tile multiply(Tile a, Tile b) { return multiply_add(a, b, tile_of(0.0f, 0.0f)); }
 
 // Sums over the four lanes that share a row.
 inline float row_sum(float x) {
@@ -58,11 +58,11 @@ inline ushort lane_of(int row, int column) {
 }
 
 // Hands every lane the entry at (row, column).
-inline float entry(Tile tile, int row, int column) {
+MK_INLINE float entry(Tile tile, int row, int column) {
   return simd_shuffle(element(tile, column & 1), lane_of(row, column));
 }
 
-inline Tile transposed(Tile tile, Cell cell) {
+MK_INLINE Tile transposed(Tile tile, Cell cell) {
   float picked[2];
   MK_UNROLL
   for (int i = 0; i < 2; ++i) {
@@ -75,14 +75,14 @@ inline Tile transposed(Tile tile, Cell cell) {
 }
 
 // With zeros above the diagonal.
-inline Tile lower(Tile tile, Cell cell) {
+MK_INLINE Tile lower(Tile tile, Cell cell) {
   return tile_of(cell.column <= cell.row ? element(tile, 0) : 0.0f,
                  cell.column < cell.row ? element(tile, 1) : 0.0f);
 }
 
 // Eight rows that lie `step` apart. A row whose bit in `live` is clear is zero, and is not read.
 template <typename Pointer>
-inline Tile load_rows(Pointer from, size_t step, uint live, Cell cell) {
+MK_INLINE Tile load_rows(Pointer from, size_t step, uint live, Cell cell) {
   const size_t at = cell.row * step + cell.column;
   const bool wanted = has_bit(live, cell.row);
   return tile_of(read_if(wanted, from, at), read_if(wanted, from, at + 1));
@@ -90,19 +90,19 @@ inline Tile load_rows(Pointer from, size_t step, uint live, Cell cell) {
 
 // The transpose of what load_rows gives.
 template <typename Pointer>
-inline Tile load_columns(Pointer from, size_t step, uint live, Cell cell) {
+MK_INLINE Tile load_columns(Pointer from, size_t step, uint live, Cell cell) {
   const size_t at = cell.column * step + cell.row;
   return tile_of(read_if(has_bit(live, cell.column), from, at),
                  read_if(has_bit(live, cell.column + 1), from, at + step));
 }
 
-inline void store_rows(Tile tile, device float* to, size_t step, Cell cell, int rows = 8) {
+MK_INLINE void store_rows(Tile tile, device float* to, size_t step, Cell cell, int rows = 8) {
   if (cell.row >= rows) return;
   to[cell.row * step + cell.column] = element(tile, 0);
   to[cell.row * step + cell.column + 1] = element(tile, 1);
 }
 
-inline void store_columns(Tile tile, device float* to, size_t step, Cell cell) {
+MK_INLINE void store_columns(Tile tile, device float* to, size_t step, Cell cell) {
   to[cell.column * step + cell.row] = element(tile, 0);
   to[(cell.column + 1) * step + cell.row] = element(tile, 1);
 }

@@ -3,34 +3,35 @@
 #include "common.h"
 
 // ---- Kernel body. MLX writes the signature. ----
-const size_t C = g_shape[2];
-const uint c = thread_position_in_grid.y * 32 + thread_index_in_simdgroup;
+typedef mk::Run<Width> Run;
+const int C = g_shape[2], c = (thread_position_in_grid.y * 32 + thread_index_in_simdgroup) * Width;
 const mk::Slot slot =
     mk::slot_of<mk::kSpan>(g_shape[1], offsets, flags, sequences, 1, thread_position_in_grid.z);
 const mk::Place place = slot.place;
 if (c >= C || slot.first >= metal::max(place.tokens, 1)) return;
 const int end = metal::min(slot.first + mk::kSpan, place.tokens);
-const size_t state_at = size_t(place.sequence) * (K - 1) * C + c;
+const size_t state_at = mk::state_of<K>(place, C, c);
+const mk::Track track = mk::by_head(place, C);
 
-float taps[K], pending[K - 1];
+Run taps[K], pending[K - 1];
+mk::load_taps<K>(taps, weight, c);
 MK_UNROLL
-for (int k = 0; k < K; ++k) taps[k] = static_cast<float>(weight[size_t(c) * K + k]);
-MK_UNROLL
-for (int k = 0; k < K - 1; ++k) pending[k] = static_cast<float>(d_last[state_at + k * C]);
+for (int k = 0; k < K - 1; ++k) pending[k] = mk::load_run<Width>(d_last + state_at + k * C);
 
 const int ahead = mk::needs_window(slot, mask, slot.first == 0) ? K - 1 : 0;
 for (int t = mk::warm_up_from<true>(place, mask, end - 1, ahead); t >= slot.first; --t) {
-  const size_t at = (place.token + t) * C + c;
-  float gradient = 0.0f;
+  const size_t at = mk::offset_of(track, t) + c;
+  Run gradient = {};
   if (mk::is_live(place, mask, t)) {
-    gradient = pending[K - 2] + taps[K - 1] * g[at];
+    const Run signal = mk::load_run<Width>(g + at);
+    gradient = mk::multiply_add(taps[K - 1], signal, pending[K - 2]);
     MK_UNROLL
-    for (int k = K - 2; k > 0; --k) pending[k] = pending[k - 1] + taps[k] * g[at];
-    pending[0] = taps[0] * g[at];
+    for (int k = K - 2; k > 0; --k) pending[k] = mk::multiply_add(taps[k], signal, pending[k - 1]);
+    pending[0] = mk::multiply_add(taps[0], signal, Run{});
   }
-  if (t < end) dx[at] = static_cast<Element>(gradient);
+  if (t < end) mk::store_run(gradient, dx + at);
 }
 
 if (slot.first > 0) return;
 MK_UNROLL
-for (int k = 0; k < K - 1; ++k) d_first[state_at + k * C] = static_cast<Element>(pending[k]);
+for (int k = 0; k < K - 1; ++k) mk::store_run(pending[k], d_first + state_at + k * C);

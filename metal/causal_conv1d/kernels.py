@@ -9,6 +9,7 @@ from mlxkernels.core.op import Results
 from mlxkernels.metal.causal_conv1d import launches
 from mlxkernels.metal.launch import MAX_COUNT
 from mlxkernels.metal.mlx_launch import Gpu
+from mlxkernels.metal.sequence import too_wide
 from mlxkernels.metal.trials import recurrent_trial
 
 _MAX_TAPS = 32  # they and the window live in registers
@@ -19,9 +20,9 @@ def _supports(signature: Signature) -> str | None:
     C, K = specs.weight.shape
     if not 2 <= K <= _MAX_TAPS:
         return f"the Metal kernels take 2 to {_MAX_TAPS} taps, not {K}"
-    if max(C, specs.x.shape[1], launches.grid(specs)[1]) > MAX_COUNT:
-        return f"the Metal kernels take T, C and B * T / 32 + sequences up to {MAX_COUNT}"
-    return None
+    if max(specs.x.shape[1], launches.grid(specs)[1]) > MAX_COUNT:
+        return f"the Metal kernels take T and B * T / 32 + sequences up to {MAX_COUNT}"
+    return too_wide("C", C)
 
 
 def _forward(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:

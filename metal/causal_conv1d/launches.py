@@ -8,8 +8,14 @@ from mlxkernels.metal.launch import Buffer, Launch, Template, fields, floats, op
 _SPAN = 32  # kSpan in common.h
 
 
+def _width(specs: Inputs[Spec]) -> int:
+    """How many channels a lane owns: four, if that divides them and their windows fit registers."""
+    C, K = specs.weight.shape
+    return 4 if C % 4 == 0 and K <= 6 else 1
+
+
 def grid(specs: Inputs[Spec]) -> tuple[int, int]:
-    return -(-specs.x.shape[2] // 32), sequence.slots(specs, _SPAN)
+    return -(-specs.x.shape[2] // (32 * _width(specs))), sequence.slots(specs, _SPAN)
 
 
 def _buffers(specs: Inputs[Spec], options: Options) -> dict[str, Buffer]:
@@ -18,7 +24,7 @@ def _buffers(specs: Inputs[Spec], options: Options) -> dict[str, Buffer]:
 
 
 def _template(specs: Inputs[Spec]) -> Template:
-    return {"Element": specs.x.dtype, "K": specs.weight.shape[1]}
+    return {"Element": specs.x.dtype, "K": specs.weight.shape[1], "Width": _width(specs)}
 
 
 def convolve(specs: Inputs[Spec], options: Options) -> Launch:
@@ -31,7 +37,9 @@ def taps(specs: Inputs[Spec], options: Options) -> Launch:
     C, K = specs.weight.shape
     outputs = floats(g=specs.x.shape, d_taps=(grid(specs)[1], K + 1, C))
     buffers = _buffers(specs, options) | passed("dy")
-    return Launch("causal_conv1d/taps", buffers, outputs, {"K": K}, grid(specs))
+    return Launch(
+        "causal_conv1d/taps", buffers, outputs, {"K": K, "Width": _width(specs)}, grid(specs)
+    )
 
 
 def inputs(specs: Inputs[Spec]) -> Launch:

@@ -14,20 +14,10 @@
 
 namespace mk {
 
-template <typename Beta>
-inline float beta_at(Head head, Beta beta, int t, bool live) {
-  return read_if(live, beta, head.gate + t * head.gate_step);
-}
-
 // Where a sweep keeps the state of the segment that holds token t.
 template <int Dk>
 inline size_t kept_at(Head head, int t) {
   return span_index<kSegment>(head, t) * head.rows * Dk;
-}
-
-// The offset of token t in an array of [tokens][Hv][size].
-inline size_t by_head(Head head, int t, size_t size) {
-  return (head.gate + t * head.gate_step) * size;
 }
 
 }  // namespace mk

@@ -10,22 +10,27 @@
 //
 //   X = (I + A)^-1      A[t,s] = n_t k_t . D(s,t) k_s  (s < t)
 //   P[t,s] = q_t . D(s,t) k_s  (s <= t), times the scale and q's inverse norm
+//
+// A token that is not live has a = b = 0 and no decay, so its row of U is zero, and a live token's
+// q, k and v may be read in its place. A chunk without a live token has no record, and is skipped.
 #include "common.h"
 
 namespace mk {
 
 // Offsets within one chunk's record, which `prepare` writes and a scan reads. `Width` is Dk for
-// per-key decay, and else 1. `launches.py` allocates kSize floats a record.
+// per-key decay, and else 1. Per-key decays are stored already applied to K and Q, so that a scan
+// reads one array for each product. `launches.py` allocates kSize floats a record.
 template <int C, int Width, bool Backward = false>
 struct Record {
   enum {
-    kInverse = 0,                  // X, [C][C]
-    kAttend = C * C,               // P, [C][C]
-    kWeights = 2 * C * C,          // a, b and c, [C][3]
-    kBefore = kWeights + 3 * C,    // D(0,t), [C][Width]
-    kAfter = kBefore + C * Width,  // D(s,C), [C][Width]
-    kWhole = kAfter - Width,       // D(0,C), the last row of kBefore
-    kErrors = kAfter + C * Width,  // backward only: X with beta on the columns of A, [C][C]
+    kInverse = 0,                   // X, [C][C]
+    kAttend = C * C,                // P, [C][C]
+    kWeights = 2 * C * C,           // a, b and c, [C][3]
+    kBefore = kWeights + 3 * C,     // D(0,t), or per key D(0,t) K, [C][Width]
+    kAfter = kBefore + C * Width,   // D(s,C), or per key D(s,C) K, [C][Width]
+    kQueries = kAfter + C * Width,  // per key only: D(0,t) Q, [C][Width]
+    kWhole = Width == 1 ? kAfter - 1 : kQueries + C * Width,  // D(0,C), [Width]
+    kErrors = Width == 1 ? kQueries : kWhole + Width,  // backward only: X' of the sweep, [C][C]
     kSize = kErrors + (Backward ? C * C : 0)
   };
 };

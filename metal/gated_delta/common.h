@@ -7,34 +7,27 @@ constant constexpr int kLogDecay = kFirstOwnFlag;
 
 constant constexpr float kNormEpsilon = 1e-6f;
 
-// Offsets, in elements, of the head's first token, and steps from one token to the next.
+// A `Place`, with its tracks.
 struct Head {
   int tokens;
   int rows;  // Dv
   int flags;
   uint sequence, h, heads;  // heads is Hv
   size_t token;
-  size_t key, key_step;      // q and k
-  size_t value, value_step;  // v and y
-  size_t gate, gate_step;    // beta; times Dk for per-key gamma
-  size_t state;
+  Track key;    // q and k
+  Track value;  // v and y
+  Track gate;   // beta, and scalar gamma
 };
 
-// `index` counts the heads of all sequences.
 template <typename Offsets>
 inline Head locate(const constant int* k_shape, const constant int* v_shape, Offsets offsets,
-                   int flags, uint index) {
-  const size_t Dk = k_shape[3], Dv = v_shape[3];
-  const uint Hk = k_shape[2], Hv = v_shape[2];
-  Head head = place_of<Head>(k_shape[1], offsets, flags, Hv, index);
+                   int flags, uint sequence, uint h) {
+  const uint Hk = k_shape[2], Dk = k_shape[3], Hv = v_shape[2];
+  Head head = place_at<Head>(k_shape[1], offsets, flags, Hv, sequence, h);
   head.rows = v_shape[3];
-  head.key = (head.token * Hk + head.h / (Hv / Hk)) * Dk;
-  head.key_step = Hk * Dk;
-  head.value = (head.token * Hv + head.h) * Dv;
-  head.value_step = Hv * Dv;
-  head.gate = head.token * Hv + head.h;
-  head.gate_step = Hv;
-  head.state = index * Dv * Dk;
+  head.key = Track{(head.token * Hk + h / (Hv / Hk)) * Dk, int(Hk * Dk)};
+  head.value = by_head(head, head.rows);
+  head.gate = by_head(head, 1);
   return head;
 }
 
@@ -46,18 +39,31 @@ struct Span {
 // The inverse of span_index.
 template <int Length, typename Offsets>
 inline Span locate_span(const constant int* k_shape, const constant int* v_shape, Offsets offsets,
-                        int flags, int sequences, uint index) {
-  const Slot slot = slot_of<Length>(k_shape[1], offsets, flags, sequences, v_shape[2], index);
-  const uint head = slot.place.sequence * slot.place.heads + slot.place.h;
-  return Span{locate(k_shape, v_shape, offsets, flags, head), slot.first};
+                        int flags, int sequences, uint slot, uint h) {
+  const Slot found = slot_of<Length>(k_shape[1], offsets, flags, sequences, 1, slot);
+  return Span{locate(k_shape, v_shape, offsets, flags, found.place.sequence, h), found.first};
 }
 
-// The linear decay of token t. `Width` is Dk for per-key gamma, and else 1.
-template <int Width, typename Gamma>
-inline float decay_at(Head head, Gamma gamma, int t, int channel) {
-  const float stored =
-      static_cast<float>(gamma[(head.gate + t * head.gate_step) * Width + channel]);
-  return (head.flags & kLogDecay) != 0 ? metal::precise::exp(stored) : stored;
+// Turns values of gamma into linear decays.
+template <int Count>
+MK_INLINE void make_linear(Head head, thread float* gates) {
+  if (!has(head, kLogDecay)) return;
+  MK_UNROLL
+  for (int i = 0; i < Count; ++i) gates[i] = metal::precise::exp(gates[i]);
+}
+
+// The linear decays of a chunk in one channel, and 1 for tokens that are not live. `Width` is Dk
+// for per-key gamma, and else 1.
+template <int Length, int Width, typename Gamma>
+MK_INLINE Run<Length> load_gates(Head head, Gamma gamma, int first, Chunk chunk, int channel) {
+  const Track track = by_head(head, Width);
+  const auto from = gamma + offset_of(track, first) + (Width == 1 ? 0 : channel);
+  const float no_decay = has(head, kLogDecay) ? 0.0f : 1.0f;
+  Run<Length> gates;
+  MK_UNROLL
+  for (int t = 0; t < Length; ++t) gates.at[t] = read_live(from, track.step, chunk, t, no_decay);
+  make_linear<Length>(head, gates.at);
+  return gates;
 }
 
 // The backward pass keeps a state, and a state's gradient, once in this many tokens.

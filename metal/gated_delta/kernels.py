@@ -12,20 +12,27 @@ from mlxkernels.core.op import Results
 from mlxkernels.metal.gated_delta import launches
 from mlxkernels.metal.launch import MAX_COUNT
 from mlxkernels.metal.mlx_launch import Gpu
+from mlxkernels.metal.sequence import too_wide
+from mlxkernels.metal.stops import bind_scan
 from mlxkernels.metal.trials import recurrent_trial
 
 _MIN_CHUNKED_TOKENS = 32
 _MAX_HEAD_SIZE = 256
+_MAX_NAX_ROWS = 2**20  # it counts a head's simdgroups, of 16 rows each, in 16 bits
 
 
 def _supports(gpu: Gpu, variant: str, signature: Signature) -> str | None:
-    _, T, _, _, Dk, Dv = signature.specs.sizes
+    B, T, _, Hv, Dk, Dv = signature.specs.sizes
     if Dk > _MAX_HEAD_SIZE:
         return f"the Metal kernels take Dk up to {_MAX_HEAD_SIZE}, not {Dk}"
-    if max(T, launches.spans(signature.specs, 8), Dv) > MAX_COUNT:
-        return f"the Metal kernels take T, Dv and Hv * (B * T / 8 + sequences) up to {MAX_COUNT}"
+    if max(B * T, launches.spans(signature.specs, 8)) > MAX_COUNT:
+        return f"the Metal kernels take B * T and Hv * (B * T / 8 + sequences) up to {MAX_COUNT}"
+    if reason := too_wide("Hv * Dk and Hv * Dv", Hv * max(Dk, Dv)):
+        return reason
     if variant != "sequential" and (Dk % 16 or Dv % 16):
         return f"the {variant} kernel needs Dk and Dv to be multiples of 16, not {Dk} and {Dv}"
+    if variant == "nax" and Dv > _MAX_NAX_ROWS:
+        return f"the nax kernel takes Dv up to {_MAX_NAX_ROWS}, not {Dv}"
     if variant == "nax" and not gpu.has_nax():
         return "nax needs an M5 or later and macOS 26.2"
     return None
@@ -50,11 +57,10 @@ def _trial(signature: Signature) -> Trial:
 def _forward(gpu: Gpu, variant: str, signature: Signature) -> Run[Inputs[Array]]:
     specs, options = signature.specs, signature.options
     if variant == "sequential":
-        return gpu.bind(signature, launches.sequential(specs, options))
-    chunk, scan_launch = (16, launches.nax) if variant == "nax" else (8, launches.simdgroup)
-    prepare = gpu.bind(signature, launches.prepare(specs, options, chunk))
-    scan = gpu.bind(signature, scan_launch(specs, options))
-    return lambda inputs, cotangents=(): scan(inputs, records=prepare(inputs)[0])
+        return bind_scan(gpu, signature, launches.sequential(specs, options))
+    chunk, scan = (16, launches.nax) if variant == "nax" else (8, launches.simdgroup)
+    prepare = launches.prepare(specs, options, chunk, signature.stops)
+    return bind_scan(gpu, signature, scan(specs, options), prepare)
 
 
 class _Backward:
@@ -108,9 +114,9 @@ def rows(gpu: Gpu) -> list[AnyKernel]:
         )
 
     return [
-        row("nax")(bind=partial(_forward, gpu, "nax"), is_rough=True),
-        row("simdgroup")(bind=partial(_forward, gpu, "simdgroup")),
-        row("sequential")(bind=partial(_forward, gpu, "sequential")),
+        row("nax")(bind=partial(_forward, gpu, "nax"), takes_stops=True, is_rough=True),
+        row("simdgroup")(bind=partial(_forward, gpu, "simdgroup"), takes_stops=True),
+        row("sequential")(bind=partial(_forward, gpu, "sequential"), takes_stops=True),
         row("simdgroup")(
             direction="backward", bind=partial(_Backward, gpu, "simdgroup"), stands_for=["nax"]
         ),

@@ -1,12 +1,14 @@
 """The launch plans of the gated delta rule's kernels. backward.h explains the backward ones."""
 
+from collections.abc import Sequence
+
 from mlxkernels.algorithms.gated_delta import Inputs, Options
 from mlxkernels.core.arrays import Spec
 from mlxkernels.metal import sequence
 from mlxkernels.metal.launch import Buffer, Launch, Template, fields, floats, optional, passed
 
 _SEGMENT = 64  # kSegment in common.h
-_SPAN = 16  # kSpan in sequential_keys.metal
+_SPAN = 8  # kSpan in sequential_keys.metal
 
 
 def spans(specs: Inputs[Spec], length: int) -> int:
@@ -15,8 +17,12 @@ def spans(specs: Inputs[Spec], length: int) -> int:
 
 
 def _lanes_in_a_row(specs: Inputs[Spec]) -> int:
-    """How many lanes share a value row in the sequential kernels."""
-    return 4 if specs.k.shape[3] <= 128 else 8
+    """How many lanes share a value row in the sequential kernels.
+
+    A lane holds at most 32 channels of the state, q and k, or 16 if it holds their gates too.
+    """
+    lanes = 4 if specs.k.shape[3] <= 128 else 8
+    return 2 * lanes if specs.per_key else lanes
 
 
 def _located(specs: Inputs[Spec], options: Options) -> dict[str, Buffer]:
@@ -32,15 +38,19 @@ def _keys(specs: Inputs[Spec]) -> Template:
     return {"Dk": specs.k.shape[3], "PerKey": specs.per_key}
 
 
-def prepare(specs: Inputs[Spec], options: Options, C: int, backward: bool = False) -> Launch:
+def prepare(
+    specs: Inputs[Spec], options: Options, C: int, stops: Sequence[int] = (), backward: bool = False
+) -> Launch:
     """Writes the records of chunked.h, for chunks of C tokens."""
-    width, count = specs.k.shape[3] if specs.per_key else 1, spans(specs, C)
+    _, _, _, Hv, Dk, _ = specs.sizes
+    slots = sequence.slots(specs, C, stops)
+    decays = (3 * C + 1) * Dk if specs.per_key else 2 * C
     return Launch(
         "gated_delta/prepare",
         _located(specs, options) | _gates(options),
-        floats(records=(count, C * ((2 + backward) * C + 3 + 2 * width))),
+        floats(records=(slots, Hv, (3 if backward else 2) * C * C + 3 * C + decays)),
         {"C": C, "L2Norm": options.qk_l2norm, "Backward": backward, **_keys(specs)},
-        (count, 1),
+        (Hv, slots),
     )
 
 
@@ -70,11 +80,7 @@ def sequential(specs: Inputs[Spec], options: Options) -> Launch:
 
 
 def simdgroup(specs: Inputs[Spec], options: Options) -> Launch:
-    # Two tiles share each load of q and k, as long as the state fits 64 registers.
-    columns = 2 if specs.k.shape[3] <= 128 else 1
-    return _forward(
-        "simdgroup", specs, options, passed("records"), {"Columns": columns}, 8 * columns
-    )
+    return _forward("simdgroup", specs, options, passed("records"), {}, 8)
 
 
 def nax(specs: Inputs[Spec], options: Options) -> Launch:
@@ -118,7 +124,9 @@ def _by_value_head(specs: Inputs[Spec]) -> dict[str, Spec]:
 
 def sequential_keys(specs: Inputs[Spec], options: Options) -> Launch:
     grid, outputs = (-(-specs.k.shape[3] // 32), spans(specs, _SPAN)), _by_value_head(specs)
-    return _after_sweeps("sequential_keys", specs, options, "states d_states", outputs, grid)
+    launch = _after_sweeps("sequential_keys", specs, options, "states d_states", outputs, grid)
+    rows = 4 if specs.v.shape[3] % 4 == 0 else 1
+    return launch._replace(template=launch.template | {"Rows": rows})
 
 
 def project(specs: Inputs[Spec], options: Options) -> Launch:
@@ -129,5 +137,6 @@ def project(specs: Inputs[Spec], options: Options) -> Launch:
 
 
 def simdgroup_keys(specs: Inputs[Spec], options: Options) -> Launch:
-    scratch, grid = "records projections overlaps", (spans(specs, 8), 1)
+    _, _, _, Hv, Dk, _ = specs.sizes
+    scratch, grid = "projections overlaps", (Hv * -(-Dk // 32), sequence.slots(specs, 8))
     return _after_sweeps("simdgroup_keys", specs, options, scratch, _by_value_head(specs), grid)

@@ -1,24 +1,24 @@
 // The state-free part of the chunked form, in full float32. See chunked.h for the algebra.
 //
-// Grid: x lane, y chunk and head. A simdgroup owns one chunk of C tokens, as N x N tiles of which
+// Grid: x lane, y head, z chunk. A simdgroup owns one chunk of C tokens, as N x N tiles of which
 // only those on or below the diagonal are kept. Decays are only ever multiplied, so zero and tiny
 // gates need no clamp.
-#include "../tiles.h"
+#include "../blocks.h"
 #include "chunked.h"
 
 namespace mk {
 
 // The product of gates[r] for s < r <= t.
 template <int C>
-inline float decay_between(const thread float* gates, int s, int t) {
+MK_INLINE float decay_between(Run<C> gates, int s, int t) {
   float product = 1.0f;
   MK_UNROLL
-  for (int r = 0; r < C; ++r) product *= s < r && r <= t ? gates[r] : 1.0f;
+  for (int r = 0; r < C; ++r) product *= s < r && r <= t ? gates.at[r] : 1.0f;
   return product;
 }
 
 // The entries below the diagonal whose row and column first differ in bit `level`, negated.
-inline Tile negated_level(Tile a, int level, Cell cell) {
+MK_INLINE Tile negated_level(Tile a, int level, Cell cell) {
   float kept[2];
   MK_UNROLL
   for (int e = 0; e < 2; ++e) {
@@ -30,7 +30,7 @@ inline Tile negated_level(Tile a, int level, Cell cell) {
 
 // (I + strictly lower part of a)^-1 by block substitution, doubling the block each round.
 // Repeated squaring would lose digits on repeated keys.
-inline Tile unit_lower_inverse(Tile a, Cell cell) {
+MK_INLINE Tile unit_lower_inverse(Tile a, Cell cell) {
   const Tile pairs = negated_level(a, 0, cell);
   Tile inverse = tile_of(cell.row == cell.column ? 1.0f : element(pairs, 0),
                          cell.row == cell.column + 1 ? 1.0f : element(pairs, 1));
@@ -41,8 +41,72 @@ inline Tile unit_lower_inverse(Tile a, Cell cell) {
   return inverse;
 }
 
-inline float sum_of_squares(Tile x) {
-  return element(x, 0) * element(x, 0) + element(x, 1) * element(x, 1);
+template <int Tiles>
+MK_INLINE float sum_of_squares(Block<Tiles> x) {
+  float total = 0.0f;
+  MK_UNROLL
+  for (int i = 0; i < 2 * Tiles; ++i) {
+    const float value = element(x.at[i / 2], i % 2);
+    total += value * value;
+  }
+  return total;
+}
+
+// With zeros in all rows but one.
+template <int Tiles>
+MK_INLINE Block<Tiles> only_row(Block<Tiles> x, int row, Cell cell) {
+  MK_UNROLL
+  for (int j = 0; j < Tiles; ++j) x.at[j] = only_live<false>(x.at[j], 1u << row, cell);
+  return x;
+}
+
+template <int Tiles>
+MK_INLINE Block<Tiles> block_of_ones() {
+  Block<Tiles> ones;
+  MK_UNROLL
+  for (int j = 0; j < Tiles; ++j) ones.at[j] = tile_of(1.0f, 1.0f);
+  return ones;
+}
+
+// Multiplies the columns [from, to) of a transposed block by one token's gates.
+template <int Tiles>
+MK_INLINE void decay_columns(thread Block<Tiles>& x, Run<Tiles> gates, int from, int to,
+                             Cell cell) {
+  const bool left = from <= cell.column && cell.column < to;
+  const bool right = from <= cell.column + 1 && cell.column + 1 < to;
+  MK_UNROLL
+  for (int j = 0; j < Tiles; ++j) {
+    x.at[j] = scaled(x.at[j], left ? gates.at[j] : 1.0f, right ? gates.at[j] : 1.0f);
+  }
+}
+
+// A transposed block of per-key gamma, as linear decays, and with 1 for tokens that are not live.
+template <int Tiles, typename Gamma>
+MK_INLINE Block<Tiles> load_key_gates(Head head, Gamma from, int step, Reader reader) {
+  Block<Tiles> block = load_block<Tiles, true>(from, step, reader);
+  float gates[2 * Tiles];
+  MK_UNROLL
+  for (int i = 0; i < 2 * Tiles; ++i) gates[i] = element(block.at[i / 2], i % 2);
+  make_linear<2 * Tiles>(head, gates);
+  const bool left = has_bit(reader.live, reader.cell.column);
+  const bool right = has_bit(reader.live, reader.cell.column + 1);
+  MK_UNROLL
+  for (int j = 0; j < Tiles; ++j) {
+    block.at[j] = tile_of(left ? gates[2 * j] : 1.0f, right ? gates[2 * j + 1] : 1.0f);
+  }
+  return block;
+}
+
+// One column of a transposed block, in the channels that this lane holds.
+template <int Tiles>
+MK_INLINE Run<Tiles> column_of(Block<Tiles> x, int column, Cell cell) {
+  Run<Tiles> run;
+  MK_UNROLL
+  for (int j = 0; j < Tiles; ++j) {
+    const float held = column % 2 == 0 ? element(x.at[j], 0) : element(x.at[j], 1);
+    run.at[j] = simd_shuffle(held, lane_of(cell.row, column));
+  }
+  return run;
 }
 
 }  // namespace mk
@@ -50,17 +114,22 @@ inline float sum_of_squares(Tile x) {
 // ---- Kernel body. MLX writes the signature. ----
 constexpr int N = C / 8;
 constexpr int Width = PerKey ? Dk : 1;
+// Per-key decay holds a chunk's gates and their products as well, so its blocks are narrower.
+constexpr int Tiles = mk::widest_run(Dk / 8, PerKey ? 4 / N : 4);
 typedef mk::Record<C, Width, Backward> Record;
+typedef mk::Block<Tiles> Block;
 static_assert(!Backward || (C == 8 && !L2Norm), "the backward pass takes unit keys in chunks of 8");
-const uint index = thread_position_in_grid.y;
-const mk::Span span = mk::locate_span<C>(k_shape, v_shape, offsets, flags, sequences, index);
+const mk::Span span = mk::locate_span<C>(k_shape, v_shape, offsets, flags, sequences,
+                                         thread_position_in_grid.z, thread_position_in_grid.y);
 const mk::Head head = span.head;
 const int first = span.first;
-if (first >= head.tokens) return;
+const mk::Chunk chunk = mk::chunk_at<C>(head, mask, first);
+if (chunk.live == 0) return;
 const mk::Cell cell = mk::tile_cell(thread_index_in_simdgroup);
-const uint live = mk::live_bits<C>(head, mask, first);
-device float* record = records + size_t(index) * Record::kSize;
-const mk::Tile zero = mk::tile_of(0.0f, 0.0f);
+const size_t key_at = mk::offset_of(head.key, first);
+const auto betas = beta + mk::offset_of(head.gate, first);
+device float* record = records + mk::span_index<C>(head, first) * Record::kSize;
+const mk::Tile zero = mk::zero_tile();
 
 // Tile (i, j) with j <= i is entry i + j, as N is at most 2.
 mk::Tile key_key[2 * N - 1], query_key[2 * N - 1];
@@ -68,14 +137,14 @@ float key_squares[N] = {}, query_squares[N] = {};
 MK_UNROLL
 for (int n = 0; n < 2 * N - 1; ++n) key_key[n] = query_key[n] = zero;
 
-for (int d = 0; d < Dk; d += 8) {
-  mk::Tile keys[N], queries[N], earlier[N];
+for (int d = 0; d < Dk; d += 8 * Tiles) {
+  Block keys[N], queries[N], earlier[N];
   MK_UNROLL
   for (int i = 0; i < N; ++i) {
-    const size_t at = head.key + (first + 8 * i) * head.key_step + d;
-    keys[i] = mk::load_rows(k + at, head.key_step, live >> (8 * i), cell);
-    queries[i] = mk::load_rows(q + at, head.key_step, live >> (8 * i), cell);
-    earlier[i] = mk::load_columns(k + at, head.key_step, live >> (8 * i), cell);
+    const mk::Reader reader = mk::reader_of(cell, chunk, 8 * i);
+    keys[i] = mk::load_block<Tiles, false>(k + key_at + d, head.key.step, reader);
+    queries[i] = mk::load_block<Tiles, false>(q + key_at + d, head.key.step, reader);
+    earlier[i] = mk::load_block<Tiles, true>(k + key_at + d, head.key.step, reader);
     key_squares[i] += mk::sum_of_squares(keys[i]);
     query_squares[i] += mk::sum_of_squares(queries[i]);
   }
@@ -89,40 +158,54 @@ for (int d = 0; d < Dk; d += 8) {
     continue;
   }
 
-  // Per-key decay sits inside the dot product, so the rows are built one at a time.
-  // after[j] holds D(s,t) in the layout of earlier[j], where a lane's row is a channel.
-  const int channel = d + cell.row;
-  float before = 1.0f;
-  mk::Tile after[N];
+  // Per-key decay sits inside the dot product, so the rows are built one at a time. Like `earlier`,
+  // the decays have a column for each token s: `after` holds D(s,t), and `before` becomes D(0,s).
+  const mk::Track track = mk::by_head(head, Width);
+  const auto gammas = gamma + mk::offset_of(track, first) + d;
+  Block gates[N], before[N], after[N];
   MK_UNROLL
-  for (int j = 0; j < N; ++j) after[j] = mk::tile_of(1.0f, 1.0f);
+  for (int j = 0; j < N; ++j) {
+    gates[j] =
+        mk::load_key_gates<Tiles>(head, gammas, track.step, mk::reader_of(cell, chunk, 8 * j));
+    before[j] = after[j] = mk::block_of_ones<Tiles>();
+  }
   MK_UNROLL
-  for (int t = 0; t < C; ++t) {
-    const float gate =
-        mk::has_bit(live, t) ? mk::decay_at<Width>(head, gamma, first + t, channel) : 1.0f;
-    before *= gate;
-    if (cell.column == 0) record[Record::kBefore + t * Width + channel] = before;
-    const float chosen = cell.row == t % 8 ? 1.0f : 0.0f;
-    MK_UNROLL
-    for (int j = 0; j <= t / 8; ++j) {
-      const int s = 8 * j + cell.column, n = t / 8 + j;
-      after[j] = mk::scaled(after[j], s < t ? gate : 1.0f, s + 1 < t ? gate : 1.0f);
-      const mk::Tile decayed = mk::times(earlier[j], after[j]);
-      key_key[n] = mk::multiply_add(mk::scaled(keys[t / 8], chosen), decayed, key_key[n]);
-      query_key[n] = mk::multiply_add(mk::scaled(queries[t / 8], chosen), decayed, query_key[n]);
+  for (int i = 0; i < N; ++i) {
+    MK_NO_UNROLL
+    for (int row = 0; row < 8; ++row) {
+      const int t = 8 * i + row;
+      const mk::Run<Tiles> gate = mk::column_of(gates[i], row, cell);
+      const Block key = mk::only_row(keys[i], row, cell);
+      const Block query = mk::only_row(queries[i], row, cell);
+      MK_UNROLL
+      for (int j = 0; j < N; ++j) mk::decay_columns(before[j], gate, t - 8 * j, 8, cell);
+      MK_UNROLL
+      for (int j = 0; j <= i; ++j) {
+        mk::decay_columns(after[j], gate, 0, t - 8 * j, cell);
+        const Block decayed = mk::times(earlier[j], after[j]);
+        key_key[i + j] = mk::multiply_add(key, decayed, key_key[i + j]);
+        query_key[i + j] = mk::multiply_add(query, decayed, query_key[i + j]);
+      }
     }
   }
   MK_UNROLL
   for (int j = 0; j < N; ++j) {
-    mk::store_columns(after[j], record + Record::kAfter + 8 * j * Width + d, Width, cell);
+    const Block later = mk::load_block<Tiles, true>(q + key_at + d, head.key.step,
+                                                    mk::reader_of(cell, chunk, 8 * j));
+    device float* to = record + (8 * j * Width + d);
+    mk::store_transposed(mk::times(before[j], earlier[j]), to + Record::kBefore, Width, cell);
+    mk::store_transposed(mk::times(after[j], earlier[j]), to + Record::kAfter, Width, cell);
+    mk::store_transposed(mk::times(before[j], later), to + Record::kQueries, Width, cell);
   }
+  const mk::Run<Tiles> whole = mk::column_of(before[N - 1], 7, cell);
+  if (cell.column == 0) mk::store_run(whole, record + Record::kWhole + d + Tiles * cell.row);
 }
 
-float gates[C];
+// The scalar decays. Per-key ones are already inside the products.
+mk::Run<C> gates;
 MK_UNROLL
-for (int t = 0; t < C; ++t) {
-  gates[t] = !PerKey && mk::has_bit(live, t) ? mk::decay_at<1>(head, gamma, first + t, 0) : 1.0f;
-}
+for (int t = 0; t < C; ++t) gates.at[t] = 1.0f;
+if (!PerKey) gates = mk::load_gates<C, 1>(head, gamma, first, chunk, 0);
 
 mk::Tile diagonal[N];
 MK_UNROLL
@@ -130,8 +213,7 @@ for (int i = 0; i < N; ++i) {
   const int t = 8 * i + cell.row;
   const float key_norm = L2Norm ? mk::inverse_norm(mk::row_sum(key_squares[i])) : 1.0f;
   const float readout = scale * (L2Norm ? mk::inverse_norm(mk::row_sum(query_squares[i])) : 1.0f);
-  const float rate =
-      key_norm * mk::read_if(mk::has_bit(live, t), beta, head.gate + (first + t) * head.gate_step);
+  const float rate = key_norm * mk::read_live(betas, head.gate.step, chunk, t);
   if (cell.column == 0) {
     const float before = mk::decay_between<C>(gates, -1, t);
     record[Record::kWeights + 3 * t] = rate;
@@ -148,9 +230,8 @@ for (int i = 0; i < N; ++i) {
     const float left = s <= t ? mk::decay_between<C>(gates, s, t) : 0.0f;
     const float right = s + 1 <= t ? mk::decay_between<C>(gates, s + 1, t) : 0.0f;
     if (Backward) {
-      const size_t at = head.gate + (first + s) * head.gate_step;
-      const float beta_left = mk::read_if(mk::has_bit(live, s), beta, at);
-      const float beta_right = mk::read_if(mk::has_bit(live, s + 1), beta, at + head.gate_step);
+      const float beta_left = mk::read_live(betas, head.gate.step, chunk, s);
+      const float beta_right = mk::read_live(betas, head.gate.step, chunk, s + 1);
       const mk::Tile by_columns = mk::scaled(key_key[0], left * beta_left, right * beta_right);
       mk::store_rows(mk::unit_lower_inverse(by_columns, cell), record + Record::kErrors, C, cell);
     }

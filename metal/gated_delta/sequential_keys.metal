@@ -1,84 +1,113 @@
 // Step 3 of backward.h, token by token, for any head size.
 //
-// Grid: x and y key channel, z span and head. A thread owns one channel of kSpan tokens. For each
-// value row in turn it replays its one element of S and of H from the segment's ends to its span.
+// Grid: x and y key channel, z span and head. A thread owns one channel of kSpan tokens. It takes
+// `Rows` value rows at a time, and replays their elements of S and of H from the segment's ends to
+// its span.
 #include "backward.h"
 
 namespace mk {
 
-constant constexpr int kSpan = 16;
+constant constexpr int kSpan = 8;
 
-// What one channel sees of a token. A masked token is one that changes nothing.
+// What one channel sees of a live token.
 struct Step {
   float decay, query, key, beta;
 };
 
 template <int Width, typename Query, typename Key, typename Gamma, typename Beta>
-inline Step step_at(Head head, Query q, Key k, Gamma gamma, Beta beta, int t, int channel,
-                    bool live) {
-  const size_t at = head.key + t * head.key_step + channel;
-  return Step{live ? decay_at<Width>(head, gamma, t, Width == 1 ? 0 : channel) : 1.0f,
-              read_if(live, q, at), read_if(live, k, at), beta_at(head, beta, t, live)};
+MK_INLINE Step step_at(Head head, Query q, Key k, Gamma gamma, Beta beta, int t, int channel) {
+  const size_t key_at = offset_of(head.key, t), gamma_at = offset_of(by_head(head, Width), t);
+  Step step = {static_cast<float>((gamma + gamma_at)[Width == 1 ? 0 : channel]),
+               static_cast<float>((q + key_at)[channel]), static_cast<float>((k + key_at)[channel]),
+               static_cast<float>(beta[offset_of(head.gate, t)])};
+  make_linear<1>(head, &step.decay);
+  return step;
+}
+
+// S after a token, from S before it.
+template <int Rows>
+MK_INLINE Run<Rows> step_forwards(Run<Rows> S, Step x, Run<Rows> errors) {
+  MK_UNROLL
+  for (int r = 0; r < Rows; ++r) S.at[r] = S.at[r] * x.decay + x.beta * x.key * errors.at[r];
+  return S;
 }
 
 }  // namespace mk
 
 // ---- Kernel body. MLX writes the signature. ----
 constexpr int Width = PerKey ? Dk : 1;
-const mk::Span span = mk::locate_span<mk::kSpan>(k_shape, v_shape, offsets, flags, sequences,
-                                                 thread_position_in_grid.z);
+typedef mk::Run<Rows> Run;
+const uint index = thread_position_in_grid.z, Hv = v_shape[2];
+const mk::Span span =
+    mk::locate_span<mk::kSpan>(k_shape, v_shape, offsets, flags, sequences, index / Hv, index % Hv);
 const mk::Head head = span.head;
 const int first = span.first;
 const int channel = thread_position_in_grid.y * 32 + thread_position_in_grid.x;
 if (first >= head.tokens || channel >= Dk) return;
-const int start = first / mk::kSegment * mk::kSegment,
-          stop = min(start + mk::kSegment, head.tokens);
-const uint live = mk::live_bits<mk::kSpan>(head, mask, first);
+const int start = first / mk::kSegment * mk::kSegment;
+const int stop = metal::min(start + mk::kSegment, head.tokens);
+const mk::Chunk chunk = mk::chunk_at<mk::kSpan>(head, mask, first);
 
 float d_query[mk::kSpan] = {}, d_key[mk::kSpan] = {}, d_gate[mk::kSpan] = {};
-for (int row = 0; row < head.rows; ++row) {
-  const size_t element_at = mk::kept_at<Dk>(head, first) + size_t(row) * Dk + channel;
-  float S = states[element_at], H = d_states[element_at];
+for (int row = 0; row < head.rows; row += Rows) {
+  const size_t element_at = mk::kept_at<Dk>(head, first) + (row * Dk + channel);
+  Run S, H;
+  MK_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    S.at[r] = (states + element_at)[r * Dk];
+    H.at[r] = (d_states + element_at)[r * Dk];
+  }
   for (int t = start; t < first; ++t) {
-    const mk::Step x =
-        mk::step_at<Width>(head, q, k, gamma, beta, t, channel, mk::is_live(head, mask, t));
-    S = S * x.decay + x.beta * errors[head.value + t * head.value_step + row] * x.key;
+    if (!mk::is_live(head, mask, t)) continue;
+    const mk::Step x = mk::step_at<Width>(head, q, k, gamma, beta, t, channel);
+    S = mk::step_forwards(S, x, mk::load_run<Rows>(errors + mk::offset_of(head.value, t) + row));
   }
   for (int t = stop - 1; t >= first + mk::kSpan; --t) {
     if (!mk::is_live(head, mask, t)) continue;
-    const mk::Step x = mk::step_at<Width>(head, q, k, gamma, beta, t, channel, true);
-    const size_t at = head.value + t * head.value_step + row;
-    H = (H + scale * static_cast<float>(dy[at]) * x.query - x.beta * du[at] * x.key) * x.decay;
+    const mk::Step x = mk::step_at<Width>(head, q, k, gamma, beta, t, channel);
+    const size_t at = mk::offset_of(head.value, t) + row;
+    const Run d_outputs = mk::load_run<Rows>(dy + at), d_updates = mk::load_run<Rows>(du + at);
+    MK_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      H.at[r] += scale * x.query * d_outputs.at[r] - x.beta * x.key * d_updates.at[r];
+      H.at[r] *= x.decay;
+    }
   }
 
-  float before[mk::kSpan];
+  Run replayed[mk::kSpan + 1] = {S};
   MK_UNROLL
   for (int i = 0; i < mk::kSpan; ++i) {
-    before[i] = S;
-    if (!mk::has_bit(live, i)) continue;
-    const mk::Step x = mk::step_at<Width>(head, q, k, gamma, beta, first + i, channel, true);
-    S = S * x.decay + x.beta * errors[head.value + (first + i) * head.value_step + row] * x.key;
+    replayed[i + 1] = replayed[i];
+    if (!mk::has_bit(chunk.live, i)) continue;
+    const mk::Step x = mk::step_at<Width>(head, q, k, gamma, beta, first + i, channel);
+    const size_t at = mk::offset_of(head.value, first + i) + row;
+    replayed[i + 1] = mk::step_forwards(replayed[i], x, mk::load_run<Rows>(errors + at));
   }
   MK_UNROLL
   for (int i = mk::kSpan - 1; i >= 0; --i) {
-    if (!mk::has_bit(live, i)) continue;
-    const mk::Step x = mk::step_at<Width>(head, q, k, gamma, beta, first + i, channel, true);
-    const size_t at = head.value + (first + i) * head.value_step + row;
-    const float d_output = scale * static_cast<float>(dy[at]), d_error = x.beta * du[at];
-    d_query[i] += S * d_output;
-    H += d_output * x.query;
-    S = before[i];
-    d_key[i] += H * x.beta * errors[at] - S * x.decay * d_error;
-    H -= d_error * x.key;
-    d_gate[i] += H * S;
-    H *= x.decay;
+    if (!mk::has_bit(chunk.live, i)) continue;
+    const mk::Step x = mk::step_at<Width>(head, q, k, gamma, beta, first + i, channel);
+    const size_t at = mk::offset_of(head.value, first + i) + row;
+    const Run d_outputs = mk::load_run<Rows>(dy + at), d_updates = mk::load_run<Rows>(du + at);
+    const Run error = mk::load_run<Rows>(errors + at);
+    MK_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const float before = replayed[i].at[r], after = replayed[i + 1].at[r];
+      const float d_output = scale * d_outputs.at[r], d_error = x.beta * d_updates.at[r];
+      d_query[i] += after * d_output;
+      H.at[r] += d_output * x.query;
+      d_key[i] += H.at[r] * x.beta * error.at[r] - before * x.decay * d_error;
+      H.at[r] -= d_error * x.key;
+      d_gate[i] += H.at[r] * before;
+      H.at[r] *= x.decay;
+    }
   }
 }
 
 MK_UNROLL
 for (int i = 0; i < mk::kSpan; ++i) {
-  if (first + i >= head.tokens) continue;
-  const size_t at = mk::by_head(head, first + i, Dk) + channel;
+  if (i >= chunk.count) continue;
+  const size_t at = mk::offset_of(mk::by_head(head, Dk), first + i) + channel;
   dq[at] = d_query[i];
   dk[at] = d_key[i];
   d_decay[at] = d_gate[i];

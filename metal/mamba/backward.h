@@ -12,9 +12,10 @@ namespace mk {
 constant constexpr int kSegment = 32;
 constant constexpr int kSpan = 16;
 
-// Kept states are [slot][N][channels], so that neighbouring lanes read neighbouring floats.
-inline size_t kept_at(Place place, int t, size_t channels, int N, int n, uint channel) {
-  return (span_index<kSegment>(place, t) * N + n) * channels + channel;
+// Where the states of the segment that holds token t are kept. They are [N][channels], so that
+// neighbouring channels are neighbouring floats.
+inline size_t kept_at(Place place, int t, uint channels, uint N) {
+  return span_index<kSegment>(place, t) * (channels * N);
 }
 
 }  // namespace mk

@@ -18,30 +18,24 @@ inline float time_step(Place place, float raw, float low, float high) {
 }
 
 template <typename Skip>
-inline float skip_of(Place place, Skip D, uint head, size_t channel) {
-  return read_if(has(place, kHasSkip), D, has(place, kSkipByHead) ? size_t(head) : channel);
+inline float skip_of(int flags, Skip D, uint head, uint channel) {
+  return read_if((flags & kHasSkip) != 0, D, (flags & kSkipByHead) != 0 ? head : channel);
 }
 
-// y silu(z), at a live token.
-template <typename Gate>
-inline float gated(Place place, float y, Gate z, size_t at) {
-  return has(place, kHasGate) ? y * silu(static_cast<float>(z[at])) : y;
+// y silu(z), for neighbouring channels of a token that exists.
+template <int Count, typename Gate>
+MK_INLINE Run<Count> gated(Place place, Run<Count> y, Gate z, size_t at) {
+  if (!has(place, kHasGate)) return y;
+  const Run<Count> gates = load_run<Count>(z + at);
+  MK_UNROLL
+  for (int i = 0; i < Count; ++i) y.at[i] *= silu(gates.at[i]);
+  return y;
 }
 
-// Where a head finds the N values of B or C: at `start + t * step` for token t.
-struct Projection {
-  size_t start, step;
-};
-
-// A constant one has no groups, and a row for each head.
-inline Projection projection_of(Place place, uint groups, uint head, uint heads, size_t N) {
-  if (groups == 0) return Projection{head * N, 0};
-  return Projection{(place.token * groups + head / (heads / groups)) * N, groups * N};
-}
-
-template <typename Pointer>
-inline float value_of(Pointer from, Projection where, int t, int n) {
-  return static_cast<float>(from[where.start + t * where.step + n]);
+// Where a head finds the N values of B or C. A constant one has no groups, and a row for each head.
+inline Track projection_of(Place place, uint groups, uint head, uint heads, uint N) {
+  if (groups == 0) return Track{head * N, 0};
+  return Track{place.token * (groups * N) + head / (heads / groups) * N, int(groups * N)};
 }
 
 }  // namespace mk

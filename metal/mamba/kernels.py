@@ -11,6 +11,7 @@ from mlxkernels.metal import sequence
 from mlxkernels.metal.launch import MAX_COUNT
 from mlxkernels.metal.mamba import launches
 from mlxkernels.metal.mlx_launch import Gpu
+from mlxkernels.metal.stops import bind_scan
 from mlxkernels.metal.trials import recurrent_trial
 
 _MAX_STATES = 256
@@ -18,18 +19,19 @@ _MAX_STATES = 256
 
 def supports(signature: Signature) -> str | None:
     specs = signature.specs
-    (_, T, H, *_), (_, *row) = specs.x.shape, specs.results[1].shape
+    (B, T, H, *head), (_, *row) = specs.x.shape, specs.results[1].shape
     if signature.options.is_complex:
         return "the Metal kernels take no complex A"
     if row[-1] > _MAX_STATES:
         return f"the Metal kernels take N up to {_MAX_STATES}, not {row[-1]}"
-    heads = H if specs.x.ndim == 4 else 1
-    if max(T, math.prod(row), heads * sequence.slots(specs, 8)) > MAX_COUNT:
+    heads = H if head else 1
+    if max(B * T, math.prod(row), heads * sequence.slots(specs, 8)) > MAX_COUNT:
         return (
-            "the Metal kernels take T, a sequence's state and H * (B * T / 8 + sequences) up to "
-            f"{MAX_COUNT}"
+            "the Metal kernels take B * T, a sequence's state and H * (B * T / 8 + sequences) up "
+            f"to {MAX_COUNT}"
         )
-    return None
+    widest = max(H * math.prod(head), max(heads, *specs.groups) * row[-1])
+    return sequence.too_wide("a token's channels, and N times its heads or groups,", widest)
 
 
 def trial(signature: Signature) -> Trial:
@@ -37,7 +39,7 @@ def trial(signature: Signature) -> Trial:
 
 
 def sequential(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
-    return gpu.bind(signature, launches.sequential(signature.specs, signature.options))
+    return bind_scan(gpu, signature, launches.sequential(signature.specs, signature.options))
 
 
 def sequential_row(op: AnyOp) -> partial[AnyKernel]:

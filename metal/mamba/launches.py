@@ -5,7 +5,16 @@ import math
 from mlxkernels.algorithms.mamba import Inputs, Options
 from mlxkernels.core.arrays import Spec
 from mlxkernels.metal import sequence
-from mlxkernels.metal.launch import Buffer, Field, Launch, fields, floats, optional, passed
+from mlxkernels.metal.launch import (
+    SIMD_WIDTH,
+    Buffer,
+    Field,
+    Launch,
+    fields,
+    floats,
+    optional,
+    passed,
+)
 
 _SEGMENT, _SPAN = 32, 16  # as in backward.h
 
@@ -28,9 +37,19 @@ def scanned(specs: Inputs[Spec]) -> dict[str, Buffer]:
     return optional(specs, D="float32", z="float32", state="float32") | fields("x B C")
 
 
+def _lanes_in_a_channel(N: int, per_head: bool = False) -> int:
+    """How many lanes share a channel's states, so that each holds about four.
+
+    SSD has no decay to work out for each state, so a whole simdgroup takes a channel if it can.
+    """
+    if per_head and N >= SIMD_WIDTH:
+        return SIMD_WIDTH
+    return next((lanes for lanes in (4, 8, 16) if 4 * lanes >= N), SIMD_WIDTH)
+
+
 def sequential(specs: Inputs[Spec], options: Options) -> Launch:
     (_, _, H, *head), N = specs.x.shape, specs.B.shape[-1]
-    lanes, P = 4 if N <= 64 else 8, math.prod(head)
+    lanes, P = _lanes_in_a_channel(N, per_head=bool(head)), math.prod(head)
     sizes = dict(zip(("B_groups", "C_groups", "head_size"), (*specs.groups, P), strict=True))
     return Launch(
         "mamba/sequential",
@@ -49,8 +68,11 @@ def sweep(specs: Inputs[Spec], reverse: bool) -> Launch:
     buffers["groups"] = C_groups if reverse else B_groups
     buffers |= passed("state") if reverse else optional(specs, state="float32")
     outputs = floats(kept=(sequence.slots(specs, _SEGMENT), N, D), last=(specs.sequences, D, N))
-    grid = -(-D * N // 32), specs.sequences
-    return Launch("mamba/sweep", buffers, outputs, {"Reverse": reverse}, grid)
+    lanes = _lanes_in_a_channel(N)
+    grid = -(-D * lanes // 32), specs.sequences
+    return Launch(
+        "mamba/sweep", buffers, outputs, {"N": N, "Lanes": lanes, "Reverse": reverse}, grid
+    )
 
 
 def gradients(specs: Inputs[Spec]) -> Launch:

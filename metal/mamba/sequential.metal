@@ -1,68 +1,68 @@
 // The selective scan or, with PerHead, SSD, token by token: h = exp(dt A) h + dt x B; y = C . h.
 //
-// Grid: x lane, y simdgroup, z sequence. `Lanes` lanes share a channel, and a lane keeps at most 32
+// Grid: x lane, y simdgroup, z sequence. `Lanes` lanes share a channel, and a lane keeps at most 8
 // of its states in registers. Tokens go in fours. Lane j of a channel prepares the j-th token's
 // time step, and finishes and stores its output, so no activation is computed twice.
+#include "../shares.h"
 #include "common.h"
 
 // ---- Kernel body. MLX writes the signature. ----
-constexpr int Owned = (N + Lanes - 1) / Lanes;
-constexpr bool Even = N % Lanes == 0;
-const mk::Place place = mk::place_of(x_shape[1], offsets, flags, 1, thread_position_in_grid.z);
+typedef mk::Share<N, Lanes> Share;
+const uint lane = thread_index_in_simdgroup, row = thread_position_in_grid.z;
 const uint heads = x_shape[2], channels = heads * head_size;
-const int part = thread_index_in_simdgroup % Lanes;
-// Lanes past the last channel stay for the shuffles. They repeat it, and store nothing.
-const uint wanted = thread_position_in_grid.y * (32 / Lanes) + thread_index_in_simdgroup / Lanes;
-const bool real = wanted < channels;
-const uint channel = real ? wanted : channels - 1, head = channel / head_size;
-const size_t state_at = (size_t(place.sequence) * channels + channel) * N;
-const mk::Projection writing = mk::projection_of(place, B_groups, head, heads, N);
-const mk::Projection reading = mk::projection_of(place, C_groups, head, heads, N);
-const float bias = mk::read_if(mk::has(place, mk::kHasBias), dt_bias, head);
-const float skip = mk::skip_of(place, D, head, channel);
+const size_t state_size = size_t(channels) * N;
+const mk::Seat seat = mk::seat_of<Lanes>(thread_position_in_grid.y, lane, channels);
+const uint channel = seat.row, head = PerHead ? channel / head_size : channel;
+const int part = seat.part, own = part % 4;
+const float bias = mk::read_if((flags & mk::kHasBias) != 0, dt_bias, head);
+const float skip = mk::skip_of(flags, D, head, channel);
 
-float S[Owned], rates[Owned];
-MK_UNROLL
-for (int i = 0; i < Owned; ++i) {
-  const int n = i * Lanes + part;
-  S[i] = mk::read_if((Even || n < N) && mk::has(place, mk::kHasState), state, state_at + n);
-  rates[i] = PerHead ? static_cast<float>(A[head]) : mk::read_if(n < N, A, size_t(head) * N + n);
+// A is one rate for each head in SSD, and else one for each state.
+const float head_rate = PerHead ? static_cast<float>(A[head]) : 0.0f;
+Share S = {}, rates = {};
+if (!PerHead) rates = mk::load_share<N, Lanes>(A + channel * N, part);
+if ((flags & mk::kHasState) != 0) {
+  S = mk::load_share<N, Lanes>(state + row * state_size + channel * N, part);
 }
 
-for (int first = 0; first < place.tokens; first += 4) {
-  const uint live = mk::live_bits<4>(place, mask, first);
-  const bool own = mk::has_bit(live, part);
-  const size_t token = place.token + first + part, at = token * channels + channel;
-  const float value = mk::read_if(own, x, at);
-  const float step =
-      mk::time_step(place, mk::read_if(own, dt, token * heads + head) + bias, dt_min, dt_max);
-  // In SSD a token has one decay, so that is what its lane hands on.
-  const float handed = PerHead ? metal::precise::exp(step * rates[0]) : step;
-  float outputs[4] = {};
+for (int piece = 0; piece < pieces; ++piece) {
+  const mk::Place place = mk::place_at(x_shape[1], offsets, flags, 1, row * pieces + piece, 0);
+  const mk::Track writing = mk::projection_of(place, B_groups, head, heads, N);
+  const mk::Track reading = mk::projection_of(place, C_groups, head, heads, N);
+  const mk::Track values = mk::by_head(place, channels), steps = mk::by_head(place, heads);
+  for (int first = 0; first < place.tokens; first += 4) {
+    const mk::Chunk chunk = mk::chunk_at<4>(place, mask, first);
+    const uint token = metal::min(own, chunk.count - 1);
+    const size_t at = mk::offset_of(values, first) + (token * channels + channel);
+    const size_t step_at = mk::offset_of(steps, first) + (token * heads + head);
+    const float value = static_cast<float>(x[at]);
+    const float step = mk::time_step(place, static_cast<float>(dt[step_at]) + bias, dt_min, dt_max);
+    // In SSD a token has one decay, so that is what its lane hands on.
+    const float handed = PerHead ? metal::precise::exp(step * head_rate) : step;
+    float outputs[4] = {};
 
-  MK_UNROLL
-  for (int j = 0; j < 4; ++j) {
-    if (!mk::has_bit(live, j)) continue;
-    const ushort owner = ushort(thread_index_in_simdgroup - part + j);
-    const float given = simd_shuffle(handed, owner), drive = simd_shuffle(step * value, owner);
     MK_UNROLL
-    for (int i = 0; i < Owned; ++i) {
-      const int n = i * Lanes + part;
-      if (!Even && n >= N) continue;
-      const float decay = PerHead ? given : metal::precise::exp(given * rates[i]);
-      S[i] = decay * S[i] + drive * mk::value_of(B, writing, first + j, n);
-      outputs[j] += S[i] * mk::value_of(C, reading, first + j, n);
+    for (int j = 0; j < 4; ++j) {
+      if (!mk::has_bit(chunk.live, j)) continue;
+      const Share input = mk::load_share<N, Lanes>(B + mk::offset_of(writing, first + j), part);
+      const Share readout = mk::load_share<N, Lanes>(C + mk::offset_of(reading, first + j), part);
+      const ushort owner = ushort(lane - own + j);
+      const float given = simd_shuffle(handed, owner), drive = simd_shuffle(step * value, owner);
+      MK_UNROLL
+      for (int i = 0; i < Share::kCount; ++i) {
+        const float decay = PerHead ? given : metal::precise::exp(given * rates.at[i]);
+        S.at[i] = decay * S.at[i] + drive * input.at[i];
+      }
+      outputs[j] = mk::partial_dot(S, readout);
+    }
+
+    const mk::Run<1> output = {{mk::transposed_sum<Lanes>(outputs, part) + skip * value}};
+    const float finished = mk::gated(place, output, z, at).at[0];
+    if (seat.is_real && part < chunk.count) {
+      y[at] = static_cast<Element>(mk::has_bit(chunk.live, own) ? finished : 0.0f);
     }
   }
 
-  const float output = mk::transposed_sum<Lanes>(outputs, part) + skip * value;
-  if (real && part < 4 && first + part < place.tokens) {
-    y[at] = static_cast<Element>(own ? mk::gated(place, output, z, at) : 0.0f);
-  }
-}
-
-MK_UNROLL
-for (int i = 0; i < Owned; ++i) {
-  const int n = i * Lanes + part;
-  if (real && (Even || n < N)) new_state[state_at + n] = S[i];
+  device float* to = mk::state_after(place, pieces, new_state, stopped, state_size);
+  if (seat.is_real) mk::store_share(S, to + channel * N, part);
 }

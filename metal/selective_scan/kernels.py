@@ -12,4 +12,7 @@ from mlxkernels.metal.mlx_launch import Gpu
 def rows(gpu: Gpu) -> list[AnyKernel]:
     row = mamba.sequential_row(OP)
     backward = partial(gradients.bind_backward, mamba.sequential, gradients.sequential, gpu)
-    return [row(bind=partial(mamba.sequential, gpu)), row(direction="backward", bind=backward)]
+    return [
+        row(bind=partial(mamba.sequential, gpu), takes_stops=True),
+        row(direction="backward", bind=backward),
+    ]

@@ -4,9 +4,10 @@
 //
 //   Y = D(0,t) C S^T + M U      S <- S D(0,8) + (D(s,8) U)^T B      M[t,s] = D(s,t) C_t . B_s
 //
-// Decays are only ever multiplied, so none can overflow.
+// Decays are only ever multiplied, so none can overflow. A token that is not live has dt = 0, so a
+// live token's x, B and C may be read in its place.
+#include "../blocks.h"
 #include "../mamba/common.h"
-#include "../tiles.h"
 
 namespace mk {
 
@@ -25,18 +26,5 @@ struct Record {
 
 // The backward pass keeps a state, and a state's gradient, once in this many tokens.
 constant constexpr int kSegment = 64;
-
-// Where a head finds x, y and what is shaped like them: at `start + t * step` for token t.
-inline Projection values_of(Place place, size_t P) {
-  return Projection{(place.token * place.heads + place.h) * P, place.heads * P};
-}
-
-// Channels [d, d + 8) of the chunk at token `first`: tokens down the rows or, Transposed, across.
-template <bool Transposed, typename Pointer>
-inline Tile load_chunk(Pointer from, Projection where, int first, size_t d, uint live, Cell cell) {
-  const size_t at = where.start + first * where.step + d;
-  return Transposed ? load_columns(from + at, where.step, live, cell)
-                    : load_rows(from + at, where.step, live, cell);
-}
 
 }  // namespace mk

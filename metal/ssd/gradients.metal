@@ -11,57 +11,59 @@
 // ---- Kernel body. MLX writes the signature. ----
 constexpr int Chunks = mk::kSegment / 8;
 const uint heads = u_shape[2], index = thread_position_in_grid.z;
-const size_t P = u_shape[3], N = B_shape[3], n = thread_position_in_grid.y * 8;
+const int P = u_shape[3], N = B_shape[3], n = thread_position_in_grid.y * 8;
 const mk::Slot slot =
     mk::slot_of<mk::kSegment>(u_shape[1], offsets, flags, sequences, heads, index);
 const mk::Place place = slot.place;
 if (slot.first >= place.tokens) return;
 const mk::Cell cell = mk::tile_cell(thread_index_in_simdgroup);
-const mk::Projection keys = mk::projection_of(place, B_shape[2], place.h, heads, N);
-const mk::Projection values = mk::values_of(place, P);
+const mk::Reader all_rows = mk::reader_of(cell);
+const mk::Track keys = mk::projection_of(place, B_shape[2], place.h, heads, N);
+const mk::Track values = mk::by_head(place, P);
+mk::Walk walk = mk::walk_from(place, mask, slot.first);
 
 mk::Tile from_state[Chunks], into_state[Chunks], pairs[Chunks];  // G S, U H and G U^T
 float overlaps[Chunks] = {};
-uint live[Chunks];
 MK_UNROLL
-for (int c = 0; c < Chunks; ++c) {
-  from_state[c] = into_state[c] = pairs[c] = mk::tile_of(0.0f, 0.0f);
-  live[c] = mk::live_bits<8>(place, mask, slot.first + 8 * c);
-}
+for (int c = 0; c < Chunks; ++c) from_state[c] = into_state[c] = pairs[c] = mk::zero_tile();
 
-for (size_t p = 0; p < P; p += 8) {
-  const size_t kept = (index * P + p) * N + n;
-  mk::Tile S = mk::load_rows(states + kept, N, mk::kAllRows, cell), entering[Chunks];
+for (int p = 0; p < P; p += 8) {
+  const size_t kept = (size_t(index) * P + p) * N + n;
+  mk::Tile S = mk::load_tile<false>(states + kept, N, all_rows), entering[Chunks];
   MK_UNROLL
   for (int c = 0; c < Chunks; ++c) {
-    const int first = slot.first + 8 * c;
     entering[c] = S;
-    if (first >= place.tokens) continue;
+    if (c >= walk.chunks) continue;
+    const int first = mk::walk_on(walk);
+    const mk::Reader reader = mk::reader_of(cell, walk, first);
+    const size_t at = mk::offset_of(values, first) + p, key_at = mk::offset_of(keys, first) + n;
     const auto record = records + mk::span_index<8>(place, first) * mk::Record::kSize;
-    const auto after = record + mk::Record::kAfter + cell.column;
-    const mk::Tile G = mk::load_chunk<false>(g, values, first, p, live[c], cell);
-    const mk::Tile U = mk::load_chunk<true>(u, values, first, p, live[c], cell);
+    const mk::Tile after = mk::load_tile<false>(record + mk::Record::kAfter, 0, all_rows);
+    const mk::Tile G = mk::load_live_tile<false>(g + at, values.step, reader);
+    const mk::Tile U = mk::load_live_tile<true>(u + at, values.step, reader);
     from_state[c] = mk::multiply_add(G, S, from_state[c]);
     pairs[c] = mk::multiply_add(G, U, pairs[c]);
-    S = mk::multiply_add(mk::scaled(U, after[0], after[1]),
-                         mk::load_chunk<false>(B, keys, first, n, live[c], cell),
+    S = mk::multiply_add(mk::times(U, after),
+                         mk::load_live_tile<false>(B + key_at, keys.step, reader),
                          mk::scaled(S, record[mk::Record::kWhole]));
   }
-  mk::Tile H = mk::load_rows(d_states + kept, N, mk::kAllRows, cell);
+  mk::Tile H = mk::load_tile<false>(d_states + kept, N, all_rows);
   MK_UNROLL
   for (int c = Chunks - 1; c >= 0; --c) {
-    const int first = slot.first + 8 * c;
-    if (first >= place.tokens) continue;
+    if (c >= walk.chunks) continue;
+    const int first = mk::walk_back(walk);
+    const mk::Reader reader = mk::reader_of(cell, walk, first);
+    const size_t at = mk::offset_of(values, first) + p, key_at = mk::offset_of(keys, first) + n;
     const auto record = records + mk::span_index<8>(place, first) * mk::Record::kSize;
-    const auto before = record + mk::Record::kBefore + cell.column;
-    const mk::Tile G = mk::load_chunk<true>(g, values, first, p, live[c], cell);
-    const mk::Tile U = mk::load_chunk<false>(u, values, first, p, live[c], cell);
+    const mk::Tile before = mk::load_tile<false>(record + mk::Record::kBefore, 0, all_rows);
+    const mk::Tile G = mk::load_live_tile<true>(g + at, values.step, reader);
+    const mk::Tile U = mk::load_live_tile<false>(u + at, values.step, reader);
     into_state[c] = mk::multiply_add(U, H, into_state[c]);
     H = mk::scaled(H, record[mk::Record::kWhole]);
     const mk::Tile overlap = mk::times(H, entering[c]);
     overlaps[c] += mk::element(overlap, 0) + mk::element(overlap, 1);
-    H = mk::multiply_add(mk::scaled(G, before[0], before[1]),
-                         mk::load_chunk<false>(C, keys, first, n, live[c], cell), H);
+    H = mk::multiply_add(mk::times(G, before),
+                         mk::load_live_tile<false>(C + key_at, keys.step, reader), H);
   }
 }
 
@@ -74,10 +76,12 @@ for (int c = 0; c < Chunks; ++c) {
   const int first = slot.first + 8 * c, rows = place.tokens - first;
   if (rows <= 0) continue;
   const auto record = records + mk::span_index<8>(place, first) * mk::Record::kSize;
-  const mk::Tile writing = mk::load_chunk<false>(B, keys, first, n, live[c], cell);
-  const mk::Tile reading = mk::load_chunk<false>(C, keys, first, n, live[c], cell);
+  const mk::Reader reader = mk::reader_of(cell, walk, first);
+  const size_t key_at = mk::offset_of(keys, first) + n;
+  const mk::Tile writing = mk::load_live_tile<false>(B + key_at, keys.step, reader);
+  const mk::Tile reading = mk::load_live_tile<false>(C + key_at, keys.step, reader);
   const mk::Tile W =
-      mk::times(pairs[c], mk::load_rows(record + mk::Record::kBetween, 8, mk::kAllRows, cell));
+      mk::times(pairs[c], mk::load_tile<false>(record + mk::Record::kBetween, 8, all_rows));
   const mk::Tile from = mk::scaled(from_state[c], record[mk::Record::kBefore + cell.row]);
   const mk::Tile into = mk::scaled(into_state[c], record[mk::Record::kAfter + cell.row]);
   const size_t head_at = (place.token + first) * heads + place.h, at = head_at * N + n;

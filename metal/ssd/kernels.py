@@ -14,6 +14,7 @@ from mlxkernels.metal.mamba import kernels as mamba
 from mlxkernels.metal.mamba.gradients import Bare, BareKernel
 from mlxkernels.metal.mlx_launch import Gpu
 from mlxkernels.metal.ssd import launches
+from mlxkernels.metal.stops import bind_scan
 
 _MIN_CHUNKED_TOKENS = 16
 
@@ -32,9 +33,9 @@ def _too_short_for_chunks(signature: Signature) -> str | None:
 
 
 def _chunked(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
-    prepare = gpu.bind(signature, launches.prepare(signature.specs, signature.options))
-    scan = gpu.bind(signature, launches.simdgroup(signature.specs, signature.options))
-    return lambda inputs, cotangents=(): scan(inputs, records=prepare(inputs)[0])
+    specs, options = signature.specs, signature.options
+    prepare = launches.prepare(specs, options, signature.stops)
+    return bind_scan(gpu, signature, launches.simdgroup(specs, options), prepare)
 
 
 def _chunked_gradients(gpu: Gpu, signature: Signature) -> BareKernel:
@@ -91,8 +92,8 @@ def rows(gpu: Gpu) -> list[AnyKernel]:
     sequential = mamba.sequential_row(OP)
     backward = gradients.bind_backward
     return [
-        chunked(bind=partial(_chunked, gpu)),
-        sequential(bind=partial(mamba.sequential, gpu)),
+        chunked(bind=partial(_chunked, gpu), takes_stops=True),
+        sequential(bind=partial(mamba.sequential, gpu), takes_stops=True),
         chunked(direction="backward", bind=partial(backward, _chunked, _chunked_gradients, gpu)),
         sequential(
             direction="backward",

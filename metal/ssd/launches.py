@@ -1,5 +1,7 @@
 """The launch plans of SSD's chunked kernels."""
 
+from collections.abc import Sequence
+
 from mlxkernels.algorithms.mamba import Inputs, Options
 from mlxkernels.core.arrays import Spec
 from mlxkernels.metal import sequence
@@ -10,23 +12,21 @@ _RECORD = 152  # Record::kSize in chunked.h
 _SEGMENT = 64  # kSegment in chunked.h
 
 
-def prepare(specs: Inputs[Spec], options: Options) -> Launch:
+def prepare(specs: Inputs[Spec], options: Options, stops: Sequence[int] = ()) -> Launch:
     """Writes the records of chunked.h."""
-    count = sequence.slots(specs, 8) * specs.x.shape[2]
+    slots, H, N = sequence.slots(specs, 8, stops), specs.x.shape[2], specs.B.shape[3]
     buffers = mamba.located(specs, options) | mamba.time_steps(specs, options) | fields("B C")
-    return Launch("ssd/prepare", buffers, floats(records=(count, _RECORD)), {}, (count, 1))
+    return Launch("ssd/prepare", buffers, floats(records=(slots, H, _RECORD)), {"N": N}, (H, slots))
 
 
 def simdgroup(specs: Inputs[Spec], options: Options) -> Launch:
     (H, P), N = specs.x.shape[2:], specs.B.shape[3]
-    # Two tiles share each load of B and C, as long as the state fits 64 registers.
-    columns = 2 if N <= 128 and P % 16 == 0 else 1
     return Launch(
         "ssd/simdgroup",
         mamba.located(specs, options) | mamba.scanned(specs) | passed("records"),
         sequence.outputs(specs),
-        {"Element": specs.x.dtype, "N": N, "Columns": columns},
-        (P // (8 * columns), specs.sequences * H),
+        {"Element": specs.x.dtype, "N": N},
+        (P // 8, specs.sequences * H),
     )
 
 

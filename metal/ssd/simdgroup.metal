@@ -1,80 +1,56 @@
 // The scan over chunks, on simdgroup_matrix. See chunked.h for the algebra.
 //
-// Grid: x lane, y simdgroup, z head. A simdgroup owns 8 * Columns of a head's channels, and keeps
-// their state transposed in registers, as [N / 8][Columns] tiles. Simdgroups never communicate.
+// Grid: x lane, y simdgroup, z head. A simdgroup owns 8 of a head's channels, and keeps their state
+// transposed in registers. Simdgroups never communicate.
 #include "chunked.h"
 
 // ---- Kernel body. MLX writes the signature. ----
-const uint heads = x_shape[2], index = thread_position_in_grid.z;
-const size_t P = x_shape[3], first_row = thread_position_in_grid.y * (8 * Columns);
-const mk::Place place = mk::place_of(x_shape[1], offsets, flags, heads, index);
+const uint heads = x_shape[2], P = x_shape[3], index = thread_position_in_grid.z, h = index % heads;
+const size_t state_size = size_t(P) * N;
+const int first_row = thread_position_in_grid.y * 8;
 const mk::Cell cell = mk::tile_cell(thread_index_in_simdgroup);
-const mk::Projection keys = mk::projection_of(place, B_shape[2], place.h, heads, N);
-const mk::Projection values = mk::values_of(place, P);
-const size_t state_at = (index * P + first_row) * N;
+const uint channel = h * P + first_row + cell.column;
+const mk::Tile skip =
+    mk::tile_of(mk::skip_of(flags, D, h, channel), mk::skip_of(flags, D, h, channel + 1));
 
-mk::Tile S[N / 8][Columns], skip[Columns];
-const uint stored = mk::has(place, mk::kHasState) ? mk::kAllRows : 0;
-MK_UNROLL
-for (int c = 0; c < Columns; ++c) {
-  const size_t channel = place.h * P + first_row + 8 * c + cell.column;
-  skip[c] = mk::tile_of(mk::skip_of(place, D, place.h, channel),
-                        mk::skip_of(place, D, place.h, channel + 1));
-  MK_UNROLL
-  for (int n = 0; n < N; n += 8) {
-    S[n / 8][c] = mk::load_columns(state + state_at + 8 * c * N + n, N, stored, cell);
-  }
-}
+auto S = mk::load_state<N>((flags & mk::kHasState) != 0, state + index * state_size + first_row * N,
+                           B_shape[3], cell);
 
-for (int first = 0; first < place.tokens; first += 8) {
-  const auto record = records + mk::span_index<8>(place, first) * mk::Record::kSize;
-  const uint live = mk::live_bits<8>(place, mask, first);
+for (int piece = 0; piece < pieces; ++piece) {
+  const mk::Place place =
+      mk::place_at(x_shape[1], offsets, flags, heads, index / heads * pieces + piece, h);
+  const mk::Track keys = mk::projection_of(place, B_shape[2], h, heads, N);
+  const mk::Track values = mk::by_head(place, P);
+  for (int first = 0; first < place.tokens; first += 8) {
+    const mk::Chunk chunk = mk::chunk_at<8>(place, mask, first);
+    const size_t value_at = mk::offset_of(values, first) + first_row;
+    mk::Tile outputs = mk::zero_tile();
 
-  mk::Tile read[Columns], written[Columns];
-  MK_UNROLL
-  for (int c = 0; c < Columns; ++c) read[c] = mk::tile_of(0.0f, 0.0f);
-  MK_UNROLL
-  for (int n = 0; n < N; n += 8) {
-    const mk::Tile reading = mk::load_chunk<false>(C, keys, first, n, live, cell);
-    MK_UNROLL
-    for (int c = 0; c < Columns; ++c) read[c] = mk::multiply_add(reading, S[n / 8][c], read[c]);
-  }
+    if (chunk.live != 0) {
+      const mk::Reader reader = mk::reader_of(cell, chunk);
+      const size_t key_at = mk::offset_of(keys, first);
+      const auto record = records + mk::span_index<8>(place, first) * mk::Record::kSize;
+      const mk::Tile attend =
+          mk::load_tile<false>(record + mk::Record::kAttend, 8, mk::reader_of(cell));
+      const float before = record[mk::Record::kBefore + cell.row];
+      const float after = record[mk::Record::kAfter + cell.row];
+      const float step = record[mk::Record::kStep + cell.row];
+      const mk::Tile given = mk::load_tile<false>(x + value_at, values.step, reader);
 
-  const mk::Tile attend = mk::load_rows(record + mk::Record::kAttend, 8, mk::kAllRows, cell);
-  const float before = record[mk::Record::kBefore + cell.row];
-  const float after = record[mk::Record::kAfter + cell.row];
-  const float step = record[mk::Record::kStep + cell.row];
-  MK_UNROLL
-  for (int c = 0; c < Columns; ++c) {
-    const size_t row = first_row + 8 * c;
-    const mk::Tile given = mk::load_chunk<false>(x, values, first, row, live, cell);
-    const mk::Tile others = mk::plus(mk::scaled(read[c], before), mk::times(given, skip[c]));
-    const mk::Tile outputs = mk::multiply_add(attend, mk::scaled(given, step), others);
-    written[c] = mk::scaled(given, step * after);
-    MK_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      if (first + cell.row >= place.tokens) continue;
-      const size_t at = values.start + (first + cell.row) * values.step + row + cell.column + i;
-      const bool shown = mk::has_bit(live, cell.row);
-      y[at] = static_cast<Element>(shown ? mk::gated(place, mk::element(outputs, i), z, at) : 0.0f);
+      const mk::Tile read = mk::read_state(S, C + key_at, keys.step, reader);
+      const mk::Tile others = mk::plus(mk::scaled(read, before), mk::times(given, skip));
+      const mk::Tile sums = mk::multiply_add(attend, mk::scaled(given, step), others);
+      const mk::Run<2> finished =
+          mk::gated(place, mk::Run<2>{{mk::element(sums, 0), mk::element(sums, 1)}}, z,
+                    value_at + (reader.row * values.step + cell.column));
+      outputs = mk::tile_of(finished.at[0], finished.at[1]);
+
+      mk::scale_state(S, record[mk::Record::kWhole]);
+      mk::add_to_state(S, mk::scaled(given, step * after), B + key_at, keys.step, reader);
     }
+    mk::store_tokens(outputs, y + value_at, values.step, chunk, cell);
   }
 
-  const float whole = record[mk::Record::kWhole];
-  MK_UNROLL
-  for (int n = 0; n < N; n += 8) {
-    const mk::Tile writing = mk::load_chunk<true>(B, keys, first, n, live, cell);
-    MK_UNROLL
-    for (int c = 0; c < Columns; ++c) {
-      S[n / 8][c] = mk::multiply_add(writing, written[c], mk::scaled(S[n / 8][c], whole));
-    }
-  }
-}
-
-MK_UNROLL
-for (int n = 0; n < N; n += 8) {
-  MK_UNROLL
-  for (int c = 0; c < Columns; ++c) {
-    mk::store_columns(S[n / 8][c], new_state + state_at + 8 * c * N + n, N, cell);
-  }
+  device float* to = mk::state_after(place, pieces, new_state, stopped, state_size);
+  mk::store_state(S, to + first_row * N, cell);
 }

@@ -61,14 +61,14 @@ def test_metal_offsets_are_64_bit():
     B, T, Hk, Hv, D = 70_000, 2**20, 16, 32, 128
     header = launch.expand(launch.FOLDER / "gated_delta" / "chunked.h", set())
     source = """
-        const uint last = ks[0] * vs[2] - 1;
-        const mk::Head head = mk::locate(ks, vs, ks, 0, last);
+        const mk::Head head = mk::locate(ks, vs, ks, 0, ks[0] - 1, vs[2] - 1);
         const int t = head.tokens - 1;
-        out[0] = head.key + t * head.key_step;
-        out[1] = head.value + t * head.value_step;
-        out[2] = head.gate + t * head.gate_step;
+        out[0] = mk::offset_of(head.key, t);
+        out[1] = mk::offset_of(head.value, t);
+        out[2] = mk::offset_of(head.gate, t);
         out[3] = head.token + t;
-        out[4] = head.state;
+        device float* states = reinterpret_cast<device float*>(out);
+        out[4] = mk::state_after(head, 1, states, states, vs[3] * ks[3]) - states;
         out[5] = mk::span_index<8>(head, t);
     """
     (offsets,) = sim.metal_kernel("offsets", ["ks", "vs"], ["out"], source, header)(

@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
+from mlxkernels.metal import sim
 from tests import arrays
-from tests.contract.cases import CONV, RECURRENT, SCAN, T, every_op
+from tests.contract.cases import CONV, RECURRENT, SCAN, T, every_op, full, per_token
 from tests.contract.targets import NATIVE
 
 OPS = RECURRENT
 POSITIONS = [0, 1, 1, 34, 67, T]
 
 on_mlx = pytest.mark.targets(quick=lambda target: target.kind == "mlx" or target.jit)
+on_metal = pytest.mark.targets(where=lambda target: target.backend.startswith("metal"))
 
 
 def up_to(case, position):
@@ -48,6 +50,41 @@ def test_packed_positions_count_along_the_row(target, op):
     target.assert_close(
         target.run(op.function, **case, states_at=POSITIONS), expected(op, case, POSITIONS)
     )
+
+
+@on_metal
+@pytest.mark.parametrize(
+    "stops", [[1, 16, 17, 45, T - 1], full([T - 16]), full(range(1, T))], ids=len
+)
+def test_a_metal_scan_gives_the_states_in_its_usual_launches(target, op, calls, stops):
+    """One row has a piece that is all masked, and masked tokens hold NaN."""
+    case = op.make()
+    case["mask"][1, 16:45] = False
+    wanted = expected(op, case, stops)
+    for name in per_token(case):
+        case[name][~case["mask"]] = np.nan
+    with sim.recording() as plain:
+        target.run(op.function, **case)
+    calls.clear()
+    with sim.recording() as stopping:
+        results = target.run(op.function, **case, states_at=list(stops))
+    target.assert_close(results, wanted)
+    pieces = len(stops) + 1 if op is CONV else 1
+    assert len(calls) == pieces
+    assert len(stopping) == pieces * len(plain)
+    assert op is CONV or [run.program for run in stopping] == [run.program for run in plain]
+
+
+@pytest.mark.full
+@on_metal
+def test_thousands_of_stops_without_a_state_or_a_mask(target, op):
+    case = op.make(T=4200, rows=1) | {"initial_state": None, "mask": None}
+    stops = list(range(2, 4200, 2))[-3:] if op is CONV else list(range(2, 4200, 2))
+    y, state, stacked = target.run(op.function, **case, states_at=stops)
+    chosen = [0, len(stops) // 2, -1]
+    wanted = expected(op, case | {"mask": np.ones((1, 4200), bool)}, [stops[i] for i in chosen])
+    assert stacked.shape[1] == len(stops)
+    target.assert_close([y, state, stacked[:, chosen]], wanted)
 
 
 @every_op

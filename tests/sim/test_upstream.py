@@ -5,6 +5,7 @@ import pytest
 
 from mlxkernels.metal import sim
 from tests import arrays
+from tests.contract.cases import SSD
 from tests.contract.delta_cases import OP, make
 from tests.contract.oracles import gated_delta as oracle
 from tests.contract.targets import Target
@@ -28,6 +29,14 @@ def test_upstream_kernel_gives_the_oracles_result(name, options):
     case = make(T=37, B=2, Dk=128, Dv=64, **options)
     results = [arrays.to_numpy(x) for x in upstream.run(name, arrays.all_to("mlx", case))]
     Target("metal-sim", name, "mlx").assert_close(results, oracle.gated_delta(**case))
+
+
+@pytest.mark.full
+def test_upstream_ssm_kernel_gives_the_oracles_result():
+    case = SSD.make(T=1, N=64, extras=("D", "dt_bias", "dt_softplus")) | {"mask": None}
+    given = {name: x for name, x in case.items() if isinstance(x, np.ndarray)}
+    results = [arrays.to_numpy(x) for x in upstream.ssm_step(**arrays.all_to("mlx", given))]
+    Target("metal-sim", "sequential", "mlx").assert_close(results, SSD.oracle(**case)[:2])
 
 
 def test_nax_operands_lose_their_low_bits():

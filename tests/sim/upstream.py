@@ -1,4 +1,4 @@
-"""Apple's own gated delta kernels, read from the installed packages and run in the simulator."""
+"""Apple's own recurrent kernels, read from the installed packages and run in the simulator."""
 
 import importlib.util
 import re
@@ -13,9 +13,9 @@ _INCLUDE = Path(mx.__file__).parent / "include"
 _KERNELS = "mlx/backend/metal/kernels"
 
 
-def mlx_lm():
+def mlx_lm(name="gated_delta"):
     """A private copy of mlx-lm's module, whose kernels are built for the simulator."""
-    spec = importlib.util.find_spec("mlx_lm.models.gated_delta")
+    spec = importlib.util.find_spec(f"mlx_lm.models.{name}")
     module = importlib.util.module_from_spec(spec)
     with (
         mock.patch.object(mx.metal, "is_available", return_value=True),
@@ -68,3 +68,9 @@ def run(name, case, **options):
     module = mlx_lm()
     launch = {"packed": module.gated_delta_kernel, "one-row": module.gated_delta_kernel_unpacked}
     return launch[name](*arguments)
+
+
+def ssm_step(x, dt, A, B, C, D, dt_bias, initial_state):
+    """mlx-lm's kernel for one token of SSD. It applies softplus to the time step."""
+    step = mlx_lm("ssm").ssm_update_kernel
+    return step(x, mx.log(-A), B, C, D, dt, dt_bias, initial_state, (0.0, float("inf")))

@@ -1,0 +1,66 @@
+"""Binds a forward scan, which also gives the states at a signature's stops. See sequence.h."""
+
+import mlx.core as mx
+
+from mlxkernels.core.arrays import Array, float32
+from mlxkernels.core.kernel import AnySignature, Run
+from mlxkernels.core.op import Results
+from mlxkernels.metal.launch import Launch, Passed
+from mlxkernels.metal.mlx_launch import Gpu
+from mlxkernels.metal.sequence import PACKED
+
+_FEWEST_OFFSETS = 8  # MLX would give fewer another address space, and compile the kernel again
+
+
+def bind_scan(
+    gpu: Gpu, signature: AnySignature, scan: Launch, prepare: Launch | None = None
+) -> Run[tuple[Array, ...]]:
+    """Runs `scan`, after the launch that prepares its records if it has one.
+
+    Stops change only buffers and sizes, so the compiled code is the same with and without them.
+    """
+    stops = signature.stops
+    rows, *state = signature.results[1].shape
+    stopped = float32(rows, len(stops), *state) if stops else float32(1)
+    scan = scan._replace(
+        buffers={**scan.buffers, "pieces": len(stops) + 1},
+        outputs={**scan.outputs, "stopped": stopped},
+    )
+    run_scan = gpu.bind(signature, _in_pieces(scan, signature))
+    run_prepare = gpu.bind(signature, _in_pieces(prepare, signature)) if prepare else None
+    passed = {"offsets": _offsets_of_pieces(signature)} if stops else {}
+    count = 3 if stops else 2
+
+    def run(inputs: tuple[Array, ...], cotangents: Results = ()) -> Results:
+        if run_prepare is None:
+            return run_scan(inputs, **passed)[:count]
+        (records,) = run_prepare(inputs, **passed)
+        return run_scan(inputs, records=records, **passed)[:count]
+
+    return run
+
+
+def _in_pieces(launch: Launch, signature: AnySignature) -> Launch:
+    """The same launch, to which every piece of a row is a packed sequence."""
+    if not signature.stops:
+        return launch
+    flags, sequences = launch.buffers["flags"], launch.buffers["sequences"]
+    assert isinstance(flags, int)
+    assert isinstance(sequences, int)
+    sequences *= len(signature.stops) + 1
+    return launch._replace(
+        buffers={
+            **launch.buffers,
+            "offsets": Passed(),
+            "sequences": sequences,
+            "flags": flags | PACKED,
+        }
+    )
+
+
+def _offsets_of_pieces(signature: AnySignature) -> Array:
+    """The first token of every piece of every row, and then the end of the last."""
+    rows, T = signature.results[0].shape[:2]
+    starts = [row * T + start for row in range(rows) for start in (0, *signature.stops)]
+    ends = [rows * T] * max(1, _FEWEST_OFFSETS - len(starts))
+    return mx.array(starts + ends, mx.int32)
