@@ -1,6 +1,7 @@
 """Attention's row. It has no backward kernel, so its gradients run in plain MLX ops."""
 
 import functools
+import math
 from typing import Any
 
 import mlx.core as mx
@@ -8,21 +9,21 @@ import mlx.core as mx
 from mlxkernels.algorithms import attention_inputs as attention
 from mlxkernels.algorithms.attention import OP
 from mlxkernels.algorithms.attention_inputs import MAX_TOKENS, Inputs, Options, Signature
+from mlxkernels.algorithms.key_ranges import Window
 from mlxkernels.core.arrays import Array, Spec
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
 from mlxkernels.core.op import Results, Role
 from mlxkernels.metal.attention import launches
+from mlxkernels.metal.attention.launches import LEAST_DEVICE_SIZE, MAX_WIDTH
 from mlxkernels.metal.launch import MAX_COUNT
 from mlxkernels.metal.mlx_launch import Gpu, Launcher
 from mlxkernels.metal.trials import is_small
 
-_MAX_WIDTH = 256
-
 
 def _supports(signature: Signature) -> str | None:
     B, Tq, H, D, _, Dv, _, positions = attention.sizes_of(signature.specs, signature.options)
-    if max(D, Dv) > _MAX_WIDTH:
-        return f"the Metal kernel takes heads up to {_MAX_WIDTH}, not {max(D, Dv)}"
+    if max(D, Dv) > MAX_WIDTH:
+        return f"the Metal kernel takes heads up to {MAX_WIDTH}, not {max(D, Dv)}"
     if B * Tq * H * max(signature.options.splits, 1) > MAX_COUNT or positions > MAX_TOKENS:
         return f"the Metal kernel takes B * Tq * H * splits up to {MAX_COUNT}, and 2^30 keys"
     return None
@@ -30,46 +31,57 @@ def _supports(signature: Signature) -> str | None:
 
 def _bind(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
     specs, options = signature.specs, signature.options
-    sizes = attention.sizes_of(specs, options)
-    merge = gpu.bind(signature, launches.merge(specs, options))
 
-    @functools.lru_cache(maxsize=2)  # the splits change only now and then, as the keys grow
-    def attend_in(splits: int) -> Launcher:
-        return gpu.bind(signature, launches.simdgroup(specs, options, splits))
+    @functools.lru_cache(maxsize=4)  # the splits change only when the keys double
+    def launchers(bit_length: int) -> tuple[Launcher, Launcher | None]:
+        splits = launches.splits_for(specs, options, 1 << (bit_length - 1))
+        attend = gpu.bind(signature, launches.simdgroup(specs, options, splits))
+        if splits == 1:
+            return attend, None
+        return attend, gpu.bind(signature, launches.merge(specs, options, splits))
 
-    def run(inputs: Inputs[Any], cotangents: Results = ()) -> Results:
-        page_size, positions = attention.extent(inputs, options)
-        splits = launches.splits_for(sizes, options, positions)
-        # This kernel reads its stores by their strides, but takes the rest to be contiguous.
-        if inputs.ranges is None:
-            ranges = attention.whole_ranges("mlx", options.window, sizes.B, sizes.Tq, positions)
-        else:
-            ranges = mx.contiguous(inputs.ranges)
-        passed: dict[str, Array | int]
-        passed = {"q": mx.contiguous(inputs.q), "ranges": ranges, "page_size": page_size}
-        if inputs.table is not None:
-            passed |= {"table": mx.contiguous(inputs.table), "pages": inputs.table.shape[1]}
-        y, lse = attend_in(splits)(inputs, **passed)
-        return (y, lse) if splits == 1 else merge(inputs, parts=y, stats=lse)
+    def run(inputs: Inputs[Array], cotangents: Results = ()) -> Results:
+        _, positions = attention.extent(inputs, options)
+        attend, merge = launchers(positions.bit_length())
+        if math.prod(inputs.k.shape[:3]) < LEAST_DEVICE_SIZE:
+            inputs = _with_larger_stores(inputs)
+        y, lse = attend(inputs)
+        return (y, lse) if merge is None else merge(inputs, parts=y, stats=lse)
 
     return run
 
 
+def _stores_in(inputs: Inputs[Any]) -> dict[str, Any]:
+    return OP.given(inputs._replace(table=None, ranges=None), Role.MEMORY, Role.CONSTANT)
+
+
+def _with_larger_stores(inputs: Inputs[Array]) -> Inputs[Array]:
+    """Repeats the pages of a cache's first few keys, so that MLX compiles no kernel for them."""
+    stores = _stores_in(inputs).items()
+    return inputs._replace(**{name: mx.concatenate([x] * LEAST_DEVICE_SIZE) for name, x in stores})
+
+
 def _trial(signature: Signature) -> Trial:
-    """One key head, whose shuffled pages hold seven keys each."""
-    like, sizes = signature.specs, attention.sizes_of(signature.specs, signature.options)
-    T = 1 if is_small(Spec((sizes.B, sizes.Tq, 2), "int32")) else 4
-    pages, heads = 3 if is_small(like.table) else 8, 2 if launches.tiles_for(sizes) == 1 else 9
-    stores = OP.given(like._replace(table=None, ranges=None), Role.MEMORY, Role.CONSTANT)
+    """One key head. An input has under eight elements here exactly if it has in the real call."""
+    like, options = signature.specs, signature.options
+    B, Tq, H, D, _, _, _, positions = attention.sizes_of(like, options)
+    if is_small(like.q):
+        T, heads = B * Tq, H
+    else:
+        T = 2 if is_small(like.ranges) else 4
+        heads = {1: 8, 2: 12, 4: 28}[launches.tiles_for(like, options)] // T
+
+    stores = _stores_in(like)
+    pages, page_size = (1, 104) if like.table is None else (8, 15)
     specs = Inputs(
-        q=Spec((1, T, heads, sizes.D), like.q.dtype),
-        **{name: Spec((pages, 7, 1, x.shape[3]), x.dtype) for name, x in stores.items()},
-        table=Spec((1, pages), "int32"),
-        ranges=Spec((1, T, 2), "int32"),
+        q=Spec((1, T, heads, D), like.q.dtype),
+        **{name: Spec((pages, page_size, 1, x.shape[3]), x.dtype) for name, x in stores.items()},
+        table=like.table and Spec((1, 7 if is_small(like.table) else 8), "int32"),
+        ranges=like.ranges and Spec((1, T, 2), "int32"),
     )
-    is_split = launches.splits_for(sizes, signature.options, sizes.positions) > 1
-    options = Options(0.1, splits=3 if is_split else 1, form=signature.options.form)
-    return Trial(specs, options, tolerance=1e-2)  # on some GPUs MLX's own product keeps 11 bits
+    splits = 2 if launches.splits_for(like, options, positions) > 1 else 1
+    tiny = Options(0.1, Window(80, None), splits=splits, form=options.form)
+    return Trial(specs, tiny, tolerance=1e-2)  # on some GPUs MLX's own product keeps 11 bits
 
 
 def rows(gpu: Gpu) -> list[AnyKernel]:

@@ -1,24 +1,47 @@
-// Adds the splits of each row in order, so that results repeat exactly.
+// Joins the splits of each row: y = sum(w * parts) / sum(w * totals), where w = exp(top of a split
+// - greatest top). The order is fixed, so results repeat exactly.
 //
-// Grid: x lane, y row. Lanes take the channels in turn.
-#include "pages.h"
+// Grid: x lane, y run of 16 channels, z row. Four lanes side by side take one split's run, so a
+// simdgroup takes eight splits at a time, and 128 in 16 steps.
+#include "../basics.h"
 
 // ---- Kernel body. MLX writes the signature. ----
-const size_t splits = parts_shape[0], rows = parts_shape[1], Dv = parts_shape[2];
-const size_t row = thread_position_in_grid.y;
+const int lane = thread_index_in_simdgroup, first = 16 * thread_position_in_grid.y + lane % 4 * 4;
+const size_t row = thread_position_in_grid.z;
+const auto row_stats = stats + row * splits * 2;  // each split's top and total
+const auto row_parts = parts + row * splits * Dv;
 
-float top = mk::kLowest, total = 0.0f;
-for (size_t s = 0; s < splits; ++s) top = metal::max(top, stats[2 * (s * rows + row)]);
-for (size_t s = 0; s < splits; ++s) {
-  const size_t at = 2 * (s * rows + row);
-  total += metal::precise::exp(stats[at] - top) * stats[at + 1];
-}
-for (size_t channel = thread_index_in_simdgroup; channel < Dv; channel += 32) {
-  float sum = 0.0f;
-  for (size_t s = 0; s < splits; ++s) {
-    const size_t at = s * rows + row;
-    sum += metal::precise::exp(stats[2 * at] - top) * parts[at * Dv + channel];
+// A lane past the last split or the last channel reads the last one again.
+float top = -INFINITY;
+MK_UNROLL
+for (int i = 0; i < 128; i += 32)
+  top = metal::max(top, row_stats[2 * metal::min(i + lane, splits - 1)]);
+top = simd_max(top);
+
+float sums[4] = {}, total = 0.0f;
+for (int done = 0; done < splits; done += 8) {
+  const int split = metal::min(done + lane / 4, splits - 1);
+  const float weight =
+      metal::precise::exp(row_stats[2 * split] - top) * float(done + lane / 4 < splits);
+  total += weight * row_stats[2 * split + 1];
+  MK_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const int channel = Dv % 16 == 0 ? first + i : metal::min(first + i, Dv - 1);
+    sums[i] += weight * (row_parts + split * Dv)[channel];
   }
-  y[row * Dv + channel] = static_cast<Element>(total == 0.0f ? 0.0f : sum / total);
 }
-if (thread_index_in_simdgroup == 0) lse[row] = top + metal::precise::log(total);
+
+MK_UNROLL
+for (ushort distance = 4; distance < 32; distance *= 2) {
+  total += simd_shuffle_xor(total, distance);
+  MK_UNROLL
+  for (int i = 0; i < 4; ++i) sums[i] += simd_shuffle_xor(sums[i], distance);
+}
+if (lane >= 4) return;
+const float divisor = total == 0.0f ? 1.0f : total;
+MK_UNROLL
+for (int i = 0; i < 4; ++i) {
+  if (Dv % 16 == 0 || first + i < Dv)
+    y[row * Dv + first + i] = static_cast<Element>(sums[i] / divisor);
+}
+if (first == 0) lse[row] = top + metal::precise::log(total);

@@ -1,137 +1,131 @@
-// Attention on simdgroup_matrix, straight from the pages, with an online softmax.
+// Attention on simdgroup_matrix, straight from the pages: y = softmax(scale * q @ k.T) @ v.
 //
-// Grid: x lane, y split and tile, z batch row and key head. A row is a query token and one of the
-// key head's G query heads. A simdgroup owns 8 * R rows and one split of their keys, which it takes
-// eight at a time. It never talks to another.
+// Grid: x lane; y simdgroup, split and block of rows; z batch row and key head. A row is a query
+// token and one of the key head's G query heads. A threadgroup of four or eight simdgroups owns
+// 8 * R rows and one split of their keys. It takes those in blocks, of eight for each simdgroup,
+// and decodes each key and each value once for all its rows:
 //
-// Channels are permuted within each run of 32, in q and in the output alike: a lane's two columns
-// of four consecutive tiles are eight consecutive channels, which is one word of 4-bit codes.
+// 1. Each simdgroup multiplies eight of the keys by all the queries, which they share.
+// 2. Each row's few lanes turn its products into the weights of an online softmax.
+// 3. Each simdgroup adds weights @ values to its sums. It has one of the channels' `Parts`, and
+//    the keys of its team. The teams' sums are added at the end.
 //
-// With Split, y is [splits, B, Tq, H, Dv] and not yet normalised, and lse holds each row's greatest
-// score and sum of weights.
-#include "pages.h"
+// With several splits, y is [B, Tq, H, splits, Dv] and not yet normalised, and lse holds each
+// split's greatest score and sum of weights.
+#include "products.h"
+#include "results.h"
+#include "softmax.h"
 
 // ---- Kernel body. MLX writes the signature. ----
-const mk::Cell cell = mk::tile_cell(thread_index_in_simdgroup);
-const int Tq = q_shape[1], H = q_shape[2], G = H / kv_heads, count = Tq * G;
-const int b = thread_position_in_grid.z / kv_heads, h = thread_position_in_grid.z % kv_heads;
-const int tiles = (count + 8 * R - 1) / (8 * R), split = thread_position_in_grid.y / tiles;
-const int first_row = thread_position_in_grid.y % tiles * (8 * R), octet = 4 * cell.column;
-constexpr int kKeyTiles = (D + 31) / 32 * 4, kValueTiles = (Dv + 31) / 32 * 4;
+constexpr int kSimdgroups = Parts > 4 ? Parts : 4, kTeams = kSimdgroups / Parts;
+constexpr int kBlock = 8 * kSimdgroups, kPitch = kBlock + 8;  // the padding spreads rows over banks
+constexpr int kRows = 8 * R, kLanes = 32 * kSimdgroups / kRows, kKeysOfLane = kBlock / kLanes;
+constexpr int kKeyShare = mk::share_of(D, 1), kKeyRun = mk::run_for(kKeyShare, LongestRun);
+constexpr int kShare = mk::share_of(Dv, Parts), kRun = mk::run_for(kShare, LongestRun);
+constexpr int kSums = R * kShare / 8, kMail = kTeams > 1 ? kRows *Parts *kShare : 1;
+typedef mk::Run<Key, D, kKeyRun, Bits, Fp8, Group> KeyRun;
+typedef mk::Run<Value, Dv, kRun, Bits, Fp8, Group> ValueRun;
 
-mk::Tile queries[R][kKeyTiles], sums[R][kValueTiles];  // the queries are transposed
-int starts[R], stops[R], lowest = 2147483647, highest = 0;
-float top[R], total[R];
-MK_UNROLL
-for (int r = 0; r < R; ++r) {
-  const int row = first_row + 8 * r + cell.row;
-  const size_t token = size_t(b) * Tq + row / G;
-  starts[r] = row < count ? ranges[2 * token] : 0;
-  stops[r] = row < count ? ranges[2 * token + 1] : 0;
-  if (starts[r] < stops[r]) {
-    lowest = metal::min(lowest, starts[r]);
-    highest = metal::max(highest, stops[r]);
-  }
-  top[r] = mk::kLowest;
-  total[r] = 0.0f;
-  MK_UNROLL
-  for (int n = 0; n < kKeyTiles; ++n) {
-    const int channel = n / 4 * 32 + cell.row / 2 * 8 + n % 4 * 2 + cell.row % 2;
-    MK_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int column = first_row + 8 * r + cell.column + i;
-      const size_t at = ((size_t(b) * Tq + column / G) * H + h * G + column % G) * D + channel;
-      queries[r][n].thread_elements()[i] = mk::read_if(column < count && channel < D, q, at);
-    }
-  }
-  MK_UNROLL
-  for (int n = 0; n < kValueTiles; ++n) sums[r][n] = mk::tile_of(0.0f, 0.0f);
+threadgroup Query queries[kRows * kKeyShare];
+threadgroup float weights[kRows * kPitch];
+threadgroup float factors[kRows];    // by which each row's sums are scaled next
+threadgroup uint places[kBlock][2];  // the page and the slot of each key of the block
+threadgroup float mail[kMail];       // carries a team's sums to the first team
+
+const int lane = thread_index_in_simdgroup, simdgroup = simdgroup_index_in_threadgroup;
+const int part = simdgroup % Parts, team = simdgroup / Parts;
+const int own_row = (32 * simdgroup + lane) / kLanes, lane_in_row = lane % kLanes;
+const mk::Cell cell = mk::tile_cell(lane);
+const int own_key = 8 * simdgroup + cell.row;  // within a block
+const uint3 task = threadgroup_position_in_grid;
+const int b = task.z / kv_heads, h = task.z % kv_heads;
+const int split = task.y % splits, first_row = task.y / splits * kRows, rows = Tq * G;
+
+const int page_size = k_shape[heads_first ? 2 : 1];
+const mk::Head head = {b, h, paged ? k_shape[0] : 0, page_size, heads_first};
+const auto keys =
+    mk::store_of(mk::rows_of(k, k_strides, head), mk::rows_of(k_scales, k_scales_strides, head),
+                 mk::rows_of(k_biases, k_biases_strides, head), head);
+const auto values =
+    mk::store_of(mk::rows_of(v, v_strides, head), mk::rows_of(v_scales, v_scales_strides, head),
+                 mk::rows_of(v_biases, v_biases_strides, head), head);
+
+// Lane n finds the range of row n. Rows past the last one repeat it, and are never written.
+const int token = metal::min(first_row + lane % kRows, rows - 1) / G;
+mk::Range range =
+    mk::window_range(page_size * (paged ? table_shape[1] : 1), Tq - 1 - token, left, right);
+if (has_ranges) {
+  const auto given = ranges + b * ranges_strides[0] + token * ranges_strides[1];
+  range = mk::Range{given[0], given[ranges_strides[2]]};
 }
-highest = simd_max(highest);
-lowest = metal::min(simd_min(lowest), highest);
-const int length = ((highest - lowest + splits - 1) / splits + 7) / 8 * 8;
-const int start = lowest + split * length, stop = metal::min(start + length, highest);
+const mk::Range hull = mk::hull_of(range), taken = mk::split_of(hull, split, splits, kBlock);
+const mk::Range seen = mk::range_of_lane(range, own_row);
 
-for (int first = start; first < stop; first += 8) {
-  const int position = first + cell.row;
-  const bool wanted = position < stop;
-  const int page = pages > 0 && wanted ? table[size_t(b) * pages + position / page_size] : b;
-  const mk::Address at = {page, position % page_size, h, heads_first != 0, wanted};
+const int row = metal::min(first_row + own_row, rows - 1);
+const auto query = q + b * q_strides[0] + row / G * q_strides[1] + (h * G + row % G) * q_strides[2];
+mk::share_query<D, R, kKeyRun, kLanes>(queries, query, q_strides[3], own_row, lane_in_row);
+threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  mk::Tile products[R];  // [key][row]
-  MK_UNROLL
-  for (int r = 0; r < R; ++r) products[r] = mk::tile_of(0.0f, 0.0f);
-  MK_UNROLL
-  for (int n = 0; n < kKeyTiles; n += 4) {
-    float x[8];
-    mk::read_octet<D, Bits, Fp8, Group>(x, at, 8 * n + octet, k, k_strides, k_scales,
-                                        k_scales_strides, k_biases, k_biases_strides);
-    MK_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const mk::Tile keys = mk::tile_of(x[2 * i], x[2 * i + 1]);
-      MK_UNROLL
-      for (int r = 0; r < R; ++r)
-        products[r] = mk::multiply_add(keys, queries[r][n + i], products[r]);
-    }
+mk::Softmax softmax = {mk::kLowest, 0.0f};
+mk::Tile sums[kSums];
+MK_UNROLL
+for (int n = 0; n < kSums; ++n) sums[n] = mk::tile_of(0.0f, 0.0f);
+
+for (int first = taken.start; first < taken.stop; first += kBlock) {
+  // A slot that no row sees may hold a stale NaN, so the last key is read for it, with no weight.
+  const uint wanted = mk::seen_by_any<kRows>(range, first + 8 * simdgroup);
+  const uint position = mk::has_bit(wanted, cell.row) ? first + own_key : hull.stop - 1;
+  mk::Place place = {0, position};
+  if (paged) {
+    const uint index = position / uint(page_size);
+    place = mk::Place{uint(table[b * table_strides[0] + index * table_strides[1]]),
+                      position - index * page_size};
   }
 
-  mk::Tile weights[R];
-  MK_UNROLL
-  for (int r = 0; r < R; ++r) {
-    const mk::Tile raw = mk::transposed(products[r], cell);
-    float scores[2];
-    MK_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int key = first + cell.column + i;
-      const float scaled = mk::element(raw, i) * scale;
-      const float capped =
-          softcap > 0.0f ? softcap * metal::precise::tanh(scaled / softcap) : scaled;
-      scores[i] = key >= starts[r] && key < metal::min(stops[r], stop) ? capped : -INFINITY;
-    }
-    const float most = metal::max(top[r], mk::row_max(metal::max(scores[0], scores[1])));
-    const float kept = metal::precise::exp(top[r] - most);
-    weights[r] =
-        mk::tile_of(metal::precise::exp(scores[0] - most), metal::precise::exp(scores[1] - most));
-    total[r] = total[r] * kept + mk::element(weights[r], 0) + mk::element(weights[r], 1);
-    top[r] = most;
-    if (simd_min(kept) < 1.0f) {  // rare after the first few keys
-      MK_UNROLL
-      for (int n = 0; n < kValueTiles; ++n) sums[r][n] = mk::scaled(sums[r][n], kept);
-    }
+  // Step 1.
+  mk::Tile products[R];
+  mk::multiply_keys<R, kKeyShare, kKeyRun, KeyRun>(products, queries, keys, place, cell);
+  threadgroup_barrier(mem_flags::mem_threadgroup);  // the last block's weights have been used
+  mk::share_products<R, kPitch>(weights + 8 * simdgroup, products, cell);
+  if (cell.column == 0) {
+    places[own_key][0] = place.page;
+    places[own_key][1] = place.slot;
   }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  MK_UNROLL
-  for (int n = 0; n < kValueTiles; n += 4) {
-    float x[8];
-    mk::read_octet<Dv, Bits, Fp8, Group>(x, at, 8 * n + octet, v, v_strides, v_scales,
-                                         v_scales_strides, v_biases, v_biases_strides);
-    MK_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const mk::Tile values = mk::tile_of(x[2 * i], x[2 * i + 1]);
-      MK_UNROLL
-      for (int r = 0; r < R; ++r)
-        sums[r][n + i] = mk::multiply_add(weights[r], values, sums[r][n + i]);
-    }
+  // Step 2.
+  const int key = lane_in_row * kKeysOfLane;
+  const float kept = mk::weigh<kLanes, kKeysOfLane>(softmax, weights + own_row * kPitch + key,
+                                                    first + key, seen, scale, softcap);
+  if (lane_in_row == 0) factors[own_row] = kept;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  // Step 3. Unrolled, this loop would keep several tiles of values in registers at once.
+  mk::scale_rows<R, kSums>(sums, factors, cell);
+#pragma clang loop unroll(disable)
+  for (int i = 0; i < Parts; ++i) {
+    const int tile = team * Parts + i;
+    const mk::Place at = {places[8 * tile + cell.row][0], places[8 * tile + cell.row][1]};
+    mk::add_values<R, kShare, kRun, kPitch, ValueRun>(sums, weights + 8 * tile, values, at,
+                                                      part * kShare, cell);
   }
 }
 
+// The teams add up their sums, and the first one writes them.
+const mk::Results results = {(size_t(b) * Tq * kv_heads + h) * G, kv_heads, G, split, splits};
+const float total = mk::group_sum<kLanes>(softmax.total);
+threadgroup_barrier(mem_flags::mem_threadgroup);
+if (lane_in_row == 0) {
+  factors[own_row] = splits > 1 || total == 0.0f ? 1.0f : 1.0f / total;
+  if (first_row + own_row < rows) mk::write_lse(lse, results, row, softmax.top, total);
+}
+threadgroup_barrier(mem_flags::mem_threadgroup);
+mk::gather_sums<kTeams, kSums>(sums, mail + (kTeams > 1 ? part * kSums * 64 + lane : 0), team);
+mk::scale_rows<R, kSums>(sums, factors, cell);
 MK_UNROLL
 for (int r = 0; r < R; ++r) {
-  const float whole = mk::row_sum(total[r]), divisor = Split || whole == 0.0f ? 1.0f : whole;
-  const int row = first_row + 8 * r + cell.row;
-  const size_t at = ((size_t(split) * q_shape[0] + b) * Tq + row / G) * H + h * G + row % G;
-  MK_UNROLL
-  for (int n = 0; n < 2 * kValueTiles; ++n) {
-    const int channel = n / 8 * 32 + octet + n % 8;
-    const float value = mk::element(sums[r][n / 2], n % 2) / divisor;
-    if (row < count && channel < Dv) y[at * Dv + channel] = static_cast<Element>(value);
-  }
-  if (row < count && cell.column == 0) {
-    if (Split) {
-      lse[2 * at] = top[r];
-      lse[2 * at + 1] = whole;
-    } else {
-      lse[at] = top[r] + metal::precise::log(whole);
-    }
-  }
+  const int written = first_row + 8 * r + cell.row;
+  if (team > 0 || written >= rows) continue;
+  mk::write_row<R, kShare, kRun, Dv, Parts * kShare != Dv>(y + mk::index_of(results, written) * Dv,
+                                                           sums + r, part * kShare, cell);
 }

@@ -29,8 +29,8 @@ def _bind(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
 
 def _trial(signature: Signature) -> Trial:
     like, options = signature.specs, signature.options
-    T = 1 if any(map(is_small, like)) else 8
-    specs = OP.record._make(x and Spec((1, T, *x.shape[2:]), x.dtype) for x in like)
+    B, T = like.k.shape[:2] if any(map(is_small, like)) else (1, 9)
+    specs = OP.record._make(x and Spec((B, T, *x.shape[2:]), x.dtype) for x in like)
     # A value on the edge between two codes may take either.
     return Trial(specs, options, tolerance=5e-2 if options.form.bits else 1e-2)
 

@@ -4,8 +4,9 @@ import math
 
 from mlxkernels.algorithms.kv_quantize import Inputs, Options
 from mlxkernels.core.arrays import Spec
-from mlxkernels.metal.launch import Launch, Template, fields, optional
+from mlxkernels.metal.launch import SIMD_WIDTH, Launch, Template, fields, optional
 
+_CHANNELS_OF_A_LANE = 8
 _OUTPUTS = [f"{store}_{part}" for store in "kv" for part in ("data", "scales", "biases")]
 
 
@@ -15,10 +16,19 @@ def rows(specs: Inputs[Spec], options: Options) -> Launch:
     if not bits:
         unused = Spec((1,), "bfloat16")
         results = [results[0], unused, unused] * 2
+    B, T, Hk, D = specs.k.shape
+    lanes = 1 << (math.ceil(D / _CHANNELS_OF_A_LANE) - 1).bit_length()  # that share a row
     buffers = fields("k v") | optional(specs, turns="float32")
-    buffers["pairs"] = 0 if specs.turns is None else specs.turns.shape[3]
-    buffers["interleaved"] = int(options.interleaved)
-    group = options.group if bits else 8
-    template: Template = {"D": specs.k.shape[3], "Bits": bits, "Fp8": fp8, "Group": group}
-    outputs, grid = dict(zip(_OUTPUTS, results, strict=True)), (math.prod(specs.k.shape[:3]), 1)
+    buffers |= {"rows": B * T * Hk, "kv_heads": Hk}
+    template: Template = {
+        "D": D,
+        "Lanes": lanes,
+        "Bits": bits,
+        "Fp8": fp8,
+        "Group": options.group if bits else _CHANNELS_OF_A_LANE,
+        "Pairs": 0 if specs.turns is None else specs.turns.shape[3],
+        "Interleaved": options.interleaved,
+    }
+    outputs = dict(zip(_OUTPUTS, results, strict=True))
+    grid = math.ceil(B * T * Hk * lanes / SIMD_WIDTH), 1
     return Launch("kv_quantize/rows", buffers, outputs, template, grid)

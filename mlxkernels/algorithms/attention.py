@@ -8,7 +8,7 @@ import numpy as np
 from mlxkernels.algorithms import formats, online_softmax
 from mlxkernels.algorithms.attention_inputs import (
     MAX_TOKENS,
-    MIN_SPLIT_KEYS,
+    MIN_KEYS_TO_SPLIT,
     Inputs,
     Options,
     extent,
@@ -72,7 +72,7 @@ def plan_key(inputs: Inputs[Array], options: Options) -> Hashable:
         *(type(q), type(k), type(v), q.dtype, k.dtype, v.dtype, q_shape, Hk, row, v_shape[3:]),
         k_shape[:3] == v_shape[:3],
         pages if table is None else (pages > 0, table.shape[0], table.size < 8),
-        (positions > 0, positions >= q_shape[1], positions >= 2 * MIN_SPLIT_KEYS),
+        (positions > 0, positions >= q_shape[1], positions >= MIN_KEYS_TO_SPLIT),
         (length > MAX_TOKENS, positions > MAX_TOKENS),
         ranges is None,
         None if k_scales is None else (k_scales.dtype, k_scales.shape[3]),
@@ -98,10 +98,11 @@ def condition(
         valid = np.uint32(0xF7F7F7F7 if options.form.fp8 else 0xFFFFFFFF)  # e4m3 has two NaNs
         noise = noise._replace(k=noise.k & valid, v=noise.v & valid, **scales)
     if noise.table is not None:
-        noise = noise._replace(table=random.permutation(len(noise.k)).reshape(noise.table.shape))
+        noise = noise._replace(table=np.resize(random.permutation(len(noise.k)), noise.table.shape))
     if noise.ranges is not None:
-        first = np.broadcast_to(1 + np.arange(noise.q.shape[1]), noise.q.shape[:2])
-        stop = np.minimum(first + 17, extent(noise, options)[1])
+        (B, Tq), (_, positions) = noise.q.shape[:2], extent(noise, options)
+        first = np.broadcast_to((1 + np.arange(Tq)) % positions, (B, Tq))
+        stop = np.minimum(first + 81, positions)
         noise = noise._replace(ranges=np.stack([first, stop], axis=-1))
     return noise
 

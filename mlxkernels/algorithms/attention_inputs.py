@@ -17,7 +17,8 @@ from mlxkernels.core.arrays import Array, Kind, ShapedT, Spec, dtype_name, float
 
 MAX_TOKENS = 2**30  # positions are int32
 MAX_SPLITS = 128
-MIN_SPLIT_KEYS = 512
+MIN_SPLIT_KEYS = 512  # in each split on a CPU
+MIN_KEYS_TO_SPLIT = 256  # on Metal, where fewer are not worth the launch that merges splits
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
@@ -98,4 +99,16 @@ def whole_ranges(kind: Kind, window: Window, B: int, Tq: int, positions: int) ->
     if kind == "mlx" and Tq == 1 and window.left is None:  # decoding, where NumPy would be slow
         return namespace("mlx").array([[[0, positions]]] * B)
     ranges = batch_ranges(window, Tq, np.full(B, Tq), np.full(B, positions))
+    return namespace("mlx").array(ranges) if kind == "mlx" else ranges
+
+
+@functools.lru_cache(maxsize=4)  # all layers of a model ask for the same ones
+def ragged_ranges(
+    kind: Kind, window: Window, Tq: int, queries: tuple[int, ...], keys: tuple[int, ...]
+) -> Array:
+    """The same for rows that each have their own counts of queries and of keys."""
+    if kind == "mlx" and Tq == 1 and window.left is None:
+        stops = [held if asks else 0 for asks, held in zip(queries, keys, strict=True)]
+        return namespace("mlx").array([[[0, stop]] for stop in stops])
+    ranges = batch_ranges(window, Tq, queries, keys)
     return namespace("mlx").array(ranges) if kind == "mlx" else ranges

@@ -1,6 +1,7 @@
 """`mk.KVCache`."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -8,9 +9,8 @@ import numpy as np
 
 from mlxkernels.algorithms import formats, kv_quantize
 from mlxkernels.algorithms.attention import OP as ATTENTION
-from mlxkernels.algorithms.attention_inputs import MAX_TOKENS
+from mlxkernels.algorithms.attention_inputs import MAX_TOKENS, ragged_ranges
 from mlxkernels.algorithms.formats import Format
-from mlxkernels.algorithms.key_ranges import batch_ranges
 from mlxkernels.core.arrays import TITLES, Array, ArrayT, Kind, namespace
 from mlxkernels.core.checks import ACTIVATIONS, Checker
 from mlxkernels.core.jax_arrays import devices_of, placement
@@ -86,6 +86,7 @@ class KVCache:
         )
         self._pool = Pool(self._options.results((self._heads, self._page_size, self._D)), limit)
         self._table = Table(self._pool, self._page_size, rows)
+        self._admitted: dict[Checker, list[object]] = {}  # what last passed each method's checks
 
     def __copy__(self) -> "KVCache":
         return self.fork()
@@ -114,17 +115,18 @@ class KVCache:
 
     def append(self, k: Array, v: Array, *, lengths: Counts | None = None) -> None:
         """Add `k` and `v`, `[B, T, Hk, D]`. Row b takes its first `lengths[b]` tokens, or all T."""
-        kind = self._admit(_APPEND, k=(k, "B T Hk D"), v=(v, "B T Hk D"))
-        counts = self._counts(
-            _APPEND, "lengths", k.shape[1] if lengths is None else lengths, k.shape[1]
-        )
+        kind = self._admit(_APPEND, "B T Hk D", k=k, v=v)
+        B, T, _, _ = k.shape
+        counts = [T] * B if lengths is None else self._counts(_APPEND, "lengths", lengths, T)
         if is_traced(kind, [k, v]):
             raise _APPEND.type_error("k or v is traced; a cache is filled outside transformations.")
         if not any(counts):
             return
         starts = self._table.lengths
-        _APPEND.count("a row's new length", max(np.add(starts, counts)), 0, MAX_TOKENS)
-        inputs = kv_quantize.Inputs(k, v, self._turns(kind, starts, k.shape[1], of_keys=True))
+        if (longest := max(map(operator.add, starts, counts))) > MAX_TOKENS:
+            _APPEND.count("a row's new length", longest, 0, MAX_TOKENS)
+        angles = None if self._rope is None else self._turns(kind, starts, T, of_keys=True)
+        inputs = kv_quantize.Inputs(k, v, angles)
         call = Call(kv_quantize.OP, inputs, self._options, self._backend, title=_APPEND.op)
         self._table.append(dispatch.run(call), counts)
 
@@ -145,28 +147,25 @@ class KVCache:
         Row b's first `lengths[b]` queries, or all Tq, are those of its last tokens. The rest give
         zero. So after a ragged append, pass the same `lengths`.
         """
-        kind, (_, Tq, H, _) = self._admit(_ATTEND, q=(q, "B Tq H D")), q.shape
+        kind, (B, Tq, H, _) = self._admit(_ATTEND, "B Tq H D", q=q), q.shape
         _ATTEND.multiple("q has {} heads", H, "the cache's {}", self._heads)
-        counts = self._counts(_ATTEND, "lengths", Tq if lengths is None else lengths, Tq)
+        counts = [Tq] * B if lengths is None else self._counts(_ATTEND, "lengths", lengths, Tq)
         options = attending.checked_options(_ATTEND, scale, causal, window, softcap, num_splits)
         options = options._replace(form=self._options.form, heads_first=True)
         _ATTEND.flag("return_lse", return_lse)
         if not any(self._table.lengths):
             nothing = q[:, :0, : self._heads]
             return attention(q, nothing, nothing, return_lse=return_lse, backend=self._backend)
-        xp = namespace(kind)
-        turned: Array = q
-        if self._rope is not None:
-            table = self._turns(
-                kind, np.subtract(self._table.lengths, counts).tolist(), Tq, of_keys=False
-            )
-            turned = kv_quantize.rotate(xp, q, table, self._rope.interleaved)
-        with self._pool.lock:
-            ranges = batch_ranges(options.window, Tq, counts, self._table.lengths)
-            keys, values = formats.stores_in(self._pool.arrays)
-            table = xp.array(self._table.as_array())
-            inputs = attending.inputs_of(turned, keys, values, table, xp.array(ranges))
+        turned: Array = q if self._rope is None else self._turned(kind, q, counts)
+        pool, held = self._pool, tuple(self._table.lengths)
+        ranges = ragged_ranges(kind, options.window, Tq, tuple(counts), held)
+        if kind == "jax":
+            ranges = namespace(kind).array(ranges)
+        with pool.lock:
+            keys, values = formats.stores_in(pool.arrays)
+            inputs = attending.inputs_of(turned, keys, values, self._table.for_kernels(), ranges)
             y, lse = dispatch.run(Call(ATTENTION, inputs, options, self._backend, title=_ATTEND.op))
+            pool.unread_tokens = 0
         return (y.astype(q.dtype), lse.swapaxes(1, 2)) if return_lse else y.astype(q.dtype)
 
     def dequantize(self) -> tuple[Any, Any]:
@@ -206,13 +205,25 @@ class KVCache:
         vars(other).update(vars(self), _table=self._table.fork(indices))
         return other
 
-    def _admit(self, check: Checker, **arrays: tuple[Array, str]) -> Kind:
-        kind, pool = check.kind({name: x for name, (x, _) in arrays.items()}, {}), self._pool
+    def _admit(self, check: Checker, layout: str, **arrays: Array) -> Kind:
+        """Checks the arrays, unless they look like the last ones that passed, as in a decode."""
+        held = self._pool.kind
+        looks: list[object] = [held, len(self._table.lengths)]
+        for x in arrays.values():
+            looks += type(x), getattr(x, "shape", None), getattr(x, "dtype", None)
+        if held is not None and held != "jax" and self._admitted.get(check) == looks:
+            return held  # JAX arrays also have a device to check
+        kind = self._check_arrays(check, layout, arrays)
+        self._admitted[check] = looks
+        return kind
+
+    def _check_arrays(self, check: Checker, layout: str, arrays: dict[str, Array]) -> Kind:
+        kind, pool = check.kind(arrays, {}), self._pool
         if pool.kind not in (None, kind):
             held, given = (TITLES[x] for x in (pool.kind or kind, kind))
             raise check.type_error(f"the cache holds {held} arrays, and was given {given} ones.")
         sizes = {"B": len(self._table.lengths), "Hk": self._heads, "D": self._D}
-        for name, (x, layout) in arrays.items():
+        for name, x in arrays.items():
             check.shape(name, x, sizes, layout)
             check.dtype(name, x, ACTIVATIONS)
             if (
@@ -236,10 +247,20 @@ class KVCache:
             raise check.value_error(f"{name} has {len(counts)} entries; expected B={B}.")
         return counts * B if is_single else counts
 
-    def _turns(self, kind: Kind, starts: Sequence[int], T: int, of_keys: bool) -> Array | None:
-        if self._rope is None:
-            return None
-        return namespace(kind).array(turns(self._rope, self._D, tuple(starts), T, of_keys))
+    def _turns(self, kind: Kind, starts: Sequence[int], T: int, of_keys: bool) -> Array:
+        assert self._rope is not None
+        table: Array = namespace(kind).array(turns(self._rope, self._D, tuple(starts), T, of_keys))
+        return table
+
+    def _turned(self, kind: Kind, q: Array, counts: Sequence[int]) -> Array:
+        """The queries in float32, turned in one launch by the kernel that turns keys."""
+        starts = list(map(operator.sub, self._table.lengths, counts))
+        inputs = kv_quantize.Inputs(q, q, self._turns(kind, starts, q.shape[1], of_keys=False))
+        options = kv_quantize.Options(Format(), self._D, "float32", self._options.interleaved)
+        turned: Array = dispatch.run(
+            Call(kv_quantize.OP, inputs, options, self._backend, title=_ATTEND.op)
+        )[0]
+        return turned
 
 
 def _options(format: object, D: int, group_size: object, rope: Rope | None) -> kv_quantize.Options:

@@ -3,14 +3,29 @@
 import functools
 import importlib
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mlxkernels.core.arrays import Array, Kind, Spec, convert, dtype_in, kind_of, namespace
+from mlxkernels.core.arrays import (
+    Array,
+    HostArray,
+    Kind,
+    Spec,
+    convert,
+    dtype_in,
+    kind_of,
+    namespace,
+)
 from mlxkernels.core.jax_arrays import placement
+
+# MLX's writes are lazy, and run when the caller evaluates an attention that reads them. For a
+# caller who never does, the pool starts them itself after so many, so that no graph piles up.
+_MOST_UNREAD_TOKENS = 256  # of a row, since the last attention
+_MOST_WRITES = 1024  # since the pool last started them. The caller may have dropped its attentions
 
 
 class Pool:
@@ -26,6 +41,8 @@ class Pool:
         self._free: list[int] = []
         # Pages of caches that were collected, which can happen in the middle of any method here.
         self.abandoned: deque[list[int]] = deque()
+        self.tables: weakref.WeakSet[object] = weakref.WeakSet()  # of the caches that share it
+        self.unread_tokens = self._writes = 0
 
     def users(self, page: int) -> int:
         return self._users[page]
@@ -77,17 +94,46 @@ class Pool:
         self._users[page] = 1
         return page
 
-    def read(self, pages: Sequence[int]) -> list[Array]:
+    def read(self, pages: Sequence[int] | HostArray) -> list[Array]:
         index = self._index(pages)
         return [x[index] for x in self.arrays]
 
     def write_pages(self, pages: Sequence[int], contents: Sequence[Array]) -> None:
         self._write((self._index(pages),), contents)
 
-    def write_tokens(self, pages: Array, slots: Array, rows: Sequence[Array]) -> None:
+    def write_tokens(
+        self, pages: Sequence[int], slots: Sequence[int], rows: Sequence[Array]
+    ) -> None:
         """`rows` are [tokens, Hk, row]."""
-        index = pages[:, None], np.arange(rows[0].shape[1])[None], slots[:, None]
+        index = (
+            np.array(pages)[:, None],
+            np.arange(rows[0].shape[1])[None],
+            np.array(slots)[:, None],
+        )
         self._write(tuple(map(self._index, index)), rows)
+
+    def write_run(self, page: int, slot: int, rows: Sequence[Array]) -> None:
+        """`rows` are [1, tokens, Hk, row], and fit in this page. A slice needs no index arrays."""
+        index = slice(page, page + 1), slice(None), slice(slot, slot + rows[0].shape[1])
+        for x, value in zip(self.arrays, rows, strict=True):
+            x[index] = value.swapaxes(1, 2)
+
+    def before_append(self, tokens: int) -> None:
+        """Starts the earlier writes if there are too many. In a decode they have already run."""
+        if self.unread_tokens >= _MOST_UNREAD_TOKENS or self._writes >= _MOST_WRITES:
+            self.start_writes()
+        self.unread_tokens += tokens
+        self._writes += 1
+
+    def after_append(self) -> None:
+        """A fork may be read in another thread, and MLX evaluates only a thread's own graphs."""
+        if threading.active_count() > 1 and len(self.tables) > 1:
+            self.start_writes()
+
+    def start_writes(self) -> None:
+        if self.kind == "mlx":
+            namespace("mlx").async_eval(self.arrays)
+        self.unread_tokens = self._writes = 0
 
     def _index(self, values: Any) -> Array:
         values = np.array(values, np.int32)
@@ -100,8 +146,6 @@ class Pool:
             return
         for x, value in zip(self.arrays, values, strict=True):
             x[index] = value
-        if self.kind == "mlx":  # or a loop that only appends would pile up a graph
-            namespace("mlx").async_eval(self.arrays)
 
 
 @functools.cache

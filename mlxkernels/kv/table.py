@@ -1,11 +1,12 @@
 """Which pages hold each row's tokens, and copying a shared one before it is written to."""
 
+import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.kv.pool import Pool
 
 
@@ -13,6 +14,8 @@ class Table:
     def __init__(self, pool: Pool, page_size: int, rows: int) -> None:
         self.pool, self.page_size = pool, page_size
         self.lengths, self._pages = [0] * rows, [list[int]() for _ in range(rows)]
+        self._array: Array | None = None  # `for_kernels` keeps it until a row's pages change
+        pool.tables.add(self)
 
     def __del__(self) -> None:
         self.pool.abandoned.extend(self._pages)
@@ -21,14 +24,24 @@ class Table:
     def pages(self) -> int:
         return sum(map(len, self._pages))
 
-    def as_array(self) -> Array:
+    def as_array(self) -> HostArray:
         """Its width is a power of two, so that XLA compiles few programs."""
         width = 1 << (max(map(len, self._pages)) - 1).bit_length()
         return np.array([row + [0] * (width - len(row)) for row in self._pages], np.int32)
 
+    def for_kernels(self) -> Array:
+        """`as_array`, in the pool's library."""
+        if self._array is not None:
+            return self._array
+        array: Array = namespace(self.pool.kind or "numpy").array(self.as_array())
+        if self.pool.kind != "jax":  # inside `jax.jit` it would be traced
+            self._array = array
+        return array
+
     def fork(self, rows: Iterable[int]) -> "Table":
         other = Table(self.pool, self.page_size, 0)
         with self.pool.lock:
+            self.pool.start_writes()  # so that the fork can go to another thread
             for b in rows:
                 self.pool.share(self._pages[b])
                 other._pages.append(list(self._pages[b]))
@@ -48,11 +61,14 @@ class Table:
                 pool.reserve(len(held), contents[0])
                 rows = [[pool.take() for _ in row] for row in rows]
                 pool.write_pages([page for row in rows for page in row], contents)
+                pool.start_writes()  # or they would keep the other pool's arrays alive
+            self._array = None
             self._pages += rows
             self.lengths += other.lengths
 
     def trim(self, counts: Sequence[int]) -> None:
         with self.pool.lock:
+            self._array = None
             for b, count in enumerate(counts):
                 self.lengths[b] -= count
                 kept = self._span(self.lengths[b])
@@ -61,27 +77,54 @@ class Table:
 
     def append(self, stores: Sequence[Array], counts: Sequence[int]) -> None:
         """Row b takes its first `counts[b]` tokens of `stores`, which are [B, T, Hk, row]."""
-        pool, size, T = self.pool, self.page_size, stores[0].shape[1]
-        ends = np.add(self.lengths, counts).tolist()
+        pool, ends = self.pool, list(map(operator.add, self.lengths, counts))
         with pool.lock:
-            pool.reclaim()
-            copies = self._rows_that_must_copy(counts)
-            needed = len(copies) + sum(map(self._span, ends)) - self.pages
-            pool.require_room(needed)
-            pool.reserve(needed, stores[0])
-            self._copy_last_pages(copies)
-            pages, slots = [], []
-            for row, start, end in zip(self._pages, self.lengths, ends, strict=True):
-                row += [pool.take() for _ in range(len(row), self._span(end))]
-                index, slot = np.divmod(np.arange(start, end), size)
-                pages.append(np.array(row[start // size :], int)[index - start // size])
-                slots.append(slot)
-            rows = [x.reshape(-1, *x.shape[2:]) for x in stores]
-            if min(counts) < T:
-                taken = np.flatnonzero(np.arange(T) < np.array(counts)[:, None]).astype(np.int32)
-                rows = [x[namespace(pool.kind or "numpy").array(taken)] for x in rows]
-            pool.write_tokens(np.concatenate(pages), np.concatenate(slots), rows)
+            pool.before_append(max(counts))
+            try:
+                if not self._has_room(counts):
+                    self._make_room(counts, ends, like=stores[0])
+                self._write(stores, counts, ends)
+                pool.after_append()
+            except BaseException:
+                self.trim([0] * len(counts))  # gives back the pages past each row's end
+                raise
             self.lengths = ends
+
+    def _has_room(self, counts: Sequence[int]) -> bool:
+        """Whether each row's new tokens fit in its last page, and it shares that with no other."""
+        for row, length, count in zip(self._pages, self.lengths, counts, strict=True):
+            is_full = length + count > len(row) * self.page_size
+            if count and (is_full or self.pool.users(row[-1]) > 1):
+                return False
+        return True
+
+    def _make_room(self, counts: Sequence[int], ends: Sequence[int], like: Array) -> None:
+        pool, self._array = self.pool, None
+        pool.reclaim()
+        copies = self._rows_that_must_copy(counts)
+        needed = len(copies) + sum(map(self._span, ends)) - self.pages
+        pool.require_room(needed)
+        pool.reserve(needed, like)
+        self._copy_last_pages(copies)
+        for row, end in zip(self._pages, ends, strict=True):
+            row += [pool.take() for _ in range(len(row), self._span(end))]
+
+    def _write(self, stores: Sequence[Array], counts: Sequence[int], ends: Sequence[int]) -> None:
+        pool, size, (B, T) = self.pool, self.page_size, stores[0].shape[:2]
+        slot = self.lengths[0] % size
+        if B == 1 and counts[0] == T and slot + T <= size and pool.kind != "jax":
+            pool.write_run(self._pages[0][-1], slot, stores)
+            return
+        pages, slots = [], []
+        for row, start, end in zip(self._pages, self.lengths, ends, strict=True):
+            for position in range(start, end):
+                pages.append(row[position // size])
+                slots.append(position % size)
+        rows = [x.reshape(-1, *x.shape[2:]) for x in stores]
+        if min(counts) < T:
+            taken = np.flatnonzero(np.arange(T) < np.array(counts)[:, None]).astype(np.int32)
+            rows = [x[namespace(pool.kind or "numpy").array(taken)] for x in rows]
+        pool.write_tokens(pages, slots, rows)
 
     def _span(self, length: int) -> int:
         return -(-length // self.page_size)
@@ -100,6 +143,6 @@ class Table:
         if shared := [self._pages[b][-1] for b in rows]:
             own = [self.pool.take() for _ in rows]
             self.pool.write_pages(own, self.pool.read(shared))
-            self.pool.release(shared)
             for b, page in zip(rows, own, strict=True):
                 self._pages[b][-1] = page
+            self.pool.release(shared)

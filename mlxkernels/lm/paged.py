@@ -80,8 +80,8 @@ class PagedLayer:
 
     @property
     def state(self) -> list[Any]:
-        """Appends are under way, so nothing needs evaluating. This object stops a save."""
-        return [_NotSaved()]
+        """The arrays that mlx-lm evaluates after each part of a prompt, and what stops a save."""
+        return [_NotSaved(), *(self._cache._pool.arrays if self._cache else [])]
 
     @property
     def nbytes(self) -> int:

@@ -10,6 +10,10 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels.algorithms import kv_quantize
+from mlxkernels.algorithms.attention import OP
+from mlxkernels.algorithms.attention_inputs import Inputs, Options
+from mlxkernels.algorithms.formats import Format
+from mlxkernels.algorithms.key_ranges import Window
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 from tests import arrays
@@ -143,6 +147,60 @@ def test_strided_views(target):
     assert (
         relative_rms(target.call(mk.attention, **case | views), oracle.attention(**case)[0]) < 1e-6
     )
+
+
+def on_metal(target):
+    return target.backend.startswith("metal")
+
+
+@pytest.mark.targets(where=on_metal)
+@pytest.mark.parametrize(
+    ("Tq", "H", "D", "Dv", "dtype", "splits"),
+    [
+        (1, 16, 256, 256, "bfloat16", None),
+        (5, 8, 256, 256, "bfloat16", 1),
+        full(1, 8, 128, 128, "float16", 128),
+        full(1, 1, 1, 1, "float32", None),
+        full(8, 4, 256, 256, "float32", None),
+        full(40, 2, 200, 160, "float16", 3),
+        full(40, 2, 256, 64, "bfloat16", 9),
+        full(3, 4, 33, 97, "bfloat16", 2),
+    ],
+)
+def test_each_way_to_share_rows_and_channels(target, Tq, H, D, Dv, dtype, splits):
+    check(target, make(Tq, 270, H, 1, D, Dv, B=1, dtype=dtype, causal=True, num_splits=splits))
+
+
+@pytest.mark.targets(where=on_metal)
+@pytest.mark.parametrize("bits", [4, full(8)])
+@pytest.mark.parametrize("Tq", [1, full(20)])
+@pytest.mark.parametrize("strided", ["q", "k", full("v"), "v_scales", full("k_biases")])
+def test_quantized_stores_are_read_by_any_strides(target, bits, Tq, strided):
+    case = make(Tq, 45, D=128, causal=True)
+    inputs = {"q": mx.array(case["q"])}
+    for name in "kv":
+        store = mx.quantize(mx.array(case[name]), 32, bits)
+        case[name] = np.array(mx.dequantize(*store, 32, bits))
+        inputs |= zip((name, f"{name}_scales", f"{name}_biases"), store, strict=True)
+    inputs[strided] = mx.contiguous(inputs[strided].T).T
+    options = Options(None, Window(None, 0), form=Format(bits))
+    y, _ = dispatch.run(Call(OP, Inputs(**inputs), options, target.backend))
+    assert relative_rms(y, oracle.attention(**case)[0]) < 1e-6
+
+
+@pytest.mark.targets(where=on_metal)
+def test_a_nan_between_the_ranges_of_neighbouring_queries_stays_out(target):
+    """That is where the unused slots of a page lie, if one row holds several sequences."""
+    case, ranges = make(2, 70, B=1), [[3, 10], [45, 61]]
+    expected = [
+        oracle.attention(case["q"][:, [i]], case["k"][:, a:b], case["v"][:, a:b])[0]
+        for i, (a, b) in enumerate(ranges)
+    ]
+    for name in "kv":
+        case[name][:, np.r_[:3, 10:45, 61:70]] = np.nan
+    inputs = Inputs(**arrays.all_to("mlx", case), ranges=mx.array([ranges]))
+    y, _ = dispatch.run(Call(OP, inputs, Options(None), target.backend))
+    assert relative_rms(y, np.concatenate(expected, axis=1)) < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,228 @@
+"""The code that a GPU's compiler makes of attention and of an append, at real models' sizes.
+
+With `-s` it prints the figures of docs/attention.md.
+"""
+
+import dataclasses
+import itertools
+import re
+from unittest import mock
+
+import mlx.core as mx
+import pytest
+
+import mlxkernels as mk
+from mlxkernels.algorithms import samples
+from mlxkernels.algorithms.attention import OP
+from mlxkernels.algorithms.attention_inputs import Inputs, Options
+from mlxkernels.algorithms.formats import Format
+from mlxkernels.kv.cache import FORMATS
+from mlxkernels.metal import sim
+from mlxkernels.metal.mlx_launch import Gpu
+from mlxkernels.metal.table import table
+from mlxkernels.runtime import dispatch
+from mlxkernels.runtime.call import Call
+from mlxkernels.runtime.validation import validate
+from tests.contract.cases import full
+from tests.sim import upstream
+from tests.sim.limits import assert_within_limits, kernel_name
+
+KEYS, KV_HEADS = 4096, 2
+# The loop's own exit, and the two stores to threadgroup memory that one lane makes for a few.
+BRANCHES = 3
+
+
+def zeros(T, heads, D, dtype="bfloat16"):
+    return mx.zeros((1, T, heads, D), getattr(mx, dtype))
+
+
+def paged_launches(D, G, format, dtype, Tq):
+    """Attention's launch, and that of the merge if there is one."""
+    cache, k = mk.KVCache(1, KV_HEADS, D, format=format, backend="metal-sim"), zeros(KEYS, 2, D)
+    with sim.dry_run() as launches:
+        cache.append(k, k)
+        cache.attend(zeros(Tq, KV_HEADS * G, D, dtype))
+    return launches[1:]
+
+
+def mlx_lm_call(D, G, bits, Tq, keys=KEYS, group=64):
+    """What the patch makes of mlx-lm's quantized cache: no table, and heads before keys."""
+    words = mx.zeros((1, KV_HEADS, keys, D * bits // 32), mx.uint32)
+    scales = mx.zeros((1, KV_HEADS, keys, D // group), mx.bfloat16)
+    inputs = Inputs(zeros(Tq, KV_HEADS * G, D), words, words, *[scales] * 4)
+    return Call(OP, inputs, Options(0.1, form=Format(bits), heads_first=True), "metal-sim")
+
+
+def assert_attention_is_tuned(launch, D, rows, bits):
+    """The loop reads a run of a key and one of a value. Each lane's share of them is wide loads."""
+    code = assert_within_limits(launch, branches=BRANCHES, load_width=3, simdgroups=256)
+    key_run = 32 if D >= 128 and rows <= 8 else 16
+    loads = code.main_loop.loads
+    assert max(loads) == min(key_run * bits // 8, 16)
+    # These are the scales and biases, and the loop for other strides, which does not run.
+    assert loads[2] <= 8
+    assert loads[4] <= (9 if bits == 16 else 3)
+    assert code.main_loop.waits <= 7
+    assert launch.threadgroup[1] * 32 <= 256
+
+
+QUICK = [
+    (64, 1, "float16", "float32", 1),
+    (128, 4, "int4", "bfloat16", 1),
+    (128, 4, "int4", "bfloat16", 512),
+    (256, 8, "int4", "bfloat16", 1),
+    (256, 8, "bfloat16", "bfloat16", 1),
+    (256, 16, "fp8", "float32", 1),
+    (256, 4, "int8", "bfloat16", 8),
+    (256, 8, "int4", "bfloat16", 512),
+]
+GRID = itertools.product(
+    (64, 128, 256), (1, 4, 8, 16), FORMATS, ("bfloat16", "float32"), (1, 8, 512)
+)
+
+
+@pytest.mark.parametrize(
+    ("D", "G", "format", "dtype", "Tq"), [x if x in QUICK else full(*x) for x in GRID]
+)
+def test_attention_on_pages(gpu_clang, D, G, format, dtype, Tq):
+    print(f"\nD={D}, G={G}, {format}, {Tq} queries in {dtype}", end="")
+    launch = paged_launches(D, G, format, dtype, Tq)[0]
+    assert_attention_is_tuned(launch, D, G * Tq, FORMATS[format].bits or 16)
+
+
+@pytest.mark.parametrize(
+    ("D", "bits", "group", "G", "Tq"),
+    [
+        (D, bits, group, *rows)
+        if (D, bits, group, rows[0]) == (256, 4, 64, 4)
+        else full(D, bits, group, *rows)
+        for D, bits, group in itertools.product((64, 128, 256), (4, 8), (32, 64))
+        for rows in [(4, 1), (16, 1), (8, 8), (16, 512)]
+    ],
+)
+def test_attention_on_mlx_lm_s_cache(gpu_clang, D, bits, group, G, Tq):
+    with sim.dry_run() as launches:
+        dispatch.run(mlx_lm_call(D, G, bits, Tq, group=group))
+    assert_attention_is_tuned(launches[0], D, G * Tq, bits)
+
+
+@pytest.mark.parametrize("D", [256, full(128), full(64)])
+@pytest.mark.parametrize("dtype", ["bfloat16", full("float32")])
+def test_the_merge_takes_eight_splits_at_a_time(gpu_clang, D, dtype):
+    _, merge = paged_launches(D, 8, "int4", dtype, 1)
+    code = assert_within_limits(merge, branches=0, load_width=12, simdgroups=16 * D // 16)
+    assert code.registers <= 32
+
+
+ROPES = {"none": None, "halves": mk.Rope(dims=64), "adjacent": mk.Rope(interleaved=True)}
+QUICK_APPENDS = [(128, "int4", "bfloat16", "none"), (256, "fp8", "bfloat16", "halves")]
+APPENDS = itertools.product((64, 128, 256), FORMATS, ("bfloat16", "float32"), ROPES)
+
+
+@pytest.mark.parametrize(
+    ("D", "format", "dtype", "rope"), [x if x in QUICK_APPENDS else full(*x) for x in APPENDS]
+)
+def test_an_append(gpu_clang, D, format, dtype, rope):
+    cache = mk.KVCache(1, KV_HEADS, D, format=format, rope=ROPES[rope], backend="metal-sim")
+    with sim.dry_run() as launches:
+        cache.append(*[zeros(512, KV_HEADS, D, dtype)] * 2)
+    code = assert_within_limits(launches[0], branches=0, load_width=0)
+    assert code.simdgroups == 512 * KV_HEADS * D // (8 * 32)  # no lane is idle
+    assert set(code.whole.loads) == {16}
+    assert code.whole.divergent_branches <= 2  # around the stores
+
+
+@pytest.mark.parametrize(("G", "Tq"), [(16, 1), full(4, 8), full(1, 32)])
+def test_a_group_of_query_heads_reads_each_key_and_value_once(G, Tq):
+    k, q = zeros(512, 1, 256), zeros(Tq, G, 256)
+    with sim.recording() as runs:
+        mk.attention(q, k, k, num_splits=1, backend="metal-sim")
+    # The rest is lengths and strides, which every lane reads.
+    assert runs[0].counts.device_bytes < 1.2 * (2 * k.nbytes + 2 * q.nbytes)
+
+
+def trial_programs(call):
+    signature, _ = validate(call)
+    rows = table(Gpu(sim.metal_kernel, has_nax=lambda: False))
+    (row,) = (row for row in rows if row.op is call.op)
+    specs, options, _ = row.trial(signature)
+    with sim.dry_run() as launches:
+        inputs = samples.filled(call.op, specs, options).on("mlx")
+        row.bind(dataclasses.replace(signature, specs=specs, options=options))(inputs)
+    return [launch.program for launch in launches]
+
+
+def test_a_trial_compiles_the_code_of_every_call_that_shares_its_plan():
+    run, first_calls = dispatch.run, {}
+
+    def checked(call):
+        with sim.dry_run() as launches:
+            results = run(call)
+        first = first_calls.setdefault(dispatch.plans.find(call), call)
+        assert [launch.program for launch in launches] == trial_programs(first)
+        return results
+
+    for keys, (G, Tq) in itertools.product((1, 9, 255, 256, 5000), [(1, 1), (9, 1), (8, 3)]):
+        checked(mlx_lm_call(64, G, 4, Tq, keys))
+    with mock.patch.object(dispatch, "run", checked):
+        for B, D, format in [(1, 2, "float16"), (2, 2, "float16"), (4, 32, "int8")]:
+            cache = mk.KVCache(
+                B, 1, D, format=format, page_size=2, rope=mk.Rope(), backend="metal-sim"
+            )
+            for T in (1, 20):
+                x = mx.zeros((B, T, 1, D))
+                cache.append(x, x)
+                cache.attend(x)
+                cache.attend(x, num_splits=2)
+    assert len(first_calls) > 20
+
+
+# MLX's own header needs these two, which the simulator's stand-in for MLX's prelude lacks.
+MLX_PRELUDE = """
+#define METAL_FUNC inline
+template <typename T>
+struct Limits {
+  static constexpr float finite_min = -3e38f;
+};
+"""
+
+
+def mlx_decode(D, G, splits=64):
+    """The first pass of MLX's dense decode kernel, with no mask. It is compiled and never run."""
+    header = upstream._header(f"{upstream._KERNELS}/sdpa_vector.h", set())
+    header = header[: header.index("template <typename T, int D, int V, int G")]
+    header = re.sub(r"\[\[buffer\(\d+\)[^\]]*\]\]|\[\[kernel\]\]", "", header)
+    for name, value in [("blocks", splits), ("window_size", 0)]:
+        header = re.sub(rf"int {name} \[\[.*", f"constexpr int {name} = {value};", header)
+    header = header.replace("constant bool has_window", "constant constexpr bool has_window")
+    source = """
+        sdpa_vector_2pass_1<bfloat16_t, D>(q, k, v, y, sums, tops, n[0], steps[0], steps[1],
+            steps[0], steps[1], scale, nullptr, nullptr, n[0], n[0], n[0], nullptr,
+            threads_per_threadgroup, thread_position_in_threadgroup, threadgroup_position_in_grid,
+            threadgroups_per_grid, thread_index_in_simdgroup);
+    """
+    names = ["q", "k", "v", "n", "steps", "scale"]
+    kernel = sim.metal_kernel(
+        "mlx_decode", names, ["y", "sums", "tops"], source, MLX_PRELUDE + header
+    )
+    with sim.dry_run() as launches:
+        kernel(
+            inputs=[*[zeros(8, 1, D)] * 3, mx.zeros(1, mx.int32), mx.zeros(2, mx.uint64), 0.1],
+            template=[("D", D)],
+            grid=(32 * KV_HEADS, G, splits),
+            threadgroup=(32, G, 1),
+            output_shapes=[(8,)] * 3,
+            output_dtypes=[mx.bfloat16, mx.float32, mx.float32],
+        )
+    return launches[0]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("D", [128, 256])
+def test_our_dense_decode_loads_as_wide_as_mlx_s(gpu_clang, D):
+    launches = mlx_decode(D, 8), paged_launches(D, 8, "bfloat16", "bfloat16", 1)[0]
+    theirs, ours = map(sim.generated_code, launches)
+    for launch, code in zip(launches, (theirs, ours), strict=True):
+        print(f"\n{kernel_name(launch)[:60]}\n{code}")
+    assert max(ours.main_loop.loads) >= max(theirs.main_loop.loads)
+    assert ours.spilled_bytes <= theirs.spilled_bytes
