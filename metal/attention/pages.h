@@ -70,7 +70,7 @@ MK_INLINE Pointer any_address(Rows<Pointer> rows, Place at, uint column) {
 // `Length` channels of a row of `Width`, as the bits that they are stored in. `Stored` is a float
 // type, with Bits = 0, or else uint.
 template <typename Stored, int Width, int Length, int Bits, bool Fp8, int Group>
-struct Run {
+struct StoredRun {
   uint words[Length * (Bits == 0 ? 8 * sizeof(Stored) : Bits) / 32];
   float scale;
   float bias;
@@ -87,8 +87,8 @@ inline uint word_of(Narrow low, Narrow high) {
 
 // Reads the run that starts at channel `first`. Past the end of the row it reads the end again.
 template <typename Stored, int Width, int Length, int Bits, bool Fp8, int Group, typename AnyStore>
-MK_INLINE void read_run(thread Run<Stored, Width, Length, Bits, Fp8, Group>& run, AnyStore store,
-                        Place at, int first) {
+MK_INLINE void read_run(thread StoredRun<Stored, Width, Length, Bits, Fp8, Group>& run,
+                        AnyStore store, Place at, int first) {
   constexpr int kInColumn = Bits == 0 ? 1 : 32 / Bits;  // channels
   constexpr int kInWord = 4 / sizeof(Stored);           // columns
   constexpr int kWords = Length / kInColumn / kInWord;
@@ -109,7 +109,7 @@ MK_INLINE void read_run(thread Run<Stored, Width, Length, Bits, Fp8, Group>& run
   }
   // Any other strides take a short loop. It shifts the words along, since an array that is indexed
   // at run time would leave the registers.
-#pragma clang loop unroll(disable)
+  MK_NO_UNROLL
   for (int i = 0; i < kWords; ++i) {
     MK_UNROLL
     for (int j = 1; j < kWords; ++j) run.words[j - 1] = run.words[j];
@@ -144,7 +144,7 @@ inline float fp8_over_256(uint code) { return float_from<half>((code + (code & 1
 
 // Channel `i` of the run that was read at `first`, or zero past the end of the row.
 template <typename Stored, int Width, int Length, int Bits, bool Fp8, int Group>
-MK_INLINE float channel_of(const thread Run<Stored, Width, Length, Bits, Fp8, Group>& run,
+MK_INLINE float channel_of(const thread StoredRun<Stored, Width, Length, Bits, Fp8, Group>& run,
                            int first, int i) {
   constexpr int kBits = Bits == 0 ? 8 * sizeof(Stored) : Bits;
   const uint bits = run.words[i * kBits / 32] >> (i * kBits % 32),

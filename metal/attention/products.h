@@ -31,7 +31,7 @@ MK_INLINE void share_query(threadgroup Query* queries, Pointer from, long step, 
   const Rows<Pointer> query = {from, 0, 0, step};
   const Store<Pointer, Pointer, Pointer> store = {query, query, query, step == 1};
   for (int first = 8 * part; first < share_of(D, 1); first += 8 * Lanes) {
-    Run<Query, D, 8, 0, false, D> run = {};
+    StoredRun<Query, D, 8, 0, false, D> run = {};
     read_run(run, store, Place{0, 0}, first);
     const int at = query_index<R, Length>(row, first);
     MK_UNROLL
@@ -46,7 +46,7 @@ MK_INLINE void multiply_keys(thread Tile* products, const threadgroup Query* que
                              Place at, Cell cell) {
   MK_UNROLL
   for (int r = 0; r < R; ++r) products[r] = tile_of(0.0f, 0.0f);
-#pragma clang loop unroll(disable)
+  MK_NO_UNROLL
   for (int done = 0; done < Share; done += 4 * Length) {
     const int first = done + cell.column / 2 * Length;
     AnyRun run = {};

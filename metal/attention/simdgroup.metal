@@ -23,8 +23,8 @@ constexpr int kRows = 8 * R, kLanes = 32 * kSimdgroups / kRows, kKeysOfLane = kB
 constexpr int kKeyShare = mk::share_of(D, 1), kKeyRun = mk::run_for(kKeyShare, LongestRun);
 constexpr int kShare = mk::share_of(Dv, Parts), kRun = mk::run_for(kShare, LongestRun);
 constexpr int kSums = R * kShare / 8, kMail = kTeams > 1 ? kRows *Parts *kShare : 1;
-typedef mk::Run<Key, D, kKeyRun, Bits, Fp8, Group> KeyRun;
-typedef mk::Run<Value, Dv, kRun, Bits, Fp8, Group> ValueRun;
+typedef mk::StoredRun<Key, D, kKeyRun, Bits, Fp8, Group> KeyRun;
+typedef mk::StoredRun<Value, Dv, kRun, Bits, Fp8, Group> ValueRun;
 
 threadgroup Query queries[kRows * kKeyShare];
 threadgroup float weights[kRows * kPitch];
@@ -102,7 +102,7 @@ for (int first = taken.start; first < taken.stop; first += kBlock) {
 
   // Step 3. Unrolled, this loop would keep several tiles of values in registers at once.
   mk::scale_rows<R, kSums>(sums, factors, cell);
-#pragma clang loop unroll(disable)
+  MK_NO_UNROLL
   for (int i = 0; i < Parts; ++i) {
     const int tile = team * Parts + i;
     const mk::Place at = {places[8 * tile + cell.row][0], places[8 * tile + cell.row][1]};

@@ -17,6 +17,7 @@ from mlxkernels.metal.stops import bind_scan
 from mlxkernels.metal.trials import recurrent_trial
 
 _MIN_CHUNKED_TOKENS = 32
+_MOST_UNRACED_TOKENS = 8
 _MAX_HEAD_SIZE = 256
 _MAX_NAX_ROWS = 2**20  # it counts a head's simdgroups, of 16 rows each, in 16 bits
 
@@ -48,6 +49,13 @@ def _passed_over(variant: str, signature: Signature) -> str | None:
     if variant == "nax" and signature.specs.q.dtype == "float32":
         return "nax would cut float32 to 11 bits"
     return None
+
+
+def _is_raced(variant: str, signature: Signature) -> bool:
+    """Chunks cannot win on a few tokens, and no speed is worth cutting float32 to 11 bits."""
+    if variant == "nax" and signature.specs.q.dtype == "float32":
+        return False
+    return variant == "sequential" or signature.mean_length > _MOST_UNRACED_TOKENS
 
 
 def _trial(signature: Signature) -> Trial:
@@ -110,6 +118,7 @@ def rows(gpu: Gpu) -> list[AnyKernel]:
             summary=f"the {variant} kernel",
             supports=partial(_supports, gpu, variant),
             passed_over=partial(_passed_over, variant),
+            is_raced=partial(_is_raced, variant),
             trial=_trial,
         )
 

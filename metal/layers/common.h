@@ -55,13 +55,13 @@ MK_INLINE size_t element_at(Row row, int t, Columns where, uint c) {
 }
 
 template <int Count, typename Pointer>
-MK_INLINE void load_run(thread float* to, Pointer from) {
+MK_INLINE void load_floats(thread float* to, Pointer from) {
   MK_UNROLL
   for (int i = 0; i < Count; ++i) to[i] = static_cast<float>(from[i]);
 }
 
 template <int Count, typename Element>
-MK_INLINE void store_run(const thread float* from, device Element* to) {
+MK_INLINE void store_floats(const thread float* from, device Element* to) {
   MK_UNROLL
   for (int i = 0; i < Count; ++i) to[i] = static_cast<Element>(from[i]);
 }
@@ -69,15 +69,15 @@ MK_INLINE void store_run(const thread float* from, device Element* to) {
 // `Lanes` lanes share a row of a state, and take its runs of four elements in turn. So each load
 // is wide, and together they read one stretch of memory. `row` points to this lane's first run.
 template <int Owned, int Lanes, typename Pointer>
-MK_INLINE void load_share(thread float* to, Pointer row) {
+MK_INLINE void load_fours(thread float* to, Pointer row) {
   MK_UNROLL
-  for (int i = 0; i < Owned; i += 4) load_run<4>(to + i, row + i * Lanes);
+  for (int i = 0; i < Owned; i += 4) load_floats<4>(to + i, row + i * Lanes);
 }
 
 template <int Owned, int Lanes>
-MK_INLINE void store_share(const thread float* from, device float* row) {
+MK_INLINE void store_fours(const thread float* from, device float* row) {
   MK_UNROLL
-  for (int i = 0; i < Owned; i += 4) store_run<4>(from + i, row + i * Lanes);
+  for (int i = 0; i < Owned; i += 4) store_floats<4>(from + i, row + i * Lanes);
 }
 
 // The dot product of two rows that `Lanes` lanes share.

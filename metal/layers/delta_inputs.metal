@@ -24,14 +24,14 @@ if (c < kKeys) {
   const uint first = (index - kConvolved / 4) * kRun;
   const float rate = mk::decay_rate(A_log, PerKey ? first / Dk : first);
   float bias[kRun], run[kRun];
-  mk::load_run<kRun>(bias, dt_bias + first);
+  mk::load_floats<kRun>(bias, dt_bias + first);
   for (int t = task.first; t < task.end; ++t) {
-    mk::load_run<kRun>(run, a + mk::element_at(task.row, t, layout.a, first));
+    mk::load_floats<kRun>(run, a + mk::element_at(task.row, t, layout.a, first));
     MK_UNROLL
     for (uint i = 0; i < kRun; ++i) {
       run[i] = mk::log_decay_of<Bounded>(run[i] + bias[i], rate, lower_bound);
     }
-    mk::store_run<kRun>(run, log_decay + mk::token_at(task.row, t, kDecays) + first);
+    mk::store_floats<kRun>(run, log_decay + mk::token_at(task.row, t, kDecays) + first);
   }
 } else if (index < kConvolved / 4 + kDecays / kRun + Hv) {
   const uint h = index - (kConvolved / 4 + kDecays / kRun);

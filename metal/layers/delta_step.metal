@@ -29,7 +29,7 @@ float S[Passes][Owned] = {};
 if ((flags & mk::kStateGiven) != 0) {
   MK_UNROLL
   for (int p = 0; p < Passes; ++p) {
-    mk::load_share<Owned, Lanes>(S[p], state + state_at + p * Rows * Dk);
+    mk::load_fours<Owned, Lanes>(S[p], state + state_at + p * Rows * Dk);
   }
 }
 
@@ -67,13 +67,13 @@ for (int t = 0; t < row.tokens; ++t) {
   const float beta =
       beta_scale * mk::sigmoid(static_cast<float>(b[mk::element_at(row, t, layout.b, h)]));
   float factors[Owned];  // the decays, then the keys, and then the queries
-  if (PerKey) mk::load_share<Owned, Lanes>(factors, token + kDecays + own_run);
+  if (PerKey) mk::load_fours<Owned, Lanes>(factors, token + kDecays + own_run);
   MK_UNROLL
   for (int i = 0; i < Passes * Owned; ++i) {
     S[i / Owned][i % Owned] *= PerKey ? factors[i % Owned] : token[kDecays];
   }
 
-  mk::load_share<Owned, Lanes>(factors, token + kKeys + own_run);
+  mk::load_fours<Owned, Lanes>(factors, token + kKeys + own_run);
   const float key_norm =
       metal::precise::rsqrt(mk::shared_dot<Owned, Lanes>(factors, factors) + 1e-6f);
   MK_UNROLL
@@ -84,7 +84,7 @@ for (int t = 0; t < row.tokens; ++t) {
     for (int i = 0; i < Owned; ++i) S[p][i] += update * factors[i];
   }
 
-  mk::load_share<Owned, Lanes>(factors, token + own_run);
+  mk::load_fours<Owned, Lanes>(factors, token + own_run);
   const float query_norm =
       metal::precise::rsqrt(Dk * (mk::shared_dot<Owned, Lanes>(factors, factors) + 1e-6f));
   float outputs[Passes];
@@ -99,7 +99,7 @@ for (int t = 0; t < row.tokens; ++t) {
 }
 MK_UNROLL
 for (int p = 0; p < Passes; ++p) {
-  mk::store_share<Owned, Lanes>(S[p], new_state + state_at + p * Rows * Dk);
+  mk::store_fours<Owned, Lanes>(S[p], new_state + state_at + p * Rows * Dk);
 }
 threadgroup_barrier(metal::mem_flags::mem_threadgroup);
 
@@ -120,14 +120,14 @@ for (int round = 0; round < Tokens; round += Groups) {
     const uint c = first + 4 * lane;
     if (c >= Dv) continue;
     float gates[4], weights[4], gated[4];
-    mk::load_run<4>(gates, z + mk::element_at(row, t, layout.z, h * Dv + c));
-    mk::load_run<4>(weights, norm_weight + c);
+    mk::load_floats<4>(gates, z + mk::element_at(row, t, layout.z, h * Dv + c));
+    mk::load_floats<4>(weights, norm_weight + c);
     MK_UNROLL
     for (int i = 0; i < 4; ++i) {
       const float gate = SiluGate ? mk::silu(gates[i]) : mk::sigmoid(gates[i]);
       const float output = outputs[c + i] * norm * weights[i] * gate;
       gated[i] = mk::has_bit(step.live, t) ? output : 0.0f;
     }
-    mk::store_run<4>(gated, y + mk::token_at(row, t, Hv * Dv) + (h * Dv + c));
+    mk::store_floats<4>(gated, y + mk::token_at(row, t, Hv * Dv) + (h * Dv + c));
   }
 }

@@ -5,7 +5,8 @@
 #include "common.h"
 
 // ---- Kernel body. MLX writes the signature. ----
-constexpr int Norms = Width / Size, Threads = Groups * 32, Runs = (Size / 4 + Threads - 1) / Threads;
+constexpr int Norms = Width / Size, Threads = Groups * 32,
+              Runs = (Size / 4 + Threads - 1) / Threads;
 threadgroup float partial_sums[Groups];
 const uint token = thread_position_in_grid.z / Norms;
 const uint first = thread_position_in_grid.z % Norms * Size;
@@ -20,9 +21,9 @@ MK_UNROLL
 for (int r = 0; r < Runs; ++r) {
   const uint wanted = 4 * (r * Threads + index), c = metal::min(wanted, uint(Size - 4));
   float gates[4], weights[4];
-  mk::load_run<4>(values[r], x + mk::token_at(row, 0, Width) + (first + c));
-  mk::load_run<4>(gates, z + mk::element_at(row, 0, gate_columns, first + c));
-  if (Normed) mk::load_run<4>(weights, norm_weight + (SharedWeight ? c : first + c));
+  mk::load_floats<4>(values[r], x + mk::token_at(row, 0, Width) + (first + c));
+  mk::load_floats<4>(gates, z + mk::element_at(row, 0, gate_columns, first + c));
+  if (Normed) mk::load_floats<4>(weights, norm_weight + (SharedWeight ? c : first + c));
   MK_UNROLL
   for (int i = 0; i < 4; ++i) {
     const float gated = values[r][i] * (SiluGate ? mk::silu(gates[i]) : mk::sigmoid(gates[i]));
@@ -47,5 +48,5 @@ for (int r = 0; r < Runs; ++r) {
   const uint c = 4 * (r * Threads + index);
   MK_UNROLL
   for (int i = 0; i < 4; ++i) values[r][i] = live ? values[r][i] * norm : 0.0f;
-  if (c < Size) mk::store_run<4>(values[r], y + mk::token_at(row, 0, Width) + (first + c));
+  if (c < Size) mk::store_floats<4>(values[r], y + mk::token_at(row, 0, Width) + (first + c));
 }

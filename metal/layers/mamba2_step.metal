@@ -25,7 +25,7 @@ const mk::Step step = {row, mk::unmasked_bits<Tokens>(row, mask, 0), kTasks};
 const uint own_row = index / Lanes, own_run = index % Lanes * 4;
 const size_t state_at = size_t(thread_position_in_grid.z) * (Rows * N) + (own_row * N + own_run);
 float S[Owned] = {};
-if ((flags & mk::kStateGiven) != 0) mk::load_share<Owned, Lanes>(S, state + state_at);
+if ((flags & mk::kStateGiven) != 0) mk::load_fours<Owned, Lanes>(S, state + state_at);
 
 const uint first_of_group = h / (H / G) * N;
 const bool leads = first % (H / G * P) == 0;  // the first slice of its group
@@ -52,12 +52,13 @@ for (int t = 0; t < row.tokens; ++t) {
     const float dt = mk::limited(mk::softplus(raw + step_bias), dt_min, dt_max);
     const float decay = metal::precise::exp(dt * rate), x = token[kValues + own_row];
     float factors[Owned];  // B, and then C
-    mk::load_share<Owned, Lanes>(factors, token + own_run);
+    mk::load_fours<Owned, Lanes>(factors, token + own_run);
     MK_UNROLL
     for (int i = 0; i < Owned; ++i) S[i] = decay * S[i] + dt * x * factors[i];
-    mk::load_share<Owned, Lanes>(factors, token + kReading + own_run);
+    mk::load_fours<Owned, Lanes>(factors, token + kReading + own_run);
     output = mk::shared_dot<Owned, Lanes>(S, factors) + skip * x;
   }
-  if (own_run == 0) mk::store_run<1>(&output, y + mk::token_at(row, t, H * P) + (first + own_row));
+  if (own_run == 0)
+    mk::store_floats<1>(&output, y + mk::token_at(row, t, H * P) + (first + own_row));
 }
-mk::store_share<Owned, Lanes>(S, new_state + state_at);
+mk::store_fours<Owned, Lanes>(S, new_state + state_at);

@@ -12,7 +12,7 @@ template <int N, int Lanes, bool Normed, typename Pointer>
 MK_INLINE void load_projection(thread float* to, Pointer from, const thread float* weights,
                                float eps) {
   constexpr int Owned = N / Lanes;
-  load_share<Owned, Lanes>(to, from);
+  load_fours<Owned, Lanes>(to, from);
   if (!Normed) return;
   const float norm = metal::precise::rsqrt(shared_dot<Owned, Lanes>(to, to) / N + eps);
   MK_UNROLL
@@ -34,11 +34,11 @@ const uint in_state = c * N + own_run;
 
 float S[Owned] = {}, rates[Owned], B_weights[Owned], C_weights[Owned];
 if ((flags & mk::kStateGiven) != 0) {
-  mk::load_share<Owned, Lanes>(S, state + size_t(row.index) * (Channels * N) + in_state);
+  mk::load_fours<Owned, Lanes>(S, state + size_t(row.index) * (Channels * N) + in_state);
 }
-if (!ByHead) mk::load_share<Owned, Lanes>(rates, A_log + in_state);
-if (Weighted) mk::load_share<Owned, Lanes>(B_weights, B_weight + own_run);
-if (Weighted) mk::load_share<Owned, Lanes>(C_weights, C_weight + own_run);
+if (!ByHead) mk::load_fours<Owned, Lanes>(rates, A_log + in_state);
+if (Weighted) mk::load_fours<Owned, Lanes>(B_weights, B_weight + own_run);
+if (Weighted) mk::load_fours<Owned, Lanes>(C_weights, C_weight + own_run);
 MK_UNROLL
 for (int i = 0; i < Owned; ++i) {
   rates[i] = ByHead ? mk::decay_rate(A_log, head) : -metal::precise::exp(rates[i]);
@@ -51,26 +51,27 @@ int t = 0;
 for (int piece = 0; piece <= stop_count; ++piece) {
   for (const int end = piece < stop_count ? stops[piece] : T; t < end; ++t) {
     const size_t at = mk::token_at(row, t, Channels) + c;
-    float output = 0.0f;
-    if (mk::is_unmasked(row, mask, t)) {
-      const auto pair = projected + mk::token_at(row, t, Width) + (FirstOfB + own_run);
-      float writing[Owned], reading[Owned];
-      mk::load_projection<N, Lanes, Normed>(writing, pair, B_weights, eps);
-      mk::load_projection<N, Lanes, Normed>(reading, pair + N, C_weights, eps);
-      const float value = static_cast<float>(x[at]);
-      const float gate = static_cast<float>(xz[mk::element_at(row, t, gate_columns, c)]);
-      const float raw = static_cast<float>(dt[mk::token_at(row, t, Heads) + head]) + bias;
-      const float step = mk::limited(mk::softplus(raw), dt_min, dt_max);
-      MK_UNROLL
-      for (int i = 0; i < Owned; ++i) {
-        S[i] = metal::precise::exp(step * rates[i]) * S[i] + step * value * writing[i];
-      }
-      output = (mk::shared_dot<Owned, Lanes>(S, reading) + skip * value) * mk::silu(gate);
+    const auto pair = projected + mk::token_at(row, t, Width) + (FirstOfB + own_run);
+    // A masked token is read and worked out too, so that no load waits for the mask.
+    const bool live = mk::is_unmasked(row, mask, t);
+    const float value = static_cast<float>(x[at]);
+    const float gate = static_cast<float>(xz[mk::element_at(row, t, gate_columns, c)]);
+    const float raw = static_cast<float>(dt[mk::token_at(row, t, Heads) + head]) + bias;
+    float writing[Owned], reading[Owned];
+    mk::load_projection<N, Lanes, Normed>(writing, pair, B_weights, eps);
+    mk::load_projection<N, Lanes, Normed>(reading, pair + N, C_weights, eps);
+    const float step = mk::limited(mk::softplus(raw), dt_min, dt_max);
+    MK_UNROLL
+    for (int i = 0; i < Owned; ++i) {
+      const float next = metal::precise::exp(step * rates[i]) * S[i] + step * value * writing[i];
+      S[i] = live ? next : S[i];
     }
-    if (real && own_run == 0) mk::store_run<1>(&output, y + at);
+    const float gated = (mk::shared_dot<Owned, Lanes>(S, reading) + skip * value) * mk::silu(gate);
+    const float output = live ? gated : 0.0f;
+    if (real && own_run == 0) mk::store_floats<1>(&output, y + at);
   }
   const size_t earlier = size_t(row.index) * stop_count + piece;
   device float* to = piece < stop_count ? earlier_state + earlier * (Channels * N)
                                         : new_state + size_t(row.index) * (Channels * N);
-  if (real) mk::store_share<Owned, Lanes>(S, to + in_state);
+  if (real) mk::store_fours<Owned, Lanes>(S, to + in_state);
 }

@@ -35,7 +35,10 @@ template <int K, typename Mask>
 MK_INLINE int warm_up_start(Task task, Mask mask) {
   if ((task.row.flags & kMaskGiven) == 0) return metal::max(task.first - (K - 1), 0);
   int start = task.first;
-  if (task.window < 0 && unmasked_bits<kSpanTokens>(task.row, mask, start) == 0) return start;
+  bool is_needed = task.window >= 0;
+  MK_NO_UNROLL
+  for (int t = start; t < task.end; ++t) is_needed |= is_unmasked(task.row, mask, t);
+  if (!is_needed) return start;
   for (int missing = K - 1; missing > 0 && start > 0; --start) {
     missing -= int(is_unmasked(task.row, mask, start - 1));
   }
@@ -59,7 +62,7 @@ MK_INLINE void convolve_task(Task task, Stream stream, uint c, Pointer x, Weight
   device Element* to = y + token_at(row, task.first, width) + c;
   for (int t = task.first; t < task.end; ++t, from += stream.columns.width, to += width) {
     advance(filter, from, is_unmasked(row, mask, t), outputs);
-    store_run<4>(outputs, to);
+    store_floats<4>(outputs, to);
   }
   if (task.window == task.stops) {
     store_window(filter, stream, new_window + window_at<K>(row.index, stream, c));

@@ -27,12 +27,12 @@ template <int K, int Width, bool Biased, typename Weight, typename Bias, typenam
 MK_INLINE Filter<K, Width> first_filter(Row row, Stream stream, uint c, Weight weight, Bias bias,
                                         Window window) {
   Filter<K, Width> filter = {};
-  load_run<Width * K>(filter.taps, weight + (stream.first + c) * K);
-  if (Biased) load_run<Width>(filter.bias, bias + (stream.first + c));
+  load_floats<Width * K>(filter.taps, weight + (stream.first + c) * K);
+  if (Biased) load_floats<Width>(filter.bias, bias + (stream.first + c));
   if ((row.flags & kWindowGiven) == 0) return filter;
   const auto from = window + window_at<K>(row.index, stream, c);
   MK_UNROLL
-  for (int k = 0; k < K - 1; ++k) load_run<Width>(filter.inputs[k], from + k * stream.channels);
+  for (int k = 0; k < K - 1; ++k) load_floats<Width>(filter.inputs[k], from + k * stream.channels);
   return filter;
 }
 
@@ -40,7 +40,7 @@ template <int K, int Width, typename Element>
 MK_INLINE void store_window(const thread Filter<K, Width>& filter, Stream stream,
                             device Element* to) {
   MK_UNROLL
-  for (int k = 0; k < K - 1; ++k) store_run<Width>(filter.inputs[k], to + k * stream.channels);
+  for (int k = 0; k < K - 1; ++k) store_floats<Width>(filter.inputs[k], to + k * stream.channels);
 }
 
 // Takes in the token at `x` and gives its outputs. A masked one gives zero and changes nothing.
@@ -48,7 +48,7 @@ template <int K, int Width, typename Pointer>
 MK_INLINE void advance(thread Filter<K, Width>& filter, Pointer x, bool live,
                        thread float* outputs) {
   float given[Width];
-  load_run<Width>(given, x);
+  load_floats<Width>(given, x);
   MK_UNROLL
   for (int i = 0; i < Width; ++i) {
     float total = filter.bias[i] + filter.taps[i * K + K - 1] * given[i];

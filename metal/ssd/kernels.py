@@ -17,6 +17,7 @@ from mlxkernels.metal.ssd import launches
 from mlxkernels.metal.stops import bind_scan
 
 _MIN_CHUNKED_TOKENS = 16
+_MOST_UNRACED_TOKENS = 8  # chunks cannot win on so few
 
 
 def _supports_chunks(signature: Signature) -> str | None:
@@ -87,6 +88,7 @@ def rows(gpu: Gpu) -> list[AnyKernel]:
         summary="the simdgroup kernel",
         supports=_supports_chunks,
         passed_over=_too_short_for_chunks,
+        is_raced=lambda signature: signature.mean_length > _MOST_UNRACED_TOKENS,
         trial=mamba.trial,
     )
     sequential = mamba.sequential_row(OP)

@@ -139,7 +139,7 @@ def test_a_slow_device_spends_under_two_seconds_on_races(mac, monkeypatch):
 
 
 def test_a_race_that_is_out_of_time_has_compared_with_stock(mac):
-    mac.seconds = {STOCK_DELTA: 0.2, "": 0.3}
+    mac.seconds = {STOCK_DELTA: 0.4, "": 0.6}
     call = layer_cases.delta_layer(T=1).changed(mask=None).call(rivals=rivals.rows)
     assert dispatch.explain(call).variant == "stock"
     assert not any("delta_inputs" in name for name in mac.launched)

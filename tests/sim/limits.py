@@ -1,5 +1,7 @@
 """What CI asks of the code that a GPU's compiler makes of a kernel, at a real model's sizes."""
 
+from collections import Counter
+
 from mlxkernels.metal import sim
 
 
@@ -18,3 +20,14 @@ def assert_within_limits(launch, *, branches, load_width, simdgroups=1):
     assert code.main_loop.divergent_branches <= branches, report
     assert code.main_loop.load_width >= load_width, report
     return code
+
+
+def state_width(code, state):
+    """The narrowest load that a lane needs, outside the main loop, to have read its state."""
+    missing = state.nbytes / (32 * code.simdgroups)
+    outside = Counter(code.whole.loads) - Counter(code.main_loop.loads)
+    for width in sorted(outside, reverse=True):
+        missing -= width * outside[width]
+        if missing <= 0:
+            return width
+    raise AssertionError("the state is not read outside the main loop")

@@ -1,15 +1,34 @@
 """The code that a GPU's compiler makes of the layers' kernels, at the sizes of real models."""
 
+from typing import NamedTuple
+
 import pytest
 
 from mlxkernels.metal import sim
 from mlxkernels.runtime import dispatch
 from tests.contract.cases import full
 from tests.contract.layer_cases import FORMS
-from tests.sim.limits import assert_within_limits, kernel_name
+from tests.sim.limits import assert_within_limits, kernel_name, state_width
 
 pytestmark = pytest.mark.usefixtures("gpu_clang")
 
+
+class Limit(NamedTuple):
+    branches: int  # divergent ones in the main loop. Each guards the stores of a token or a state
+    all_branches: int
+    simdgroups: int  # the fewest, at batch 1
+    reads_state: bool = False
+
+
+LIMITS = {
+    "delta_step": Limit(1, 8, 256, reads_state=True),
+    "delta_inputs": Limit(0, 6, 256),
+    "mamba2_step": Limit(2, 5, 1024, reads_state=True),
+    "mamba2_inputs": Limit(0, 5, 128),
+    "gated_norm": Limit(0, 6, 1),
+    "mamba_convolution": Limit(0, 1, 64),
+    "mamba_scan": Limit(3, 3, 512, reads_state=True),
+}
 _KDA = {"Hk": 32, "Hv": 32, "Dk": 128, "Dv": 128}
 REAL = {
     "qwen3_5": {"Hk": 16, "Hv": 32, "Dk": 128, "Dv": 128},
@@ -37,8 +56,15 @@ def test_a_layers_kernels(form, T, dtype):
     layer = FORMS[form](T=T, rows=1, dtype=dtype, **(REAL | MORE)[form]).changed(mask=None)
     with sim.dry_run() as launches:
         dispatch.run(layer.call("metal-sim"))
-    for launch in launches:
-        if kernel_name(launch).startswith("layers_"):
-            code = assert_within_limits(launch, branches=1, load_width=0)
-            if launch.threadgroup[1] > 12:
-                assert code.registers <= 104  # or an M1 would refuse so large a threadgroup
+    ours = [launch for launch in launches if kernel_name(launch).startswith("layers_")]
+    assert ours
+    for launch in ours:
+        limit = next(x for name, x in LIMITS.items() if name in kernel_name(launch))
+        code = assert_within_limits(
+            launch, branches=limit.branches, load_width=0, simdgroups=limit.simdgroups
+        )
+        assert code.whole.divergent_branches <= limit.all_branches
+        if limit.reads_state:
+            assert state_width(code, layer.call("metal-sim").inputs.state) == 16
+        if launch.threadgroup[1] > 12:
+            assert code.registers <= 104  # or an M1 would refuse so large a threadgroup

@@ -3,7 +3,6 @@
 `pytest tests/sim/test_recurrent_code.py -s` prints the figures, and those of upstream's kernels.
 """
 
-from collections import Counter
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -16,7 +15,7 @@ from mlxkernels.runtime import registry
 from tests.contract.cases import full
 from tests.sim import upstream
 from tests.sim.launching import launch_if_supported
-from tests.sim.limits import kernel_name
+from tests.sim.limits import kernel_name, state_width
 
 pytestmark = pytest.mark.usefixtures("gpu_clang")
 
@@ -124,17 +123,6 @@ def mean_width(section):
     """Of all loads but the mask's, which are single bytes, and run only if there is a mask."""
     loads = {width: count for width, count in section.loads.items() if width > 1}
     return section._replace(loads=loads).load_width
-
-
-def state_width(code, state):
-    """The narrowest load that a lane needs, outside the main loop, to have read its state."""
-    missing = state.nbytes / (32 * code.simdgroups)
-    outside = Counter(code.whole.loads) - Counter(code.main_loop.loads)
-    for width in sorted(outside, reverse=True):
-        missing -= width * outside[width]
-        if missing <= 0:
-            return width
-    raise AssertionError("the state is not read outside the main loop")
 
 
 def table_row(name, code):
