@@ -2,6 +2,8 @@
 
 import re
 
+import mlx.core as mx
+
 from mlxkernels.metal import sim
 
 
@@ -24,11 +26,13 @@ def _for_kernel(name, by_ending):
 class Gpu:
     """Stands for an M5 whose compiler damages the kernels named in `faults`.
 
-    Its clock moves only at a launch: by the kernel's entry in `seconds`, or else by 10 us.
+    Its clock moves only at a launch: by the kernel's entry in `seconds`, or else by 10 us. With its
+    features turned off, it stands for the GPU of a virtual machine.
     """
 
     def __init__(self):
         self.faults, self.has_nax = {}, True
+        self.has_matrices = self.has_bfloat = True
         self.seconds, self.clock = {}, 0.0
         self.launched = []  # names of kernels
 
@@ -37,8 +41,16 @@ class Gpu:
         kernel = sim.metal_kernel(
             name, source=FAULTS[fault][0](source) if fault else source, **rest
         )
+        uses_matrices = "simdgroup_matrix<" in rest.get("header", "") + source
 
         def launch(**call):
+            dtypes = [
+                *(getattr(x, "dtype", mx.int32) for x in call["inputs"]),
+                *call["output_dtypes"],
+            ]
+            uses_bfloat = mx.bfloat16 in dtypes
+            if (uses_matrices and not self.has_matrices) or (uses_bfloat and not self.has_bfloat):
+                raise RuntimeError(f"[metal::Device] Unable to load kernel {name}")
             self.launched.append(name)
             self.clock += _for_kernel(name, self.seconds) or 1e-5
             return kernel(**call)

@@ -59,11 +59,11 @@ def blank_gpu(gpu, monkeypatch):
 
 def launches_of_a_token(cache, B):
     """Through mlx-lm's own interface, after a prompt that is long enough to be split."""
-    prompt, k, q = ones(B, 2, 300, 64), ones(B, 2, 1, 64), ones(B, 8, 1, 64)
+    prompt, k = ones(B, 2, 300, 64), ones(B, 2, 1, 64)
     cache.update_and_fetch(prompt, prompt)
     for _ in range(2):  # the first token also makes each kernel's constants
         keys, values = cache.update_and_fetch(k, k)
-        y = base.scaled_dot_product_attention(mx.array(q), keys, values, cache, 0.125, None)
+        y = base.scaled_dot_product_attention(ones(B, 8, 1, 64), keys, values, cache, 0.125, None)
         launches = launches_in(y)
         mx.eval(y)
     return launches

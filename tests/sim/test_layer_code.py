@@ -57,7 +57,7 @@ def test_a_layers_kernels(form, T, dtype):
     with sim.dry_run() as launches:
         dispatch.run(layer.call("metal-sim"))
     ours = [launch for launch in launches if kernel_name(launch).startswith("layers_")]
-    assert ours
+    assert ours or (form, T) == ("plamo2 scan", 128)  # which runs in parts, on the SSD kernels
     for launch in ours:
         limit = next(x for name, x in LIMITS.items() if name in kernel_name(launch))
         code = assert_within_limits(

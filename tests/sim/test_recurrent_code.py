@@ -125,6 +125,16 @@ def mean_width(section):
     return section._replace(loads=loads).load_width
 
 
+def bytes_in_runs(section, size):
+    """What a lane reads with loads of more than one number of this size."""
+    return sum(width * count for width, count in section.loads.items() if width > size)
+
+
+def held(code, case):
+    """The bytes of the state that one lane holds."""
+    return case["initial_state"].nbytes // (32 * code.simdgroups)
+
+
 def table_row(name, code):
     return (
         f"| {name} | {code.simdgroups} simdgroups | {code.registers} registers "
@@ -164,8 +174,15 @@ def compare(op, case, variant, rival, run_rival):
     ):
         print(f"\n{table_row(name, code)} {width} B of state a load |", end="")
     assert widths[0] >= widths[1]
-    assert mean_width(ours.whole) >= mean_width(theirs.whole)
-    assert mean_width(ours.main_loop) >= mean_width(theirs.main_loop)
+    if op is mk.ssd:
+        # Ours also reads dt, its bias and a gate, one number each. So compare only B and C, which
+        # upstream reads for one token, and ours for four.
+        size = case["B"].itemsize
+        of_a_token = bytes_in_runs(theirs.whole, size) - held(theirs, case)
+        assert bytes_in_runs(ours.main_loop, size) >= 4 * of_a_token > 0
+    else:
+        assert mean_width(ours.whole) >= mean_width(theirs.whole)
+        assert mean_width(ours.main_loop) >= mean_width(theirs.main_loop)
     # Ours has one more guard, on the state that it stores at each stop.
     assert ours.whole.divergent_branches <= theirs.whole.divergent_branches + 1
     return ours, theirs

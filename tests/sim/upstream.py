@@ -52,7 +52,7 @@ def mlx_chunked(variant, q, k, v, gamma, beta, state, lockstep=True, edit=lambda
     header = edit(_header(f"{_KERNELS}/{file}", {f"{_KERNELS}/utils.h"}))
     inputs = ["q", "k", "v", "state", "g", "beta", "T"]
     return sim.metal_kernel(variant, inputs, ["y", "out"], source, header, lockstep=lockstep)(
-        inputs=[q, k, v, state, gamma, beta, T],
+        inputs=[q, k, v, state, gamma, beta.astype(mx.float32), T],
         template=[("InT", q.dtype), ("Dk", Dk), ("Dv", Dv), ("Hk", Hk), ("Hv", Hv)],
         grid=(32, Dv // C, B * Hv),
         threadgroup=(32, 4, 1),

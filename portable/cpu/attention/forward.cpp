@@ -73,7 +73,7 @@ class Band {
     if (kIsNarrow) {
       multiply_transposed(k, count, q_, W, q_.stride(), {scores, W});
     } else {
-      multiply_panel(k, count, q_, a_.D, {scores, W});
+      multiply_panel_accurately(k, count, q_, a_.D, {scores, W});
     }
     alignas(64) float kept[kPanel];
     weigh(first, count, scores, kept);

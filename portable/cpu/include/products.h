@@ -30,6 +30,10 @@ struct Tile {
     each([&](Vec& total, int r, int j) MK_INLINE { store(to[r] + j, total); });
   }
 
+  MK_INLINE void add_to(Matrix to) {
+    each([&](Vec& total, int r, int j) MK_INLINE { store(to[r] + j, load(to[r] + j) + total); });
+  }
+
  private:
   template <typename Visit>
   MK_INLINE void each(Visit visit) {
@@ -49,6 +53,22 @@ inline void multiply_panel(Matrix a, int64_t rows, Matrix b, int64_t depth, Matr
     Tile<6> tile;
     tile.add(a.from(first, 0), b, depth);
     tile.store_to(out.from(first, 0));
+  }
+}
+
+// The same, with each run of 32 terms summed apart, so that less rounding error builds up.
+inline void multiply_panel_accurately(Matrix a, int64_t rows, Matrix b, int64_t depth, Matrix out) {
+  constexpr int64_t kRun = 32;
+  for (int64_t first = 0; first < rows; first += 6) {
+    for (int64_t done = 0; done < depth; done += kRun) {
+      Tile<6> tile;
+      tile.add(a.from(first, done), b.from(done, 0), depth - done < kRun ? depth - done : kRun);
+      if (done == 0) {
+        tile.store_to(out.from(first, 0));
+      } else {
+        tile.add_to(out.from(first, 0));
+      }
+    }
   }
 }
 
