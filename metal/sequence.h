@@ -119,15 +119,6 @@ inline bool is_live(Where place, Mask mask, int t) {
   return t < place.tokens && (!has(place, kHasMask) || mask[place.token + t]);
 }
 
-// Bit i is set if token `first + i` exists and is not masked.
-template <int Count, typename Where, typename Mask>
-inline uint live_bits(Where place, Mask mask, int first) {
-  uint bits = 0;
-  MK_UNROLL
-  for (int i = 0; i < Count; ++i) bits |= uint(is_live(place, mask, first + i)) << i;
-  return bits;
-}
-
 // Up to 32 consecutive tokens of a sequence. A token is live if it exists and is not masked.
 struct Chunk {
   int count;     // how many exist

@@ -1,5 +1,7 @@
 """Binds a forward scan, which also gives the states at a signature's stops. See sequence.h."""
 
+from typing import Any
+
 import mlx.core as mx
 
 from mlxkernels.core.arrays import Array, float32
@@ -14,7 +16,7 @@ _FEWEST_OFFSETS = 8  # MLX would give fewer another address space, and compile t
 
 def bind_scan(
     gpu: Gpu, signature: AnySignature, scan: Launch, prepare: Launch | None = None
-) -> Run[tuple[Array, ...]]:
+) -> Run[Any]:
     """Runs `scan`, after the launch that prepares its records if it has one.
 
     Stops change only buffers and sizes, so the compiled code is the same with and without them.

@@ -80,31 +80,11 @@ MK_INLINE Tile lower(Tile tile, Cell cell) {
                  cell.column < cell.row ? element(tile, 1) : 0.0f);
 }
 
-// Eight rows that lie `step` apart. A row whose bit in `live` is clear is zero, and is not read.
-template <typename Pointer>
-MK_INLINE Tile load_rows(Pointer from, size_t step, uint live, Cell cell) {
-  const size_t at = cell.row * step + cell.column;
-  const bool wanted = has_bit(live, cell.row);
-  return tile_of(read_if(wanted, from, at), read_if(wanted, from, at + 1));
-}
-
-// The transpose of what load_rows gives.
-template <typename Pointer>
-MK_INLINE Tile load_columns(Pointer from, size_t step, uint live, Cell cell) {
-  const size_t at = cell.column * step + cell.row;
-  return tile_of(read_if(has_bit(live, cell.column), from, at),
-                 read_if(has_bit(live, cell.column + 1), from, at + step));
-}
-
+// Writes the first `rows` of eight rows that lie `step` apart.
 MK_INLINE void store_rows(Tile tile, device float* to, size_t step, Cell cell, int rows = 8) {
   if (cell.row >= rows) return;
   to[cell.row * step + cell.column] = element(tile, 0);
   to[cell.row * step + cell.column + 1] = element(tile, 1);
-}
-
-MK_INLINE void store_columns(Tile tile, device float* to, size_t step, Cell cell) {
-  to[cell.column * step + cell.row] = element(tile, 0);
-  to[(cell.column + 1) * step + cell.row] = element(tile, 1);
 }
 
 }  // namespace mk

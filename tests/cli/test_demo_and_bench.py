@@ -158,6 +158,13 @@ def test_bench_host(capsys):
     for row in rows.values():
         assert set(row) == {"stock_us", "patched_us", "stock_launches", "patched_launches"}
         assert 0 < row["patched_launches"] < row["stock_launches"]
+    # Each delta layer has one launch besides its projections, and each Mamba-2 layer has two.
+    projections = {"Qwen3.5": 5, "Qwen3-Next": 3, "OLMo Hybrid": 7, "Bailing": 7}
+    projections |= {"Kimi Linear": 9, "Kimi K3": 7}
+    for name, count in projections.items():
+        assert rows[f"{name} layer"]["patched_launches"] == count + 1
+    for name in ("Mamba-2", "Falcon-H1", "Granite", "Nemotron-H"):
+        assert rows[f"{name} layer"]["patched_launches"] == 2 + 2
     # Stock scales the queries, multiplies twice, and takes a softmax in between.
     assert rows["quantized attention call"]["stock_launches"] == 4
 
