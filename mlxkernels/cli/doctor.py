@@ -97,7 +97,7 @@ def _advice() -> Iterator[str]:
                 "LD_PRELOAD=libopenblas.so.0."
             )
     if where == "metal" and not tuning.table():
-        yield "Run `mlxkernels check`, and then `mlxkernels tune` to choose kernels by their times."
+        yield "Run `mlxkernels check`. `mlxkernels tune` times kernels at more lengths."
     if where is not None:
         try:
             mk.patch().undo()  # warns of whatever it would leave alone
