@@ -14,6 +14,8 @@ from mlxkernels.metal.trials import is_small
 _MOST_TAPS = 8  # they and the window live in registers, for four channels
 _SHARED_FLOATS = 8192  # in the 32 KiB of a threadgroup
 _LEAST_BUFFER = 8  # MLX gives a smaller input another address space, and so another signature
+# Stages hand one another 16-bit arrays, whose rounding reaches even the float32 state.
+_ROUNDING = {"float16": 2e-3, "bfloat16": 1e-2}
 
 
 def refusal(
@@ -59,11 +61,13 @@ def step_row(op: AnyOp, supports: Callable[[AnySignature], str | None]) -> parti
 
 def long_row(op: AnyOp, variant: str, summary: str) -> partial[AnyKernel]:
     """The same for a row that takes any number of tokens. Its trial has two spans."""
-    trial = partial(_trial, shapes=[(1, 35), (1, 1), (1, 7)])
+    trial = partial(_trial, shapes=[(1, 35), (1, 1), (1, 7)], in_stages=variant == "staged")
     return partial(Kernel, op=op, variant=variant, summary=summary, trial=trial, takes_stops=True)
 
 
-def _trial(signature: AnySignature, shapes: Sequence[tuple[int, int]]) -> Trial:
+def _trial(
+    signature: AnySignature, shapes: Sequence[tuple[int, int]], in_stages: bool = False
+) -> Trial:
     """The first of these B and T at which the same inputs are small, or else the call's own."""
     op, like = signature.op, signature.specs
     states = dict(zip(reversed(op.states), reversed(signature.results), strict=False))
@@ -76,4 +80,4 @@ def _trial(signature: AnySignature, shapes: Sequence[tuple[int, int]]) -> Trial:
         specs = like._replace(**changes)
         if list(map(is_small, specs)) == list(map(is_small, like)):
             break
-    return Trial(specs, signature.options)
+    return Trial(specs, signature.options, _ROUNDING.get(specs[0].dtype, 0.0) if in_stages else 0.0)

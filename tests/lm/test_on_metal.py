@@ -95,3 +95,16 @@ def test_a_second_token_does_not_reuse_the_plan_of_a_first_that_had_no_state(gpu
     with mk.patch():
         got = [layer(x[:, t : t + 1], cache=cache) for t in range(3)]
     assert_stocks(np.concatenate(got, axis=1), expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "mamba2", *map(full, ("kimi_linear", "jamba"))])
+@pytest.mark.parametrize("dtype", ["bfloat16", full("float16")])
+def test_16_bit_layers_pass_their_check_at_first_use(gpu, calls, name, dtype):
+    """A kernel that failed it would warn, and leave the layer to mlx-lm's own code."""
+    layer, x = recurrent_layers(models.build(name))[0], mx.random.normal((1, 40, 32))
+    expected = layer(x, None)
+    layer.set_dtype(getattr(mx, dtype))
+    with mk.patch():
+        got = layer(x.astype(getattr(mx, dtype)), None)
+    assert relative_rms(got.astype(mx.float32), expected) < 0.05
+    assert {"staged", "fused"} & {call.variant for call in calls}
