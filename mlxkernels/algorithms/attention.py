@@ -73,6 +73,7 @@ def plan_key(inputs: Inputs[Array], options: Options) -> Hashable:
         k_shape[:3] == v_shape[:3],
         pages if table is None else (pages > 0, table.shape[0], table.size < 8),
         (positions > 0, positions >= q_shape[1], positions >= MIN_KEYS_TO_SPLIT),
+        (max(positions, MIN_KEYS_TO_SPLIT).bit_length() + 1) // 2,  # a GPU races at each fourfold
         (length > MAX_TOKENS, positions > MAX_TOKENS),
         ranges is None,
         None if k_scales is None else (k_scales.dtype, k_scales.shape[3]),

@@ -92,7 +92,8 @@ def winner(
                 name = _race(kernels, _shortened(signature), is_right, budget)
             if name is None:
                 return None
-            _save(key, name)
+            if not budget.is_used_up():  # or else some kernel may not have had its turn
+                _save(key, name)
         _winners[key] = name
     return by_name[name] if is_right(by_name[name]) else None
 

@@ -28,6 +28,7 @@ def test_shard_map_over_batch_and_heads(native):
     assert output == "1 processes, 4 local devices"
 
 
+@pytest.mark.full
 def test_explicitly_sharded_arrays():
     code = "from tests.runtime import sharded; sharded.explicit()"
     assert processes.python(code, **ON_THE_CPU, JAX_NUM_CPU_DEVICES="4") == "sharded alike"

@@ -1,5 +1,7 @@
 """Timing the candidates at first use, on a stand-in GPU whose clock is made up."""
 
+from unittest import mock
+
 import mlx.core as mx
 import pytest
 from mlx_lm.models import gated_delta as stock_delta
@@ -21,6 +23,7 @@ from tests.contract.test_layers import assert_close
 from tests.gpu import FAULTS
 from tests.oracle import relative_rms
 from tests.rollback.running import TEXT, feed
+from tests.sim.test_attention_code import mlx_lm_call
 
 STOCK_DELTA, STOCK_SSM = "gated_delta_step", "ssm_kernel"
 
@@ -143,6 +146,23 @@ def test_a_race_that_is_out_of_time_has_compared_with_stock(mac):
     call = layer_cases.delta_layer(T=1).changed(mask=None).call(rivals=rivals.rows)
     assert dispatch.explain(call).variant == "stock"
     assert not any("delta_inputs" in name for name in mac.launched)
+
+
+def test_a_race_that_was_cut_short_is_run_again_by_a_later_process(mac):
+    mac.seconds = {"nax": 0.3, "simdgroup": 0.4}
+    assert chosen(mac) == "nax"
+    mac.seconds = {"nax": 3e-3, "simdgroup": 4e-3}  # the compiler's own cache is warm now
+    new_process()
+    assert chosen(mac) == "sequential"
+
+
+def test_attention_is_raced_again_as_its_cache_grows(mac):
+    def winner_at(keys):
+        call = mlx_lm_call(64, 1, 4, 1, keys)._replace(backend=None, rivals=rivals.rows)
+        return dispatch.explain(call).variant
+
+    with mock.patch.object(race, "_race", side_effect=["stock", "simdgroup"]):
+        assert [winner_at(keys) for keys in (300, 310, 5000)] == ["stock", "stock", "simdgroup"]
 
 
 @pytest.mark.parametrize(("slow", "kernel"), [("sequential", "nax"), ("nax", "sequential")])
