@@ -165,7 +165,7 @@ class KVCache:
             keys, values = formats.stores_in(pool.arrays)
             inputs = attending.inputs_of(turned, keys, values, self._table.for_kernels(), ranges)
             y, lse = dispatch.run(Call(ATTENTION, inputs, options, self._backend, title=_ATTEND.op))
-            pool.unread_tokens = 0
+            pool.was_read = True
         return (y.astype(q.dtype), lse.swapaxes(1, 2)) if return_lse else y.astype(q.dtype)
 
     def dequantize(self) -> tuple[Any, Any]:

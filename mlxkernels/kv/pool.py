@@ -22,10 +22,9 @@ from mlxkernels.core.arrays import (
 )
 from mlxkernels.core.jax_arrays import placement
 
-# MLX's writes are lazy, and run when the caller evaluates an attention that reads them. For a
-# caller who never does, the pool starts them itself after so many, so that no graph piles up.
-_MOST_UNREAD_TOKENS = 256  # of a row, since the last attention
-_MOST_WRITES = 1024  # since the pool last started them. The caller may have dropped its attentions
+# MLX's writes are lazy. While appends and attentions take turns, they run when the caller evaluates
+# an attention. A caller may drop its attentions, so the pool starts them itself after so many.
+_MOST_WRITES = 1024
 
 
 class Pool:
@@ -42,7 +41,8 @@ class Pool:
         # Pages of caches that were collected, which can happen in the middle of any method here.
         self.abandoned: deque[list[int]] = deque()
         self.tables: weakref.WeakSet[object] = weakref.WeakSet()  # of the caches that share it
-        self.unread_tokens = self._writes = 0
+        self.was_read = False  # an attention has been built since the last append
+        self._writes = 0
 
     def users(self, page: int) -> int:
         return self._users[page]
@@ -118,22 +118,21 @@ class Pool:
         for x, value in zip(self.arrays, rows, strict=True):
             x[index] = value.swapaxes(1, 2)
 
-    def before_append(self, tokens: int) -> None:
-        """Starts the earlier writes if there are too many. In a decode they have already run."""
-        if self.unread_tokens >= _MOST_UNREAD_TOKENS or self._writes >= _MOST_WRITES:
-            self.start_writes()
-        self.unread_tokens += tokens
-        self._writes += 1
-
     def after_append(self) -> None:
-        """A fork may be read in another thread, and MLX evaluates only a thread's own graphs."""
-        if threading.active_count() > 1 and len(self.tables) > 1:
+        """Starts the writes, unless an attention can be expected to.
+
+        MLX evaluates only a thread's own graphs, and a cache or its fork may go to another thread.
+        """
+        self._writes += 1
+        is_shared = threading.active_count() > 1 and len(self.tables) > 1
+        if not self.was_read or is_shared or self._writes >= _MOST_WRITES:
             self.start_writes()
+        self.was_read = False
 
     def start_writes(self) -> None:
         if self.kind == "mlx":
             namespace("mlx").async_eval(self.arrays)
-        self.unread_tokens = self._writes = 0
+        self._writes = 0
 
     def _index(self, values: Any) -> Array:
         values = np.array(values, np.int32)

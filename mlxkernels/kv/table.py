@@ -79,7 +79,6 @@ class Table:
         """Row b takes its first `counts[b]` tokens of `stores`, which are [B, T, Hk, row]."""
         pool, ends = self.pool, list(map(operator.add, self.lengths, counts))
         with pool.lock:
-            pool.before_append(max(counts))
             try:
                 if not self._has_room(counts):
                     self._make_room(counts, ends, like=stores[0])

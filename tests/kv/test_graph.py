@@ -3,6 +3,7 @@
 import io
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import mlx.core as mx
@@ -93,6 +94,8 @@ def test_a_decode_evaluates_nothing_of_its_own(blank_gpu, B):
         ones(B, 1, 1, 32),
         mx.eval,
     )
+    cache.append(k, k)
+    evaluate(cache.attend(k))
     refused = mock.Mock(side_effect=AssertionError)
     with mock.patch.multiple(mx, eval=refused, async_eval=refused):
         for _ in range(300):
@@ -102,14 +105,15 @@ def test_a_decode_evaluates_nothing_of_its_own(blank_gpu, B):
 
 @pytest.mark.parametrize("attends", [False, True], ids=["only-appends", "drops-its-attentions"])
 def test_a_loop_that_evaluates_nothing_piles_up_no_graph(monkeypatch, attends):
-    monkeypatch.setattr(pool, "_MOST_WRITES" if attends else "_MOST_UNREAD_TOKENS", 10)
+    monkeypatch.setattr(pool, "_MOST_WRITES", 10)
     cache, k, pending = mk.KVCache(1, 1, 32, page_size=64), ones(1, 1, 1, 32), []
     for _ in range(60):
         cache.append(k, k)
         if attends:
             cache.attend(k)
         pending.append(launches_in(*cache._pool.arrays))
-    assert 0 < max(pending[30:]) <= max(pending[:10])
+    assert max(pending[30:]) <= max(pending[:12])
+    assert any(pending) == attends
     assert np.array(cache.dequantize()).all()
 
 
@@ -131,6 +135,8 @@ def test_a_decode_writes_the_pool_in_place(B):
 def test_evaluating_a_layer_s_state_runs_its_writes():
     layer, k = PagedLayer({"format": "int4"}), ones(1, 2, 9, 64)
     with mk.patch():
+        keys, values = layer.update_and_fetch(k, k)
+        base.scaled_dot_product_attention(k, keys, values, layer, 1.0, "causal")
         layer.update_and_fetch(k, k)
     assert launches_in(*layer._cache._pool.arrays)
     mx.eval([layer.state])
@@ -162,6 +168,22 @@ def test_a_fork_works_in_another_thread_while_its_parent_appends():
     appended.set()
     reader.join()
     assert results == [k.tolist()]
+
+
+def in_a_thread(function):
+    with ThreadPoolExecutor(1) as worker:
+        return worker.submit(function).result()
+
+
+def test_a_filled_cache_can_be_handed_to_another_thread():
+    k = ones(1, 3, 1, 16)
+    caches = [mk.KVCache(1, 1, 16) for _ in range(2)]
+    caches[0].append(k, k)
+    in_a_thread(lambda: caches[1].append(k, k))
+    fork = caches[0].fork()
+    caches[0].append(k, k)
+    for cache in (*caches, fork):
+        assert in_a_thread(lambda cache=cache: cache.attend(k).tolist()) == k.tolist()
 
 
 def test_an_interrupted_append_leaves_no_page_behind():
