@@ -37,7 +37,11 @@ def _rows_of_a_head(specs: Inputs[Spec], options: Options) -> int:
 def tiles_for(specs: Inputs[Spec], options: Options) -> int:
     """How many tiles of eight rows a threadgroup owns. They share each decoded key and value."""
     rows, query = _rows_of_a_head(specs, options), Spec(specs.q.shape[3:], specs.q.dtype)
-    if rows > 16 and 32 * query.nbytes <= _QUERY_BYTES:
+    # Four tiles leave too few registers for codes with float32 queries, or in small groups.
+    is_tight = specs.k_scales is not None and (
+        query.dtype == "float32" or query.size // specs.k_scales.shape[3] < 64
+    )
+    if rows > 16 and 32 * query.nbytes <= _QUERY_BYTES and not (is_tight and query.size > 64):
         return 4
     return 2 if rows > 8 else 1
 

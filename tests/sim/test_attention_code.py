@@ -134,11 +134,14 @@ def test_an_append(gpu_clang, D, format, dtype, rope):
 
 @pytest.mark.parametrize(("G", "Tq"), [(16, 1), full(4, 8), full(1, 32)])
 def test_a_group_of_query_heads_reads_each_key_and_value_once(G, Tq):
-    k, q = zeros(512, 1, 256), zeros(Tq, G, 256)
-    with sim.recording() as runs:
-        mk.attention(q, k, k, num_splits=1, backend="metal-sim")
-    # The rest is lengths and strides, which every lane reads.
-    assert runs[0].counts.device_bytes < 1.2 * (2 * k.nbytes + 2 * q.nbytes)
+    def bytes_read(k):
+        with sim.recording() as runs:
+            mk.attention(zeros(Tq, G, 256), k, k, num_splits=1, backend="metal-sim")
+        return runs[0].counts.device_bytes
+
+    few, more = zeros(128, 1, 256), zeros(256, 1, 256)
+    # The rest is strides, which every lane reads for each block of keys.
+    assert 1 <= (bytes_read(more) - bytes_read(few)) / (2 * few.nbytes) < 1.2
 
 
 def trial_programs(call):
