@@ -85,6 +85,7 @@ def variant(**sizes):
     return mk.explain(OP, **arrays.all_to("mlx", make(**sizes))).variant
 
 
+@pytest.mark.full
 def test_tune_on_metal_steers_the_choice_and_the_patch(gpu, file, monkeypatch):
     launches, plain = [], stock.gated_delta_ops
 

@@ -96,6 +96,7 @@ def test_every_position_from_one_pass_without_a_state(op, calls):
     assert none.shape == (2, 0, *state.shape[1:])
 
 
+@pytest.mark.full
 def test_complex_states_inside_mx_compile():
     case = SCAN.make(T=3, is_complex=True)
     given = arrays.all_to("mlx", case)

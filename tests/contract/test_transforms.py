@@ -45,7 +45,11 @@ def test_vmap(target, op, mapped):
         target.assert_close([x[i] for x in results], op.oracle(**case | {name: values[:, i]})[:2])
 
 
-@readable
+# MLX takes many seconds to compile the gradient of an array form.
+@pytest.mark.targets(
+    where=lambda t: t.backend != "metal-sim",
+    quick=lambda t: t.jit or (t.kind == "mlx" and t.backend != "mlx"),
+)
 @pytest.mark.parametrize("order", ["compile(grad)", "vmap(grad)", "grad(vmap)", "grad(checkpoint)"])
 def test_gradient_among_other_transformations(target, op, order):
     loss, x, shared, expected = loss_of(target, op, op.make(T=5))
