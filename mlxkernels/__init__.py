@@ -16,6 +16,7 @@ from mlxkernels.ops.attention import attention
 from mlxkernels.ops.causal_conv1d import causal_conv1d
 from mlxkernels.ops.explain import explain
 from mlxkernels.ops.gated_delta import gated_delta_update
+from mlxkernels.ops.linear import linear
 from mlxkernels.ops.merge_lora import merge_lora
 from mlxkernels.ops.selective_scan import selective_scan
 from mlxkernels.ops.ssd import ssd
@@ -41,6 +42,7 @@ __all__ = [
     "device",
     "explain",
     "gated_delta_update",
+    "linear",
     "lm",
     "merge_adapter",
     "merge_lora",

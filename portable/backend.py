@@ -15,15 +15,16 @@ from mlxkernels.portable.cpu.causal_conv1d import kernels as causal_conv1d
 from mlxkernels.portable.cpu.doors import direct, mlx_primitive
 from mlxkernels.portable.cpu.gated_delta import kernels as gated_delta
 from mlxkernels.portable.cpu.kv_quantize import kernels as kv_quantize
+from mlxkernels.portable.cpu.layers import kernels as layers
+from mlxkernels.portable.cpu.linear import kernels as linear
+from mlxkernels.portable.cpu.rowwise import kernels as rowwise
 from mlxkernels.portable.cpu.native import Native
 from mlxkernels.portable.cpu.selective_scan import kernels as selective_scan
 from mlxkernels.portable.cpu.ssd import kernels as ssd
 
-_NATIVE = [
-    native
-    for module in (gated_delta, selective_scan, ssd, causal_conv1d, attention, kv_quantize)
-    for native in module.KERNELS
-]
+_RECURRENT = gated_delta, selective_scan, ssd, causal_conv1d, layers
+_STATELESS = attention, kv_quantize, linear, rowwise
+_NATIVE = [native for module in (*_RECURRENT, *_STATELESS) for native in module.KERNELS]
 
 
 def _jax_module(name: str) -> Any:
@@ -46,7 +47,9 @@ def row_of(native: Native[Any, Any, Any]) -> AnyKernel:
             return "MLXKERNELS_NATIVE=0"
         if signature.sharded:
             return "the arrays span several devices"
-        return native.supports(signature) or library.obstacle(native.schemas, door_for(signature))
+        if reason := native.supports(signature):
+            return reason
+        return library.obstacle(native.schemas_for(signature), door_for(signature))
 
     def bind(signature: AnySignature) -> Run[Any]:
         if signature.kind == "jax" and signature.traced:
@@ -88,7 +91,7 @@ def _unavailable(signature: AnySignature) -> str | None:
 
 def _prepare(ops: Sequence[AnyOp], directions: Sequence[Direction]) -> None:
     if hardware.mlx_platform() != "cuda" and environment.native_enabled():
-        wanted = [x for x in _NATIVE if x.op in ops and x.direction in directions]
+        wanted = [x for x in _NATIVE if x.op in ops and x.direction in directions and not x.needs]
         library.obstacle([schema for x in wanted for schema in x.schemas], mlx_primitive.DOOR)
 
 

@@ -22,6 +22,8 @@ from mlxkernels.metal.trials import is_small
 
 def _supports(signature: Signature) -> str | None:
     B, Tq, H, D, _, Dv, _, positions = attention.sizes_of(signature.specs, signature.options)
+    if signature.specs.seen is not None:
+        return "the Metal kernel takes no mask of single keys"
     if max(D, Dv) > MAX_WIDTH:
         return f"the Metal kernel takes heads up to {MAX_WIDTH}, not {max(D, Dv)}"
     if B * Tq * H * max(signature.options.splits, 1) > MAX_COUNT or positions > MAX_TOKENS:

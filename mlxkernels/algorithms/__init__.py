@@ -10,6 +10,8 @@ from mlxkernels.algorithms import (
     gated_delta,
     kv_quantize,
     layers,
+    linear,
+    rowwise,
     selective_scan,
     ssd,
 )
@@ -17,6 +19,6 @@ from mlxkernels.core.op import AnyOp
 
 OPS: list[AnyOp] = [
     module.OP
-    for module in (gated_delta, selective_scan, ssd, causal_conv1d, attention, kv_quantize)
+    for module in (gated_delta, selective_scan, ssd, causal_conv1d, attention, kv_quantize, linear)
 ]
-OPS += layers.OPS
+OPS += [*layers.OPS, *rowwise.OPS]

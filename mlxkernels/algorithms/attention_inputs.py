@@ -1,6 +1,6 @@
 """The arrays and options of a call of attention, as every back end gets them.
 
-Every kind of mask comes down to one range of key positions for each query. A row's position p lies
+Most masks come down to one range of key positions for each query. A row's position p lies
 in page `table[b, p // page_size]`; without a table, row b is page b.
 """
 
@@ -33,6 +33,7 @@ class Inputs(NamedTuple, Generic[ShapedT]):
     # [B, Tq, 2] int32: a query's first key, and the one after its last. Without it, every row has
     # all its keys, and `Options.window` alone limits them.
     ranges: ShapedT | None = None
+    seen: ShapedT | None = None  # [B, Tq, positions] bool: false hides a key within the range
 
 
 class Options(NamedTuple):

@@ -43,7 +43,7 @@ def decode(xp: Namespace, store: Store, form: Format) -> Array:
         return data.astype(xp.float32)
     codes = (data[..., None] >> _shifts(xp, form)) & (2**form.bits - 1)
     codes = codes.reshape(*scales.shape, width(data, form) // scales.shape[-1])
-    values = _from_fp8(xp, codes) if form.fp8 else codes.astype(xp.float32)
+    values = from_fp8(xp, codes) if form.fp8 else codes.astype(xp.float32)
     scales, biases = (x[..., None].astype(xp.float32) for x in (scales, biases))
     return (values * scales + biases).reshape(*data.shape[:-1], width(data, form))
 
@@ -91,7 +91,7 @@ def _shifts(xp: Namespace, form: Format) -> Array:
 # counts in units of 2^-9.
 
 
-def _from_fp8(xp: Namespace, codes: Array) -> Array:
+def from_fp8(xp: Namespace, codes: Array) -> Array:
     size = codes & 0x7F
     normal = ((size + (120 << 3)) << 20).view(xp.float32)
     value = xp.where(size < 8, size.astype(xp.float32) / 512, normal)

@@ -46,6 +46,12 @@ class _Blocks:
         )
         padded = pad_tokens(xp, self.unsplit_ranges, self.count * self.size)
         self.ranges = padded.reshape(B, self.count, self.size, 2).swapaxes(0, 1)
+        self.seen: Array | None = None
+        if inputs.seen is not None:
+            extra = self.count * self.size - Tq, self.key_count * self.key_size - positions
+            seen = xp.pad(inputs.seen, [(0, 0), (0, extra[0]), (0, extra[1])])
+            by_block = seen.reshape(B, self.count, self.size, self.key_count, self.key_size)
+            self.seen = by_block.transpose(1, 3, 0, 2, 4)
         self.q, self.G = self.split(inputs.q), H // Hk
 
     def split(self, x: Array) -> Array:
@@ -98,14 +104,16 @@ class _Blocks:
         k, v = map(rows, stores_of(self.inputs))
         return positions, k, v
 
-    def scores(self, q: Array, k: Array, positions: Array, ranges: Array) -> tuple[Array, Any]:
-        """The scores, with -inf where masked, and their slope by the raw products."""
+    def scores(self, i: Any, j: Any, q: Array, k: Array, positions: Array, ranges: Array) -> tuple[Array, Any]:
+        """Those of blocks i and j, with -inf where masked, and their slope by the raw products."""
         xp, scale, cap = self.xp, scale_of(self.options), self.options.softcap
         scores, slope = q.astype(xp.float32) @ k.swapaxes(1, 2) * scale, scale
         if cap:
             squashed = xp.tanh(scores / cap)
             scores, slope = cap * squashed, scale * (1 - squashed * squashed)
         seen = (ranges[..., :1] <= positions) & (positions < ranges[..., 1:])
+        if self.seen is not None:
+            seen = seen & self.seen[i, j]
         by_token = scores.reshape(self.sizes.B, -1, self.size, self.G, self.key_size)
         return xp.where(seen[:, None, :, None], by_token, -math.inf).reshape(scores.shape), slope
 
@@ -116,11 +124,11 @@ class _Blocks:
         return zeros + _LOWEST, zeros, xp.zeros((*rows, self.sizes.Dv), xp.float32)
 
     def absorb(
-        self, j: Any, q: Array, ranges: Array, running: Sequence[Array]
+        self, i: Any, j: Any, q: Array, ranges: Array, running: Sequence[Array]
     ) -> tuple[Array, ...]:
         xp, (top, total, y) = self.xp, running
         positions, k, v = self.keys(j, ranges)
-        scores, _ = self.scores(q, k, positions, ranges)
+        scores, _ = self.scores(i, j, q, k, positions, ranges)
         new_top = xp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, kept = xp.exp(scores - new_top), xp.exp(top - new_top)
         return new_top, total * kept + weights.sum(axis=-1, keepdims=True), y * kept + weights @ v
@@ -153,7 +161,7 @@ def _bounds(xp: Namespace, overlaps: Array) -> tuple[Array, Array]:
 def directly(xp: Namespace, inputs: Inputs[Array], options: Options) -> tuple[Array, Array]:
     """Attention as one block, for tiny calls."""
     blocks = _Blocks(xp, inputs, options, whole=True)
-    y, lse = blocks.finish(blocks.absorb(0, blocks.q[0], blocks.ranges[0], blocks.start()))
+    y, lse = blocks.finish(blocks.absorb(0, 0, blocks.q[0], blocks.ranges[0], blocks.start()))
     return blocks.outputs(y[None], lse[None])
 
 
@@ -185,7 +193,7 @@ def blockwise(
 
     def forward(i: Any, j: Any, running: Sequence[Array]) -> tuple[Array, ...]:
         q, ranges = queries(i, running)
-        return blocks.absorb(j, q, ranges, running)
+        return blocks.absorb(i, j, q, ranges, running)
 
     def finish(running: Sequence[Array]) -> tuple[Array, Array]:
         y, lse = blocks.finish(running)
@@ -202,7 +210,7 @@ def blockwise(
         """q, k, the weights, and the gradient of the raw products."""
         q, ranges = queries(i, running)
         positions, k, v = blocks.keys(j, ranges)
-        scores, slope = blocks.scores(q, k, positions, ranges)
+        scores, slope = blocks.scores(i, j, q, k, positions, ranges)
         weights = xp.exp(scores - lse[i])
         return (
             q.astype(xp.float32),

@@ -94,6 +94,7 @@ class Kernel(Generic[ArraysT, SpecsT, OptionsT]):
     passed_over: Callable[[Signature[ArraysT, SpecsT, OptionsT]], str | None] = no_reason
     stands_for: Sequence[str] = ()  # variants that lack this direction, and get this kernel
     goes_first: bool = False  # the automatic choice takes it ahead of every other back end's
+    has_own_rules: bool = False  # it is made of ops that MLX can differentiate and vectorise
     is_rough: bool = False  # it multiplies operands of 11 bits
     takes_stops: bool = False  # it honours `Signature.stops`, on a call without offsets
     is_raced: Callable[[AnySignature], bool] = lambda signature: True  # if it fits, at first use

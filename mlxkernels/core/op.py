@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from mlxkernels.core import environment
-from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec, spec_of
+from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec, dtype_name, spec_of
 from mlxkernels.core.checks import FLOATS, INTEGERS, Checker
 from mlxkernels.core.engine import Engine
 
@@ -125,6 +125,7 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
     # The op as calls of others, which give its states in their order. Such an op is private, and a
     # back end that has no kernel for it runs these.
     parts: Callable[[Namespace, RunPart, ArraysT, OptionsT], Results] | None = None
+    falls_back: bool = False  # a named back end that has no kernel for it hands it to "mlx"
     # Brings checked inputs into the one form that kernels take. It leaves that form as it is.
     standardise: Callable[[Namespace, ArraysT, OptionsT], tuple[ArraysT, OptionsT]] | None = None
     # For a call with nothing to compute, the value that fills each output. Else it gives None.
@@ -178,7 +179,8 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
 
     def differentiable(self, inputs: ArraysT | SpecsT) -> list[str]:
         """The inputs whose gradients a backward pass gives, in order. An absent state has one."""
-        return [*self.given(inputs, Role.TOKENS, Role.PARAMETER, Role.MEMORY), *self.states]
+        given = self.given(inputs, Role.TOKENS, Role.PARAMETER, Role.MEMORY)
+        return [*(name for name, x in given.items() if "int" not in dtype_name(x)), *self.states]
 
     def mean_length(self, specs: SpecsT) -> int:
         """The tokens in an average sequence."""

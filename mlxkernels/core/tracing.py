@@ -1,6 +1,7 @@
 """Whether a transformation such as `mx.compile` or `jax.grad` is tracing. Nothing is evaluated."""
 
 import functools
+import io
 import sys
 import threading
 from collections.abc import Iterable
@@ -58,6 +59,12 @@ class MlxProbe:
                 return not self._is_cached(joined)
             finally:
                 self._mx.disable_compile()
+
+    def is_shapeless(self) -> bool:
+        """Whether the trace must serve any shapes. MLX then broadcasts even between equal ones."""
+        graph = io.StringIO()
+        self._mx.export_to_dot(graph, *self._mx.broadcast_arrays(self.ordinary, self.ordinary))
+        return "Broadcast" in graph.getvalue()
 
     def _is_cached(self, *arrays: Array) -> bool:
         """It is asked twice, since a thread's first call runs the body whatever it is given."""

@@ -169,7 +169,11 @@ def _bind_mamba2_layer(signature: mamba2.Signature) -> Run[Any]:
         x, B, C = x.reshape(values), B.reshape(states), C.reshape(states)
         y, last = scan(x, A_log, B, C, D, dt, dt_bias, state, limits)
         y = y.flatten(2) if options.gate_last else swiglu(z, y.flatten(2))
-        y = mamba2.normed(mx, y, norm_weight, options)
+        if norm_weight is not None and options.norm_groups == 1:
+            y = mx.fast.rms_norm(y, norm_weight, options.eps)
+        elif norm_weight is not None:
+            y = mx.fast.rms_norm(y.reshape(rows, T, options.norm_groups, -1), None, options.eps)
+            y = norm_weight * y.flatten(2)
         y = swiglu(z, y) if options.gate_last else y
         return y.astype(z.dtype), window, last.astype(mx.float32)
 

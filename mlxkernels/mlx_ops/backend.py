@@ -8,7 +8,7 @@ from mlxkernels.core import hardware
 from mlxkernels.core.engine import Engine
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Backend, Direction, Kernel, Run
 from mlxkernels.core.op import AnyOp, Results
-from mlxkernels.mlx_ops import fused_attention
+from mlxkernels.mlx_ops import fused_attention, products
 from mlxkernels.mlx_ops.engine import ENGINE, TRANSFORMABLE
 
 
@@ -31,7 +31,7 @@ def _array_form(op: AnyOp, direction: Direction) -> Sequence[AnyKernel]:
 BACKEND = Backend(
     name="mlx",
     takes=["mlx"],
-    table=[fused_attention.KERNEL],
+    table=[fused_attention.KERNEL, *products.KERNELS],
     for_any_op=_array_form,
     transformable=functools.partial(_bind_array_form, TRANSFORMABLE),
 )

@@ -18,7 +18,7 @@ def _supports(signature: Signature) -> str | None:
     if hardware.mlx_platform() == "cpu":
         return "MLX has no fused attention on a CPU"
     is_dense = specs.table is None and specs.ranges is None and not options.heads_first
-    has_extras = options.needs_lse or options.softcap or options.splits
+    has_extras = options.needs_lse or options.softcap or options.splits or specs.seen is not None
     if not is_dense or has_extras or options.window not in _MASKS:
         return "MLX's fused attention lacks an option of this call"
     if _MASKS[options.window] and specs.q.shape[1] > specs.k.shape[1]:

@@ -96,4 +96,8 @@ class LayerCall:
 @functools.lru_cache(maxsize=32)
 def _get_ready(op: AnyOp, options: Hashable, is_training: bool) -> None:
     """At a layer's first call, the kernels of all its parts are built together."""
-    dispatch.get_ready(parts_of_layer(op, options), DIRECTIONS if is_training else ["forward"])
+    parts = parts_of_layer(op, options)
+    if is_training:
+        dispatch.get_ready(parts, DIRECTIONS)
+    else:
+        dispatch.get_ready([*parts, op], ["forward"])

@@ -10,7 +10,7 @@ from mlxkernels.core import hardware
 from mlxkernels.core.arrays import convert, dtype_in, namespace, present
 from mlxkernels.core.jax_arrays import placement
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Backend, Run
-from mlxkernels.core.op import IN_PARTS, Results, Role
+from mlxkernels.core.op import Results, Role
 from mlxkernels.runtime import mlx_autodiff, registry
 
 _CHECKED_BYTES = 2**28  # results of this size are not taken for granted
@@ -31,7 +31,7 @@ def bind(backend: Backend, kernel: AnyKernel, signature: AnySignature, again: Ru
         bare = _converting(signature, converted, kernel.bind(converted))
     else:
         bare = kernel.bind(signature)
-    if kernel.variant == IN_PARTS:  # each part brings its own rules
+    if kernel.has_own_rules:
         return Bound(bare, bare)
     bare = _with_memory_check(signature, bare)
     if signature.kind == "mlx":

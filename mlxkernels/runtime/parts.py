@@ -19,6 +19,7 @@ def row(op: AnyOp, direction: Direction) -> AnyKernel:
         summary="its ops, one by one",
         supports=lambda signature: None if signature.kind == "mlx" else "the arrays are not MLX's",
         bind=_forward if direction == "forward" else _backward,
+        has_own_rules=True,
         takes_stops=True,
         is_raced=lambda signature: False,
     )
@@ -36,6 +37,8 @@ def _forward(signature: AnySignature) -> Run[Any]:
         stacks: list[Array] = []
 
         def stopping(part: AnyOp, given: Any, settings: Hashable, stops: object = ()) -> Results:
+            if not part.states:
+                return run_part(part, given, settings)
             results, count = run_part(part, given, settings, signature.stops), len(part.states)
             stacks.extend(results[-count:])
             return results[:-count]

@@ -30,6 +30,7 @@ class Plan:
     """The bound kernel for one signature, device and set of preferences."""
 
     signature: AnySignature
+    variant: str  # of the kernel
     prepare: Callable[[Any], Any] | None  # casts a caller's inputs, and checks their offsets
     run: Run[Any]  # takes prepared inputs
     untraced: Run[Any]  # as in `Bound`
@@ -119,11 +120,14 @@ def _make(call: AnyCall) -> Plan:
     else:
         run, untraced = binding.bind(choice.backend, choice.kernel, signature, again)
     with_stops = _binder_of_stops(choice, signature, again)
+
+    def explain(inputs: Any) -> Explanation:
+        return choice.explanation
+
     if choice.kernel.reads_arrays and signature.kind == "mlx":
         reader = _Reader(signature, wishes, choice, run, again)
-        return Plan(signature, prepare, reader.run, untraced, reader.explain, again, with_stops)
-    explanation = choice.explanation
-    return Plan(signature, prepare, run, untraced, lambda inputs: explanation, again, with_stops)
+        run, explain = reader.run, reader.explain
+    return Plan(signature, choice.kernel.variant, prepare, run, untraced, explain, again, with_stops)
 
 
 def part_runner(backend: object, rivals: Rivals | None = None) -> RunPart:

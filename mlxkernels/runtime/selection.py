@@ -71,6 +71,8 @@ def choose(signature: AnySignature, wishes: Wishes) -> Choice:
         if wishes.backend and not _has_rows(wishes.backend.name, signature):
             # Naming a back end never forbids a gradient.
             wishes = wishes._replace(backend=Request(_FALLBACK, "a backward pass", binding=True))
+    if op.falls_back and wishes.backend and not _has_rows(wishes.backend.name, signature):
+        wishes = wishes._replace(backend=wishes.backend._replace(name=_FALLBACK))
     if wishes.backend is not None:
         try:
             return _within(wishes.backend.name, signature, wishes, wishes.backend.source)

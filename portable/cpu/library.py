@@ -47,6 +47,7 @@ class Door:
 _entries: dict[Schema, ctypes.CDLL] = {}
 _outcomes: dict[Schema | Door, str | None] = {}  # None, or why the build failed
 _lock = threading.Lock()
+_pool = ctypes.c_void_p()  # where all kernels find their one pool of threads
 
 
 def entry_point(schema: Schema) -> int:
@@ -91,6 +92,7 @@ def _build(parts: Sequence[Schema | Door]) -> None:
                 raise built
             if isinstance(part, Schema):
                 _entries[part] = build_cache.load(built)
+                _entries[part].mk_share_pool(ctypes.byref(_pool))
             else:
                 part.load(built)
             _outcomes[part] = None

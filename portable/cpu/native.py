@@ -25,6 +25,11 @@ class Native(Generic[ArraysT, SpecsT, OptionsT]):
     schemas: Sequence[Schema]  # of the kernels that it calls
     bind: Callable[[Door, Signature[ArraysT, SpecsT, OptionsT]], Run[ArraysT]]
     supports: Callable[[Signature[ArraysT, SpecsT, OptionsT]], str | None] = no_reason
+    # Gives those of the schemas that one call needs, if that is not all of them.
+    needs: Callable[[Signature[ArraysT, SpecsT, OptionsT]], Sequence[Schema]] | None = None
+
+    def schemas_for(self, signature: Signature[ArraysT, SpecsT, OptionsT]) -> Sequence[Schema]:
+        return self.schemas if self.needs is None else self.needs(signature)
 
 
 def batch_of(signature: AnySignature) -> dict[str, float]:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 TENSOR = struct.Struct("Q5q")  # an `mk::Tensor`: an address, a dtype, and four strides in bytes
-DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "bool": 3, "int32": 3, "uint32": 3}
+DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "bool": 3}
+DTYPES |= dict.fromkeys(("int32", "uint32", "uint8"), 3)
 
 _CODES = {"mk::Tensor": f"{TENSOR.size}x", "int64_t": "q", "double": "d"}
 
@@ -31,8 +32,11 @@ def reals(names: str) -> list[Field]:
 class Schema:
     """A C++ file, and the fields of the struct that its kernel takes, in their order."""
 
-    def __init__(self, name: str, source: Path, fields: Sequence[Field]) -> None:
+    def __init__(
+        self, name: str, source: Path, fields: Sequence[Field], macros: Sequence[str] = ()
+    ) -> None:
         self.name, self.source, self.fields = name, source, tuple(fields)
+        self._macros = macros  # each is "NAME=value", for a file that is built in several forms
         self._layout = struct.Struct("".join(_CODES[field.type] for field in fields))
         self._scalars = [field.name for field in fields if field.type != "mk::Tensor"]
         self.offsets: dict[str, int] = {}  # in bytes
@@ -43,9 +47,10 @@ class Schema:
 
     @property
     def flags(self) -> list[str]:
-        """The macros by which entry.h asserts each field's name, type and place, and the size."""
+        """Its own macros, and those by which entry.h asserts each field and the size."""
         each = (f"MK_FIELD({type_},{name},{self.offsets[name]})" for name, type_ in self.fields)
-        return [f"-DMK_SCHEMA={' '.join(each)}", f"-DMK_SCHEMA_BYTES={self._layout.size}"]
+        layout = f"MK_SCHEMA={' '.join(each)}", f"MK_SCHEMA_BYTES={self._layout.size}"
+        return [f"-D{macro}" for macro in (*self._macros, *layout)]
 
     def pack(self, scalars: Mapping[str, float]) -> bytes:
         """The struct with these scalars, and with every tensor absent."""

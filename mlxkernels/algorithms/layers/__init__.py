@@ -8,6 +8,7 @@ from collections.abc import Hashable
 
 from mlxkernels.algorithms import causal_conv1d, gated_delta, selective_scan, ssd
 from mlxkernels.algorithms.layers import delta, mamba2, mamba_convolution, mamba_scan
+from mlxkernels.algorithms.rowwise import norm
 from mlxkernels.core.op import AnyOp
 
 OPS: list[AnyOp] = [delta.JOINED, delta.APART, mamba2.OP, mamba_convolution.OP, mamba_scan.OP]
@@ -16,6 +17,6 @@ OPS: list[AnyOp] = [delta.JOINED, delta.APART, mamba2.OP, mamba_convolution.OP, 
 def parts_of_layer(op: AnyOp, options: Hashable) -> list[AnyOp]:
     """The ops that run the layer to which this call belongs, where there is no fused kernel."""
     if op in (delta.JOINED, delta.APART):
-        return [causal_conv1d.OP, gated_delta.OP]
+        return [causal_conv1d.OP, gated_delta.OP, norm.OP]
     has_heads = op is mamba2.OP or getattr(options, "heads", 0) > 0
-    return [causal_conv1d.OP, ssd.OP if has_heads else selective_scan.OP]
+    return [causal_conv1d.OP, ssd.OP if has_heads else selective_scan.OP, norm.OP]

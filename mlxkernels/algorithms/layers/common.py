@@ -98,7 +98,8 @@ def array_form(parts: Parts, most_tokens: int = 2**31) -> Blockwise[Any, Any]:
 
     def block(engine: Engine, inputs: Any, options: Hashable) -> Results:
         def run(op: AnyOp, given: Any, settings: Hashable, stops: object = ()) -> Results:
-            assert isinstance(op.array_form, Blockwise)
+            if not isinstance(op.array_form, Blockwise):
+                return op.definition(engine.xp, given, settings)
             return op.array_form.block(engine, given, settings)
 
         return parts(engine.xp, run, inputs, options)

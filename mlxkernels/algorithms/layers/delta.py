@@ -16,7 +16,8 @@ from mlxkernels.algorithms.layers.delta_inputs import (
     results,
     sizes_of,
 )
-from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec, float32, present
+from mlxkernels.algorithms.rowwise import norm
+from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec, dtype_name, float32, present
 from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.core.op import (
     IN_PARTS,
@@ -104,9 +105,9 @@ def parts(xp: Namespace, run: RunPart, inputs: Inputs[Array], options: Options) 
     given = rule.Inputs(q, k, v, log_decay, beta, inputs.state, mask)
     y, state = run(rule.OP, given, rule_options(Dk))
 
-    normed = flat(common.rms_norm(xp, y, inputs.norm_weight, options.eps))
-    output = elementwise(xp, common.gated)(normed, z, options.silu_gate)
-    return output.astype(y.dtype), *windows, state
+    settings = norm.Options(options.eps, options.silu_gate, dtype_name(y))
+    (output,) = run(norm.OP, norm.Inputs(y, by_head(z, Hv), inputs.norm_weight), settings)
+    return flat(output), *windows, state
 
 
 def _describe_apart(

@@ -7,7 +7,8 @@ import numpy as np
 
 from mlxkernels.algorithms import mamba, ssd
 from mlxkernels.algorithms.layers import common
-from mlxkernels.algorithms.layers.common import Convolution, by_head, elementwise, flat
+from mlxkernels.algorithms.layers.common import Convolution, by_head, flat
+from mlxkernels.algorithms.rowwise import norm
 from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, dtype_name, float32
 from mlxkernels.core.checks import ACTIVATIONS
@@ -91,12 +92,15 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts
     return {}
 
 
-def normed(xp: Namespace, y: Array, weight: Array | None, options: Options) -> Array:
-    if weight is None:
+def _normed(run: RunPart, y: Array, z: Array | None, weight: Array | None, options: Options) -> Array:
+    """`y` after its norm, if it has a weight, and then its gate, if there is one."""
+    if weight is None and z is None:
         return y
-    if options.norm_groups == 1:
-        return common.rms_norm(xp, y, weight, options.eps)
-    return weight * flat(common.rms_norm(xp, by_head(y, options.norm_groups), None, options.eps))
+    groups, eps = options.norm_groups, None if weight is None else options.eps
+    if weight is not None and groups > 1:
+        weight = weight.reshape(groups, -1)
+    given = norm.Inputs(by_head(y, groups), None if z is None else by_head(z, groups), weight)
+    return flat(run(norm.OP, given, norm.Options(eps, dtype=dtype_name(y)))[0])
 
 
 def parts(xp: Namespace, run: RunPart, inputs: Inputs[Array], options: Options) -> Results:
@@ -107,10 +111,8 @@ def parts(xp: Namespace, run: RunPart, inputs: Inputs[Array], options: Options) 
     A, gate = common.decay_rates(xp, inputs.A_log), None if options.gate_last else by_head(z, H)
     given = mamba.Inputs(x, dt, A, B, C, inputs.D, gate, inputs.dt_bias, inputs.state, mask)
     y, state = run(ssd.OP, given, options.of_ssd)
-    output = normed(xp, flat(y), inputs.norm_weight, options)
-    if options.gate_last:
-        output = elementwise(xp, common.gated)(output, common.without_masked(xp, z, mask))
-    return output.astype(y.dtype), window, state
+    last_gate = common.without_masked(xp, z, mask) if options.gate_last else None
+    return _normed(run, flat(y), last_gate, inputs.norm_weight, options), window, state
 
 
 def describe(
@@ -118,9 +120,9 @@ def describe(
 ) -> tuple[Inputs[Spec], Options]:
     C = H * P + 2 * G * N
     shapes = (B, T, H * P + C + H), (C, 4, 1), (H,), (H * P,), (B, 3, C)
-    projected, weight, by_heads, norm, window = (Spec(shape, dtype) for shape in shapes)
+    projected, weight, by_heads, scales, window = (Spec(shape, dtype) for shape in shapes)
     state, per_head = float32(B, H, P, N), (by_heads, by_heads, by_heads)
-    return Inputs(projected, weight, None, *per_head, norm, window, state), Options(G)
+    return Inputs(projected, weight, None, *per_head, scales, window, state), Options(G)
 
 
 def condition(

@@ -78,6 +78,7 @@ class Pair {
       const int64_t first = std::clamp<int64_t>(ranges_[r].first - first_key_, 0, keys);
       const int64_t stop = std::clamp<int64_t>(ranges_[r].stop - first_key_, first, keys);
       for (float* row : {weights[r], d_scores[r]}) {
+        hide_unseen(a_, b_, token(r), first_key_, keys, row, 1, 0.0f);
         std::fill(row, row + first, 0.0f);
         std::fill(row + stop, row + kKeys, 0.0f);
       }

@@ -53,11 +53,13 @@ class Band {
 
   Band(const Attention& a, const Rowset& rows, int64_t first, float* scratch)
       : a_(a),
+        b_(rows.b),
         q_(kIsNarrow ? Rows(W, a.D) : Rows(a.D, W)),
         sums_(kIsNarrow ? Rows(W, a.Dv) : Rows(round_up(a.Dv, 4), W)) {
     std::fill_n(top_, kPanel, kLowest);
     for (int r = 0; r < W && first + r < rows.count; ++r) {
       const int64_t token = rows.token(first + r);
+      tokens_[r] = token;
       ranges_[r] = range_of(a, rows.b, token);
       hull = hull.with(ranges_[r]);
       shared_ = {std::max(shared_.first, ranges_[r].first),
@@ -121,6 +123,10 @@ class Band {
       if (first + i / W < range.first || first + i / W >= range.stop) scores[i] = -INFINITY;
     }
 
+    for (int r = 0; r < W; ++r) {
+      hide_unseen(a_, b_, tokens_[r], first, count, scores + r, W, -INFINITY);
+    }
+
     alignas(64) float top[kPanel];
     for (int j = 0; j < kPanel; j += kLanes) {
       Vec most = load(top_ + j);
@@ -145,7 +151,9 @@ class Band {
   }
 
   const Attention& a_;
+  const int64_t b_;
   Rows q_, sums_;
+  int64_t tokens_[W] = {};
   Range ranges_[W] = {}, shared_{0, INT32_MAX};
   float top_[kPanel], total_[kPanel] = {};
 };

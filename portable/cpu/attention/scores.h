@@ -16,12 +16,26 @@ struct Range {
   }
 };
 
-// The keys that one query token sees.
+// The keys that one query token sees. With `seen`, some in between may be hidden.
 inline Range range_of(const Attention& a, int64_t b, int64_t token) {
   const auto bound = [&](int i) {
     return *reinterpret_cast<const int32_t*>(a.ranges.row(b, token, i));
   };
-  return {bound(0), bound(1)};
+  Range range{bound(0), bound(1)};
+  if (a.seen.data == nullptr) return range;
+  while (!range.empty() && !*a.seen.row(b, token, range.first)) ++range.first;
+  while (!range.empty() && !*a.seen.row(b, token, range.stop - 1)) --range.stop;
+  return range;
+}
+
+// Overwrites the scores of keys [first, first + count) that `seen` hides from one query token.
+inline void hide_unseen(const Attention& a, int64_t b, int64_t token, int64_t first, int64_t count,
+                        float* scores, int64_t step, float hidden) {
+  if (a.seen.data == nullptr) return;
+  const char* flags = a.seen.row(b, token, first);
+  for (int64_t i = 0; i < count; ++i) {
+    scores[i * step] = flags[i * a.seen.strides[2]] ? scores[i * step] : hidden;
+  }
 }
 
 // Near zero the series keeps the relative accuracy that the other form loses.

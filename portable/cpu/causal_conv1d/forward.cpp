@@ -25,8 +25,7 @@ void forward(const Conv& a, Window& window) {
     window.write(a.y, window.b, t, y);
     window.inputs.shift();
   }
-  for (int64_t k = 0; k < a.K - 1; ++k)
-    window.write(a.new_state, window.sequence, k, window.inputs[k]);
+  window.write_state(a.new_state);
 }
 
 bool run_kernel(const Conv& a) {

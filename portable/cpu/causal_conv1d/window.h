@@ -34,8 +34,8 @@ class Ring {
 struct Window : Sequence {
   static constexpr int64_t kSlab = 256;
 
-  Window(const ConvInputs& a, int64_t sequence, int64_t first)
-      : Sequence(a, sequence), a(a), first(first), count(std::min(kSlab, a.C - first)) {
+  Window(const ConvInputs& a, int64_t sequence, int64_t first, int64_t most = kSlab)
+      : Sequence(a, sequence), a(a), first(first), count(std::min(most, a.C - first)) {
     for (int64_t k = 0; k < a.K; ++k) a.weight.along(0).read(first, k, 0, count, taps[k]);
     if (a.bias.data) a.bias.along(0).read(first, 0, 0, count, bias[0]);
     for (int64_t k = 0; a.state.data && k < a.K - 1; ++k) read(a.state, sequence, k, inputs[k]);
@@ -63,6 +63,10 @@ struct Window : Sequence {
         store(y + j, load(so_far + j) + load(tap + j) * load(x + j));
       }
     }
+  }
+
+  void write_state(const Tensor& to) const {
+    for (int64_t k = 0; k < a.K - 1; ++k) write(to, sequence, k, inputs[k]);
   }
 
   const ConvInputs& a;

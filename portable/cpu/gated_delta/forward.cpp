@@ -10,6 +10,7 @@
 
 #include "entry.h"
 #include "gated_delta/chunk.h"
+#include "gated_delta/step.h"
 #include "pool.h"
 #include "products.h"
 
@@ -57,53 +58,6 @@ struct Slab {
   }
 };
 
-struct Token {
-  const float *q, *k, *gate;
-  float beta;
-};
-
-// One token on R state rows at once, whose independent sums hide the latency of each other.
-template <int R>
-void step_rows(const Token& token, int64_t Dk, const char* from, int64_t from_stride, float* to,
-               const float* v, float* y) {
-  const auto [q, k, gate, beta] = token;
-  const int64_t whole = Dk / kLanes * kLanes;
-  const float* in[R];
-  for (int r = 0; r < R; ++r) in[r] = reinterpret_cast<const float*>(from + r * from_stride);
-
-  Vec recall[R] = {}, out[R] = {};
-  for (int64_t d = 0; d < whole; d += kLanes) {
-    const Vec key = load(k + d) * load(gate + d);
-    MK_UNROLL
-    for (int r = 0; r < R; ++r) recall[r] += load(in[r] + d) * key;
-  }
-  float delta[R];
-  MK_UNROLL
-  for (int r = 0; r < R; ++r) {
-    float recalled = sum(recall[r]);
-    for (int64_t d = whole; d < Dk; ++d) recalled += in[r][d] * (k[d] * gate[d]);
-    delta[r] = beta * (v[r] - recalled);
-  }
-  for (int64_t d = 0; d < whole; d += kLanes) {
-    const Vec query = load(q + d), key = load(k + d), decay = load(gate + d);
-    MK_UNROLL
-    for (int r = 0; r < R; ++r) {
-      const Vec next = load(in[r] + d) * decay + delta[r] * key;
-      store(to + r * Dk + d, next);
-      out[r] += next * query;
-    }
-  }
-  MK_UNROLL
-  for (int r = 0; r < R; ++r) {
-    float total = sum(out[r]);
-    for (int64_t d = whole; d < Dk; ++d) {
-      to[r * Dk + d] = in[r][d] * gate[d] + delta[r] * k[d];
-      total += to[r * Dk + d] * q[d];
-    }
-    y[r] = total;
-  }
-}
-
 void run_stepwise(const Slab& slab) {
   const GatedDelta& a = slab.a;
   const Head& head = slab.head;
@@ -124,12 +78,7 @@ void run_stepwise(const Slab& slab) {
     slab.read_values(t, v);
     const Token token{q, k, gate, head.beta(t)};
     const Tensor& source = std::exchange(unread, false) ? a.state : a.new_state;
-    for (int64_t r = 0; r < slab.rows;) {
-      const bool four = r + 4 <= slab.rows;
-      (four ? step_rows<4> : step_rows<1>)(token, a.Dk, slab.state_row(source, r),
-                                           source.strides[2], slab.new_state(r), v + r, y + r);
-      r += four ? 4 : 1;
-    }
+    step(token, slab.rows, a.Dk, slab.state_row(source, 0), source.strides[2], slab.new_state(0), v, y);
     slab.write_outputs(t, y);
   }
 }

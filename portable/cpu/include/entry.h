@@ -8,8 +8,11 @@
 #include <type_traits>
 #include <utility>
 
+#include "pool.h"
 #include "stop.h"
 #include "tensor.h"
+
+MK_EXPORT void mk_share_pool(std::atomic<mk::Pool*>* place) { mk::Pool::place = place; }
 
 #define MK_FIELD(type, name, offset)                                              \
   static_assert(std::is_same_v<decltype(std::declval<Arguments>().name), type> && \

@@ -35,6 +35,11 @@ class Pool {
     return !job->failed;
   }
 
+  // Each kernel is a library of its own. The loader points them all at one place, so that they
+  // share their threads.
+  static inline std::atomic<Pool*> own_place{nullptr};
+  static inline std::atomic<Pool*>* place = &own_place;
+
  private:
   // Waking a sleeping thread costs about as much as a decode step, so a thread polls first.
   template <typename Ready>
@@ -87,6 +92,8 @@ class Pool {
       finished.wait(lock, complete);
     }
 
+    // A helper calls `work` through this, which is the code of the library that made the job.
+    void (Job::*const own_work)(int64_t) = &Job::work;
     const Task& task;
     const StopFlag* const stop = current_stop;  // the caller's
     const int64_t count, seats;
@@ -100,7 +107,7 @@ class Pool {
   // Never destroyed, since its threads outlive static destructors. A forked child has none of
   // those threads and perhaps a held mutex, so it starts a pool of its own.
   static Pool& instance() {
-    static std::atomic<Pool*> current{nullptr};
+    std::atomic<Pool*>& current = *place;
     Pool* pool = current;
     if (pool != nullptr && pool->process_ == getpid()) return *pool;
     auto fresh = std::make_unique<Pool>();
@@ -130,7 +137,7 @@ class Pool {
       seen = generation_;
       const auto job = job_;
       lock.unlock();
-      if (seat < job->seats) job->work(seat);
+      if (seat < job->seats) (*job.*job->own_work)(seat);
     }
   }
 

@@ -1,0 +1,1 @@
+"""The C++ kernels that do a few tokens of a whole layer in one call."""

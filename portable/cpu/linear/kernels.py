@@ -1,0 +1,88 @@
+"""The schemas of the linear C++ kernels, and how a call fills them."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlxkernels.algorithms import linear
+from mlxkernels.algorithms.linear import OP, Inputs, Options, Signature
+from mlxkernels.core import environment
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core.kernel import Run
+from mlxkernels.core.op import Results
+from mlxkernels.portable.cpu.library import Door
+from mlxkernels.portable.cpu.native import Native, bind_call
+from mlxkernels.portable.cpu.schema import Schema, integers, tensors
+
+_FOLDER = Path(__file__).parent
+_FIELDS = [
+    *integers("B T N K experts group threads transposed"),
+    *tensors("x weight scales biases bias indices residual y"),
+]
+DENSE = Schema("linear", _FOLDER / "dense.cpp", _FIELDS)
+# By mode and bits. Each is built only when a weight needs it.
+QUANTIZED = {
+    (mode, bits): Schema(
+        f"linear_{mode}_{bits}",
+        _FOLDER / "quantized.cpp",
+        _FIELDS,
+        [f"MK_BITS={bits}", f"MK_MXFP4={int(mode == 'mxfp4')}"],
+    )
+    for mode, bits in [*(("affine", bits) for bits in (1, 2, 3, 4, 5, 6, 8)), ("mxfp4", 4)]
+}
+
+
+def _supports(signature: Signature) -> str | None:
+    layout = signature.options.layout
+    if layout is not None and layout[:2] not in QUANTIZED:
+        return f"the C++ kernel lacks the {layout.mode} mode"
+    return None
+
+
+def _schema_of(options: Options) -> Schema:
+    return DENSE if options.layout is None else QUANTIZED[options.layout[:2]]
+
+
+def _needs(signature: Signature) -> Sequence[Schema]:
+    """A weight's gradient is a dense product."""
+    own = _schema_of(signature.options)
+    return [own] if signature.direction == "forward" else [own, DENSE]
+
+
+def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+    specs, options, (y,) = signature.specs, signature.options, signature.results
+    scalars = dict(zip("BTK", specs.x.shape, strict=True)) | {
+        "N": y.shape[2],
+        "experts": 1 if specs.indices is None else specs.weight.shape[0],
+        "group": 0 if options.layout is None else options.layout.group,
+        "threads": environment.threads(),
+        "transposed": options.transposed,
+    }
+    work = y.size * scalars["K"] // 8  # its multiply-adds are that much faster than a recurrence's
+    schema = _schema_of(options)
+    return bind_call(door, schema, signature, scalars=scalars, results={"y": y}, work=work)
+
+
+def _backward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+    def product(inputs: Inputs[Array], options: Options) -> Array:
+        related = dataclasses.replace(signature, specs=OP.specs_of(inputs), options=options)
+        return _forward(door, related)(inputs)[0]
+
+    def run(inputs: Inputs[Array], cotangents: Results = ()) -> Results:
+        xp = namespace(signature.kind)
+        return linear.gradients(xp, product, inputs, signature.options, cotangents[0])
+
+    return run
+
+
+KERNELS = [
+    Native(
+        op=OP,
+        direction=direction,
+        schemas=[DENSE, *QUANTIZED.values()],
+        needs=_needs,
+        bind=bind,
+        supports=_supports,
+    )
+    for direction, bind in (("forward", _forward), ("backward", _backward))
+]

@@ -1,0 +1,130 @@
+// The arguments of the linear kernels, and how they find a token, a weight and an output.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "linear/lanes.h"
+
+namespace mk {
+
+// y = x @ weight.T + bias + residual, for x of [B, T, K] and y of [B, T, N]. With `indices`, which is [B, T],
+// the weight, its scales and the bias have a first axis of `experts`.
+struct Linear {
+  int64_t B, T, N, K, experts, group, threads;
+  int64_t transposed;  // the weight is [K, N] instead, and a quantized one is grouped along N
+  Tensor x, weight, scales, biases, bias, indices, residual, y;
+};
+
+// Memory that is aligned for vectors. It starts with any contents.
+template <typename Element>
+class Buffer {
+ public:
+  explicit Buffer(int64_t count) : data_(new (kAlignment) Element[count + kLanes]) {}
+  operator Element*() const { return data_.get(); }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(Element* data) const { ::operator delete[](data, kAlignment); }
+  };
+  std::unique_ptr<Element[], Free> data_;
+};
+
+// A matrix with any strides, which are in bytes.
+struct Table {
+  const char* data;
+  Dtype dtype;
+  int64_t row_step, step;
+
+  const char* row(int64_t index) const { return data + index * row_step; }
+  int64_t item_size() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
+  Table turned() const { return {data, dtype, step, row_step}; }
+
+  // Columns [first, first + count) of a row, and then zeros up to `padded`, in whole vectors.
+  void read(int64_t index, int64_t first, int64_t count, int64_t padded, float* to) const {
+    const char* from = row(index) + first * step;
+    if (dtype == Dtype::kBfloat16) return read_as<Bfloat16>(from, count, padded, to);
+    if (dtype == Dtype::kFloat16) return read_as<Float16>(from, count, padded, to);
+    read_as<float>(from, count, padded, to);
+  }
+
+ private:
+  template <typename Element>
+  void read_as(const char* from, int64_t count, int64_t padded, float* to) const {
+    int64_t i = 0;
+    if (step == sizeof(Element)) {
+      const Element* elements = reinterpret_cast<const Element*>(from);
+      for (; i + kLanes <= count; i += kLanes) store(to + i, widened(elements + i));
+    }
+    for (int64_t j = i; j < padded; j += kLanes) store(to + j, Vec{});
+    for (; i < count; ++i) to[i] = float(*reinterpret_cast<const Element*>(from + i * step));
+  }
+};
+
+inline Table token_of(const Linear& a, int64_t token) {
+  return {a.x.row(token / a.T, token % a.T), a.x.dtype, 0, a.x.strides[2]};
+}
+
+// Tokens that one weight multiplies in one way.
+struct Job {
+  const Linear& a;
+  int64_t expert;
+  bool is_exact;          // their activations must not be rounded
+  const int64_t* tokens;  // each is b * T + t
+  int64_t count;
+
+  Table matrix(const Tensor& x) const {
+    const int axis = a.indices.data != nullptr;
+    const char* data = x.data == nullptr ? nullptr : x.row(expert, 0);
+    return {data, x.dtype, x.strides[axis], x.strides[axis + 1]};
+  }
+
+  Table x(int64_t i) const { return token_of(a, tokens[i]); }
+
+  // Adds the bias and the residual to outputs [first, first + n) of token i, and writes them.
+  void finish(int64_t i, int64_t first, int64_t n, float* outputs) const {
+    const int64_t b = tokens[i] / a.T, t = tokens[i] % a.T;
+    const auto add = [&](const Table& row) {
+      alignas(64) float addends[kMostOutputs];
+      row.read(0, first, n, n, addends);
+      for (int64_t j = 0; j < n; ++j) outputs[j] += addends[j];
+    };
+    if (a.bias.data != nullptr) {
+      add({a.bias.row(expert, 0), a.bias.dtype, 0, a.bias.strides[a.indices.data != nullptr]});
+    }
+    if (a.residual.data != nullptr) {
+      add({a.residual.row(b, t), a.residual.dtype, 0, a.residual.strides[2]});
+    }
+    a.y.along(2).write(b, t, first, n, outputs);
+  }
+
+  static constexpr int64_t kMostOutputs = 64;
+};
+
+// A job for each expert and way that some token needs. `order` receives the tokens, sorted by job.
+inline std::vector<Job> jobs_of(const Linear& a, const std::vector<char>& is_exact, std::vector<int64_t>& order) {
+  const auto job_of = [&](int64_t token) {
+    int64_t expert = 0;
+    if (a.indices.data != nullptr) {
+      expert = *reinterpret_cast<const uint32_t*>(a.indices.row(token / a.T, token % a.T));
+    }
+    // A bad index must not read out of bounds.
+    return std::pair<int64_t, bool>(std::min(expert, a.experts - 1), is_exact[token]);
+  };
+  order.resize(a.B * a.T);
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(), [&](int64_t i, int64_t j) { return std::pair(job_of(i), i) < std::pair(job_of(j), j); });
+  std::vector<Job> jobs;
+  for (const int64_t& token : order) {
+    const auto [expert, exact] = job_of(token);
+    if (jobs.empty() || jobs.back().expert != expert || jobs.back().is_exact != exact) {
+      jobs.push_back({a, expert, exact, &token, 0});
+    }
+    ++jobs.back().count;
+  }
+  return jobs;
+}
+
+}  // namespace mk

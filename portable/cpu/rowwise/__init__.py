@@ -1,0 +1,1 @@
+"""The C++ kernels of the ops that work on each row alone."""
