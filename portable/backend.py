@@ -17,8 +17,8 @@ from mlxkernels.portable.cpu.gated_delta import kernels as gated_delta
 from mlxkernels.portable.cpu.kv_quantize import kernels as kv_quantize
 from mlxkernels.portable.cpu.layers import kernels as layers
 from mlxkernels.portable.cpu.linear import kernels as linear
-from mlxkernels.portable.cpu.rowwise import kernels as rowwise
 from mlxkernels.portable.cpu.native import Native
+from mlxkernels.portable.cpu.rowwise import kernels as rowwise
 from mlxkernels.portable.cpu.selective_scan import kernels as selective_scan
 from mlxkernels.portable.cpu.ssd import kernels as ssd
 

@@ -120,7 +120,7 @@ def gradients(
     options: Options,
     dy: Array,
 ) -> Results:
-    """The backward pass, from a kernel of the forward one. MLX computes only those that are read."""
+    """The backward pass, from a kernel of the forward one."""
     x, weight, scales, biases, bias, indices, residual = inputs
     layout = options.layout
     turned = Options(layout, not options.transposed, dtype_name(x))

@@ -104,7 +104,9 @@ class _Blocks:
         k, v = map(rows, stores_of(self.inputs))
         return positions, k, v
 
-    def scores(self, i: Any, j: Any, q: Array, k: Array, positions: Array, ranges: Array) -> tuple[Array, Any]:
+    def scores(
+        self, i: Any, j: Any, q: Array, k: Array, positions: Array, ranges: Array
+    ) -> tuple[Array, Any]:
         """Those of blocks i and j, with -inf where masked, and their slope by the raw products."""
         xp, scale, cap = self.xp, scale_of(self.options), self.options.softcap
         scores, slope = q.astype(xp.float32) @ k.swapaxes(1, 2) * scale, scale

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from rich.console import Console
 
 from mlxkernels import device
 from mlxkernels.core.arrays import HostArray
@@ -67,6 +68,7 @@ class Settings(NamedTuple):
     tokens: Sequence[int]  # empty for the suite's own lengths
     dtype: str
     backward: bool
+    model: str | None = None  # a checkpoint, in place of a suite's own random model
 
 
 class Suite(NamedTuple):
@@ -76,6 +78,7 @@ class Suite(NamedTuple):
     has_backward: bool = False
     # From the settings and the rounds, a table that the suite measures in its own way.
     rows: Callable[[Settings, int], list[dict[str, Any]]] | None = None
+    show_rows: Callable[[list[dict[str, Any]], Console], None] = lambda rows, console: None
 
 
 @dataclass

@@ -54,6 +54,16 @@ def bytes_per_second(kind: Kind, size: int) -> float:
     return 2 * source.nbytes / _best_seconds(lambda: -x, 20)
 
 
+@functools.cache
+def read_bytes_per_second(kind: Kind, size: int) -> float:
+    """For a matrix of `size` bytes that multiplies one vector."""
+    matrix = convert(
+        np.ones((min(size, 4 * _MAX_COPY_BYTES) // 2**14 + 1, 2**12), np.float32), kind
+    )
+    vector = matrix[0] * 1
+    return matrix.nbytes / _best_seconds(lambda: matrix @ vector, 10)
+
+
 def seconds(library: str | None, flops: int, size: int) -> float:
     """The time of `flops` at the matrix rate or of moving `size` bytes, whichever is longer."""
     kind = library_for(library)

@@ -1,39 +1,182 @@
-"""A Qwen3.5 with random weights that is quick to build, and real text for it to read as bytes."""
+"""A whole model: stock mlx-lm, patched mlx-lm, llama.cpp, and what the machine allows."""
 
+import functools
 import importlib
-from typing import Any
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
-from mlxkernels.core.arrays import namespace
+from rich.console import Console
+
+from mlxkernels import device
+from mlxkernels.algorithms.samples import relative_error
+from mlxkernels.bench import example, generation, limits, model_report
+from mlxkernels.bench.harness import Settings, Skip, Suite, require
+from mlxkernels.bench.llama_cpp import Llama
+from mlxkernels.core import hardware
+from mlxkernels.lm import patch
+
+_MAX_TOKENS, _MAX_LAYERS = 8192, 64
+_MOST_ROUNDS = 5
+_CHECKED_TOKENS = 4
+_STOCK_ON_A_CPU = 8, 2  # the tokens of its prompt, and its steps. It needs seconds for each
+# 16-bit rounding moves a deep model's logits by up to a tenth. A wrong model is off by more than 1.
+_TOLERANCE = 0.25
+
+Row: TypeAlias = dict[str, Any]
+Timer: TypeAlias = Callable[[], Sequence[float]]
 
 
-def small_qwen(Hk: int = 16, Hv: int = 32, D: int = 128) -> Any:
-    """Qwen3.5-4B's heads and its pattern of layers, around a narrow residual stream."""
-    mx, qwen = namespace("mlx"), importlib.import_module("mlx_lm.models.qwen3_5")
-    config = {
-        "model_type": "qwen3_5",
-        "vocab_size": 256,
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 4,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "head_dim": 32,
-        "linear_num_key_heads": Hk,
-        "linear_num_value_heads": Hv,
-        "linear_key_head_dim": D,
-        "linear_value_head_dim": D,
+class _Subject(NamedTuple):
+    """Says how to make a model, in this process or in another."""
+
+    title: str
+    settings: Settings
+    quantized: bool
+
+    def build(self) -> Any:
+        if self.settings.model:
+            return generation.load(self.settings.model)[0]
+        sizes = self.settings.sizes
+        return example.real_qwen(sizes["layers"], self.quantized, sizes["words"])
+
+
+def _rows(settings: Settings, rounds: int) -> list[Row]:
+    require("mlx_lm")
+    if len(settings.tokens) > 1 or not 2 <= max(settings.tokens, default=2) <= _MAX_TOKENS:
+        raise ValueError(f"the model suite takes one length, of 2 to {_MAX_TOKENS} tokens.")
+    if not 4 <= settings.sizes["layers"] <= _MAX_LAYERS:
+        raise ValueError(f"the model suite takes 4 to {_MAX_LAYERS} layers.")
+    if not 256 <= settings.sizes["words"] <= 2**20:
+        raise ValueError(f"the model suite takes 256 to {2**20} words.")
+    titles = [settings.model] if settings.model else ["4 bits", "bfloat16"]
+    subjects = [_Subject(title, settings, title == "4 bits") for title in titles]
+    return [row for x in subjects for row in _measure(x, min(rounds, _MOST_ROUNDS))]
+
+
+def _measure(subject: _Subject, rounds: int) -> Iterator[Row]:
+    note = Console(stderr=True, highlight=False, markup=False).print
+    model, steps = subject.build(), subject.settings.sizes["steps"]
+    prompt = list(example.text().encode())[: max(subject.settings.tokens, default=512)]
+    note(f"checking {subject.title}")
+    expected = generation.last_logits(model, prompt[:_CHECKED_TOKENS])
+    with patch():
+        got = generation.last_logits(model, prompt[:_CHECKED_TOKENS])
+    rows = {
+        "patched": {"error": relative_error(got, expected)},
+        "stock": dict[str, Any](),
+        "llama.cpp": dict[str, Any](),
     }
-    mx.random.seed(0)
-    model = qwen.Model(qwen.ModelArgs.from_dict(config))
-    for layer in model.layers:
-        if layer.is_linear:
-            # Slow decay, so that agreement depends on the whole state and not the last few tokens.
-            layer.linear_attn.A_log = mx.linspace(-7, -1, Hv)
-    model.eval()
-    mx.eval(model.parameters())
-    return model
+    timers: dict[str, Timer] = {"stock": lambda: generation.generate(model, prompt, steps)}
+    if hardware.mlx_platform() == "cpu":
+        length, few = _STOCK_ON_A_CPU
+        rows["stock"] = generation.generate(model, prompt[:length], few)._asdict()
+        rows["stock"]["note"] = f"timed once, on {length} tokens and {few} steps"
+        del timers["stock"]
+    if rows["patched"]["error"] <= _TOLERANCE:
+        timers["patched"] = _patched(lambda: generation.generate(model, prompt, steps))
+
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            if subject.settings.model:
+                raise Skip("it runs only the suite's own model")
+            llama = Llama(model, Path(folder), len(prompt) + steps + 1)
+            error = relative_error(llama.last_logits(prompt[:_CHECKED_TOKENS]), expected)
+            rows["llama.cpp"]["error"] = error
+            if error <= _TOLERANCE:
+                timers["llama.cpp"] = functools.partial(llama.generate, prompt, steps)
+        except Skip as reason:
+            rows["llama.cpp"]["note"] = f"skipped: {reason}"
+        note(f"timing {subject.title}")
+        for name, speeds in _in_turns(timers, rounds).items():
+            rows[name] |= generation.Speeds(*speeds)._asdict()
+
+    if "patched" in timers:
+        rows["patched"] |= _relative_costs(model, prompt, rounds) | _memory(subject)
+    rows["limit"] = _limit(model)
+    for name, row in rows.items():
+        if not row.get("error", 0.0) <= _TOLERANCE:
+            row["note"] = f"WRONG: off by {row['error']:.1e}, so not timed"
+            row["status"] = "wrong"
+        yield {"model": subject.title, "name": name, **row}
 
 
-def text() -> str:
-    """Part of Python's language reference."""
-    return importlib.import_module("pydoc_data.topics").topics["types"]
+def _patched(timer: Timer) -> Timer:
+    def run() -> Sequence[float]:
+        with patch():
+            return timer()
+
+    return run
+
+
+def _in_turns(timers: Mapping[str, Timer], rounds: int) -> dict[str, list[float]]:
+    """The median of each figure of each timer, after a turn that is not counted."""
+    turns = [{name: timer() for name, timer in timers.items()} for _ in range(rounds + 1)][1:]
+    return {
+        name: list(map(statistics.median, zip(*(turn[name] for turn in turns), strict=True)))
+        for name in timers
+    }
+
+
+def _relative_costs(model: Any, prompt: Sequence[int], rounds: int) -> Row:
+    """A step of four tokens and one of four rows, over a plain one. A LoRA step over a prefill."""
+
+    def steps() -> list[float]:
+        one, *others = (generation.seconds_of_a_step(model, *x) for x in ((1, 1), (1, 4), (4, 1)))
+        return [seconds / one for seconds in others]
+
+    def training() -> list[float]:
+        prefill = len(prompt) / generation.generate(model, prompt, 1).prefill
+        start = time.perf_counter()
+        train()
+        return [(time.perf_counter() - start) / prefill]
+
+    with patch():
+        train = generation.lora_step(model, [*prompt, prompt[0]])
+        (tokens, rows), lora = _in_turns({"": steps}, rounds)[""], _in_turns({"": training}, 1)[""]
+    return {"four_tokens": tokens, "four_rows": rows, "lora_step": lora[0]}
+
+
+def _memory(subject: _Subject) -> Row:
+    """A process of its own measures it, since this one holds the peers too."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_memory_of_decoding, subject).result()
+
+
+def _memory_of_decoding(subject: _Subject) -> Row:
+    model, prompt = subject.build(), list(b"Hi")
+    with patch():
+        generation.generate(model, prompt, 1)
+        device.empty_cache()
+        is_known = device.reset_peak_memory("mlx")
+        generation.generate(model, prompt, subject.settings.sizes["steps"])
+    peak = device.peak_memory("mlx") if is_known else None
+    return {"weight_bytes": sum(x.nbytes for _, x in _weights(model)), "peak_bytes": peak}
+
+
+def _weights(model: Any) -> list[tuple[str, Any]]:
+    return importlib.import_module("mlx.utils").tree_flatten(model.parameters())
+
+
+def _limit(model: Any) -> Row:
+    """Decoding reads each weight once. A prefill multiplies by all but the head's."""
+    count = importlib.import_module("mlx_lm.utils").get_total_parameters
+    kind, size = limits.library_for("mlx"), sum(x.nbytes for _, x in _weights(model))
+    return {
+        "decode": limits.read_bytes_per_second(kind, size) / size,
+        "prefill": limits.flops_per_second(kind) / (2 * sum(map(count, model.layers))),
+        "note": "one pass over the weights, or the layers' products at the float32 matrix rate",
+    }
+
+
+SUITE = Suite(
+    {"layers": 24, "words": 248320, "steps": 32},
+    cases=lambda settings: [],
+    rows=_rows,
+    show_rows=model_report.show,
+)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 from mlxkernels import device
 from mlxkernels.bench import limits
@@ -26,6 +26,7 @@ _PACKAGES = (
     "torch",
     "transformers",
     "peft",
+    "llama_cpp_python",
 )
 
 
@@ -112,7 +113,6 @@ def show(summary: dict[str, Any], console: Console) -> None:
         _show_case(title, list(group), console)
     _show_growth([row for row in rows if row["ours"] and "median_ms" in row], console)
     if "rows" in summary:
-        _show_host_rows(summary["rows"], console)
         return
     for name, value in summary["facts"].items():
         console.print(f"{name}: {value:.4g}" if isinstance(value, float) else f"{name}: {value}")
@@ -125,22 +125,9 @@ def show(summary: dict[str, Any], console: Console) -> None:
     if in_mlx and in_mlx < best / 10 and device.current("mlx").platform == "cpu":
         console.print(
             f"MLX multiplies matrices at {in_mlx:.1f} GFLOP/s here, with the BLAS that it bundles. "
-            "That slows whatever uses mx.matmul. OpenBLAS in LD_PRELOAD mends it."
+            "That slows any peer that uses mx.matmul."
         )
     console.print()
-
-
-def _show_host_rows(rows: list[dict[str, Any]], console: Console) -> None:
-    table = Table(Column("One token", no_wrap=True), box=None, pad_edge=False)
-    for heading in ("stock us", "patched us", "ratio", "stock\nlaunches", "patched\nlaunches"):
-        table.add_column(heading, justify="right")
-    for row in rows:
-        stock, patched = row["stock_us"], row["patched_us"]
-        times = f"{stock:.0f}", f"{patched:.0f}", f"{patched / stock:.2f}"
-        table.add_row(row["name"], *times, str(row["stock_launches"]), str(row["patched_launches"]))
-    console.print()
-    console.print(table)
-    console.print("\nThis is the host's time to build Metal's graph. No kernel has run.\n")
 
 
 def _show_case(title: str, rows: list[dict[str, Any]], console: Console) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlxkernels import device
 from mlxkernels.algorithms.samples import relative_error
-from mlxkernels.bench import model as example
+from mlxkernels.bench import example
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Suite, require
 from mlxkernels.core.arrays import HostArray, namespace
 from mlxkernels.lm import PrefixCache, patch

@@ -7,13 +7,19 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from mlxkernels.bench import attention, harness, host, merge, recurrences, report, serving
+from mlxkernels.bench import attention, harness, host, merge, model, recurrences, report, serving
 from mlxkernels.cli.arguments import CommandError, positive
 from mlxkernels.core.checks import ACTIVATIONS
 
 
 def _suites() -> dict[str, harness.Suite]:
-    others = {"attention": attention, "serving": serving, "host": host, "merge": merge}
+    others = {
+        "model": model,
+        "attention": attention,
+        "serving": serving,
+        "host": host,
+        "merge": merge,
+    }
     return recurrences.suites() | {name: module.SUITE for name, module in others.items()}
 
 
@@ -24,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=positive, nargs="+", default=[], metavar="T", help="the lengths to time")
     sizes = "; ".join(f"{name}: {_spelled(suite.sizes)}" for name, suite in suites.items())
     add("--size", type=_size, nargs="+", default=[], metavar="NAME=N", help=f"defaults are {sizes}")
+    add("--model", help="for the model suite: a folder or a Hugging Face name")
     add("--dtype", choices=ACTIVATIONS, default="float32")
     add("--rounds", type=positive, default=15, help="turns for each contender (default 15)")
     add("--only", nargs="+", default=[], metavar="WORD", help="contenders with one in their name")
@@ -47,22 +54,29 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"there is no suite {name!r} here; choose from {', '.join(fitting)}.")
     for size in dict(arguments.size).keys() - {s for name in names for s in suites[name].sizes}:
         raise CommandError(f"--size: {' and '.join(names)} take no {size!r}.")
+    if arguments.model and names != ["model"]:
+        raise CommandError("--model is for `bench model` alone.")
     summaries = []
     for name in names:
         summaries.append(_measure(name, arguments))
         if not arguments.json:
-            report.show(summaries[-1], Console(highlight=False, markup=False, soft_wrap=True))
+            console = Console(highlight=False, markup=False, soft_wrap=True)
+            report.show(summaries[-1], console)
+            if "rows" in summaries[-1]:
+                suites[name].show_rows(summaries[-1]["rows"], console)
     if arguments.json:
         print(json.dumps(summaries, indent=2))
     rows = [row for summary in summaries for row in summary["results"]]
-    return int(any(row["ours"] and row["status"] == "wrong" for row in rows))
+    rows = [row for row in rows if row["ours"]]
+    rows += [row for x in summaries for row in x.get("rows", []) if row["name"] == "patched"]
+    return int(any(row.get("status") == "wrong" for row in rows))
 
 
 def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     suite, only = _suites()[name], arguments.only
     sizes = {size: dict(arguments.size).get(size, value) for size, value in suite.sizes.items()}
     settings = harness.Settings(
-        sizes, sorted({*arguments.tokens}), arguments.dtype, arguments.backward
+        sizes, sorted({*arguments.tokens}), arguments.dtype, arguments.backward, arguments.model
     )
     try:
         cases = [case.only(only) for case in suite.cases(settings)]

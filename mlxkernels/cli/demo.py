@@ -1,6 +1,7 @@
 """Run real text through mlx-lm's Qwen3.5, stock and patched, and compare."""
 
 import argparse
+import contextlib
 import importlib
 import statistics
 import time
@@ -11,19 +12,25 @@ from unittest import mock
 import numpy as np
 
 import mlxkernels as mk
-from mlxkernels.bench import model as example
+from mlxkernels.algorithms import linear
+from mlxkernels.bench import example, generation
 from mlxkernels.cli.arguments import CommandError, positive, require_mlx_lm
 from mlxkernels.core.arrays import HostArray, namespace
 from mlxkernels.runtime import plans
 from mlxkernels.runtime.call import AnyCall
 
 _ROUNDS = 3
-_DECODE_STEPS = 16
+_SECONDS_EACH = 3.0  # a side that has used so much takes no further round
+_DECODE_STEPS = 4
+_ANSWER_TOKENS = 24
 _MAX_TOKENS = 8192  # off Metal, stock mlx-lm holds a state for every token
+_LAYERS = 4  # three with the gated delta rule, and one with attention
+# A 16-bit model turns any change of rounding into differences of a few percent.
+_TOLERANCE = 0.1
 
 
 class _Pass(NamedTuple):
-    logits: HostArray  # of the prompt's last token and of each decoded one
+    logits: HostArray  # of each decoded token
     prefill_seconds: float
     decode_seconds: float  # for one token
 
@@ -32,32 +39,46 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help="an mlx-lm checkpoint: a folder or a Hugging Face name")
     add("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's own manual)")
-    add("--tokens", type=positive, default=512, help="length of the prompt (default 512)")
+    add("--tokens", type=positive, help="length of the prompt (default 512, or 32 on a CPU)")
+    add("--prompt", help="let the checkpoint answer this, stock and patched")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.tokens > _MAX_TOKENS:
-        raise CommandError(f"--tokens is {arguments.tokens}; the demo takes up to {_MAX_TOKENS}.")
-    text = _read(arguments.text)
     require_mlx_lm()
-    model, tokens = _load(arguments.model, text) if arguments.model else _build(text)
-    tokens = tokens[: arguments.tokens + _DECODE_STEPS]
+    length = arguments.tokens or (32 if mk.device.current("mlx").platform == "cpu" else 512)
+    if length > _MAX_TOKENS:
+        raise CommandError(f"--tokens is {length}; the demo takes up to {_MAX_TOKENS}.")
+    if arguments.prompt is not None:
+        return _talk(arguments)
+    text = _read(arguments.text)
+    if arguments.model:
+        model, tokenizer = _load(arguments.model)
+        tokens = tokenizer.encode(text)[: length + _DECODE_STEPS]
+    else:
+        model, tokens = None, list(text.encode())[: length + _DECODE_STEPS]
     if len(tokens) <= _DECODE_STEPS:
         raise CommandError(f"the text has {len(tokens)} tokens; {_DECODE_STEPS + 1} are needed.")
+    model = _build() if model is None else model
     source = arguments.text or "the Python language reference"
     print(f"Text:      {source}: {len(tokens) - _DECODE_STEPS} tokens, then {_DECODE_STEPS} singly")
     print(f"Device:    {mk.device.current('mlx')}", flush=True)
     prefill, decode = _backends(model, tokens)
     print(f"Back end:  prefill {prefill}\n           decode  {decode}", flush=True)
+    return _compare(model, tokens)
 
-    # A first pass compiles kernels, on a Mac also stock mlx-lm's, so neither side's is timed.
-    _run(model, tokens)
+
+def _compare(model: Any, tokens: list[int]) -> int:
+    # A first pass compiles kernels, also stock mlx-lm's, so neither side's is timed. On a CPU
+    # stock's do not depend on the length.
+    is_slow = mk.device.current("mlx").platform == "cpu"
+    _run(model, tokens[:2] if is_slow else tokens)
     with mk.patch():
         _run(model, tokens)
 
-    stock, patched = [], []
+    stock, patched = list[_Pass](), list[_Pass]()
     for _ in range(_ROUNDS):
-        stock.append(_run(model, tokens))
+        if sum(one.prefill_seconds for one in stock) < _SECONDS_EACH:
+            stock.append(_run(model, tokens))
         with mk.patch():
             patched.append(_run(model, tokens))
 
@@ -74,8 +95,26 @@ def run(arguments: argparse.Namespace) -> int:
             f"{title:10} stock {before:.1f} ms, patched {after:.1f} ms: "
             f"speed-up {before / after:.2f}x for the whole model"
         )
-    # A 16-bit model turns any change of rounding into differences of about a percent.
-    return 0 if error < (5e-2 if arguments.model else 1e-3) else 1
+    return 0 if error < _TOLERANCE else 1
+
+
+def _talk(arguments: argparse.Namespace) -> int:
+    if not arguments.model or arguments.text or arguments.tokens or not arguments.prompt:
+        raise CommandError("--prompt needs some words and a --model, and no --text or --tokens.")
+    (model, tokenizer), prompt = _load(arguments.model), arguments.prompt
+    if tokenizer.chat_template:
+        message = {"role": "user", "content": prompt}
+        prompt = tokenizer.apply_chat_template([message], add_generation_prompt=True)
+    generate = importlib.import_module("mlx_lm").stream_generate
+    for title, context in (("Patched:", mk.patch), ("Stock:", contextlib.nullcontext)):
+        with context():
+            generation.generate(model, [0, 0], 1)  # this compiles the kernels
+            print(f"{title:10} ", end="", flush=True)
+            for piece in generate(model, tokenizer, prompt, max_tokens=_ANSWER_TOKENS):
+                print(piece.text, end="", flush=True)
+        speeds = f"{piece.prompt_tps:.1f} tokens a second read, {piece.generation_tps:.1f} written"
+        print(f"\n{'':10} {speeds}")
+    return 0
 
 
 def _read(path: Path | None) -> str:
@@ -89,46 +128,52 @@ def _read(path: Path | None) -> str:
         raise CommandError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _build(text: str) -> tuple[Any, list[int]]:
-    print("Model:     a small Qwen3.5 with RANDOM weights and real head sizes; bytes are tokens")
-    return example.small_qwen(), list(text.encode())
+def _build() -> Any:
+    print(f"Model:     Qwen3.5-0.8B's shape at 4 bits, cut to {_LAYERS} layers; RANDOM weights")
+    return example.real_qwen(_LAYERS, quantized=True)
 
 
-def _load(name: str, text: str) -> tuple[Any, list[int]]:
+def _load(name: str) -> tuple[Any, Any]:
     try:
-        model, tokenizer = importlib.import_module("mlx_lm").load(name)
-    except Exception as error:  # the hub, the file system and mlx-lm each have their own types
-        raise CommandError(f"cannot load the model {name}: {error}") from error
+        loaded = generation.load(name)
+    except ValueError as error:
+        raise CommandError(str(error)) from error
     print(f"Model:     {name}")
-    return model, tokenizer.encode(text)
+    return loaded
 
 
 def _backends(model: Any, tokens: list[int]) -> tuple[mk.Explanation, mk.Explanation]:
-    """Where the model's recurrence runs, in prefill and in decoding."""
-    seen: dict[bool, mk.Explanation] = {}
+    """Where the model's recurrence runs, or else its products, in prefill and in decoding."""
+    recurrences, products = dict[bool, mk.Explanation](), dict[bool, mk.Explanation]()
     find = plans.find
 
     def observed(call: AnyCall) -> plans.Plan:
         plan = find(call)
-        # The last op that a layer plans is its recurrence, or a fused kernel that holds it.
-        seen[plan.signature.mean_length == 1] = plan.explain(call.inputs)
+        # The last such op that a layer plans is its recurrence, or a fused kernel that holds it.
+        if call.op.states or call.op is linear.OP:
+            seen = recurrences if call.op.states else products
+            seen[plan.signature.mean_length == 1] = plan.explain(call.inputs)
         return plan
 
     with mk.patch() as patch, mock.patch.object(plans, "find", observed):
         _run(model, tokens)
-        if not seen:
+        if not (seen := recurrences or products):
             raise CommandError(f"this model has no layer that the patch changes. It has:\n{patch}")
     return seen.get(False, seen[True]), seen[True]
 
 
 def _run(model: Any, tokens: list[int]) -> _Pass:
-    mx = namespace("mlx")
+    """As in mlx-lm, the prompt only fills the cache, and each later token also gives logits."""
+    mx, length = namespace("mlx"), max(len(tokens) - _DECODE_STEPS, 1)
     cache = importlib.import_module("mlx_lm.models.cache").make_prompt_cache(model)
-    logits, seconds = [], []
-    for part in [tokens[:-_DECODE_STEPS], *([token] for token in tokens[-_DECODE_STEPS:])]:
+    start = time.perf_counter()
+    model(mx.array([tokens[:length]]), cache=cache)
+    mx.eval([layer.state for layer in cache])
+    prefill_seconds, logits, seconds = time.perf_counter() - start, [], []
+    for token in tokens[length:]:
         start = time.perf_counter()
-        last = model(mx.array([part]), cache=cache)[0, -1].astype(mx.float32)
+        last = model(mx.array([[token]]), cache=cache)[0, -1]
         mx.eval(last, [layer.state for layer in cache])
         seconds.append(time.perf_counter() - start)
-        logits.append(np.array(last))
-    return _Pass(np.stack(logits), seconds[0], statistics.median(seconds[1:]))
+        logits.append(np.array(last.astype(mx.float32)))
+    return _Pass(np.stack(logits), prefill_seconds, statistics.median(seconds))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import mlxkernels as mk
 from mlxkernels.algorithms import samples
-from mlxkernels.bench import limits, report
+from mlxkernels.bench import report
 from mlxkernels.core import build_cache
 from mlxkernels.core.arrays import TITLES, Kind, missing
 from mlxkernels.runtime import dispatch, registry, tuning
@@ -88,14 +88,6 @@ def _advice() -> Iterator[str]:
         yield 'Without JAX, every op runs in plain MLX ops. In a clone: pip install ".[cuda13]"'
     if where != "metal" and not _compiler():
         yield "Install a C++ compiler. The CPU kernels are several times faster than XLA."
-    if where == "cpu":
-        ours, best = (limits.flops_per_second(kind, 512) / 1e9 for kind in ("mlx", "numpy"))
-        if ours < best / 4:
-            yield (
-                f"MLX multiplies matrices at {ours:.0f} GFLOP/s with its bundled BLAS, and NumPy "
-                f"at {best:.0f}. Install OpenBLAS (libopenblas0 on Debian), and set "
-                "LD_PRELOAD=libopenblas.so.0."
-            )
     if where == "metal" and not tuning.table():
         yield "Run `mlxkernels check`. `mlxkernels tune` times kernels at more lengths."
     if where is not None:

@@ -1,5 +1,6 @@
 """Places in mlx-lm that can be patched, and checks that they are still as we know them."""
 
+import ast
 import functools
 import hashlib
 import importlib
@@ -62,10 +63,28 @@ def require_source(owner: Any, name: str, expected: str) -> None:
         raise Changed(f"{owner.__name__}.{name} has been edited (its digest is {found})")
 
 
+def require_definition(owner: ModuleType, name: str, expected: str) -> None:
+    """The same for a function that `mx.compile` may have wrapped, and so hidden its source."""
+    if (found := _definitions(owner).get(name, "unknown")) != expected:
+        raise Changed(f"{owner.__name__}.{name} has been edited (its digest is {found})")
+
+
+@functools.cache
+def _definitions(owner: ModuleType) -> dict[str, str]:
+    try:
+        statements = ast.parse(inspect.getsource(owner)).body
+    except (OSError, TypeError):
+        return {}
+    return {x.name: _hashed(ast.unparse(x)) for x in statements if isinstance(x, ast.FunctionDef)}
+
+
 @functools.cache
 def _digest(function: Any) -> str:
     try:
-        source = inspect.getsource(function)
+        return _hashed(inspect.getsource(function))
     except (OSError, TypeError):
         return "unknown"
+
+
+def _hashed(source: str) -> str:
     return hashlib.sha256(re.sub(r"#.*|[\s,]", "", source).encode()).hexdigest()[:8]

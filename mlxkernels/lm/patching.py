@@ -4,11 +4,16 @@ import importlib
 import inspect
 import threading
 import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
+from mlxkernels.core import hardware
+from mlxkernels.core.arrays import namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.core.errors import FallbackWarning
 from mlxkernels.lm import attention, gated_delta, serving, ssd
+from mlxkernels.lm import dense as dense_parts
+from mlxkernels.lm.dense import standing_in
 from mlxkernels.lm.families import FAMILIES, Finder
 from mlxkernels.lm.patch_targets import Changed, Site
 from mlxkernels.rollback import caches
@@ -21,12 +26,12 @@ _MAX_COUNT = 4096
 
 
 class _Installation:
-    """All that is changed while any `Patch` is live."""
+    """Changes that are made together, and undone together."""
 
-    def __init__(self, version: str) -> None:
+    def __init__(self, finders: Sequence[Finder], version: str) -> None:
         self.sites: dict[Finder, Site] = {}
         self.problems: list[str] = []
-        for find in _FINDERS:
+        for find in finders:
             if (needed := getattr(find, "needs", None)) is None or needed in self.sites:
                 try:
                     self.sites[find] = find()
@@ -37,6 +42,8 @@ class _Installation:
         self._undo: list[tuple[Any, str, Any, Any]] = []
 
     def apply(self) -> None:
+        for problem in self.problems:
+            warnings.warn(problem, FallbackWarning, stacklevel=3)
         for site in self.sites.values():
             for owner, name, value in site.changes:
                 self._undo.append((owner, name, value, _own(owner, name)))
@@ -65,6 +72,7 @@ class Patch:
     """What `patch` changed. mlx-lm is stock again once every live `Patch` has been undone."""
 
     _options = Options(window=0, snapshots=0)
+    _dense: _Installation | None = None
 
     @property
     def models(self) -> tuple[str, ...]:
@@ -75,9 +83,13 @@ class Patch:
     def undo(self) -> None:
         """Withdraw this patch. Calling it again does nothing."""
         with _lock:
-            if (installation := _live.pop(self, None)) and not _live:
+            installation = _live.pop(self, None)
+            if installation and self._dense and _dense_in_place() is None:
+                self._dense.undo()
+            if installation and not _live:
                 installation.undo()
-            caches.defaults = next(reversed(_live), Patch)._options
+            latest = next(reversed(_live), Patch)
+            caches.defaults, standing_in.is_on = latest._options, latest._dense is not None
 
     def __enter__(self) -> Self:
         return self
@@ -88,12 +100,21 @@ class Patch:
     def __repr__(self) -> str:
         if (installation := _live.get(self)) is None:
             return "mlxkernels patch: undone"
-        return "\n".join(
-            [site.summary for site in installation.sites.values()] + installation.problems
-        )
+        parts = [installation, self._dense] if self._dense else [installation]
+        summaries = [site.summary for part in parts for site in part.sites.values()]
+        return "\n".join(summaries + [problem for part in parts for problem in part.problems])
 
 
-def patch(*, rollback_window: int = 16, snapshots: int = 0) -> Patch:
+def _dense_in_place() -> _Installation | None:
+    return next((live._dense for live in _live if live._dense), None)
+
+
+def _is_on_a_slow_cpu() -> bool:
+    """On a Mac, MLX's own CPU ops have Accelerate behind them."""
+    return hardware.mlx_platform() == "cpu" and not namespace("mlx").metal.is_available()
+
+
+def patch(*, rollback_window: int = 16, snapshots: int = 0, dense: bool = True) -> Patch:
     """Make stock mlx-lm run on these kernels, for models built before or after this call.
 
     Code that no longer looks as expected is left alone, with a `FallbackWarning`.
@@ -103,6 +124,8 @@ def patch(*, rollback_window: int = 16, snapshots: int = 0) -> Patch:
             4,096. 0 turns that off.
         snapshots: How many older states it keeps for each sequence, up to 4,096. mlx-lm's server
             resumes from them when a prompt leaves a stored one midway.
+        dense: On a CPU, also run linear layers, norms, RoPE, attention and the sampler on our
+            kernels. This reaches every MLX model in the process. On a GPU or a Mac it does nothing.
 
     Raises:
         ImportError: mlx-lm is not installed.
@@ -112,6 +135,7 @@ def patch(*, rollback_window: int = 16, snapshots: int = 0) -> Patch:
         check.count("rollback_window", rollback_window, 0, _MAX_COUNT),
         check.count("snapshots", snapshots, 0, _MAX_COUNT),
     )
+    wants_dense = check.flag("dense", dense)
     if options.snapshots and not options.window:
         raise check.value_error("snapshots need a rollback_window above 0.")
     try:
@@ -123,11 +147,14 @@ def patch(*, rollback_window: int = 16, snapshots: int = 0) -> Patch:
     result = Patch()
     with _lock:
         if (installation := next(iter(_live.values()), None)) is None:
-            installation = _Installation(version)
-            for problem in installation.problems:
-                warnings.warn(problem, FallbackWarning, stacklevel=2)
+            installation = _Installation(_FINDERS, version)
             installation.apply()
+        if wants_dense and _is_on_a_slow_cpu():
+            result._dense = _dense_in_place() or _Installation(dense_parts.FINDERS, version)
+            if _dense_in_place() is None:
+                result._dense.apply()
         _live[result] = installation
+        standing_in.is_on = result._dense is not None
         if serving.find in installation.sites:
             result._options = options
         caches.defaults = result._options

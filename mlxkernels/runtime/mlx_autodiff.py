@@ -19,6 +19,40 @@ class Rules(NamedTuple):
 
 
 def transformable(signature: AnySignature, rules: Rules) -> Run[Any]:
+    """The kernel with its rules.
+
+    MLX computes all results of a custom function if it needs one. In an op without states each
+    parameter's gradient has work of its own, so it gets a function of its own, which a frozen
+    parameter never runs.
+    """
+    op = signature.op
+    if signature.direction == "forward" or op.states or not op.declared(Role.PARAMETER):
+        return _with_rules(signature, rules)
+    by_token = signature.by_token
+    groups = [[i for i, has_tokens in enumerate(by_token) if has_tokens]]
+    groups += [[i] for i, has_tokens in enumerate(by_token) if not has_tokens]
+    parts = [
+        _with_rules(signature, Rules._make(_only(group, x) for x in rules)) for group in groups
+    ]
+
+    def run(inputs: Any, cotangents: Results = ()) -> Results:
+        found: dict[int, Array] = {}
+        for group, part in zip(groups, parts, strict=True):
+            found.update(zip(group, part(inputs, cotangents), strict=True))
+        return [found[i] for i in range(len(found))]
+
+    return run
+
+
+def _only(indices: Sequence[int], whole: Run[Any]) -> Run[Any]:
+    def run(inputs: Any, cotangents: Results = ()) -> Results:
+        results = whole(inputs, cotangents)
+        return [results[i] for i in indices]
+
+    return run
+
+
+def _with_rules(signature: AnySignature, rules: Rules) -> Run[Any]:
     """The kernel inside one `mx.custom_function`, which is made now and kept."""
     transforms = _Transforms(signature, rules)
     kernel, given, may_be_tracing = rules.kernel, transforms.given, mlx_probe().may_be_tracing

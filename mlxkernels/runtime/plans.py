@@ -127,7 +127,9 @@ def _make(call: AnyCall) -> Plan:
     if choice.kernel.reads_arrays and signature.kind == "mlx":
         reader = _Reader(signature, wishes, choice, run, again)
         run, explain = reader.run, reader.explain
-    return Plan(signature, choice.kernel.variant, prepare, run, untraced, explain, again, with_stops)
+    return Plan(
+        signature, choice.kernel.variant, prepare, run, untraced, explain, again, with_stops
+    )
 
 
 def part_runner(backend: object, rivals: Rivals | None = None) -> RunPart:

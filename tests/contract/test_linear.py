@@ -20,7 +20,9 @@ LAYOUTS = [DENSE, *AFFINE, ("mxfp4", 4, 32)]
 
 
 def each(name, values, quick):
-    cases = [pytest.param(x, marks=[] if x in quick else [pytest.mark.full], id=str(x)) for x in values]
+    cases = [
+        pytest.param(x, marks=[] if x in quick else [pytest.mark.full], id=str(x)) for x in values
+    ]
     return pytest.mark.parametrize(name, cases)
 
 
@@ -162,7 +164,9 @@ def test_on_a_gpu_it_is_mlx_s_own_product_and_gradient(gpu, layout):
     case = make(layout=layout, bias=True)
     given = arrays.all_to("mlx", case)
     assert str(mk.explain(mk.linear, **given)).startswith("mlx/fused")
-    (y,), (dx,) = mx.vjp(lambda x: mk.linear(**given | {"x": x}), [given["x"]], [mx.ones((1, 5, 70))])
+    (y,), (dx,) = mx.vjp(
+        lambda x: mk.linear(**given | {"x": x}), [given["x"]], [mx.ones((1, 5, 70))]
+    )
     assert relative_rms(y, oracle.linear(**case)) < 1e-5
     assert relative_rms(dx, oracle.gradients(np.ones((1, 5, 70)), **case)["x"]) < 1e-5
     assert not gpu.launched

@@ -92,7 +92,9 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts
     return {}
 
 
-def _normed(run: RunPart, y: Array, z: Array | None, weight: Array | None, options: Options) -> Array:
+def _normed(
+    run: RunPart, y: Array, z: Array | None, weight: Array | None, options: Options
+) -> Array:
     """`y` after its norm, if it has a weight, and then its gate, if there is one."""
     if weight is None and z is None:
         return y

@@ -51,9 +51,7 @@ def definition(xp: Namespace, inputs: Inputs[Array], options: Options) -> Result
     return (xp.concatenate([turned.reshape(*x.shape[:3], dims), x[..., dims:]], axis=3),)
 
 
-def describe(
-    B: int, T: int, dtype: str, H: int, D: int, dims: int
-) -> tuple[Inputs[Spec], Options]:
+def describe(B: int, T: int, dtype: str, H: int, D: int, dims: int) -> tuple[Inputs[Spec], Options]:
     return Inputs(Spec((B, H, T, D), dtype), Spec((B,), "int32")), Options(dims, False, 1e4)
 
 

@@ -3,7 +3,7 @@
 // XLA's own pool exists only inside a compiled program, and the kernels are also called directly.
 #pragma once
 
-#include <unistd.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
@@ -109,7 +109,8 @@ class Pool {
   static Pool& instance() {
     std::atomic<Pool*>& current = *place;
     Pool* pool = current;
-    if (pool != nullptr && pool->process_ == getpid()) return *pool;
+    if (pool != nullptr) return *pool;
+    pthread_atfork(nullptr, nullptr, [] { *place = nullptr; });
     auto fresh = std::make_unique<Pool>();
     return current.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
   }
@@ -141,7 +142,6 @@ class Pool {
     }
   }
 
-  const pid_t process_ = getpid();
   std::mutex mutex_;
   std::condition_variable offered_;
   std::shared_ptr<Job> job_;

@@ -31,11 +31,20 @@ class CodedDots : public Product {
 
   void multiply(int64_t first, int64_t count, int64_t, int64_t) const override {
     alignas(64) float outputs[kFewTokens][kBlock];
-    const Buffer<float> extras(2 * 4 * pitch_);
+    // The scales of all rows, and then their biases. A lane past the end of a row reads the next
+    // row's, or zeros, and has only zeros to multiply by them.
+    const int64_t room = kBlock * groups_ + 2 * kLanes;
+    const Scratch<float> extras(2 * room);
+    const int64_t run = codes_.has_gaps(groups_) ? 1 : count;
+    for (int64_t r = 0; r < count; r += run) {
+      const int64_t length = run * groups_, padded = r + run < count ? length : length + (kBlock - count) * groups_ + kLanes;
+      codes_.read_scales(first + r, 0, length, padded, extras + r * groups_);
+      codes_.read_biases(first + r, 0, length, padded, extras + room + r * groups_);
+    }
     in_runs_of_tokens(job_.count, [&](auto tokens, int64_t token) {
       constexpr int M = tokens, R = std::clamp((kLanes == 8 ? 4 : 8) / M, 1, kLanes == 8 ? 2 : 4);
       for (int64_t r = 0; r < count; r += R) {
-        dots<M, R>(first + r, first + count - 1, token, extras, outputs[token] + r);
+        dots<M, R>(first + r, first + count - 1, token, extras + r * groups_, room, outputs[token] + r);
       }
     });
     for (int64_t i = 0; i < job_.count; ++i) job_.finish(i, first, count, outputs[i]);
@@ -58,25 +67,22 @@ class CodedDots : public Product {
     return looked_up(by_group + (s * kStep >> codes_.group_shift), groups_of_lanes_);
   }
 
-  // R rows against M tokens. Rows past the `last` repeat it.
+  // R rows against M tokens. Rows past the `last` repeat it. The biases lie `room` after the scales.
   template <int M, int R>
-  void dots(int64_t first, int64_t last, int64_t token, float* extras, float* outputs) const {
-    const int64_t pitch = pitch_, steps = steps_, padded = round_up(groups_, kLanes);
+  void dots(int64_t first, int64_t last, int64_t token, const float* extras, int64_t room, float* outputs) const {
+    const int64_t pitch = groups_, steps = steps_, padded = round_up(groups_, kLanes);
     const char* rows[R];
     Vec totals[M][R] = {};
     MK_UNROLL
-    for (int r = 0; r < R; ++r) {
-      const int64_t row = std::min(first + r, last);
-      rows[r] = codes_.words.row(row);
-      __builtin_prefetch(codes_.scales.row(row + 16));
-      __builtin_prefetch(codes_.biases.row(row + 16));
-      codes_.read_scales(row, 0, groups_, padded + kLanes, extras + r * pitch);
-      codes_.read_biases(row, 0, groups_, padded, extras + (R + r) * pitch);
+    for (int r = 0; r < R; ++r) rows[r] = codes_.words.row(std::min(first + r, last));
+    for (int64_t i = 0; i < R * groups_ * 2; i += 64) {  // for the next block
+      __builtin_prefetch(codes_.scales.row(first + kBlock) + i);
+      __builtin_prefetch(codes_.biases.row(first + kBlock) + i);
     }
     for (int64_t g = 0; g < padded; g += kLanes) {
       MK_UNROLL
       for (int i = 0; i < M * R; ++i) {
-        totals[i / R][i % R] += load(extras + (R + i % R) * pitch + g) * load(sums_[token + i / R] + g);
+        totals[i / R][i % R] += load(extras + room + i % R * pitch + g) * load(sums_[token + i / R] + g);
       }
     }
 
@@ -110,8 +116,7 @@ class CodedDots : public Product {
       }
       for (int64_t offset = 0; s < steps; ++s, offset += kStepBytes) add_step(s, offset);
     }
-    MK_UNROLL
-    for (int i = 0; i < M * R; ++i) outputs[i / R * kBlock + i % R] = sum(totals[i / R][i % R]);
+    write_sums(totals, outputs);
   }
 
   // Under a vector of bytes, in whole words, and then zeros.

@@ -20,7 +20,7 @@ template <int Width, int First = 0>
 class Fields {
  public:
   MK_INLINE static Words at(const char* from) {
-    const Words words = load_words(from);
+    const Words words = Words(in_register(Vec(load_words(from))));
     if constexpr (Width == 32) return words;
     const Words shifts = numbered<Shift>(EveryLane());
     const Words low = shuffled<Word<0>>(words, words, EveryLane()) >> shifts;
@@ -63,6 +63,10 @@ class Step {
   }
 
   MK_INLINE Words operator[](int j) const {
+    using Halves = uint16_t __attribute__((vector_size(sizeof(Words))));
+    if (Math::kInWord == 2 && (j + 1) * kBits == 16) {  // the top codes of a pair need no mask
+      return Words(values_of(Shorts(Halves(fields_) >> (j * kBits))));
+    }
     const Words shifted = fields_ >> (j * kBits);
     if constexpr (Math::kInWord == 2) return Words(values_of(Shorts(shifted & kCodeMask * 0x10001)));
     return Words(__builtin_convertvector(values_of(Ints(shifted & kCodeMask)), Vec));
@@ -91,6 +95,11 @@ struct Codes {
       for (int64_t i = 0; i < bytes / 4; ++i) std::memcpy(to + 4 * i, from + i * words.step, 4);
     }
     store_words(to + bytes, Words{});
+  }
+
+  // Without gaps, the scales or the biases of several rows can be read as one row.
+  bool has_gaps(int64_t groups) const {
+    return scales.row_step != groups * scales.step || biases.row_step != groups * biases.step;
   }
 
   // Those of groups [first, first + count), and then zeros up to `padded`.

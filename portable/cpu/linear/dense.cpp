@@ -74,8 +74,7 @@ class DenseDots : public Product {
         }
       }
     }
-    MK_UNROLL
-    for (int i = 0; i < M * R; ++i) outputs[i / R * kBlock + i % R] = sum(totals[i / R][i % R]);
+    write_sums(totals, outputs);
     for (; k < K; ++k) {
       for (int i = 0; i < M * R; ++i) {
         outputs[i / R * kBlock + i % R] += float(weights[i % R][k]) * x[i / R * stride + k];

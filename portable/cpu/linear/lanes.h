@@ -148,14 +148,12 @@ struct IntegerMath {
 #if defined(MK_AVX512) && defined(__AVX512VNNI__)
     // With the intrinsic, GCC 12 copies every sum to another register and back.
     asm("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
-    return total;
 #elif defined(MK_AVX512)
-    return total + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+    total += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #else
     total += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-    asm("" : "+x"(total));  // or GCC puts off the additions, and spills the products
-    return total;
 #endif
+    return Ints(in_register(Vec(total)));  // or GCC puts off the additions, and spills the products
   }
   MK_INLINE static Vec floats(Sum total) { return __builtin_convertvector(total, Vec); }
 };

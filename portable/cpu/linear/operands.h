@@ -32,6 +32,21 @@ class Buffer {
   std::unique_ptr<Element[], Free> data_;
 };
 
+// The same for a task, which is too short to allocate. A thread keeps it, and has one at a time.
+template <typename Element>
+class Scratch {
+ public:
+  explicit Scratch(size_t count) {
+    static thread_local std::vector<Vec> kept;
+    kept.resize(std::max(kept.size(), count * sizeof(Element) / sizeof(Vec) + 2));
+    data_ = reinterpret_cast<Element*>(kept.data());
+  }
+  operator Element*() const { return data_; }
+
+ private:
+  Element* data_;
+};
+
 // A matrix with any strides, which are in bytes.
 struct Table {
   const char* data;
@@ -53,13 +68,14 @@ struct Table {
  private:
   template <typename Element>
   void read_as(const char* from, int64_t count, int64_t padded, float* to) const {
-    int64_t i = 0;
-    if (step == sizeof(Element)) {
-      const Element* elements = reinterpret_cast<const Element*>(from);
-      for (; i + kLanes <= count; i += kLanes) store(to + i, widened(elements + i));
+    const Element* elements = reinterpret_cast<const Element*>(from);
+    for (int64_t i = count / kLanes * kLanes; i < padded; i += kLanes) store(to + i, Vec{});
+    if (step == sizeof(Element) && count >= kLanes) {
+      for (int64_t i = 0; i + kLanes < count; i += kLanes) store(to + i, widened(elements + i));
+      return store(to + count - kLanes, widened(elements + count - kLanes));  // it may overlap
     }
-    for (int64_t j = i; j < padded; j += kLanes) store(to + j, Vec{});
-    for (; i < count; ++i) to[i] = float(*reinterpret_cast<const Element*>(from + i * step));
+    _Pragma("GCC unroll 1")
+    for (int64_t i = 0; i < count; ++i) to[i] = float(*reinterpret_cast<const Element*>(from + i * step));
   }
 };
 

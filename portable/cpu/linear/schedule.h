@@ -8,7 +8,7 @@ namespace mk {
 
 constexpr int64_t kBlock = Job::kMostOutputs;
 // Up to so many tokens are multiplied along the weight's rows, four at a time. More fill the lanes.
-constexpr int64_t kFewTokens = kLanes > 8 ? 12 : 8;
+constexpr int64_t kFewTokens = kLanes > 8 ? 20 : 8;
 
 // A way to multiply. It first puts x into its own form, in bands of tokens.
 class Product {
@@ -59,6 +59,22 @@ inline bool run_products(const Linear& a, const std::vector<char>& is_exact, Cho
   };
   return Pool::run(bands.size(), tokens > kFewTokens ? threads : 1, pack) &&
          Pool::run(shares.size() * blocks, threads, multiply);
+}
+
+// The sum of each vector, for M tokens and R outputs of a block.
+template <int M, int R>
+MK_INLINE inline void write_sums(const Vec (&totals)[M][R], float* outputs) {
+  MK_UNROLL
+  for (int first = 0; first < M * R; first += 4) {
+    Vec four[4];
+    MK_UNROLL
+    for (int i = first; i < first + 4; ++i) four[i - first] = totals[i / R % M][i % R];
+    const Quad found = sums(four);
+    MK_UNROLL
+    for (int i = first; i < first + 4; ++i) {
+      if (i < M * R) outputs[i / R * kBlock + i % R] = found[i - first];
+    }
+  }
 }
 
 // Calls `visit` with each run of 4, 2 or 1 tokens: its length as a type, and its first token.

@@ -102,7 +102,11 @@ def _norm_backward(door: Door, signature: norm.Signature) -> Run[norm.Inputs[Arr
 
 def _rope(door: Door, signature: rope.Signature) -> Run[rope.Inputs[Array]]:
     """The gradient is the cotangent, turned back."""
-    specs, options, is_backward = signature.specs, signature.options, signature.direction != "forward"
+    specs, options, is_backward = (
+        signature.specs,
+        signature.options,
+        signature.direction != "forward",
+    )
     scalars = dict(zip("BHTD", specs.x.shape, strict=True)) | options._asdict()
     scalars |= {
         "offset_by_row": specs.offset.size > 1,

@@ -1,0 +1,100 @@
+"""Qwen3.5 models with random weights that are quick to build, and text for them to read."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from mlxkernels.core.arrays import Array, convert, namespace
+
+# Qwen3.5-0.8B, which has 24 layers.
+REAL_SHAPE = {
+    "model_type": "qwen3_5",
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "tie_word_embeddings": True,
+}
+
+
+def small_qwen(Hk: int = 16, Hv: int = 32, D: int = 128) -> Any:
+    """Qwen3.5-4B's heads and its pattern of layers, around a narrow residual stream."""
+    mx, qwen = namespace("mlx"), importlib.import_module("mlx_lm.models.qwen3_5")
+    config = {
+        "model_type": "qwen3_5",
+        "vocab_size": 256,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "linear_num_key_heads": Hk,
+        "linear_num_value_heads": Hv,
+        "linear_key_head_dim": D,
+        "linear_value_head_dim": D,
+    }
+    mx.random.seed(0)
+    model = qwen.Model(qwen.ModelArgs.from_dict(config))
+    for layer in model.layers:
+        if layer.is_linear:
+            # Slow decay, so that agreement depends on the whole state and not the last few tokens.
+            layer.linear_attn.A_log = mx.linspace(-7, -1, Hv)
+    model.eval()
+    mx.eval(model.parameters())
+    return model
+
+
+def real_qwen(layers: int, quantized: bool, words: int | None = None) -> Any:
+    """Qwen3.5-0.8B's shape in bfloat16, or at 4 bits in groups of 64.
+
+    Its matrices are made from random bits, since MLX would take a minute to draw and quantize them.
+    """
+    mx, qwen = namespace("mlx"), importlib.import_module("mlx_lm.models.qwen3_5")
+    nn, random = importlib.import_module("mlx.nn"), np.random.default_rng(0)
+    sizes = {"num_hidden_layers": layers, "vocab_size": words or REAL_SHAPE["vocab_size"]}
+    mx.random.seed(0)
+    model = qwen.Model(qwen.ModelArgs.from_dict(REAL_SHAPE | sizes))
+    model.set_dtype(mx.bfloat16)
+    if quantized:
+        nn.quantize(model)
+    for name, part in model.named_modules():
+        # As in a trained model, a layer adds little to its input. Or else rounding errors explode.
+        exponent = -11 if name.endswith(("out_proj", "o_proj", "down_proj")) else -6
+        if "scales" in part:
+            _fill_codes(part, exponent, random)
+        elif isinstance(part, nn.Linear | nn.Embedding):
+            part.weight = _numbers(part.weight.shape, exponent, random)
+        elif "A_log" in part:
+            part.A_log = mx.linspace(-7, -1, part.A_log.size)
+    model.eval()
+    mx.eval(model.parameters())
+    return model
+
+
+def _fill_codes(layer: Any, exponent: int, random: np.random.Generator) -> None:
+    """A weight is scale * (code - 8), which llama.cpp's Q4_0 holds exactly too."""
+    mx = namespace("mlx")
+    layer.weight = mx.array(random.integers(0, 2**32, layer.weight.shape, np.uint32))
+    layer.scales = _numbers(layer.scales.shape, exponent - 2, random)
+    layer.biases = -8 * layer.scales
+
+
+def _numbers(shape: tuple[int, ...], exponent: int, random: np.random.Generator) -> Array:
+    """bfloat16 of either sign, with this exponent."""
+    bits = random.integers(0, 2**16, shape, np.uint16)
+    bits &= 0x807F
+    bits |= (127 + exponent) << 7
+    return convert(bits, "mlx").view(namespace("mlx").bfloat16)
+
+
+def text() -> str:
+    """Part of Python's language reference."""
+    return importlib.import_module("pydoc_data.topics").topics["types"]

@@ -1,0 +1,47 @@
+"""The tables of the model suite."""
+
+import contextlib
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+
+def show(rows: list[dict[str, Any]], console: Console) -> None:
+    for title in dict.fromkeys(row["model"] for row in rows):
+        own = {row["name"]: row for row in rows if row["model"] == title}
+        ours, table = own["patched"], Table(Column(title), box=None, pad_edge=False)
+        for heading in (
+            "decode\ntokens/s",
+            "patched\nover it",
+            "prefill\ntokens/s",
+            "patched\nover it",
+        ):
+            table.add_column(heading, justify="right")
+        for name, row in own.items():
+            cells = []
+            with contextlib.suppress(KeyError):  # it has not been timed
+                for key in ("decode", "prefill"):
+                    cells += [f"{row[key]:.4g}", f"{ours[key] / row[key]:.3g}"]
+            table.add_row(name, *cells)
+        console.print()
+        console.print(table)
+        for name, row in own.items():
+            if "error" in row:
+                console.print(f"  {name}: its logits are within {row['error']:.1e} of stock's")
+            if "note" in row:
+                console.print(f"  {name}: {row['note']}")
+        if "lora_step" in ours:
+            _show_costs(ours, console)
+    console.print()
+
+
+def _show_costs(ours: dict[str, Any], console: Console) -> None:
+    console.print(
+        f"  A step of 4 tokens takes {ours['four_tokens']:.2f} times as long as one of 1, and a "
+        f"batch of 4 takes {ours['four_rows']:.2f} times.\n"
+        f"  A LoRA step on every layer takes {ours['lora_step']:.2f} times as long as a prefill."
+    )
+    if ours["peak_bytes"] is not None:
+        weights, peak = ours["weight_bytes"] / 2**20, ours["peak_bytes"] / 2**20
+        console.print(f"  Decoding peaks at {weights:.0f} MiB of weights + {peak - weights:.0f}.")

@@ -1,0 +1,147 @@
+"""Stand-ins for the functions that models call between their linear layers.
+
+Each takes the keywords that it knows. A call with any other, such as a stream, is left to MLX.
+"""
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+from mlxkernels.algorithms import attention, attention_inputs
+from mlxkernels.algorithms.key_ranges import Window
+from mlxkernels.algorithms.rowwise import logsumexp, norm, rope
+from mlxkernels.core.arrays import Array, dtype_name, namespace
+from mlxkernels.lm import patch_targets
+from mlxkernels.lm.dense.standing_in import as_tokens, first, is_rows, natively, stand_in
+from mlxkernels.lm.patch_targets import Site
+
+_GATE_ALONE = norm.Options()
+_CAUSAL, _WHOLE = Window(None, 0), Window()
+LEAST_VOCABULARY = 1024  # MLX reduces a shorter row faster than we can hand it to a kernel
+
+
+def _gated_norm(x: Array, z: Array | None, weight: Array | None, options: norm.Options) -> Any:
+    if getattr(x, "ndim", 0) in (3, 4):
+        return first(natively(norm.OP, norm.Inputs(x, z, weight), options))
+    if not is_rows(x) or (z is not None and getattr(z, "shape", None) != x.shape):
+        return None
+    inputs = norm.Inputs(as_tokens(x), None if z is None else as_tokens(z), weight)
+    return first(natively(norm.OP, inputs, options), x.shape)
+
+
+def _rms_norm(x: Array, weight: Array | None, eps: float, **others: object) -> Any:
+    if others or not isinstance(eps, float) or getattr(weight, "ndim", 1) != 1:
+        return None
+    return _gated_norm(x, None, weight, norm.Options(eps))
+
+
+def _swiglu(gate: Array, x: Array) -> Any:
+    return _gated_norm(x, gate, None, _GATE_ALONE)
+
+
+@functools.lru_cache(maxsize=4)  # all layers of a model ask for the same one
+def _position(offset: int) -> Array:
+    return namespace("mlx").array(offset)
+
+
+def _rope(
+    a: Array,
+    dims: int,
+    *,
+    traditional: bool,
+    base: float | None,
+    scale: float,
+    offset: Any,
+    freqs: Array | None = None,
+    **others: object,
+) -> Any:
+    if others:
+        return None
+    inputs = rope.Inputs(a, _position(offset) if isinstance(offset, int) else offset, freqs)
+    return first(natively(rope.OP, inputs, rope.Options(dims, traditional, base, scale)))
+
+
+def _attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float,
+    mask: Any = None,
+    sinks: Array | None = None,
+    **others: object,
+) -> Any:
+    if others or any(getattr(x, "ndim", 0) != 4 or x.dtype != q.dtype for x in (q, k, v)):
+        return None
+    (B, H, Tq, _), Tk = q.shape, k.shape[2]
+    is_causal, seen = isinstance(mask, str) and mask == "causal" and Tq <= Tk, None
+    if mask is not None and not is_causal and (seen := _seen_keys(mask, B, Tq, Tk)) is None:
+        return None
+    if sinks is not None and sinks.shape != (H,):
+        return None
+    inputs = attention_inputs.Inputs(
+        q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), seen=seen
+    )
+    options = attention_inputs.Options(scale, _CAUSAL if is_causal else _WHOLE)
+    if (results := natively(attention.OP, inputs, options)) is None:
+        return None
+    y, lse = results
+    if sinks is not None:  # a sink is one more score, whose value is zero
+        y = (y * namespace("mlx").sigmoid(lse - sinks)[..., None]).astype(y.dtype)
+    return y.swapaxes(1, 2)
+
+
+def _seen_keys(mask: Any, B: int, Tq: int, Tk: int) -> Array | None:
+    """A boolean mask that all heads share, as [B, Tq, Tk]."""
+    if not is_rows(mask) or mask.ndim > 4 or dtype_name(mask) != "bool":
+        return None
+    rows, heads, queries, keys = (1, 1, 1, *mask.shape)[-4:]
+    if heads > 1 or rows not in (1, B) or queries not in (1, Tq) or keys not in (1, Tk):
+        return None
+    return namespace("mlx").broadcast_to(mask.reshape(rows, queries, keys), (B, Tq, Tk))
+
+
+def _logsumexp(a: Array, /, axis: object = None, keepdims: bool = False, **others: object) -> Any:
+    if others or not is_rows(a) or a.shape[-1] < LEAST_VOCABULARY:
+        return None
+    is_one_row = axis is None and a.size == a.shape[-1]
+    if not is_one_row and axis not in (-1, a.ndim - 1):
+        return None
+    shape = (*a.shape[:-1], 1) if keepdims else () if is_one_row else a.shape[:-1]
+    return first(natively(logsumexp.OP, logsumexp.Inputs(as_tokens(a)), None), shape)
+
+
+def _cross_entropy(logits: Array, targets: Array, *more: object, **others: object) -> Any:
+    """As mlx-lm's trainer calls it."""
+    if more or others or getattr(logits, "ndim", 0) != 3:
+        return None
+    return first(natively(logsumexp.OP, logsumexp.Inputs(logits, targets), None))
+
+
+def _find_in_mlx() -> Site:
+    """These have the meaning that MLX documents, so no source needs to be checked."""
+    mx, losses = namespace("mlx"), importlib.import_module("mlx.nn.losses")
+    places = [
+        (mx.fast, "rms_norm", _rms_norm),
+        (mx.fast, "rope", _rope),
+        (mx.fast, "scaled_dot_product_attention", _attention),
+        (mx, "logsumexp", _logsumexp),
+        (losses, "cross_entropy", _cross_entropy),
+    ]
+    changes = [(owner, name, stand_in(getattr(owner, name), ours)) for owner, name, ours in places]
+    return Site("on a CPU, RMS norms, RoPE, attention and the loss run on C++ kernels", changes)
+
+
+def _find_swiglu() -> Site:
+    """Models import it by name, so it is replaced in each that has been loaded."""
+    activations = patch_targets.module("models.activations")
+    patch_targets.require_definition(activations, "swiglu", "5dc9a4f6")
+    stock = activations.swiglu
+    ours = stand_in(stock, _swiglu)
+    modules = [x for name, x in list(sys.modules.items()) if name.startswith("mlx_lm.models.")]
+    changes = [(x, "swiglu", ours) for x in modules if vars(x).get("swiglu") is stock]
+    return Site("on a CPU, the gate of an MLP runs on a C++ kernel", changes)
+
+
+FINDERS = [_find_in_mlx, _find_swiglu]

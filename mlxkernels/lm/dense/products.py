@@ -1,0 +1,124 @@
+"""Stand-ins for the layers that multiply by a weight."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from mlxkernels.algorithms.linear import OP, Inputs, Options
+from mlxkernels.algorithms.weights import Layout, checked_layout
+from mlxkernels.core.arrays import Array, dtype_name, namespace
+from mlxkernels.core.checks import Checker
+from mlxkernels.lm import patch_targets
+from mlxkernels.lm.dense.standing_in import as_tokens, first, is_rows, natively, stand_in
+from mlxkernels.lm.patch_targets import Site
+
+_DENSE, _TRANSPOSED = Options(), Options(transposed=True)
+
+
+@functools.cache
+def _quantized(mode: str, bits: int, group_size: int) -> Options:
+    try:
+        return Options(checked_layout(Checker(OP.name), mode, bits, group_size))
+    except (TypeError, ValueError):
+        return Options(Layout("unknown", 32, 1))  # no kernel has it
+
+
+def _product(x: Array, options: Options, *weights: Array | None) -> Any:
+    """`weights` are the inputs that follow x."""
+    if getattr(x, "ndim", 0) == 3:
+        return first(natively(OP, Inputs(x, *weights), options))  # type: ignore[arg-type]
+    y = _product(as_tokens(x), options, *weights) if is_rows(x) else None
+    return None if y is None else y.reshape(*x.shape[:-1], y.shape[2])
+
+
+def _linear(self: Any, x: Array) -> Any:
+    return _product(x, _DENSE, self["weight"], None, None, self.get("bias"))
+
+
+def _head(self: Any, x: Array) -> Any:
+    return _product(x, _DENSE, self["weight"])
+
+
+def _quantized_linear(self: Any, x: Array) -> Any:
+    options = _quantized(self.mode, self.bits, self.group_size)
+    return _product(
+        x, options, self["weight"], self["scales"], self.get("biases"), self.get("bias")
+    )
+
+
+def _quantized_head(self: Any, x: Array) -> Any:
+    options = _quantized(self.mode, self.bits, self.group_size)
+    return _product(x, options, self["weight"], self["scales"], self.get("biases"))
+
+
+def _experts(self: Any, x: Array, indices: Array, sorted_indices: bool = False) -> Any:
+    """`x` is [..., rows, K], and its leading axes broadcast with those of `indices`."""
+    if x.ndim < 2 or self.get("global_scale") is not None:
+        return None
+    mx, is_quantized = namespace("mlx"), "scales" in self
+    options = _quantized(self.mode, self.bits, self.group_size) if is_quantized else _DENSE
+    leading, (rows, K) = mx.broadcast_shapes(x.shape[:-2], indices.shape), x.shape[-2:]
+    tokens = mx.broadcast_to(x, (*leading, rows, K))
+    chosen = mx.broadcast_to(mx.stop_gradient(indices)[..., None], (*leading, rows))
+    weights = map(self.get, ("weight", "scales", "biases", "bias"))
+    y = _product(
+        tokens.reshape(1, chosen.size, K), options, *weights, chosen.reshape(1, chosen.size)
+    )
+    return None if y is None else y.reshape(*leading, rows, y.shape[2])
+
+
+def _lora(self: Any, x: Array) -> Any:
+    """The second product adds the base's output, so that no pass over that is left to MLX."""
+    if getattr(x, "ndim", 0) != 3:
+        return None
+    y, dropped = self.linear(x), self.dropout(x)
+    narrow = _product(dropped, _TRANSPOSED, self["lora_a"])
+    if narrow is None:
+        narrow = dropped @ self["lora_a"]
+    inputs = Inputs(self.scale * narrow, self["lora_b"], residual=y)
+    fused = natively(OP, inputs, _TRANSPOSED) if dtype_name(y) == dtype_name(x) else None
+    return fused[0] if fused else y + (inputs.x @ inputs.weight).astype(x.dtype)
+
+
+def _finder(
+    summary: str, module: str, *methods: tuple[str, str, str, Callable[..., Any]]
+) -> Callable[[], Site]:
+    """Each method is a class, its attribute, the digest of MLX's code there, and our function."""
+
+    def find() -> Site:
+        changes = []
+        for class_name, name, digest, ours in methods:
+            owner = patch_targets.class_in(_imported(module), class_name)
+            patch_targets.require_source(owner, name, digest)
+            changes.append((owner, name, stand_in(getattr(owner, name), ours)))
+        return Site(f"on a CPU, {summary} run on mlxkernels.linear", changes)
+
+    return find
+
+
+def _imported(name: str) -> Any:
+    return importlib.import_module(name) if name == "mlx.nn" else patch_targets.module(name)
+
+
+FINDERS = [
+    _finder(
+        "dense linear layers",
+        "mlx.nn",
+        ("Linear", "__call__", "db892a9d", _linear),
+        ("Embedding", "as_linear", "31780e9d", _head),
+    ),
+    _finder(
+        "quantized linear layers",
+        "mlx.nn",
+        ("QuantizedLinear", "__call__", "ab03ed71", _quantized_linear),
+        ("QuantizedEmbedding", "as_linear", "d2a28d59", _quantized_head),
+    ),
+    _finder(
+        "experts",
+        "models.switch_layers",
+        ("SwitchLinear", "__call__", "400218c0", _experts),
+        ("QuantizedSwitchLinear", "__call__", "fc042f97", _experts),
+    ),
+    _finder("LoRA's products", "tuner.lora", ("LoRALinear", "__call__", "afd91c85", _lora)),
+]

@@ -1,0 +1,60 @@
+"""Stand-ins for the steps of mlx-lm's sampler that sort or draw from the whole vocabulary."""
+
+from typing import Any
+
+from mlxkernels.algorithms.rowwise.sampling import KEEP_TOP, PICK, Draws, Logits, Top
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core.tracing import mlx_probe
+from mlxkernels.lm import patch_targets
+from mlxkernels.lm.dense.functions import LEAST_VOCABULARY
+from mlxkernels.lm.dense.standing_in import as_tokens, first, is_rows, natively, stand_in
+
+
+def _fits(x: Array) -> bool:
+    """Under a transformation MLX's own steps stay, since ours have no derivative."""
+    return is_rows(x) and x.shape[-1] >= LEAST_VOCABULARY and not mlx_probe().may_be_tracing()
+
+
+def _greedy(logprobs: Array) -> Any:
+    if not _fits(logprobs):
+        return None
+    return first(natively(PICK, Draws(as_tokens(logprobs)), 1.0), logprobs.shape[:-1])
+
+
+def _categorical(logits: Array, temp: float) -> Any:
+    if not _fits(logits) or not isinstance(temp, float | int) or not temp > 1e-30:
+        return None
+    rows = as_tokens(logits)
+    uniform = namespace("mlx").random.uniform(shape=rows.shape[:2])
+    return first(natively(PICK, Draws(rows, uniform), float(temp)), logits.shape[:-1])
+
+
+def _top_k(logprobs: Array, top_k: int) -> Any:
+    if not _fits(logprobs) or not isinstance(top_k, int) or not 0 < top_k < logprobs.shape[-1]:
+        return None
+    return first(natively(KEEP_TOP, Logits(as_tokens(logprobs)), Top(count=top_k)), logprobs.shape)
+
+
+def _top_p(logprobs: Array, top_p: float) -> Any:
+    if not _fits(logprobs) or not isinstance(top_p, float) or not 0 < top_p < 1:
+        return None
+    return first(natively(KEEP_TOP, Logits(as_tokens(logprobs)), Top(mass=top_p)), logprobs.shape)
+
+
+_STEPS = {
+    "greedy_sampler": ("e4f7db25", _greedy),
+    "categorical_sampling": ("dc7aff98", _categorical),
+    "apply_top_k": ("cad6579d", _top_k),
+    "apply_top_p": ("c6bc0e13", _top_p),
+}
+
+
+def find() -> patch_targets.Site:
+    owner, generate = patch_targets.module("sample_utils"), patch_targets.module("generate")
+    changes = []
+    for name, (digest, ours) in _STEPS.items():
+        patch_targets.require_definition(owner, name, digest)
+        stock = getattr(owner, name)
+        holders = [x for x in (owner, generate) if getattr(x, name, None) is stock]
+        changes += [(holder, name, stand_in(stock, ours)) for holder in holders]
+    return patch_targets.Site("on a CPU, the sampler runs on C++ kernels", changes)
