@@ -8,7 +8,7 @@ import mlx.nn as nn
 import tokenizers
 from mlx.utils import tree_flatten
 
-_BASE = {
+BASE = {
     "vocab_size": 256,
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -114,7 +114,7 @@ CONFIGS = {
 
 
 def config(name, **changes):
-    return _BASE | CONFIGS[name] | {"model_type": name} | changes
+    return BASE | CONFIGS[name] | {"model_type": name} | changes
 
 
 def build(name, **changes):

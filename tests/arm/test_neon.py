@@ -7,7 +7,7 @@ from mlxkernels.portable.cpu import library
 from mlxkernels.portable.cpu.doors import mlx_primitive
 from tests import arrays
 from tests.arm import emulator
-from tests.contract import test_attention
+from tests.contract import layer_cases, test_attention, test_layers, test_linear, test_rowwise
 from tests.contract.cases import RECURRENT
 from tests.contract.targets import NATIVE
 from tests.kv import test_cache
@@ -63,13 +63,30 @@ def check_cache(name, dtype, is_backward):
         test_cache.test_ragged_prefill_and_decode(NATIVE, format, dtype, Hk=2, page_size=16)
 
 
-STATELESS = {"attention": check_attention, "kv_quantize": check_cache}
+def check_linear(name, dtype, is_backward):
+    for layout in test_linear.ONE_FOR_EACH_KERNEL:
+        test_linear.check_sample(dtype, layout)
+
+
+def check_rowwise(name, dtype, is_backward):
+    test_rowwise.check_sample(name, dtype)
+
+
+def check_layer(name, dtype, is_backward):
+    for make in layer_cases.FORMS.values():
+        if (layer := make(dtype=dtype)).op.name == name:
+            test_layers.check_on_the_cpu(layer, test_layers.LIMITS[dtype])
+
+
+CHECKS = {"attention": check_attention, "kv_quantize": check_cache, "linear": check_linear}
+CHECKS |= dict.fromkeys(map(str, RECURRENT), check_recurrence)
+CHECKS |= dict.fromkeys(test_rowwise.NAMES, check_rowwise)
 
 
 @pytest.mark.parametrize("dtype", arrays.DTYPES)
 @pytest.mark.parametrize("native", _NATIVE, ids=lambda x: f"{x.op.name}-{x.direction}")
 def test_a_kernel_agrees_with_its_oracle(qemu, native, dtype):
-    check = check_recurrence if native.op.states else STATELESS[native.op.name]
+    check = CHECKS.get(native.op.name, check_layer)
     qemu.ran.clear()
     check(native.op.name, dtype, native.direction == "backward")
     assert qemu.ran >= set(native.schemas)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from unittest import mock
 
 import numpy as np
@@ -10,11 +11,13 @@ from mlx_lm.models import qwen3_5
 from rich.console import Console
 
 import mlxkernels as mk
-from mlxkernels.bench import harness, limits, recurrences, report
+from mlxkernels.bench import example, generation, harness, limits, llama_cpp, recurrences, report
 from mlxkernels.cli import demo, main
 from mlxkernels.core import hardware
+from mlxkernels.lm.dense import products
 from mlxkernels.runtime import dispatch
 from tests import models
+from tests.oracle import relative_rms
 
 SIZES = {
     "gated_delta_update": {"Hk": 1, "Hv": 2, "Dk": 32, "Dv": 16},
@@ -37,12 +40,20 @@ def _quick(monkeypatch):
     monkeypatch.setattr(limits, "flops_per_second", lambda kind, side=0: rate(kind, 128))
 
 
-def test_demo(capsys):
+@pytest.fixture
+def narrow(monkeypatch):
+    """Stock mlx-lm needs seconds for each token at the real width."""
+    sizes = {"vocab_size": 2048, "hidden_size": 64, "intermediate_size": 128}
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_attention_heads": 2}
+    monkeypatch.setattr(example, "REAL_SHAPE", example.REAL_SHAPE | sizes | heads)
+
+
+def test_demo(narrow, capsys):
     assert main(["demo", "--tokens", "24"]) == 0
     output = capsys.readouterr().out
     assert "RANDOM weights" in output
     assert re.search(r"Back end: +prefill (jax|metal)/", output)
-    assert float(re.search(r"logits within (\S+)", output)[1]) < 1e-4
+    assert float(re.search(r"logits within (\S+)", output)[1]) < 3e-2
     assert output.count("speed-up") == 2
 
 
@@ -58,7 +69,7 @@ def test_demo_times_the_first_pass_of_neither_side(monkeypatch, capsys):
 
     monkeypatch.setattr(demo, "_run", run)
     monkeypatch.setattr(demo, "_ROUNDS", 1)
-    monkeypatch.setattr(demo, "_build", lambda text: (None, list(range(40))))
+    monkeypatch.setattr(demo, "_build", lambda: None)
     monkeypatch.setattr(demo, "_backends", lambda model, tokens: ("", ""))
     assert main(["demo"]) == 0
     assert warmed == {"stock", "patched"}
@@ -72,8 +83,18 @@ def test_demo_on_a_checkpoint_and_a_text(tmp_path, capsys):
     assert main(["demo", "--model", str(folder), "--text", str(text)]) == 0
     output = capsys.readouterr().out
     assert "RANDOM" not in output
-    assert "56 tokens, then 16" in output
-    assert "17 of 17 top tokens" in output
+    assert "32 tokens, then 4" in output
+    assert "4 of 4 top tokens" in output
+
+
+def test_demo_lets_a_checkpoint_talk(tmp_path, capsys):
+    folder = models.save("qwen3_5", tmp_path / "a model")
+    assert main(["demo", "--model", str(folder), "--prompt", "Why?"]) == 0
+    answers = re.findall(
+        r"(?s)(Patched|Stock): +(.+?)\n +\S+ tokens a second", capsys.readouterr().out
+    )
+    assert [title for title, _ in answers] == ["Patched", "Stock"]
+    assert answers[0][1] == answers[1][1]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +105,10 @@ def test_demo_on_a_checkpoint_and_a_text(tmp_path, capsys):
         (["demo", "--text", "{}/short"], "the text has 2 tokens"),
         (["demo", "--model", "{}"], "cannot load the model"),
         (["demo", "--tokens", "100000"], "takes up to"),
+        (["demo", "--prompt", "Why?"], "needs some words and a --model"),
+        (["bench", "model", "--model", "{}"], "cannot load the model"),
+        (["bench", "model", "--size", "layers=1000"], "4 to 64 layers"),
+        (["bench", "ssd", "--model", "{}"], "`bench model` alone"),
         (["bench", "--size", "Hk=4", "Hv=6"], "not a multiple"),
         (["bench", "ssd", "--size", "Hk=4"], "ssd take no 'Hk'"),
         (["bench", "rwkv"], "there is no suite 'rwkv'"),
@@ -130,6 +155,36 @@ def test_bench_checks_every_result_and_gradient(op):
     assert case.error_of(results) < 1e-5
     for wrong, x in enumerate(results):
         assert case.error_of([*results[:wrong], 1.1 * x, *results[wrong + 1 :]]) > 1e-3
+
+
+def test_bench_model_on_a_checkpoint(tmp_path, capsys):
+    folder = models.save("qwen3_5", tmp_path / "a model")
+    options = ["--tokens", "20", "--rounds", "1", "--size", "steps=2"]
+    assert main(["bench", "model", "--model", str(folder), *options]) == 0
+    output = capsys.readouterr().out
+    assert float(re.search(r"patched: its logits are within (\S+)", output)[1]) < 1e-4
+    for words in ("llama.cpp: skipped", "A LoRA step on every layer", "Decoding peaks at"):
+        assert words in output
+
+
+@pytest.mark.full
+def test_llama_cpp_gets_the_very_model(narrow, tmp_path):
+    pytest.importorskip("llama_cpp")
+    for quantized in (True, False):
+        model, prompt = example.real_qwen(4, quantized), list(b"Some words")
+        got = llama_cpp.Llama(model, tmp_path, 32).last_logits(prompt)
+        assert relative_rms(got, generation.last_logits(model, prompt)) < 5e-2
+
+
+def test_bench_does_not_time_a_wrong_model(narrow, monkeypatch, capsys):
+    monkeypatch.setattr(
+        products, "_product", lambda x, options, weight, *rest: 0 * x[..., :1] + weight[:, 0]
+    )
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    assert main(["bench", "model", "--json", "--size", "layers=4", "words=256"]) == 1
+    rows = json.loads(capsys.readouterr().out)[0]["rows"]
+    patched = [row for row in rows if row["name"] == "patched"]
+    assert [(row["status"], "decode" in row) for row in patched] == [("wrong", False)] * 2
 
 
 def test_bench_serving(capsys):

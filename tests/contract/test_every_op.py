@@ -11,13 +11,15 @@ import pytest
 import mlxkernels as mk
 from mlxkernels.runtime import plans, registry
 from tests import arrays
-from tests.contract import layer_cases, test_attention
+from tests.contract import layer_cases, test_attention, test_rowwise
 from tests.contract.cases import RECURRENT, every_op
 from tests.contract.targets import NATIVE
 
 PACKAGE = str(Path(mk.__file__).parent)
 # Those with no state have suites of their own, which take their targets from the registry too.
 OTHERS = {"attention": "test_attention.py", "kv_quantize": "../kv/test_cache.py"}
+OTHERS |= {"linear": "test_linear.py"}
+OTHERS |= dict.fromkeys(test_rowwise.NAMES, "test_rowwise.py")
 
 
 def test_every_registered_op_has_an_oracle():

@@ -4,7 +4,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-import mlxkernels as mk
 from mlxkernels.core.op import Role
 from mlxkernels.metal import sim
 from mlxkernels.runtime import dispatch
@@ -259,4 +258,33 @@ def test_a_preferred_chunk_size_reaches_the_recurrence(gpu, monkeypatch, calls):
     monkeypatch.setenv("GATED_DELTA_CHUNK", "8")
     layer = delta_layer()
     assert_close(run(layer, None), layer.expected())
-    assert (calls[-1].op, calls[-1].variant) == (mk.gated_delta_update.__name__, "simdgroup")
+    assert [call.variant for call in calls if call.op == "gated_delta_update"] == ["simdgroup"]
+
+
+def check_on_the_cpu(layer, limit=1e-5):
+    """Mamba's first half is a single C++ kernel as it is."""
+    fused = "parts" if layer.op.name == "mamba_convolution" else "native"
+    assert dispatch.explain(layer.call("jax")).variant == fused
+    results = run(layer, "jax")
+    assert_close(results, layer.expected(), limit)
+    return results
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_fused_step_on_the_cpu(form):
+    for T, dtype in [(1, "bfloat16"), (2, "float16"), (8, "float32")]:
+        layer = FORMS[form](T=T, dtype=dtype)
+        check_on_the_cpu(layer, LIMITS[dtype])
+    check_on_the_cpu(layer.continued([None] * len(layer.op.states)).changed(mask=None))
+
+
+@main_forms
+def test_a_fused_step_on_the_cpu_ignores_padding_of_any_value(form):
+    mask = np.array([np.arange(8) >= 5, np.arange(8) < 2, np.zeros(8, bool)])
+    layer = FORMS[form](T=8, rows=3).changed(mask=mask)
+    for name in layer.names(Role.TOKENS):
+        layer.given[name][~mask] = np.nan
+    y, *states = check_on_the_cpu(layer)
+    assert not y[~mask].any()
+    for name, state in zip(layer.op.states, states, strict=True):
+        np.testing.assert_array_equal(state[2], layer.given[name][2])

@@ -17,6 +17,7 @@ AFFINE = [("affine", bits, group) for bits in (1, 2, 3, 4, 5, 6, 8) for group in
 # Each width of code is a kernel of its own, which takes seconds to compile.
 QUICK = [DENSE, FOUR_BITS, ("affine", 4, 32), ("affine", 4, 128), ("affine", 3, 64)]
 LAYOUTS = [DENSE, *AFFINE, ("mxfp4", 4, 32)]
+ONE_FOR_EACH_KERNEL = [DENSE, *(x for x in AFFINE if x[2] == 64), ("mxfp4", 4, 32)]
 
 
 def each(name, values, quick):
@@ -203,3 +204,10 @@ def test_the_weight_is_not_copied():
 def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=message):
         mk.linear(**make(layout=FOUR_BITS) | changes)
+
+
+def check_sample(dtype, layout):
+    """One C++ kernel, for builds that are too slow to run all of the tests above."""
+    for T in (1, 3, 37):
+        check(NATIVE, make(T, dtype=dtype, layout=layout, bias=True))
+    check_gradients(NATIVE, make(dtype=dtype, layout=layout))

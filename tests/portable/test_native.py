@@ -13,7 +13,7 @@ import pytest
 from mlxkernels.portable.cpu import library
 from tests import arrays
 from tests.contract import cases as mamba
-from tests.contract import test_attention
+from tests.contract import layer_cases, test_attention, test_layers, test_linear, test_rowwise
 from tests.contract.delta_cases import OP, check_gradients, cotangents, make
 from tests.contract.oracles import gated_delta as oracle
 from tests.contract.targets import NATIVE
@@ -53,6 +53,19 @@ def test_every_vector_width(rebuilt, monkeypatch, lanes):
     test_attention.check(NATIVE, test_attention.make(causal=True), gradients=True)
     for format in ("bfloat16", "fp8", "int4"):
         test_cache.test_ragged_prefill_and_decode(NATIVE, format, "bfloat16", 2, 16)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_every_vector_width_in_the_rest_of_a_model(rebuilt, monkeypatch, lanes):
+    flags = (*library.KERNEL_FLAGS, "-O1", f"-DMK_LANES={lanes}")
+    monkeypatch.setattr(library, "KERNEL_FLAGS", flags)
+    for layout in test_linear.ONE_FOR_EACH_KERNEL:
+        test_linear.check_sample("bfloat16", layout)
+    for name in test_rowwise.NAMES:
+        test_rowwise.check_sample(name, "float32")
+    for make in layer_cases.MAIN.values():
+        test_layers.check_on_the_cpu(make())
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,10 @@ class Logits(NamedTuple, Generic[ShapedT]):
 class Top(NamedTuple):
     """Which logits stay. The others become minus infinity."""
 
-    count: int = 0  # the largest so many, and of equal ones the first
-    mass: float = 0.0  # without a count: those above which lies less than this share of probability
+    number: int = 0  # the largest so many, and of equal ones the first
+    mass: float = (
+        0.0  # without a number: those above which lies less than this share of probability
+    )
 
 
 class Draws(NamedTuple, Generic[ShapedT]):
@@ -46,8 +48,8 @@ def _odds(xp: Namespace, x: Array, temperature: float = 1.0) -> Array:
 def _keep_top(xp: Namespace, inputs: Logits[Array], top: Top) -> Results:
     x = inputs.x
     order = xp.argsort(-x, axis=2)
-    if top.count:
-        return (xp.where(xp.argsort(order, axis=2) < top.count, x, -math.inf),)
+    if top.number:
+        return (xp.where(xp.argsort(order, axis=2) < top.number, x, -math.inf),)
     falling = xp.take_along_axis(x, order, axis=2)
     odds = _odds(xp, falling)
     stays = xp.cumsum(odds, axis=2) - odds < top.mass * odds.sum(axis=2, keepdims=True)
@@ -66,7 +68,7 @@ def _pick(xp: Namespace, inputs: Draws[Array], temperature: float) -> Results:
 def _keep_top_reference(inputs: Logits[HostArray], top: Top) -> list[HostArray]:
     x, earlier = inputs.x, np.tri(inputs.x.shape[2], k=-1, dtype=bool)
     ahead = (x[..., None, :] > x[..., None]) | ((x[..., None, :] == x[..., None]) & earlier)
-    return [np.where(ahead.sum(axis=3) < top.count, np.exp(x), 0.0)]
+    return [np.where(ahead.sum(axis=3) < top.number, np.exp(x), 0.0)]
 
 
 def _pick_reference(inputs: Draws[HostArray], temperature: float) -> list[HostArray]:
@@ -86,7 +88,7 @@ KEEP_TOP = Op[Logits[Array], Logits[Spec], Top](
     no_gradient=lambda specs, top: "Sampling cannot be differentiated.",
     falls_back=True,
     examples=Examples(
-        describe=lambda B, T, dtype, V: (Logits(Spec((B, T, V), dtype)), Top(count=20)),
+        describe=lambda B, T, dtype, V: (Logits(Spec((B, T, V), dtype)), Top(number=20)),
         condition=lambda noise, top, random: noise,
         reference=_keep_top_reference,
         decode=lambda xp, results, top: [xp.exp(results[0].astype(xp.float32))],

@@ -13,7 +13,7 @@ from mlxkernels.algorithms.key_ranges import Window
 from mlxkernels.algorithms.rowwise import logsumexp, norm, rope
 from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.lm import patch_targets
-from mlxkernels.lm.dense.standing_in import as_tokens, first, is_rows, natively, stand_in
+from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
 from mlxkernels.lm.patch_targets import Site
 
 _GATE_ALONE = norm.Options()
@@ -122,7 +122,7 @@ def _cross_entropy(logits: Array, targets: Array, *more: object, **others: objec
 def _find_in_mlx() -> Site:
     """These have the meaning that MLX documents, so no source needs to be checked."""
     mx, losses = namespace("mlx"), importlib.import_module("mlx.nn.losses")
-    places = [
+    places: list[tuple[object, str, Ours]] = [
         (mx.fast, "rms_norm", _rms_norm),
         (mx.fast, "rope", _rope),
         (mx.fast, "scaled_dot_product_attention", _attention),

@@ -10,7 +10,7 @@ from mlxkernels.algorithms.weights import Layout, checked_layout
 from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.lm import patch_targets
-from mlxkernels.lm.dense.standing_in import as_tokens, first, is_rows, natively, stand_in
+from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
 from mlxkernels.lm.patch_targets import Site
 
 _DENSE, _TRANSPOSED = Options(), Options(transposed=True)
@@ -27,7 +27,7 @@ def _quantized(mode: str, bits: int, group_size: int) -> Options:
 def _product(x: Array, options: Options, *weights: Array | None) -> Any:
     """`weights` are the inputs that follow x."""
     if getattr(x, "ndim", 0) == 3:
-        return first(natively(OP, Inputs(x, *weights), options))  # type: ignore[arg-type]
+        return first(natively(OP, Inputs(x, *weights), options))
     y = _product(as_tokens(x), options, *weights) if is_rows(x) else None
     return None if y is None else y.reshape(*x.shape[:-1], y.shape[2])
 
@@ -81,9 +81,7 @@ def _lora(self: Any, x: Array) -> Any:
     return fused[0] if fused else y + (inputs.x @ inputs.weight).astype(x.dtype)
 
 
-def _finder(
-    summary: str, module: str, *methods: tuple[str, str, str, Callable[..., Any]]
-) -> Callable[[], Site]:
+def _finder(summary: str, module: str, *methods: tuple[str, str, str, Ours]) -> Callable[[], Site]:
     """Each method is a class, its attribute, the digest of MLX's code there, and our function."""
 
     def find() -> Site:

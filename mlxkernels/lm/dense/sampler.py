@@ -7,7 +7,7 @@ from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.lm import patch_targets
 from mlxkernels.lm.dense.functions import LEAST_VOCABULARY
-from mlxkernels.lm.dense.standing_in import as_tokens, first, is_rows, natively, stand_in
+from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
 
 
 def _fits(x: Array) -> bool:
@@ -32,7 +32,7 @@ def _categorical(logits: Array, temp: float) -> Any:
 def _top_k(logprobs: Array, top_k: int) -> Any:
     if not _fits(logprobs) or not isinstance(top_k, int) or not 0 < top_k < logprobs.shape[-1]:
         return None
-    return first(natively(KEEP_TOP, Logits(as_tokens(logprobs)), Top(count=top_k)), logprobs.shape)
+    return first(natively(KEEP_TOP, Logits(as_tokens(logprobs)), Top(number=top_k)), logprobs.shape)
 
 
 def _top_p(logprobs: Array, top_p: float) -> Any:
@@ -41,7 +41,7 @@ def _top_p(logprobs: Array, top_p: float) -> Any:
     return first(natively(KEEP_TOP, Logits(as_tokens(logprobs)), Top(mass=top_p)), logprobs.shape)
 
 
-_STEPS = {
+_STEPS: dict[str, tuple[str, Ours]] = {
     "greedy_sampler": ("e4f7db25", _greedy),
     "categorical_sampling": ("dc7aff98", _categorical),
     "apply_top_k": ("cad6579d", _top_k),

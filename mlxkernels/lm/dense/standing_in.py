@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.op import AnyOp, Results
@@ -16,10 +16,11 @@ is_on = False
 
 _HERE = "mlx", "cpu"
 
+# It takes the arguments of a stock function, and gives None for a call that it leaves to that.
+Ours: TypeAlias = Callable[..., Array | None]
 
-def stand_in(stock: Callable[..., Any], ours: Callable[..., Array | None]) -> Callable[..., Any]:
-    """`ours` takes the arguments of `stock`, and gives None for a call that it leaves to that."""
 
+def stand_in(stock: Callable[..., Any], ours: Ours) -> Callable[..., Any]:
     def either(*arguments: Any, **keywords: Any) -> Any:
         result = ours(*arguments, **keywords) if is_on else None
         return stock(*arguments, **keywords) if result is None else result

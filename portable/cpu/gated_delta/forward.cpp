@@ -78,7 +78,8 @@ void run_stepwise(const Slab& slab) {
     slab.read_values(t, v);
     const Token token{q, k, gate, head.beta(t)};
     const Tensor& source = std::exchange(unread, false) ? a.state : a.new_state;
-    step(token, slab.rows, a.Dk, slab.state_row(source, 0), source.strides[2], slab.new_state(0), v, y);
+    step(token, slab.rows, a.Dk, slab.state_row(source, 0), source.strides[2], slab.new_state(0), v,
+         y);
     slab.write_outputs(t, y);
   }
 }

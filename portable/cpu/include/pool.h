@@ -93,7 +93,7 @@ class Pool {
     }
 
     // A helper calls `work` through this, which is the code of the library that made the job.
-    void (Job::*const own_work)(int64_t) = &Job::work;
+    void (Job::* const own_work)(int64_t) = &Job::work;
     const Task& task;
     const StopFlag* const stop = current_stop;  // the caller's
     const int64_t count, seats;

@@ -98,7 +98,7 @@ struct Matrix {
 class Rows {
  public:
   Rows(int64_t count, int64_t width)
-      : stride_(round_up(width, kPanel)), data_(new (kAlignment) float[count * stride_]()) {}
+      : stride_(round_up(width, kPanel)), data_(new(kAlignment) float[count * stride_]()) {}
 
   float* operator[](int64_t row) const { return data_.get() + row * stride_; }
   int64_t stride() const { return stride_; }

@@ -58,7 +58,10 @@ class HeadState {
  public:
   HeadState(const Tensor& given, const Tensor& result, int64_t b, int64_t h, int64_t rows,
             int64_t width, bool has_tokens)
-      : to(reinterpret_cast<float*>(result.row(b, h))), from(result.row(b, h)), stride(4 * width), width_(width) {
+      : to(reinterpret_cast<float*>(result.row(b, h))),
+        from(result.row(b, h)),
+        stride(4 * width),
+        width_(width) {
     if (given.data == nullptr) {
       std::fill_n(to, rows * width, 0.0f);
     } else if (has_tokens && given.strides[3] == 4) {
@@ -89,7 +92,8 @@ inline bool has_live_token(const Sequence& sequence) {
 inline void ssd_step(HeadState& state, int64_t P, int64_t N, float decay, float dt, const float* x,
                      const float* B, const float* C, float* y) {
   for (int64_t p = 0; p < P; ++p) {
-    const float *from = reinterpret_cast<const float*>(state.from + p * state.stride), drive = dt * x[p];
+    const float *from = reinterpret_cast<const float*>(state.from + p * state.stride),
+                drive = dt * x[p];
     float* to = state.to + p * N;
     Vec total{};
     int64_t n = 0;

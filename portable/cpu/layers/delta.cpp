@@ -38,8 +38,10 @@ class KeyHead {
   // this key head in an interleaved projection.
   void convolve(int part, int64_t first, int64_t within, int64_t count, Matrix to) const {
     const DeltaLayer& a = a_;
-    const auto run = [&](int64_t K, Tensor x, Tensor weight, Tensor bias, Tensor window, Tensor next) {
-      convolve_slab({a, first + count, K, true, x, weight, bias, window}, next, b_, first, count, to);
+    const auto run = [&](int64_t K, Tensor x, Tensor weight, Tensor bias, Tensor window,
+                         Tensor next) {
+      convolve_slab({a, first + count, K, true, x, weight, bias, window}, next, b_, first, count,
+                    to);
     };
     if (a.x.data != nullptr) {
       first += part * a.Hk * a.Dk;
@@ -69,7 +71,8 @@ class KeyHead {
       std::fill_n(y_, Dv, 0.0f);
       if (sequence_.live(t)) {
         read_gates(t, g);
-        step({q_[t], k_[t], gate_, beta(t, g)}, Dv, a_.Dk, state.from, state.stride, state.to, v_[t], y_);
+        step({q_[t], k_[t], gate_, beta(t, g)}, Dv, a_.Dk, state.from, state.stride, state.to,
+             v_[t], y_);
         state.advance();
         normalise(y_, Dv, a_.eps, norm_weight_);
         z.read(b_, t, 0, Dv, z_);

@@ -30,7 +30,8 @@ class Layer {
 
  private:
   void convolve(int64_t b, int64_t slab) const {
-    const ConvInputs conv{a_, channels_, a_.K, true, from_channel(a_.projected, inner_), a_.weight, a_.bias, a_.window};
+    const ConvInputs conv{a_,        channels_, a_.K,     true, from_channel(a_.projected, inner_),
+                          a_.weight, a_.bias,   a_.window};
     const int64_t first = slab * Window::kSlab;
     convolve_slab(conv, a_.new_window, b, first, Window::kSlab, convolved_.from(b * a_.T, first));
   }

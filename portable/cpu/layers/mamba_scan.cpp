@@ -17,7 +17,11 @@ constexpr int64_t kSlab = 256;
 class Task {
  public:
   Task(const MambaScan& a, int64_t b, int64_t index, int64_t width)
-      : a_(a), sequence_(a, b), b_(b), index_(index), first_(index * width),
+      : a_(a),
+        sequence_(a, b),
+        b_(b),
+        index_(index),
+        first_(index * width),
         count_(std::min(width, a.channels - first_)) {}
 
   void run() {
@@ -101,8 +105,9 @@ class Task {
 
 bool run_kernel(const MambaScan& a) {
   const int64_t width = a.heads ? a.channels / a.heads : kSlab, count = ceil_div(a.channels, width);
-  return Pool::run(a.rows * count, a.useful_threads(4 * a.channels * a.N),
-                   [&](int64_t task, int64_t) { Task(a, task / count, task % count, width).run(); });
+  return Pool::run(
+      a.rows * count, a.useful_threads(4 * a.channels * a.N),
+      [&](int64_t task, int64_t) { Task(a, task / count, task % count, width).run(); });
 }
 
 }  // namespace

@@ -37,14 +37,17 @@ class CodedDots : public Product {
     const Scratch<float> extras(2 * room);
     const int64_t run = codes_.has_gaps(groups_) ? 1 : count;
     for (int64_t r = 0; r < count; r += run) {
-      const int64_t length = run * groups_, padded = r + run < count ? length : length + (kBlock - count) * groups_ + kLanes;
+      const int64_t length = run * groups_,
+                    padded =
+                        r + run < count ? length : length + (kBlock - count) * groups_ + kLanes;
       codes_.read_scales(first + r, 0, length, padded, extras + r * groups_);
       codes_.read_biases(first + r, 0, length, padded, extras + room + r * groups_);
     }
     in_runs_of_tokens(job_.count, [&](auto tokens, int64_t token) {
       constexpr int M = tokens, R = std::clamp((kLanes == 8 ? 4 : 8) / M, 1, kLanes == 8 ? 2 : 4);
       for (int64_t r = 0; r < count; r += R) {
-        dots<M, R>(first + r, first + count - 1, token, extras + r * groups_, room, outputs[token] + r);
+        dots<M, R>(first + r, first + count - 1, token, extras + r * groups_, room,
+                   outputs[token] + r);
       }
     });
     for (int64_t i = 0; i < job_.count; ++i) job_.finish(i, first, count, outputs[i]);
@@ -67,9 +70,11 @@ class CodedDots : public Product {
     return looked_up(by_group + (s * kStep >> codes_.group_shift), groups_of_lanes_);
   }
 
-  // R rows against M tokens. Rows past the `last` repeat it. The biases lie `room` after the scales.
+  // R rows against M tokens. Rows past the `last` repeat it. The biases lie `room` after the
+  // scales.
   template <int M, int R>
-  void dots(int64_t first, int64_t last, int64_t token, const float* extras, int64_t room, float* outputs) const {
+  void dots(int64_t first, int64_t last, int64_t token, const float* extras, int64_t room,
+            float* outputs) const {
     const int64_t pitch = groups_, steps = steps_, padded = round_up(groups_, kLanes);
     const char* rows[R];
     Vec totals[M][R] = {};
@@ -82,7 +87,8 @@ class CodedDots : public Product {
     for (int64_t g = 0; g < padded; g += kLanes) {
       MK_UNROLL
       for (int i = 0; i < M * R; ++i) {
-        totals[i / R][i % R] += load(extras + room + i % R * pitch + g) * load(sums_[token + i / R] + g);
+        totals[i / R][i % R] +=
+            load(extras + room + i % R * pitch + g) * load(sums_[token + i / R] + g);
       }
     }
 

@@ -48,7 +48,8 @@ class CodedForm {
       Sums<Math> sums;
       // The words of 32 codes lie in a few lanes of each of a step's vectors, or fill two steps.
       for (int64_t run = g * runs; run < (g + 1) * runs; ++run) {
-        constexpr int kWidth = std::min(kLanesOfRun, kLanes), kVectors = kWords * kLanesOfRun / kWidth;
+        constexpr int kWidth = std::min(kLanesOfRun, kLanes),
+                      kVectors = kWords * kLanesOfRun / kWidth;
         int64_t word = run / kRunsOfStep * kVectors * kLanes + run % kRunsOfStep * kWidth;
         _Pragma("GCC unroll 1")
         for (int j = 0; j < kVectors; ++j, word += kLanes) {

@@ -68,7 +68,8 @@ class Step {
       return Words(values_of(Shorts(Halves(fields_) >> (j * kBits))));
     }
     const Words shifted = fields_ >> (j * kBits);
-    if constexpr (Math::kInWord == 2) return Words(values_of(Shorts(shifted & kCodeMask * 0x10001)));
+    if constexpr (Math::kInWord == 2)
+      return Words(values_of(Shorts(shifted & kCodeMask * 0x10001)));
     return Words(__builtin_convertvector(values_of(Ints(shifted & kCodeMask)), Vec));
   }
 
@@ -85,7 +86,8 @@ struct Codes {
         group(job.a.group),
         group_shift(__builtin_ctzll(group)) {}
 
-  // Copies a row's codes [first, first + count), which are whole groups, and then a vector of zeros.
+  // Copies a row's codes [first, first + count), which are whole groups, and then a vector of
+  // zeros.
   void copy(int64_t row, int64_t first, int64_t count, char* to) const {
     const char* from = words.row(row) + first * kBits / 32 * words.step;
     const int64_t bytes = count * kBits / 8;

@@ -99,7 +99,9 @@ std::unique_ptr<Product> choose(const Job& job) {
   return std::make_unique<Panels<PlainForm<FloatMath, DenseWeights>>>(job);
 }
 
-bool run_kernel(const Linear& a) { return run_products(a, std::vector<char>(a.B * a.T, true), choose); }
+bool run_kernel(const Linear& a) {
+  return run_products(a, std::vector<char>(a.B * a.T, true), choose);
+}
 
 }  // namespace
 }  // namespace mk

@@ -8,7 +8,7 @@ from mlxkernels.algorithms import linear
 from mlxkernels.algorithms.linear import OP, Inputs, Options, Signature
 from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.core.kernel import Run
+from mlxkernels.core.kernel import DIRECTIONS, Run
 from mlxkernels.core.op import Results
 from mlxkernels.portable.cpu.library import Door
 from mlxkernels.portable.cpu.native import Native, bind_call
@@ -84,5 +84,5 @@ KERNELS = [
         bind=bind,
         supports=_supports,
     )
-    for direction, bind in (("forward", _forward), ("backward", _backward))
+    for direction, bind in zip(DIRECTIONS, (_forward, _backward), strict=True)
 ]

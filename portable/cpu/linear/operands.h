@@ -9,8 +9,8 @@
 
 namespace mk {
 
-// y = x @ weight.T + bias + residual, for x of [B, T, K] and y of [B, T, N]. With `indices`, which is [B, T],
-// the weight, its scales and the bias have a first axis of `experts`.
+// y = x @ weight.T + bias + residual, for x of [B, T, K] and y of [B, T, N]. With `indices`, which
+// is [B, T], the weight, its scales and the bias have a first axis of `experts`.
 struct Linear {
   int64_t B, T, N, K, experts, group, threads;
   int64_t transposed;  // the weight is [K, N] instead, and a quantized one is grouped along N
@@ -21,7 +21,7 @@ struct Linear {
 template <typename Element>
 class Buffer {
  public:
-  explicit Buffer(int64_t count) : data_(new (kAlignment) Element[count + kLanes]) {}
+  explicit Buffer(int64_t count) : data_(new(kAlignment) Element[count + kLanes]) {}
   operator Element*() const { return data_.get(); }
 
  private:
@@ -75,7 +75,8 @@ struct Table {
       return store(to + count - kLanes, widened(elements + count - kLanes));  // it may overlap
     }
     _Pragma("GCC unroll 1")
-    for (int64_t i = 0; i < count; ++i) to[i] = float(*reinterpret_cast<const Element*>(from + i * step));
+    for (int64_t i = 0; i < count; ++i)
+      to[i] = float(*reinterpret_cast<const Element*>(from + i * step));
   }
 };
 
@@ -120,7 +121,8 @@ struct Job {
 };
 
 // A job for each expert and way that some token needs. `order` receives the tokens, sorted by job.
-inline std::vector<Job> jobs_of(const Linear& a, const std::vector<char>& is_exact, std::vector<int64_t>& order) {
+inline std::vector<Job> jobs_of(const Linear& a, const std::vector<char>& is_exact,
+                                std::vector<int64_t>& order) {
   const auto job_of = [&](int64_t token) {
     int64_t expert = 0;
     if (a.indices.data != nullptr) {
@@ -131,7 +133,9 @@ inline std::vector<Job> jobs_of(const Linear& a, const std::vector<char>& is_exa
   };
   order.resize(a.B * a.T);
   std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(), [&](int64_t i, int64_t j) { return std::pair(job_of(i), i) < std::pair(job_of(j), j); });
+  std::sort(order.begin(), order.end(), [&](int64_t i, int64_t j) {
+    return std::pair(job_of(i), i) < std::pair(job_of(j), j);
+  });
   std::vector<Job> jobs;
   for (const int64_t& token : order) {
     const auto [expert, exact] = job_of(token);

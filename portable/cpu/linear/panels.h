@@ -13,7 +13,7 @@
 
 namespace mk {
 
-constexpr int64_t kDepth = 1024;    // numbers in a stretch
+constexpr int64_t kDepth = 1024;     // numbers in a stretch
 constexpr int64_t kDepthUnit = 128;  // a stretch is padded with zeros to a multiple of this
 constexpr int kTileRows = kLanes > 8 ? 8 : 4;
 constexpr int64_t kRuns = kDepth / 32;

@@ -35,7 +35,8 @@ class Dequantized {
   template <int First>
   MK_INLINE static void decode(const char* from, float scale, float bias, float* to) {
     const Words fields = Fields<kBits, First * kBits % 8>::at(from + First * kBits / 8);
-    store(to + First, __builtin_convertvector(values_of(Ints(fields & kCodeMask)), Vec) * scale + bias);
+    store(to + First,
+          __builtin_convertvector(values_of(Ints(fields & kCodeMask)), Vec) * scale + bias);
     if constexpr (First + kLanes < 32) decode<First + kLanes>(from, scale, bias, to);
   }
 

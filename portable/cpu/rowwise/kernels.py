@@ -43,7 +43,7 @@ SAMPLING = Schema(
     "sampling",
     _FOLDER / "sampling.cpp",
     [
-        *integers("B T V count threads"),
+        *integers("B T V number threads"),
         *reals("mass temperature"),
         *tensors("x uniform kept token"),
     ],

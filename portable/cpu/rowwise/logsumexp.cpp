@@ -21,7 +21,8 @@ int64_t target_of(const Logsumexp& a, const Logits& row) {
 void forward(const Logsumexp& a, const Logits& row) {
   const Softmax softmax(row);
   const int64_t target = target_of(a, row);
-  const float y = std::log(softmax.total) + (double(softmax.top) - (target < 0 ? 0 : row.at(target)));
+  const float y =
+      std::log(softmax.total) + (double(softmax.top) - (target < 0 ? 0 : row.at(target)));
   a.y.write(row.b, row.t, 0, 1, &y);
 }
 

@@ -7,9 +7,9 @@
 
 namespace mk {
 
-// The result is `kept`, by `count` or else by `mass`, or it is `token`.
+// The result is `kept`, by `number` or else by `mass`, or it is `token`.
 struct Sampling {
-  int64_t B, T, V, count, threads;
+  int64_t B, T, V, number, threads;
   double mass, temperature;
   Tensor x, uniform, kept, token;
 };
@@ -70,11 +70,11 @@ Cut cut_of(const Sampling& a, const Logits& row) {
   row.in_pieces([&](int64_t, int64_t count, const float* values) {
     alignas(64) float weights[Logits::kPiece];
     for (int64_t i = 0; i < count; i += kLanes) {
-      store(weights + i, a.count ? splat(1) : exp(load(values + i) - top));
+      store(weights + i, a.number ? splat(1) : exp(load(values + i) - top));
     }
     for (int64_t i = 0; i < count; ++i) tally[bin_of(values[i])] += weights[i];
   });
-  double left = a.count ? a.count : a.mass * std::accumulate(tally.begin(), tally.end(), 0.0);
+  double left = a.number ? a.number : a.mass * std::accumulate(tally.begin(), tally.end(), 0.0);
   int bin = 0;
   for (; bin < kBins - 1 && tally[bin] < left; ++bin) left -= tally[bin];
 
@@ -87,9 +87,9 @@ Cut cut_of(const Sampling& a, const Logits& row) {
   Cut cut{-INFINITY, 0};
   for (size_t i = 0; i < members.size() && left > 0; ++i) {
     cut = {members[i], members[i] == cut.least ? cut.equals + 1 : 1};
-    left -= a.count ? 1 : std::exp(members[i] - top);
+    left -= a.number ? 1 : std::exp(members[i] - top);
   }
-  return a.count ? cut : Cut{cut.least, a.V};
+  return a.number ? cut : Cut{cut.least, a.V};
 }
 
 void keep_top(const Sampling& a, const Logits& row) {
