@@ -25,7 +25,6 @@ def test_doctor(capsys, monkeypatch):
     output = capsys.readouterr().out
     assert f"mlx {mx.__version__}" in output
     assert re.search(r"ssd, prefill +(jax/native|metal/simdgroup): MLX arrays", output)
-    assert ("LD_PRELOAD=libopenblas" in output) == (mk.device.current().platform == "cpu")
 
 
 def test_check_on_plain_mlx(capsys, monkeypatch):

@@ -256,7 +256,9 @@ def test_nothing_of_this_is_touched_on_a_gpu(gpu):
 def test_an_edited_layer_is_left_alone_and_the_others_are_not(monkeypatch, calls):
     monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: 2 * x)
     monkeypatch.setattr(patch_targets, "_definitions", lambda owner: {})
-    with pytest.warns(mk.FallbackWarning, match="has been edited") as warned, mk.patch():
+    with pytest.warns(mk.FallbackWarning, match="has been edited") as warned:
+        patch = mk.patch()
+    with patch:
         assert nn.Linear(4, 3)(mx.ones(4)).tolist() == [2] * 4
         nn.RMSNorm(4)(mx.ones(4))
     assert len(warned) == 3  # that layer, the gate and the sampler

@@ -64,8 +64,8 @@ def test_every_vector_width_in_the_rest_of_a_model(rebuilt, monkeypatch, lanes):
         test_linear.check_sample("bfloat16", layout)
     for name in test_rowwise.NAMES:
         test_rowwise.check_sample(name, "float32")
-    for make in layer_cases.MAIN.values():
-        test_layers.check_on_the_cpu(make())
+    for make_layer in layer_cases.MAIN.values():
+        test_layers.check_on_the_cpu(make_layer())
 
 
 @pytest.mark.parametrize(
