@@ -11,6 +11,7 @@
 
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/primitives.h"
+#include "mlx/scheduler.h"
 #include "stop.h"
 #include "tensor.h"
 
@@ -147,8 +148,10 @@ class CpuKernel : public mx::Primitive {
   }
 
  private:
+  // MLX's encoder wakes the evaluating thread after every ten tasks, and that thread then takes a
+  // core from a kernel. It already counts one task for this node, so the kernel passes it by.
   void enqueue(Words words) {
-    mx::cpu::get_command_encoder(stream()).dispatch([binding = binding_, words = std::move(words)] {
+    mx::scheduler::enqueue(stream(), [binding = binding_, words = std::move(words)] {
       if (binding->entry(words.data(), nullptr)) return;
       throw std::runtime_error("The " + binding->name +
                                " CPU kernel could not allocate its scratch memory.");

@@ -55,7 +55,6 @@ class CodedDots : public Product {
 
  private:
   static constexpr int kWords = Step<Math>::kWords;
-  static constexpr int64_t kAhead = 4096;  // bytes, so that a row has come before it is needed
 
   struct XStep {
     Words words[kWords];
@@ -93,13 +92,13 @@ class CodedDots : public Product {
     }
 
     const XStep* x = x_ + token * steps;
-    const int64_t ahead = std::max(kAhead, R * codes_.words.row_step);
+    const int64_t ahead = R * codes_.words.row_step;
     const auto add_step = [&](int64_t s, int64_t offset) MK_INLINE {
       MK_UNROLL
       for (int r = 0; r < R; ++r) {
         const Step<Math> step(rows[r] + offset);
         const Vec scales = by_lane(extras + r * pitch, s);
-        __builtin_prefetch(rows[r] + offset + ahead);
+        prefetch_weights<M>(rows[r] + offset, ahead);
         MK_UNROLL
         for (int m = 0; m < M; ++m) {
           const XStep& own = x[m * steps + s];

@@ -41,7 +41,8 @@ class DenseDots : public Product {
   void multiply(int64_t first, int64_t count, int64_t, int64_t) const override {
     alignas(64) float outputs[kFewTokens][kBlock];
     in_runs_of_tokens(job_.count, [&](auto tokens, int64_t token) {
-      constexpr int M = tokens, R = M * 4 <= kLanes ? 4 : 2;
+      // A lone token is bound by memory, which is read fastest as a single stream.
+      constexpr int M = tokens, R = M == 1 && kLanes > 8 ? 1 : M * 4 <= kLanes ? 4 : 2;
       for (int64_t r = 0; r < count; r += R) {
         dots<M, R>(first + r, first + count - 1, token, outputs[token] + r);
       }
@@ -65,7 +66,7 @@ class DenseDots : public Product {
     for (; k + kLine <= K; k += kLine) {
       MK_UNROLL
       for (int r = 0; r < R; ++r) {
-        __builtin_prefetch(reinterpret_cast<const char*>(weights[r] + k) + ahead);
+        prefetch_weights<M>(weights[r] + k, ahead);
         MK_UNROLL
         for (int i = 0; i < kLine; i += kLanes) {
           const Vec weight = in_register(widened(weights[r] + k + i));

@@ -10,6 +10,15 @@ constexpr int64_t kBlock = Job::kMostOutputs;
 // Up to so many tokens are multiplied along the weight's rows, four at a time. More fill the lanes.
 constexpr int64_t kFewTokens = kLanes > 8 ? 20 : 8;
 
+// Asks for the weights that follow those being read, so that they have come before they are needed.
+// A lone token reads them only once, and they are kept from pushing all else out of the caches.
+template <int Tokens>
+MK_INLINE inline void prefetch_weights(const void* being_read, int64_t least_ahead) {
+  constexpr int64_t kAhead = 8192;
+  const char* wanted = static_cast<const char*>(being_read) + std::max(kAhead, least_ahead);
+  __builtin_prefetch(wanted, 0, Tokens == 1 ? 0 : 3);
+}
+
 // A way to multiply. It first puts x into its own form, in bands of tokens.
 class Product {
  public:
