@@ -23,7 +23,9 @@ _ROUNDS = 3
 _SECONDS_EACH = 3.0  # a side that has used so much takes no further round
 _DECODE_STEPS = 4
 _ANSWER_TOKENS = 24
+_TOKENS = 512
 _MAX_TOKENS = 8192  # off Metal, stock mlx-lm holds a state for every token
+_STOCK_TOKENS_ON_A_CPU = 32  # at a real width, it reads only a few in a second
 _LAYERS = 4  # three with the gated delta rule, and one with attention
 # A 16-bit model turns any change of rounding into differences of a few percent.
 _TOLERANCE = 0.1
@@ -39,13 +41,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help="an mlx-lm checkpoint: a folder or a Hugging Face name")
     add("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's own manual)")
-    add("--tokens", type=positive, help="length of the prompt (default 512, or 32 on a CPU)")
+    add("--tokens", type=positive, default=_TOKENS, help=f"prompt length (default {_TOKENS})")
     add("--prompt", help="let the checkpoint answer this, stock and patched")
 
 
 def run(arguments: argparse.Namespace) -> int:
     require_mlx_lm()
-    length = arguments.tokens or (32 if mk.device.current("mlx").platform == "cpu" else 512)
+    length = arguments.tokens
     if length > _MAX_TOKENS:
         raise CommandError(f"--tokens is {length}; the demo takes up to {_MAX_TOKENS}.")
     if arguments.prompt is not None:
@@ -64,14 +66,24 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Device:    {mk.device.current('mlx')}", flush=True)
     prefill, decode = _backends(model, tokens)
     print(f"Back end:  prefill {prefill}\n           decode  {decode}", flush=True)
-    return _compare(model, tokens)
+    if not _is_on_a_cpu() or len(tokens) - _DECODE_STEPS <= _STOCK_TOKENS_ON_A_CPU:
+        return _compare(model, tokens)
+    print(f"Compared:  on the first {_STOCK_TOKENS_ON_A_CPU} tokens, since stock is slow on a CPU")
+    status = _compare(model, tokens[: _STOCK_TOKENS_ON_A_CPU + _DECODE_STEPS])
+    with mk.patch():
+        rate = (len(tokens) - _DECODE_STEPS) / _run(model, tokens).prefill_seconds
+    print(f"All of it: patched, the prompt is read at {rate:.0f} tokens a second")
+    return status
+
+
+def _is_on_a_cpu() -> bool:
+    return mk.device.current("mlx").platform == "cpu"
 
 
 def _compare(model: Any, tokens: list[int]) -> int:
     # A first pass compiles kernels, also stock mlx-lm's, so neither side's is timed. On a CPU
     # stock's do not depend on the length.
-    is_slow = mk.device.current("mlx").platform == "cpu"
-    _run(model, tokens[:2] if is_slow else tokens)
+    _run(model, tokens[:2] if _is_on_a_cpu() else tokens)
     with mk.patch():
         _run(model, tokens)
 
@@ -99,7 +111,8 @@ def _compare(model: Any, tokens: list[int]) -> int:
 
 
 def _talk(arguments: argparse.Namespace) -> int:
-    if not arguments.model or arguments.text or arguments.tokens or not arguments.prompt:
+    has_other_text = arguments.text or arguments.tokens != _TOKENS
+    if not arguments.model or has_other_text or not arguments.prompt:
         raise CommandError("--prompt needs some words and a --model, and no --text or --tokens.")
     (model, tokenizer), prompt = _load(arguments.model), arguments.prompt
     if tokenizer.chat_template:

@@ -83,7 +83,7 @@ def test_demo_on_a_checkpoint_and_a_text(tmp_path, capsys):
     assert main(["demo", "--model", str(folder), "--text", str(text)]) == 0
     output = capsys.readouterr().out
     assert "RANDOM" not in output
-    assert "32 tokens, then 4" in output
+    assert "68 tokens, then 4" in output
     assert "4 of 4 top tokens" in output
 
 

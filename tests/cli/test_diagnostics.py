@@ -30,7 +30,7 @@ def test_doctor(capsys, monkeypatch):
 def test_check_on_plain_mlx(capsys, monkeypatch):
     monkeypatch.setattr(variants, "routes", lambda simulator: [variants.Route("mlx", "mlx")])
     assert main(["check"]) == 0
-    assert "32 of 32 checks passed" in capsys.readouterr().out
+    assert "44 of 44 checks passed" in capsys.readouterr().out
 
 
 @pytest.mark.full

@@ -142,9 +142,8 @@ def test_a_frozen_weight_costs_no_gradient(tmp_path):
 
 
 def test_other_transformations_give_stocks_results():
-    block = nn.Sequential(
-        nn.Linear(32, 32), nn.RMSNorm(32), nn.QuantizedLinear(32, 8, group_size=32)
-    )
+    first = nn.Linear(32, 32, bias=False)  # with a bias, MLX's own layer cannot be shapeless
+    block = nn.Sequential(first, nn.RMSNorm(32), nn.QuantizedLinear(32, 8, group_size=32))
     dense, x = nn.Sequential(*block.layers[:2]), mx.random.normal((2, 3, 32))
     mx.eval(block.parameters())
 

@@ -12,6 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 import mlxkernels as mk
+from mlxkernels.runtime import registry
 from tests import models
 from tests.oracle import relative_rms
 
@@ -38,9 +39,10 @@ def test_a_model_built_before_gives_stock_logits(name, calls):
         assert name in patch.models
         assert relative_rms(logits(model), expected) < 1e-5
     # Rollback keeps a prompt's last 16 tokens apart, so the 40 are read in two calls.
-    assert {call.tokens for call in calls} >= {24, 16, 15, 1}
-    assert len({call.op for call in calls}) == 2
-    assert calls[0].op == "causal_conv1d"
+    recurrent = [call for call in calls if registry.op(call.op).states]
+    assert {call.tokens for call in recurrent} >= {24, 16, 15, 1}
+    assert len({call.op for call in recurrent if call.tokens > 8}) == 2
+    assert recurrent[0].op == "causal_conv1d"
     calls.clear()
     assert relative_rms(logits(model), expected) < 1e-5
     assert not calls

@@ -34,7 +34,7 @@ def test_kv_bits_uses_our_attention(calls, monkeypatch, bits, backend):
         "prefill_step_size": 16,
     }
     expected = logprobs(model, TEXT[:40], **options)[1]
-    with mk.patch():
+    with mk.patch(dense=False):  # or else the attention of ordinary caches would be ours too
         np.testing.assert_allclose(logprobs(model, TEXT[:40], **options)[1], expected, atol=2e-3)
     assert any(call.op == "attention" for call in calls) == (bits != 2)
 

@@ -127,18 +127,18 @@ def test_libraries_compile_at_the_same_time(cache, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("is_training", [False, True])
-def test_a_model_asks_for_all_its_kernels_at_once(rebuilt, monkeypatch, is_training):
+def test_a_model_asks_for_its_recurrent_kernels_at_once(rebuilt, monkeypatch, is_training):
     batches, real = [], build_cache.build
     monkeypatch.setattr(
         build_cache, "build", lambda x: batches.append([y.title for y in x]) or real(x)
     )
     model = models.build("qwen3_5")
     model.train(is_training)
-    with mk.patch():
+    with mk.patch(dense=False):
         mx.eval(model(mx.array([[1, 2, 3]])))
     kernels = {"gated_delta", "causal_conv1d"}
-    kernels |= {f"{name}_backward" for name in kernels if is_training}
-    assert list(map(set, batches)) == [{"the link to MLX", *kernels}]
+    kernels |= {f"{name}_backward" for name in kernels} if is_training else {"delta_layer"}
+    assert list(map(set, batches)) == [{"the link to MLX", "gated_norm", *kernels}]
 
 
 class Terminal(io.StringIO):

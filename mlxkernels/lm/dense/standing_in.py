@@ -5,16 +5,19 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
+from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.op import AnyOp, Results
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.runtime import plans
+from mlxkernels.runtime import plans, registry
 from mlxkernels.runtime.call import Call
 
 # A module that imports a stand-in by name keeps it after the patch has been undone.
 is_on = False
 
 _HERE = "mlx", "cpu"
+# Someone who prefers one of these gets no C++ kernel, so no call is planned for it.
+_OTHER_BACKENDS = {name.encode() for name in registry.BACKEND_NAMES if name != "jax"}
 
 # It takes the arguments of a stock function, and gives None for a call that it leaves to that.
 Ours: TypeAlias = Callable[..., Array | None]
@@ -30,6 +33,8 @@ def stand_in(stock: Callable[..., Any], ours: Ours) -> Callable[..., Any]:
 
 def natively(op: AnyOp, inputs: Any, options: Hashable) -> Results | None:
     """The op's results from its C++ kernel, or None if that cannot run this call."""
+    if environment.raw_value(b"MLXKERNELS_BACKEND") in _OTHER_BACKENDS:
+        return None
     try:
         plan = plans.find(Call(op, inputs, options))
     except (TypeError, ValueError):

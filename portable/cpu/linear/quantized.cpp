@@ -54,7 +54,9 @@ std::unique_ptr<Product> coded(const Job& job) {
 std::unique_ptr<Product> choose(const Job& job) {
   const Linear& a = job.a;
   if (!a.transposed) return job.is_exact ? coded<FloatMath>(job) : coded<IntegerMath>(job);
-  if (a.x.dtype == Dtype::kBfloat16 && a.y.dtype == Dtype::kBfloat16) {
+  // Rounding the weights to bfloat16 adds some error, and saves time only in a large product.
+  const bool is_large = job.count > kFewTokens && a.K >= kDepthUnit;
+  if (is_large && a.x.dtype == Dtype::kBfloat16 && a.y.dtype == Dtype::kBfloat16) {
     return std::make_unique<Panels<PlainForm<BfloatMath, Dequantized>>>(job);
   }
   return std::make_unique<Panels<PlainForm<FloatMath, Dequantized>>>(job);
