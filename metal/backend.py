@@ -4,11 +4,13 @@ import mlx.core as mx
 
 from mlxkernels.core import hardware
 from mlxkernels.core.kernel import AnySignature, Backend
-from mlxkernels.metal.mlx_launch import Gpu
+from mlxkernels.metal.mlx_launch import MetalGpu
 from mlxkernels.metal.table import table
 
 # MLX's functions are looked up at each use, so that a stand-in can take their place.
-_GPU = Gpu(lambda **kernel: mx.fast.metal_kernel(**kernel), lambda: mx.metal.is_nax_available())
+_GPU = MetalGpu(
+    lambda **kernel: mx.fast.metal_kernel(**kernel), lambda: mx.metal.is_nax_available()
+)
 
 
 def _unavailable(signature: AnySignature) -> str | None:

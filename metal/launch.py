@@ -1,5 +1,6 @@
 """A launch plan: one kernel's source, template, grid and buffers. It names no array library."""
 
+import ctypes
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ FOLDER = Path(__file__).parent
 SIMD_WIDTH = 32
 MAX_COUNT = 2**31 - 128  # tokens, rows and simdgroups are counted in an int; offsets are 64-bit
 
-_BODY_MARK = "// ---- Kernel body. MLX writes the signature. ----\n"
+_BODY_MARK = re.compile(r"^// ---- Kernel body\..*\n", re.MULTILINE)
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _FOR_READERS = re.compile(r" *//.*|^ +", re.MULTILINE)
 
@@ -76,19 +77,34 @@ def floats(**shapes: Sequence[int]) -> dict[str, Spec]:
     return {name: float32(*shape) for name, shape in shapes.items()}
 
 
+def bits_of_float(value: float) -> int:
+    """The int32 in which a float travels among a kernel's numbers."""
+    return ctypes.c_int32.from_buffer(ctypes.c_float(value)).value
+
+
 @functools.cache
 def source_of(file: str) -> tuple[str, str]:
-    """A kernel's helper functions, and its body.
-
-    MLX copies the source at every launch, so comments and indentation are left out.
-    """
-    header, body = expand(FOLDER / f"{file}.metal", set()).split(_BODY_MARK)
-    return _FOR_READERS.sub("", header), _FOR_READERS.sub("", body)
+    """A Metal kernel's helper functions, and its body."""
+    return read_kernel(FOLDER / f"{file}.metal")
 
 
-def expand(path: Path, seen: set[Path]) -> str:
+def read_kernel(path: Path, replacements: Mapping[str, Path] = {}) -> tuple[str, str]:
+    """The two parts of a kernel's file. `replacements` stand in for the headers of these names."""
+    helpers, body = _BODY_MARK.split(expand(path, set(), replacements))
+    return without_comments(helpers), without_comments(body)
+
+
+def without_comments(text: str) -> str:
+    """MLX copies the source at every launch, so comments and indentation are left out."""
+    return _FOR_READERS.sub("", text)
+
+
+def expand(path: Path, seen: set[Path], replacements: Mapping[str, Path] = {}) -> str:
     """A file with its local includes written in, once each. MLX has no include path."""
-    if path.resolve() in seen:
+    path = replacements.get(path.name, path).resolve()
+    if path in seen:
         return ""
-    seen.add(path.resolve())
-    return _INCLUDE.sub(lambda found: expand(path.parent / found[1], seen), path.read_text("ascii"))
+    seen.add(path)
+    return _INCLUDE.sub(
+        lambda found: expand(path.parent / found[1], seen, replacements), path.read_text("ascii")
+    )

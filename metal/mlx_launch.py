@@ -1,15 +1,15 @@
 """Binds a launch plan to `mx.fast.metal_kernel`, or to the simulator in its place."""
 
-import ctypes
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import mlx.core as mx
 
 from mlxkernels.core.arrays import Array, dtype_in
 from mlxkernels.core.kernel import AnySignature
 from mlxkernels.core.op import Results
+from mlxkernels.metal.gpu import Launcher
 from mlxkernels.metal.launch import (
     SIMD_WIDTH,
     Absent,
@@ -18,6 +18,7 @@ from mlxkernels.metal.launch import (
     Integers,
     Launch,
     Passed,
+    bits_of_float,
     source_of,
 )
 
@@ -26,19 +27,8 @@ _PLACEHOLDER_SIZE = 8  # MLX gives a smaller input another address space, and so
 _Buffers: TypeAlias = dict[str, Buffer | mx.array]
 
 
-class Launcher(Protocol):
-    """Takes the op's inputs, and by name whatever the plan marks as passed.
-
-    It ignores `cotangents`, which it takes so that a lone launch can serve as a bound kernel.
-    """
-
-    def __call__(
-        self, inputs: Sequence[Any], cotangents: Results = (), /, **passed: Array | int
-    ) -> list[Array]: ...
-
-
-class Gpu(NamedTuple):
-    """What the kernels run on."""
+class MetalGpu(NamedTuple):
+    """An Apple GPU, or the simulator of one."""
 
     metal_kernel: Callable[..., Any]  # as `mx.fast.metal_kernel`
     has_nax: Callable[[], bool]
@@ -97,7 +87,7 @@ def _with_numbers_packed(buffers: Mapping[str, Buffer]) -> tuple[_Buffers, str]:
             continue
         word = f"mk_numbers[{len(words)}]"
         if isinstance(value, float):
-            words.append(ctypes.c_int32.from_buffer(ctypes.c_float(value)).value)
+            words.append(bits_of_float(value))
             declarations += f"const float {name} = as_type<float>({word}); "
         else:
             words.append(int(value))

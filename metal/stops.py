@@ -2,16 +2,12 @@
 
 from typing import Any
 
-import mlx.core as mx
-
 from mlxkernels.core.arrays import Array, float32
 from mlxkernels.core.kernel import AnySignature, Run
 from mlxkernels.core.op import Results
-from mlxkernels.metal.launch import Launch, Passed
-from mlxkernels.metal.mlx_launch import Gpu
+from mlxkernels.metal.gpu import Gpu
+from mlxkernels.metal.launch import Integers, Launch
 from mlxkernels.metal.sequence import PACKED
-
-_FEWEST_OFFSETS = 8  # MLX would give fewer another address space, and compile the kernel again
 
 
 def bind_scan(
@@ -30,14 +26,13 @@ def bind_scan(
     )
     run_scan = gpu.bind(signature, _in_pieces(scan, signature))
     run_prepare = gpu.bind(signature, _in_pieces(prepare, signature)) if prepare else None
-    passed = {"offsets": _offsets_of_pieces(signature)} if stops else {}
     count = 3 if stops else 2
 
     def run(inputs: tuple[Array, ...], cotangents: Results = ()) -> Results:
         if run_prepare is None:
-            return run_scan(inputs, **passed)[:count]
-        (records,) = run_prepare(inputs, **passed)
-        return run_scan(inputs, records=records, **passed)[:count]
+            return run_scan(inputs)[:count]
+        (records,) = run_prepare(inputs)
+        return run_scan(inputs, records=records)[:count]
 
     return run
 
@@ -53,16 +48,15 @@ def _in_pieces(launch: Launch, signature: AnySignature) -> Launch:
     return launch._replace(
         buffers={
             **launch.buffers,
-            "offsets": Passed(),
+            "offsets": _offsets_of_pieces(signature),
             "sequences": sequences,
             "flags": flags | PACKED,
         }
     )
 
 
-def _offsets_of_pieces(signature: AnySignature) -> Array:
+def _offsets_of_pieces(signature: AnySignature) -> Integers:
     """The first token of every piece of every row, and then the end of the last."""
     rows, T = signature.results[0].shape[:2]
     starts = [row * T + start for row in range(rows) for start in (0, *signature.stops)]
-    ends = [rows * T] * max(1, _FEWEST_OFFSETS - len(starts))
-    return mx.array(starts + ends, mx.int32)
+    return Integers([*starts, rows * T])

@@ -4,10 +4,10 @@ from mlxkernels.core.kernel import AnyKernel
 from mlxkernels.metal.attention import kernels as attention
 from mlxkernels.metal.causal_conv1d import kernels as causal_conv1d
 from mlxkernels.metal.gated_delta import kernels as gated_delta
+from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.kv_quantize import kernels as kv_quantize
 from mlxkernels.metal.layers import delta as delta_layer
 from mlxkernels.metal.layers import mamba as mamba_layers
-from mlxkernels.metal.mlx_launch import Gpu
 from mlxkernels.metal.selective_scan import kernels as selective_scan
 from mlxkernels.metal.ssd import kernels as ssd
 

@@ -51,7 +51,7 @@ def current(of: object = None) -> Device:
         name = hardware.mlx_chip()
     elif library == "jax":
         device = _jax_device(of)
-        platform = "cuda" if "cuda" in repr(device).lower() else device.platform
+        platform = hardware.jax_platform(device)
         name = None if platform == "cpu" else device.device_kind
     return Device(library, platform, str(name or hardware.cpu_name()))
 

@@ -21,6 +21,7 @@ from mlxkernels.portable.cpu.native import Native
 from mlxkernels.portable.cpu.rowwise import kernels as rowwise
 from mlxkernels.portable.cpu.selective_scan import kernels as selective_scan
 from mlxkernels.portable.cpu.ssd import kernels as ssd
+from mlxkernels.portable.cuda import rows as cuda
 
 _RECURRENT = gated_delta, selective_scan, ssd, causal_conv1d, layers
 _STATELESS = attention, kv_quantize, linear, rowwise
@@ -73,16 +74,16 @@ def _in_xla(op: AnyOp, direction: Direction) -> Sequence[AnyKernel]:
         variant="xla",
         direction=direction,
         summary="XLA",
-        supports=lambda signature: missing("jax"),
+        supports=_out_of_reach_of_xla,
         bind=lambda signature: _jax_module("xla.programs").bind(signature),
         reads_arrays=True,
     )
     return [kernel]
 
 
-def _unavailable(signature: AnySignature) -> str | None:
+def _out_of_reach_of_xla(signature: AnySignature) -> str | None:
     if signature.kind != "mlx" or signature.platform != "cuda":
-        return None
+        return missing("jax")
     hardware.share_gpu()
     if missing("jax") or importlib.import_module("jax").default_backend() == "cpu":
         return "JAX cannot reach the GPU that MLX is using"
@@ -98,9 +99,8 @@ def _prepare(ops: Sequence[AnyOp], directions: Sequence[Direction]) -> None:
 BACKEND = Backend(
     name="jax",
     takes=["jax", "mlx", "numpy"],
-    table=[row_of(native) for native in _NATIVE],
+    table=[*cuda.rows(), *map(row_of, _NATIVE)],
     for_any_op=_in_xla,
-    unavailable=_unavailable,
     prepare=_prepare,
     tuned_as="jax",
 )

@@ -25,6 +25,7 @@ import pytest  # noqa: E402
 import mlxkernels as mk  # noqa: E402
 from mlxkernels.core import errors, hardware  # noqa: E402
 from mlxkernels.metal.sim import generated, static  # noqa: E402
+from mlxkernels.portable.cuda import nvrtc  # noqa: E402
 from mlxkernels.runtime import first_use, plans, registry  # noqa: E402
 from tests import executions, gpu_features  # noqa: E402
 from tests.contract.targets import targets_of  # noqa: E402
@@ -56,6 +57,8 @@ def pytest_addoption(parser):
         help="fail if a Metal test skips, unless for want of nax, simdgroup matrices or bfloat",
     )
     parser.addoption("--require-clang", action="store_true", help="fail if clang is missing")
+    parser.addoption("--require-nvrtc", action="store_true", help="fail if NVRTC is missing")
+    parser.addoption("--mlx-source", help="a checkout of MLX, for the headers of its CUDA wrapper")
 
 
 def pytest_configure(config):
@@ -118,6 +121,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("metal") and not mx.metal.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an Apple GPU, and MLX finds no Metal"))
+        if item.get_closest_marker("cuda") and mk.device.current("jax").platform != "cuda":
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU, and JAX finds none"))
     gc.freeze()  # keeps the collection after every test from walking all that was imported
 
 
@@ -200,6 +205,13 @@ def gpu_clang(request):
         if sys.platform == "darwin":
             pytest.skip(reason)  # Apple's clang has no such target
         _stop_without_clang(request, reason)
+
+
+@pytest.fixture
+def with_nvrtc(request):
+    if reason := nvrtc.missing():
+        stop = pytest.fail if request.config.getoption("--require-nvrtc") else pytest.skip
+        stop(reason)
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import DIRECTIONS, AnyKernel, Kernel, Run
 from mlxkernels.core.op import Results
 from mlxkernels.metal.causal_conv1d import launches
+from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.launch import MAX_COUNT
-from mlxkernels.metal.mlx_launch import Gpu
 from mlxkernels.metal.sequence import too_wide
 from mlxkernels.metal.trials import recurrent_trial
 

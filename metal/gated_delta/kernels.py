@@ -2,16 +2,14 @@
 
 from functools import partial
 
-import mlx.core as mx
-
 from mlxkernels.algorithms.gated_delta import OP, Inputs, Signature, around_kernel
 from mlxkernels.algorithms.sequence import masked
-from mlxkernels.core.arrays import Array
+from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
 from mlxkernels.core.op import Results
 from mlxkernels.metal.gated_delta import launches
+from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.launch import MAX_COUNT
-from mlxkernels.metal.mlx_launch import Gpu
 from mlxkernels.metal.sequence import too_wide
 from mlxkernels.metal.stops import bind_scan
 from mlxkernels.metal.trials import recurrent_trial
@@ -76,6 +74,7 @@ class _Backward:
 
     def __init__(self, gpu: Gpu, variant: str, signature: Signature) -> None:
         self._signature, self._is_chunked = signature, variant == "simdgroup"
+        self._xp = namespace(signature.kind)
         specs, options = signature.specs, signature.options._replace(qk_l2norm=False)
         bind = partial(gpu.bind, signature)
         self._forwards = bind(launches.sweep(variant, specs, options, reverse=False))
@@ -88,7 +87,7 @@ class _Backward:
 
     def __call__(self, inputs: Inputs[Array], cotangents: Results = ()) -> Results:
         bare_gradients = partial(self._bare_gradients, cotangents)
-        return around_kernel(mx, inputs, self._signature.options, bare_gradients)
+        return around_kernel(self._xp, inputs, self._signature.options, bare_gradients)
 
     def _bare_gradients(self, cotangents: Results, inputs: Inputs[Array]) -> Results:
         (B, T, Hk, Hv, Dk, _), (dy, d_last) = inputs.sizes, cotangents
@@ -102,7 +101,7 @@ class _Backward:
 
         # MLX's reductions have a fixed order for a given shape, so results repeat exactly.
         dq, dk = (x.reshape(B, T, Hk, Hv // Hk, Dk).sum(axis=3) for x in (dq, dk))
-        dv = masked(mx, inputs.beta, inputs.mask)[..., None] * du
+        dv = masked(self._xp, inputs.beta, inputs.mask)[..., None] * du
         d_decay = d_decay if inputs.per_key else d_decay.sum(axis=-1)
         return dq, dk, dv, d_decay, (du * errors).sum(axis=-1), d_first
 

@@ -6,9 +6,9 @@ from functools import partial
 from mlxkernels.algorithms.kv_quantize import OP, Inputs, Signature
 from mlxkernels.core.arrays import Array, Spec
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
+from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.kv_quantize import launches
 from mlxkernels.metal.launch import MAX_COUNT
-from mlxkernels.metal.mlx_launch import Gpu
 from mlxkernels.metal.trials import is_small
 
 _MAX_WIDTH = 256  # eight channels for each lane

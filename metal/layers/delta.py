@@ -8,9 +8,9 @@ from mlxkernels.algorithms.layers.delta_inputs import Inputs, Signature, sizes_o
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import AnyKernel, Run
 from mlxkernels.core.op import Results
+from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.layers import delta_launches, launches
 from mlxkernels.metal.layers import rows as layer_rows
-from mlxkernels.metal.mlx_launch import Gpu
 
 _MOST_KEPT = 48  # elements of the state in a lane of the step
 

@@ -9,10 +9,10 @@ from mlxkernels.algorithms.layers import mamba2, mamba_convolution, mamba_scan
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
 from mlxkernels.core.op import AnyOp, Results
+from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.launch import MAX_COUNT, Launch
 from mlxkernels.metal.layers import launches, mamba_launches
 from mlxkernels.metal.layers import rows as layer_rows
-from mlxkernels.metal.mlx_launch import Gpu
 
 _MOST_KEPT_BY_STEP = 32  # elements of the state in a lane
 _MOST_KEPT_BY_SCAN = 16  # it keeps as many rates and weights

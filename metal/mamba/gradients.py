@@ -2,18 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
-
-import mlx.core as mx
 
 from mlxkernels.algorithms import mamba
 from mlxkernels.algorithms.mamba import Inputs, Signature
 from mlxkernels.algorithms.sequence import masked
-from mlxkernels.core.arrays import Array, float32
+from mlxkernels.core.arrays import Array, Kind, float32, namespace
+from mlxkernels.core.gradients import pull_back
 from mlxkernels.core.kernel import Run
 from mlxkernels.core.op import Results, Role
+from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.mamba import launches
-from mlxkernels.metal.mlx_launch import Gpu
 
 
 class Bare(NamedTuple):
@@ -37,8 +37,9 @@ def bind_backward(
     gpu: Gpu,
     signature: Signature,
 ) -> Run[Inputs[Array]]:
-    """The whole backward pass: MLX differentiates the steps on either side of the bare kernel."""
+    """The whole backward pass: the library differentiates the steps around the bare kernel."""
     op, specs, options = signature.op, signature.specs, signature.options
+    xp, differentiate = namespace(signature.kind), partial(_gradients, signature.kind)
     names = list(op.given(specs, Role.TOKENS, Role.PARAMETER))
     wide = specs._replace(**{name: float32(*getattr(specs, name).shape) for name in names})
     ungated = dataclasses.replace(signature, specs=wide._replace(D=None, z=None))
@@ -49,36 +50,40 @@ def bind_backward(
     )
 
     def prologue(inputs: Inputs[Array]) -> tuple[Array, Array]:
-        dt = mamba.time_step(mx, inputs, options)
-        return mamba.drive(mx, inputs, dt), dt
+        dt = mamba.time_step(xp, inputs, options)
+        return mamba.drive(xp, inputs, dt), dt
 
     def run(given: Inputs[Array], cotangents: Results = ()) -> Results:
-        inputs = op.map(given, lambda x: x.astype(mx.float32), Role.TOKENS, Role.PARAMETER)
-        dy, d_last = masked(mx, cotangents[0], inputs.mask), cotangents[1]
+        inputs = op.map(given, lambda x: x.astype(xp.float32), Role.TOKENS, Role.PARAMETER)
+        dy, d_last = masked(xp, cotangents[0], inputs.mask), cotangents[1]
         y = inputs.x if forward is None else forward(inputs)[0]
-        outer = _pull_back(lambda at: mamba.output(mx, at, y), inputs, "x D z", dy)
-        g = mamba.output(mx, inputs._replace(D=None), dy)
+        outer = differentiate(lambda at: [mamba.output(xp, at, y)], inputs, "x D z", dy)
+        g = mamba.output(xp, inputs._replace(D=None), dy)
 
         u, dt = prologue(inputs)
-        B, C = (x if x.ndim == 2 else masked(mx, x, inputs.mask) for x in (inputs.B, inputs.C))
+        B, C = (x if x.ndim == 2 else masked(xp, x, inputs.mask) for x in (inputs.B, inputs.C))
         bare = kernel(inputs._replace(x=u, dt=dt, B=B, C=C), g, d_last)
-        inner = _pull_back(prologue, inputs, "x dt dt_bias", bare.x, bare.dt)
+        inner = differentiate(prologue, inputs, "x dt dt_bias", bare.x, bare.dt)
         totals = bare._asdict() | outer | inner | {"x": inner["x"] + outer["x"]}
         return *(totals[name].astype(getattr(given, name).dtype) for name in names), bare.state
 
     return run
 
 
-def _pull_back(
-    function: Callable[[Inputs[Array]], Any], at: Inputs[Array], names: str, *signals: Any
+def _gradients(
+    kind: Kind,
+    function: Callable[[Inputs[Array]], Results],
+    at: Inputs[Array],
+    names: str,
+    *signals: Any,
 ) -> dict[str, Any]:
     """The gradients of those of the named inputs that were given."""
     primals = {name: x for name in names.split() if (x := getattr(at, name)) is not None}
 
-    def of_primals(*values: Array) -> Any:
+    def of_primals(*values: Array) -> Results:
         return function(at._replace(**dict(zip(primals, values, strict=True))))
 
-    gradients = mx.vjp(of_primals, list(primals.values()), list(signals))[1]
+    gradients = pull_back(kind, of_primals, list(primals.values()), signals)
     return dict(zip(primals, gradients, strict=True))
 
 

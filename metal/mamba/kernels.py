@@ -8,9 +8,9 @@ from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
 from mlxkernels.core.op import AnyOp
 from mlxkernels.metal import sequence
+from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.launch import MAX_COUNT
 from mlxkernels.metal.mamba import launches
-from mlxkernels.metal.mlx_launch import Gpu
 from mlxkernels.metal.stops import bind_scan
 from mlxkernels.metal.trials import recurrent_trial
 

@@ -4,9 +4,9 @@ from functools import partial
 
 from mlxkernels.algorithms.selective_scan import OP
 from mlxkernels.core.kernel import AnyKernel
+from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.mamba import gradients
 from mlxkernels.metal.mamba import kernels as mamba
-from mlxkernels.metal.mlx_launch import Gpu
 
 
 def rows(gpu: Gpu) -> list[AnyKernel]:

@@ -3,9 +3,9 @@
 `metal_kernel` has the interface of `mx.fast.metal_kernel`. `docs/metal.md` says what is checked.
 """
 
-from mlxkernels.metal.sim.execute import Counts, SimulatorError
+from mlxkernels.metal.sim.execute import Counts, Run, SimulatorError, recording
 from mlxkernels.metal.sim.generated import Code, Section, generated_code
-from mlxkernels.metal.sim.kernel import Launch, Run, dry_run, metal_kernel, recording
+from mlxkernels.metal.sim.kernel import Launch, dry_run, metal_kernel
 from mlxkernels.metal.sim.static import check
 
 __all__ = [

@@ -1,16 +1,20 @@
 """Compiles a program with the simulator's runtime, and runs it."""
 
+import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
 
 from mlxkernels.core import build_cache
-from mlxkernels.core.arrays import HostArray
+from mlxkernels.core.arrays import HostArray, Spec, dtype_in
 from mlxkernels.core.build_cache import Library, Unit
-from mlxkernels.metal.sim.program import INCLUDE, Program
+from mlxkernels.metal.sim.program import INCLUDE
 
 _RUNTIME = Path(__file__).parent / "runtime"
 _lock = threading.Lock()
@@ -27,6 +31,43 @@ class Counts(NamedTuple):
     matrix_ops: int = 0  # in units of one 8x8x8 product
     shuffles: int = 0  # for each simdgroup; a reduction counts as one
     barriers: int = 0  # for each simdgroup
+
+
+class Runnable(Protocol):
+    """A kernel in any language. It is hashable, and is compiled once in a process."""
+
+    @property
+    def title(self) -> str:
+        """What its errors begin with."""
+
+    @property
+    def flags(self) -> list[str]: ...
+
+    def as_cpp(self) -> str: ...
+
+
+class Run(NamedTuple):
+    program: Any  # a `Runnable`, with whatever else its language has
+    counts: Counts
+
+
+_Entry = TypeVar("_Entry")
+_runs: ContextVar[list[Run] | None] = ContextVar("runs", default=None)
+
+
+def recording() -> contextlib.AbstractContextManager[list[Run]]:
+    """Collects every launch that is simulated inside the block."""
+    return collecting(_runs)
+
+
+@contextlib.contextmanager
+def collecting(variable: ContextVar[list[_Entry] | None]) -> Iterator[list[_Entry]]:
+    entries: list[_Entry] = []
+    token = variable.set(entries)
+    try:
+        yield entries
+    finally:
+        variable.reset(token)
 
 
 class Buffer(NamedTuple):
@@ -85,19 +126,45 @@ def runtime_unit() -> Unit:
 
 
 @functools.cache
-def _entry_point(program: Program) -> Any:
+def _entry_point(program: Runnable) -> Any:
     runtime = runtime_unit()
     kernel = Unit("sim-kernel", program.as_cpp(), [*program.flags, *_kernel_flags()], _headers())
-    (built,) = build_cache.build([Library("a Metal kernel for the simulator", [kernel, runtime])])
+    (built,) = build_cache.build([Library("a kernel for the simulator", [kernel, runtime])])
     if isinstance(built, build_cache.BuildError):
-        raise SimulatorError(f"[metal-sim] {program.name} does not compile: {built}")
+        raise SimulatorError(f"{program.title} does not compile: {built}")
     entry = build_cache.load(built).sim_launch
     entry.argtypes, entry.restype = [ctypes.POINTER(_Launch)], None
     return entry
 
 
-def execute(
-    program: Program,
+def unwritten(spec: Spec) -> HostArray:
+    """An output in which every bit is set, which is NaN in every float type."""
+    return np.full(spec.nbytes, 0xFF, np.uint8).view(dtype_in(np, spec.dtype)).reshape(spec.shape)
+
+
+def execute_both_ways(
+    program: Runnable,
+    buffers: Sequence[Buffer],
+    grid: Sequence[int],
+    group: Sequence[int],
+    lockstep: bool = False,
+) -> list[HostArray]:
+    """The outputs, which must be the same when the threads run in the opposite order."""
+    copies = [x._replace(data=x.data.copy()) if x.output else x for x in buffers]
+    _execute(program, copies, grid, group, False, lockstep)
+    counts = _execute(program, buffers, grid, group, True, lockstep)
+    for one, other in zip(buffers, copies, strict=True):
+        if one.output and one.data.tobytes() != other.data.tobytes():
+            raise SimulatorError(
+                f"{program.title}: a race: `{one.name}` depends on the order of threads."
+            )
+    if (runs := _runs.get()) is not None:
+        runs.append(Run(program, counts))
+    return [x.data for x in buffers if x.output]
+
+
+def _execute(
+    program: Runnable,
     buffers: Sequence[Buffer],
     grid: Sequence[int],
     group: Sequence[int],
@@ -115,5 +182,5 @@ def execute(
     with _lock:
         entry(launch)
     if launch.error:
-        raise SimulatorError(f"[metal-sim] {program.name}: {launch.error.decode()}.")
+        raise SimulatorError(f"{program.title}: {launch.error.decode()}.")
     return Counts(*launch.counts)

@@ -2,15 +2,21 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from mlxkernels.core.arrays import Array, HostArray, convert, to_numpy
-from mlxkernels.metal.sim.execute import Buffer, Counts, SimulatorError, execute
+from mlxkernels.core.arrays import Array, HostArray, convert, spec_of, to_numpy
+from mlxkernels.metal.sim.execute import (
+    Buffer,
+    SimulatorError,
+    collecting,
+    execute_both_ways,
+    unwritten,
+)
 from mlxkernels.metal.sim.program import Program, generate
 
 _MAX_BUFFERS = 31
@@ -20,40 +26,18 @@ _MAX_THREADS = 1024
 _mlx_kernel = mx.fast.metal_kernel
 
 
-class Run(NamedTuple):
-    program: Program
-    counts: Counts
-
-
 class Launch(NamedTuple):
     program: Program
     grid: tuple[int, ...]  # in threads
     threadgroup: tuple[int, ...]
 
 
-_Entry = TypeVar("_Entry")
-_runs: ContextVar[list[Run] | None] = ContextVar("runs", default=None)
 _launches: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)
-
-
-def recording() -> contextlib.AbstractContextManager[list[Run]]:
-    """Collects every launch that is simulated inside the block."""
-    return _collecting(_runs)
 
 
 def dry_run() -> contextlib.AbstractContextManager[list[Launch]]:
     """Collects every launch inside the block, and simulates none. Their outputs are zeros."""
-    return _collecting(_launches)
-
-
-@contextlib.contextmanager
-def _collecting(variable: ContextVar[list[_Entry] | None]) -> Iterator[list[_Entry]]:
-    entries: list[_Entry] = []
-    token = variable.set(entries)
-    try:
-        yield entries
-    finally:
-        variable.reset(token)
+    return collecting(_launches)
 
 
 def metal_kernel(
@@ -98,24 +82,12 @@ def metal_kernel(
             program, dict(zip(input_names, arrays, strict=True)), ensure_row_contiguous
         )
 
-        orders = []
-        for reverse in (False, True):
-            outputs = [
-                Buffer(name, _new_output(shape, dtype, init_value), True, True)
-                for name, shape, dtype in zip(
-                    output_names, output_shapes, output_dtypes, strict=True
-                )
-            ]
-            counts = execute(program, [*given, *outputs], grid, group, reverse, lockstep)
-            orders.append(outputs)
-        for one, other in zip(*orders, strict=True):
-            if one.data.tobytes() != other.data.tobytes():
-                raise SimulatorError(
-                    f"[metal-sim] {name}: a race: `{one.name}` depends on the order of threads."
-                )
-        if (runs := _runs.get()) is not None:
-            runs.append(Run(program, counts))
-        return [convert(buffer.data, "mlx") for buffer in outputs]
+        outputs = [
+            Buffer(name, _new_output(shape, dtype, init_value), True, True)
+            for name, shape, dtype in zip(output_names, output_shapes, output_dtypes, strict=True)
+        ]
+        found = execute_both_ways(program, [*given, *outputs], grid, group, lockstep)
+        return [convert(x, "mlx") for x in found]
 
     return launch
 
@@ -130,7 +102,7 @@ def _check_limits(program: Program, grid: Sequence[int], threadgroup: Sequence[i
         problem = f"the grid {tuple(grid)} or the threadgroup {tuple(threadgroup)} is empty"
     else:
         return
-    raise SimulatorError(f"[metal-sim] {program.name}: {problem}.")
+    raise SimulatorError(f"{program.title}: {problem}.")
 
 
 def _input_buffers(program: Program, inputs: dict[str, Array], by_rows: bool) -> list[Buffer]:
@@ -150,8 +122,5 @@ def _input_buffers(program: Program, inputs: dict[str, Array], by_rows: bool) ->
 
 
 def _new_output(shape: Sequence[int], dtype: Any, value: float | None) -> HostArray:
-    """Without an initial value every bit is set, which is NaN in every float type."""
-    data = np.array(to_numpy(mx.full(shape, value or 0, dtype)), order="C")
-    if value is None:
-        data.reshape(-1).view(np.uint8).fill(0xFF)
-    return data
+    filled = mx.full(shape, value or 0, dtype)
+    return unwritten(spec_of(filled)) if value is None else np.array(to_numpy(filled), order="C")

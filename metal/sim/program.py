@@ -33,6 +33,10 @@ class Program(NamedTuple):
     source: str
 
     @property
+    def title(self) -> str:
+        return f"[metal-sim] {self.name}"
+
+    @property
     def parameters(self) -> list[Parameter]:
         start = self.source.index(f"[[kernel]] void {self.name}(")
         signature = self.source[start : self.source.index(") {\n", start)]

@@ -3,16 +3,14 @@
 import dataclasses
 from functools import partial
 
-import mlx.core as mx
-
 from mlxkernels.algorithms.mamba import Inputs, Options, Signature, sum_parts
 from mlxkernels.algorithms.ssd import OP
-from mlxkernels.core.arrays import Array, float32
+from mlxkernels.core.arrays import Array, float32, namespace
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run
+from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.mamba import gradients
 from mlxkernels.metal.mamba import kernels as mamba
 from mlxkernels.metal.mamba.gradients import Bare, BareKernel
-from mlxkernels.metal.mlx_launch import Gpu
 from mlxkernels.metal.ssd import launches
 from mlxkernels.metal.stops import bind_scan
 
@@ -63,7 +61,7 @@ def _gradients_as_a_scan(gpu: Gpu, signature: Signature) -> BareKernel:
     scan = gradients.sequential(gpu, dataclasses.replace(signature, specs=flat_specs))
 
     def repeated(x: Array, count: int) -> Array:
-        return x[..., None] * mx.ones(count)
+        return namespace(signature.kind).broadcast_to(x[..., None], (*x.shape, count))
 
     def run(inputs: Inputs[Array], g: Array, d_last: Array) -> Bare:
         flat = inputs._replace(

@@ -180,6 +180,14 @@ def convert(x: Array, kind: Kind, device: object = None) -> Any:
     return mx.array(host)
 
 
+def wait_for(kind: Kind, arrays: Sequence[Array]) -> None:
+    """Returns once these MLX or JAX arrays have been computed."""
+    if kind == "mlx":
+        namespace("mlx").eval(arrays)
+    else:
+        importlib.import_module("jax").block_until_ready(arrays)
+
+
 def evaluate_for(reader: str, arrays: Sequence[Array]) -> None:
     """Computes MLX arrays for a `reader` that works outside MLX's graph."""
     try:

@@ -10,7 +10,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -132,16 +132,23 @@ def _digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:24]
 
 
+def cached_file(name: str, suffix: str, key: Iterable[str], write: Callable[[Path], None]) -> Path:
+    """The file that `write` makes, which is called only if the cache has none for this key."""
+    stem = f"{name}-{_digest(map(os.fsencode, key))}"
+    return _kept(cache_folder() / stem, name, suffix, write)
+
+
 def _cached(
     cache: Path, name: str, suffix: str, command: Sequence[str], stdin: str = "", key: bytes = b""
 ) -> Path:
-    """The file that `command` writes.
-
-    Its name ends in a digest of its own bytes, so a damaged file is rebuilt, never loaded.
-    """
+    """The file that `command` writes."""
     stem = f"{name}-{_digest([key, stdin.encode(), *map(os.fsencode, command)])}"
+    return _kept(cache / stem, name, suffix, lambda to: execute([*command, "-o", str(to)], stdin))
+
+
+def _kept(folder: Path, name: str, suffix: str, write: Callable[[Path], object]) -> Path:
+    """The file's name is a digest of its own bytes, so a damaged file is rebuilt, never loaded."""
     try:
-        folder = cache / stem
         folder.mkdir(exist_ok=True)
         with filelock.FileLock(folder / "lock"):
             for path in folder.glob(f"*{suffix}"):
@@ -149,7 +156,7 @@ def _cached(
                     return path
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 partial = Path(scratch, name + suffix)
-                execute([*command, "-o", str(partial)], stdin)
+                write(partial)
                 return partial.replace(folder / (_digest([partial.read_bytes()]) + suffix))
     except OSError as error:
         raise BuildError(f"the build cache cannot be written: {error}") from error

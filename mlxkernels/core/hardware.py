@@ -44,6 +44,16 @@ def default_jax_device() -> Any:
     return chosen
 
 
+def jax_platform(device: Any) -> str:
+    """Where a JAX device computes. JAX itself calls the cards of all makers "gpu"."""
+    return "cuda" if "cuda" in repr(device).lower() else device.platform
+
+
+def jax_gpus() -> list[Any]:
+    """The NVIDIA GPUs that JAX has in this process. There must be one."""
+    return importlib.import_module("jax").local_devices(backend="cuda")
+
+
 def cpu_name() -> str:
     with contextlib.suppress(OSError):
         if found := re.search(r"model name\s*: (.+)", _CPU_INFO.read_text()):

@@ -20,6 +20,12 @@ def devices_of(x: Any) -> set[Any]:
     return x.devices()
 
 
+def is_spread_by_the_compiler(x: Any) -> bool:
+    """Whether a traced array lies on a mesh over which XLA is free to shard it."""
+    mesh = sys.modules["jax"].typeof(x).sharding.mesh
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
 def surroundings(arrays: Iterable[Any]) -> Hashable:
     """All that decides on which devices JAX would run a call of these JAX or NumPy arrays."""
     if (jax := sys.modules.get("jax")) is None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from mlxkernels.core.arrays import Kind, Spec, namespace
+from mlxkernels.core.arrays import Kind, Spec, kind_of, namespace
 from mlxkernels.core.op import AnyOp, ArraysT, Op, OptionsT, Results, Role, RunPart, SpecsT
 
 Direction: TypeAlias = Literal["forward", "backward"]
@@ -24,8 +24,8 @@ class Run(Protocol[_TakenT]):
 
 
 def by_definition(op: AnyOp, inputs: Any, options: Any, stops: tuple[int, ...] = ()) -> Results:
-    """Runs a part in plain MLX ops, for a tiny call that tries out the kernels around it."""
-    return op.definition(namespace("mlx"), inputs, options)
+    """Runs a part in plain ops, for a tiny call that tries out the kernels around it."""
+    return op.definition(namespace(kind_of(op.first(inputs, Role.TOKENS))), inputs, options)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Signature(Generic[ArraysT, SpecsT, OptionsT]):
     platform: str  # where the arrays are: "cpu", "metal", "cuda", or JAX's name for another
     direction: Direction = "forward"
     traced: bool = False  # the call is part of a transformation
-    sharded: bool = False  # its concrete JAX arrays span several devices
+    sharded: bool = False  # its JAX arrays are known to span several devices
     # For a kernel that `takes_stops`: rising positions between 0 and T, both left out. After the
     # op's results it gives each state as it was after so many tokens, stacked on axis 1.
     stops: tuple[int, ...] = ()
@@ -93,6 +93,9 @@ class Kernel(Generic[ArraysT, SpecsT, OptionsT]):
     # Gives the reason why the automatic choice starts at a later row, or None.
     passed_over: Callable[[Signature[ArraysT, SpecsT, OptionsT]], str | None] = no_reason
     stands_for: Sequence[str] = ()  # variants that lack this direction, and get this kernel
+    # It is offered only for arrays that lie there. Since the same back end serves other platforms
+    # without it, naming its variant is a preference, and never an order.
+    platform: str | None = None
     goes_first: bool = False  # the automatic choice takes it ahead of every other back end's
     has_own_rules: bool = False  # it is made of ops that MLX can differentiate and vectorise
     is_rough: bool = False  # it multiplies operands of 11 bits
@@ -126,8 +129,12 @@ class Backend:
     transformable: Callable[[AnySignature], Run[Any]] | None = None
     tuned_as: str | None = None  # whose entries in tuning.json it follows
 
-    def own_rows(self, op: AnyOp, direction: Direction) -> list[AnyKernel]:
-        return [row for row in self.table if row.op is op and row.direction == direction]
+    def own_rows(self, op: AnyOp, direction: Direction, platform: str = "cpu") -> list[AnyKernel]:
+        return [
+            row
+            for row in self.table
+            if row.op is op and row.direction == direction and row.platform in (None, platform)
+        ]
 
-    def rows(self, op: AnyOp, direction: Direction) -> list[AnyKernel]:
-        return [*self.own_rows(op, direction), *self.for_any_op(op, direction)]
+    def rows(self, op: AnyOp, direction: Direction, platform: str = "cpu") -> list[AnyKernel]:
+        return [*self.own_rows(op, direction, platform), *self.for_any_op(op, direction)]

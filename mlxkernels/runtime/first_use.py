@@ -2,12 +2,25 @@
 
 import dataclasses
 import functools
+import importlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from mlxkernels.algorithms import samples
-from mlxkernels.core.arrays import Array, convert, dtype_name, namespace, to_numpy
+from mlxkernels.core import hardware
+from mlxkernels.core.arrays import (
+    TITLES,
+    Array,
+    Kind,
+    convert,
+    dtype_name,
+    namespace,
+    to_numpy,
+    wait_for,
+)
 from mlxkernels.core.errors import warn_once
+from mlxkernels.core.gradients import pull_back
 from mlxkernels.core.kernel import AnyKernel, AnySignature, by_definition
 from mlxkernels.core.op import Results, Role
 
@@ -24,8 +37,9 @@ def fault(kernel: AnyKernel, signature: AnySignature) -> str | None:
     if signature.op.first(signature.specs, Role.TOKENS).size == 0:
         return None  # a call without tokens runs no kernel
     specs, options, tolerance = kernel.trial(signature)
+    kind: Kind = "jax" if signature.kind != "mlx" and kernel.platform == "cuda" else "mlx"
     tiny = dataclasses.replace(
-        signature, specs=specs, options=options, kind="mlx", traced=False, run_part=by_definition
+        signature, specs=specs, options=options, kind=kind, traced=False, run_part=by_definition
     )
     return verdict(kernel, tiny, max(tolerance, _ROUGH_TOLERANCE if kernel.is_rough else 0.0))
 
@@ -34,44 +48,56 @@ def fault(kernel: AnyKernel, signature: AnySignature) -> str | None:
 def verdict(kernel: AnyKernel, tiny: AnySignature, tolerance: float) -> str | None:
     """Runs a trial once in a process, and warns if it fails."""
     name = kernel.variant if kernel.direction == "forward" else f"{kernel.variant} backward"
-    problem = _problem(kernel, tiny, tolerance)
+    problem = (_problem if tiny.kind == "mlx" else _problem_in_jax)(kernel, tiny, tolerance)
     if problem is None:
         return None
     warn_once(f"[{tiny.op.name}] Stepping down: the {name} kernel {problem}.")
     return f"the {name} kernel {problem}"
 
 
+def _problem_in_jax(kernel: AnyKernel, tiny: AnySignature, tolerance: float) -> str | None:
+    """JAX traces all that a thread does inside a transformation, so the trial gets a new thread."""
+    jax = importlib.import_module("jax")
+
+    def on_the_gpu() -> str | None:
+        with jax.default_device(hardware.jax_gpus()[0]), jax.default_matmul_precision("highest"):
+            return _problem(kernel, tiny, tolerance)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(on_the_gpu).result()
+
+
 def _problem(kernel: AnyKernel, tiny: AnySignature, tolerance: float) -> str | None:
-    mx, op = namespace("mlx"), tiny.op
+    xp, op = namespace(tiny.kind), tiny.op
     sample = samples.filled(op, tiny.specs, tiny.options)
-    inputs = sample.on("mlx")
+    inputs = sample.on(tiny.kind)
     is_backward = kernel.direction == "backward"
-    cotangents = [convert(x, "mlx") for x in sample.cotangents()] if is_backward else []
+    cotangents = [convert(x, tiny.kind) for x in sample.cotangents()] if is_backward else []
     expected = _expected(tiny, inputs, cotangents)
     try:
         results = kernel.bind(tiny)(inputs, cotangents)
-        mx.eval(results)  # MLX compiles a kernel only now
+        wait_for(tiny.kind, results)  # MLX compiles a kernel only now
     except (RuntimeError, ValueError) as error:
         return f"does not build on this GPU ({str(error).strip()[:500]})"
-    results, expected = (op.examples.decode(mx, x, tiny.options) for x in (results, expected))
+    results, expected = (op.examples.decode(xp, x, tiny.options) for x in (results, expected))
     for got, wanted in zip(results, expected, strict=True):
         error_seen = samples.relative_error(to_numpy(got), to_numpy(wanted).astype(np.float64))
         if not error_seen <= max(_TOLERANCE[dtype_name(got)], tolerance):
-            return "disagrees with plain MLX on this GPU"
+            return f"disagrees with plain {TITLES[tiny.kind]} on this GPU"
     return None
 
 
 def _expected(tiny: AnySignature, inputs: tuple[object, ...], cotangents: Results) -> Results:
     """The results or the gradients, from the op's unrolled definition in float32."""
-    mx, op = namespace("mlx"), tiny.op
+    xp, op = namespace(tiny.kind), tiny.op
     names = [n for n in op.differentiable(inputs) if "float" in dtype_name(getattr(inputs, n))]
 
     def definition(*values: Array) -> Results:
         return op.definition(
-            mx, op.replace(inputs, dict(zip(names, values, strict=True))), tiny.options
+            xp, op.replace(inputs, dict(zip(names, values, strict=True))), tiny.options
         )
 
-    wide = [getattr(inputs, name).astype(mx.float32) for name in names]
+    wide = [getattr(inputs, name).astype(xp.float32) for name in names]
     if not cotangents:
         return definition(*wide)
-    return mx.vjp(definition, wide, [x.astype(mx.float32) for x in cotangents])[1]
+    return pull_back(tiny.kind, definition, wide, [x.astype(xp.float32) for x in cotangents])

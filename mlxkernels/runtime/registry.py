@@ -23,6 +23,7 @@ _ENTRIES = {
     "jax": _Entry("mlxkernels.portable.backend", None),
     "mlx": _Entry("mlxkernels.mlx_ops.backend", "mlx"),
     "metal-sim": _Entry("mlxkernels.metal.sim.backend", "mlx"),
+    "cuda-sim": _Entry("mlxkernels.portable.cuda.sim.backend", "mlx"),
 }
 BACKEND_NAMES = tuple(_ENTRIES)
 

@@ -138,7 +138,7 @@ def _within(name: str, signature: AnySignature, wishes: Wishes, why: str) -> Cho
 def _rows(backend: Backend, signature: AnySignature, wishes: Wishes) -> list[AnyKernel]:
     """In the order of stepping down: its kernels, a rival, the op's parts, and the array form."""
     op, direction = signature.op, signature.direction
-    rows = backend.own_rows(op, direction)
+    rows = backend.own_rows(op, direction, signature.platform)
     is_free = wishes.backend is None and direction == "forward"
     if wishes.rivals is not None and is_free and backend.name == "metal":
         rows += wishes.rivals(op)
@@ -151,6 +151,8 @@ def _refusal(kernel: AnyKernel, signature: AnySignature, wishes: Wishes) -> str 
     if kernel.reads_arrays and signature.kind == "mlx" and wishes.backend is None:
         if signature.traced:
             return f"{kernel.summary} would evaluate its inputs inside a transformation"
+        if signature.platform == "cuda":
+            return f"{kernel.summary} would copy its inputs through the host"
         if not signature.op.states:
             return f"{kernel.summary} would copy all its inputs at every call"
     return kernel.supports(signature) or first_use.fault(kernel, signature)
@@ -166,7 +168,7 @@ def _named_row(
         if wish.name == kernel.variant or wish.name in kernel.stands_for:
             if (reason := _refusal(kernel, signature, wishes)) is None:
                 return kernel, wish.source
-            if wish.binding:
+            if wish.binding and kernel.platform is None:
                 named = f"{wish.source} names the {kernel.variant} kernel"
                 raise UnsupportedError(f"{named}, but {reason}")
             warn_once(f"[{wishes.title}] Ignoring {wish.source}: {reason}.")

@@ -40,7 +40,8 @@ def key(backend: str, signature: AnySignature) -> str:
     """The name under which the file lists this kind of call."""
     op, specs = signature.op, signature.specs
     bits = "float32" if op.first(specs, Role.TOKENS).dtype == "float32" else "16-bit"
-    words = [backend, op.name, bits, *op.tuning_words(specs)]
+    place = "cuda" if signature.platform == "cuda" else backend  # not to follow a CPU's times
+    words = [place, op.name, bits, *op.tuning_words(specs)]
     if signature.direction == "backward":
         words.append("backward")
     return " ".join(words)

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mlxkernels.core import hardware
+from mlxkernels.core import hardware, jax_arrays
 from mlxkernels.core.arrays import Kind, cast, missing, namespace, present
 from mlxkernels.core.checks import COMPLEX, Checker
 from mlxkernels.core.kernel import AnySignature, Signature
@@ -27,15 +27,19 @@ def validate(call: AnyCall) -> Validated:
     arrays = present(standard)
     traced = call.traced or (kind == "jax" and is_traced(kind, arrays))
     devices = [x.devices() for x in arrays] if kind == "jax" and not traced else []
+    platform = _platform(kind, set[Any]().union(*devices))
+    sharded = any(len(own) > 1 for own in devices)
+    if kind == "jax" and traced and platform == "cuda":  # XLA would gather a kernel's arrays
+        sharded = any(map(jax_arrays.is_spread_by_the_compiler, arrays))
     signature: AnySignature = Signature(
         op,
         op.specs_of(standard),
         options,
         kind,
-        _platform(kind, set[Any]().union(*devices)),
+        platform,
         call.direction,
         traced,
-        sharded=any(len(own) > 1 for own in devices),
+        sharded,
     )
     return Validated(signature, prepare)
 
@@ -100,5 +104,5 @@ def _platform(kind: Kind, jax_devices: set[Any]) -> str:
     if kind == "mlx":
         return hardware.mlx_platform()
     if jax_devices:
-        return next((x.platform for x in jax_devices if x.platform != "cpu"), "cpu")
-    return "cpu" if missing("jax") else hardware.default_jax_device().platform
+        return next((x for x in map(hardware.jax_platform, jax_devices) if x != "cpu"), "cpu")
+    return "cpu" if missing("jax") else hardware.jax_platform(hardware.default_jax_device())

@@ -53,6 +53,30 @@ def bind_traced(
     return run
 
 
+def bind_cuda(signature: AnySignature, kernel: Run[Any], platform: str) -> Run[Any]:
+    """A CUDA kernel and the steps around it as one program, for JAX or NumPy arrays.
+
+    The array form takes its place on another platform, and in a derivative of a gradient.
+    """
+    in_xla = bind_traced(signature)
+
+    def on_the_gpu(inputs: Any, cotangents: Results) -> Results:
+        return tuple(kernel(varying_like(inputs, inputs), cotangents))
+
+    def anywhere(inputs: Any, cotangents: Results) -> Results:
+        branches = {platform: on_the_gpu, "default": in_xla}
+        return jax.lax.platform_dependent(inputs, cotangents, **branches)
+
+    differentiable = jax.custom_jvp(anywhere if signature.traced else on_the_gpu)
+    differentiable.defjvp(functools.partial(jax.jvp, in_xla))
+    program = jax.jit(differentiable)
+
+    def run(inputs: Any, cotangents: Results = ()) -> Results:
+        return [convert(x, signature.kind) for x in program(inputs, tuple(cotangents))]
+
+    return run
+
+
 def bind(signature: AnySignature) -> Run[Any]:
     """The array form in XLA, for arrays of any library."""
     if signature.kind == "jax" and signature.traced:

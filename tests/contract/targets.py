@@ -27,8 +27,16 @@ class Target:
         return f"{self.backend}-{self.variant}-{self.kind}{'-jit' * self.jit}"
 
     @property
-    def chunked_metal(self):
-        return self.variant in ("simdgroup", "nax")
+    def is_chunked(self):
+        return self.variant in ("simdgroup", "nax", "mma")
+
+    @property
+    def is_simulated(self):
+        return self.backend.endswith("-sim")
+
+    @property
+    def has_gpu_kernels(self):
+        return self.backend in ("metal", "metal-sim", "cuda-sim")
 
     def call(self, op, **arguments):
         """Runs `op` on this target's own arrays, and makes sure that its kernel is what ran."""
@@ -100,7 +108,7 @@ class Target:
             order = Request(self.variant, f"the {self.variant} target", binding=True)
             return run(call._replace(variant=call.variant or order), *rest)
 
-        is_named = self.backend in ("metal", "metal-sim") and self.variant != "automatic"
+        is_named = self.has_gpu_kernels and self.variant != "automatic"
         # Not through putenv: XLA's threads call getenv, and crash if it is rewritten meanwhile.
         variables = {b"MLXKERNELS_NATIVE": b"0"} if self.variant == "xla" else {}
         with (
@@ -110,7 +118,7 @@ class Target:
             yield
 
     def tolerance(self, hard=False):
-        if self.variant == "nax":
+        if self.variant in ("nax", "mma"):
             return 2e-2 if hard else 3e-3
         return 1e-4 if hard else 1e-5
 
@@ -119,7 +127,7 @@ class Target:
             _assert_within(got, want, self.tolerance(hard), f"result {index}")
 
     def assert_gradient(self, got, expected, name=""):
-        """No backward pass uses nax, so every target has float32's limit."""
+        """No backward pass rounds its operands, so every target has float32's limit."""
         _assert_within(got, expected, 1e-4, f"gradient of {name}")
 
 
@@ -153,8 +161,8 @@ def targets_of(name):
 
 
 NATIVE = Target("jax", "native", "mlx")
-# For tests whose shapes decide which Metal kernel fits. A test module may import it as TARGETS.
+# For tests whose shapes decide which GPU kernel fits. A test module may import it as TARGETS.
 AUTOMATIC = [
-    *(target for target in targets_of("ssd") if not target.backend.startswith("metal")),
-    *(Target(backend, "automatic", "mlx") for backend in ("metal-sim", "metal")),
+    *(target for target in targets_of("ssd") if not target.has_gpu_kernels),
+    *(Target(backend, "automatic", "mlx") for backend in ("metal-sim", "metal", "cuda-sim")),
 ]

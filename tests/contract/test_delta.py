@@ -46,7 +46,7 @@ def test_value_heads_read_their_own_key_head(target, Hk, Hv):
     check(target, make(Hk=Hk, Hv=Hv))
 
 
-@pytest.mark.targets(where=lambda target: not target.chunked_metal)
+@pytest.mark.targets(where=lambda target: not target.is_chunked)
 @pytest.mark.parametrize(("Dk", "Dv"), [(1, 1), (7, 3), (130, 37)])
 @pytest.mark.parametrize(("T", "per_key"), [(3, True), (20, False)])
 def test_odd_head_sizes(target, Dk, Dv, T, per_key):

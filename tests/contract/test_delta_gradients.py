@@ -43,7 +43,7 @@ def test_random_calls(target, lowest_gate, seed):
     check_gradients(target, case)
 
 
-@pytest.mark.targets(where=lambda target: not target.chunked_metal)
+@pytest.mark.targets(where=lambda target: not target.is_chunked)
 @pytest.mark.parametrize(("Dk", "Dv", "per_key"), [(7, 3, True), (130, 37, False)])
 def test_odd_head_sizes(target, Dk, Dv, per_key):
     check_gradients(target, make(T=19, Dk=Dk, Dv=Dv, per_key=per_key))

@@ -58,7 +58,7 @@ def test_one_repeated_key(target, beta, Dk):
 
 
 @pytest.mark.targets(
-    where=lambda t: not t.jit, quick=lambda t: t.kind == "mlx" and not t.chunked_metal
+    where=lambda t: not t.jit, quick=lambda t: t.kind == "mlx" and not t.is_chunked
 )
 def test_state_and_gate_stay_in_float32(target):
     case = make(T=1, Hv=1, dtype="bfloat16")

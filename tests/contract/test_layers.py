@@ -22,8 +22,8 @@ from tests.oracle import relative_rms
 LIMITS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}  # a layer rounds more than once
 OTHERS = [name for name in FORMS if name not in MAIN]
 
-on_metal = pytest.mark.parametrize(
-    "backend", ["metal-sim", pytest.param("metal", marks=pytest.mark.metal)]
+on_a_gpu = pytest.mark.parametrize(
+    "backend", ["metal-sim", pytest.param("metal", marks=pytest.mark.metal), full("cuda-sim")]
 )
 main_forms = pytest.mark.parametrize("form", MAIN)
 mostly_main_forms = pytest.mark.parametrize("form", [*MAIN, *map(full, OTHERS)])
@@ -43,19 +43,19 @@ def check_fused(layer, backend, limit=1e-5):
     assert dispatch.explain(layer.call(backend)).variant == "step"
     with sim.recording() as launches:
         results = run(layer, backend)
-    if backend == "metal-sim":
+    if backend != "metal":
         assert len(launches) == (2 if layer.op.name == "mamba2_layer" else 1)
     assert_close(results, layer.expected(), limit)
     return results
 
 
-@on_metal
+@on_a_gpu
 @pytest.mark.parametrize("form", FORMS)
 def test_a_fused_step_of_several_tokens(form, backend):
     check_fused(FORMS[form](), backend)
 
 
-@on_metal
+@on_a_gpu
 @mostly_main_forms
 @pytest.mark.parametrize("dtype", ["bfloat16", full("float16"), full("float32")])
 def test_a_fused_step_of_one_token(form, backend, dtype):
@@ -65,7 +65,7 @@ def test_a_fused_step_of_one_token(form, backend, dtype):
     assert_close(states, layer.expected()[1:])  # the step rounds nothing on its way to a state
 
 
-@on_metal
+@on_a_gpu
 @main_forms
 def test_every_length_of_a_step_with_and_without_states(form, backend):
     for T in range(2, 9):
@@ -74,7 +74,7 @@ def test_every_length_of_a_step_with_and_without_states(form, backend):
         check_fused(layer.continued([None] * len(layer.op.states)).changed(mask=None), backend)
 
 
-@on_metal
+@on_a_gpu
 @mostly_main_forms
 def test_a_prefill_gives_the_states_at_stops_in_one_pass(form, backend):
     layer, stops = FORMS[form](T=70), (1, 32, 54, 69)
@@ -88,7 +88,7 @@ def test_a_prefill_gives_the_states_at_stops_in_one_pass(form, backend):
     assert len(stopping) == len(plain) <= 4
 
 
-@on_metal
+@on_a_gpu
 @main_forms
 @pytest.mark.parametrize("T", [8, 40])
 def test_padding_of_any_value_is_ignored(form, backend, T):
@@ -104,7 +104,7 @@ def test_padding_of_any_value_is_ignored(form, backend, T):
             np.testing.assert_array_equal(state[2], layer.given[name][2])
 
 
-@on_metal
+@on_a_gpu
 @main_forms
 def test_short_pieces_continue_a_state_that_others_share(form, backend):
     layer = FORMS[form](T=17, rows=8)
@@ -118,7 +118,7 @@ def test_short_pieces_continue_a_state_that_others_share(form, backend):
     assert_close([np.concatenate(outputs, axis=1), *states], layer.expected())
 
 
-@on_metal
+@on_a_gpu
 @pytest.mark.parametrize("form", ["qwen3_5", "kimi_linear"])
 @pytest.mark.parametrize("log_decay", [-np.inf, -200.0, -27.6, -1e-7])
 def test_extreme_decays_in_some_channels_and_tokens(form, backend, log_decay):
@@ -128,7 +128,7 @@ def test_extreme_decays_in_some_channels_and_tokens(form, backend, log_decay):
     check_fused(layer, backend, 1e-4)
 
 
-@on_metal
+@on_a_gpu
 @pytest.mark.parametrize("key", [1.0, 0.0])
 def test_one_key_repeated_with_beta_near_two(backend, key):
     layer = FORMS["olmo_hybrid"]().changed(mask=np.ones((2, 8), bool))
@@ -137,7 +137,7 @@ def test_one_key_repeated_with_beta_near_two(backend, key):
     check_fused(layer, backend, 1e-4)
 
 
-@on_metal
+@on_a_gpu
 @pytest.mark.parametrize("steps", [40, full(1000)])
 def test_a_slow_decay_is_not_rounded_away_in_bfloat16(backend, steps):
     layer = delta_layer(T=1, dtype="bfloat16").changed(mask=None)
@@ -148,7 +148,7 @@ def test_a_slow_decay_is_not_rounded_away_in_bfloat16(backend, steps):
     np.testing.assert_allclose(layer.given["state"], np.exp(-steps * np.log1p(np.exp(-7))), 1e-4)
 
 
-@on_metal
+@on_a_gpu
 @pytest.mark.parametrize("raw_step", [-12.0, 10.0])
 def test_time_steps_have_no_floor_and_may_wipe_a_state(backend, raw_step):
     whole, half = mamba2_layer(), scan_half()
@@ -158,7 +158,7 @@ def test_time_steps_have_no_floor_and_may_wipe_a_state(backend, raw_step):
         check_fused(layer.changed(state=None), backend, 1e-4)
 
 
-@on_metal
+@on_a_gpu
 @pytest.mark.parametrize(
     "layer",
     [

@@ -107,7 +107,7 @@ def test_convolution_sizes(target, C, K):
     CONV.check_gradients(target, CONV.make(C=C, K=K))
 
 
-@pytest.mark.targets(where=lambda target: "metal" not in target.backend)
+@pytest.mark.targets(where=lambda target: not target.has_gpu_kernels)
 @pytest.mark.parametrize("K", [1, full(64)])
 def test_taps_beyond_metal(target, K):
     CONV.check_gradients(target, CONV.make(T=9, C=3, K=K))

@@ -55,7 +55,7 @@ def test_gates_far_from_zero(target, op):
     op.check_gradients(target, case)
 
 
-@pytest.mark.targets(quick=lambda target: "metal" not in target.backend)
+@pytest.mark.targets(quick=lambda target: not target.has_gpu_kernels)
 @both_scans
 def test_the_state_is_not_kept_in_16_bits(target, op):
     case = op.make(T=1, rows=1, dtype="bfloat16", extras=()) | {"mask": None}

@@ -64,7 +64,7 @@ def test_other_mistakes():
         OP(**make(), cu_seqlens=np.array([0.0, 20.0]))
 
 
-@pytest.mark.targets(where=lambda target: target.backend != "metal-sim")
+@pytest.mark.targets(where=lambda t: not t.is_simulated, quick=lambda t: t.variant == "native")
 def test_traced_offsets_are_forced_into_range(target):
     case, compile_ = packed(OFFSETS), {"jax": jax.jit, "mlx": mx.compile}[target.kind]
     function = compile_(lambda case: target.call(OP, **case))

@@ -17,7 +17,7 @@ OPS = RECURRENT
 POSITIONS = [0, 1, 1, 34, 67, T]
 
 on_mlx = pytest.mark.targets(quick=lambda target: target.kind == "mlx" or target.jit)
-on_metal = pytest.mark.targets(where=lambda target: target.backend.startswith("metal"))
+on_a_gpu = pytest.mark.targets(where=lambda target: target.has_gpu_kernels)
 
 
 def up_to(case, position):
@@ -52,11 +52,11 @@ def test_packed_positions_count_along_the_row(target, op):
     )
 
 
-@on_metal
+@on_a_gpu
 @pytest.mark.parametrize(
     "stops", [[1, 16, 17, 45, T - 1], full([T - 16]), full(range(1, T))], ids=len
 )
-def test_a_metal_scan_gives_the_states_in_its_usual_launches(target, op, calls, stops):
+def test_a_gpu_scan_gives_the_states_in_its_usual_launches(target, op, calls, stops):
     """One row has a piece that is all masked, and masked tokens hold NaN."""
     case = op.make()
     case["mask"][1, 16:45] = False
@@ -76,7 +76,7 @@ def test_a_metal_scan_gives_the_states_in_its_usual_launches(target, op, calls, 
 
 
 @pytest.mark.full
-@on_metal
+@on_a_gpu
 def test_thousands_of_stops_without_a_state_or_a_mask(target, op):
     case = op.make(T=4200, rows=1) | {"initial_state": None, "mask": None}
     stops = list(range(2, 4200, 2))[-3:] if op is CONV else list(range(2, 4200, 2))

@@ -16,7 +16,7 @@ from tests.oracle import relative_rms
 
 OPS = RECURRENT
 readable = pytest.mark.targets(
-    where=lambda t: t.backend != "metal-sim",
+    where=lambda t: not t.is_simulated,
     quick=lambda t: t.jit or t.kind == "mlx",
 )
 
@@ -47,7 +47,7 @@ def test_vmap(target, op, mapped):
 
 # MLX takes many seconds to compile the gradient of an array form.
 @pytest.mark.targets(
-    where=lambda t: t.backend != "metal-sim",
+    where=lambda t: not t.is_simulated,
     quick=lambda t: t.jit or (t.kind == "mlx" and t.backend != "mlx"),
 )
 @pytest.mark.parametrize("order", ["compile(grad)", "vmap(grad)", "grad(vmap)", "grad(checkpoint)"])

@@ -17,7 +17,7 @@ from tests.contract.oracles import attention as oracle
 from tests.contract.targets import AUTOMATIC, Target
 from tests.oracle import relative_rms
 
-TARGETS = [target for target in AUTOMATIC if not target.jit]
+TARGETS = [target for target in AUTOMATIC if not target.jit and target.backend != "cuda-sim"]
 # Relative RMS error of a round trip of normal noise. Zeros have an error of 1.
 ERRORS = {"bfloat16": 2e-3, "float16": 2.5e-4, "fp8": 3e-2, "int8": 7e-3, "int4": 9.5e-2}
 

@@ -1,4 +1,4 @@
-"""Launches one row of the Metal table, whatever the automatic choice would be."""
+"""Launches one row of a GPU's table, whatever the automatic choice would be."""
 
 import dataclasses
 
@@ -10,9 +10,9 @@ from mlxkernels.runtime.validation import validate
 RUN_PART = plans.part_runner("metal-sim")
 
 
-def launch_if_supported(row, call):
+def launch_if_supported(row, call, run_part=RUN_PART):
     signature, prepare = validate(call)
-    signature = dataclasses.replace(signature, direction=row.direction, run_part=RUN_PART)
+    signature = dataclasses.replace(signature, direction=row.direction, run_part=run_part)
     if row.supports(signature) is None:
         results = [mx.zeros(x.shape, getattr(mx, x.dtype)) for x in signature.results]
         inputs = prepare(call.inputs) if prepare else call.inputs

@@ -18,7 +18,7 @@ from mlxkernels.algorithms.attention_inputs import Inputs, Options
 from mlxkernels.algorithms.formats import Format
 from mlxkernels.kv.cache import FORMATS
 from mlxkernels.metal import sim
-from mlxkernels.metal.mlx_launch import Gpu
+from mlxkernels.metal.mlx_launch import MetalGpu
 from mlxkernels.metal.table import table
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
@@ -146,7 +146,7 @@ def test_a_group_of_query_heads_reads_each_key_and_value_once(G, Tq):
 
 def trial_programs(call):
     signature, _ = validate(call)
-    rows = table(Gpu(sim.metal_kernel, has_nax=lambda: False))
+    rows = table(MetalGpu(sim.metal_kernel, has_nax=lambda: False))
     (row,) = (row for row in rows if row.op is call.op)
     specs, options, _ = row.trial(signature)
     with sim.dry_run() as launches:

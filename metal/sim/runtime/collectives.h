@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "machine.h"
@@ -68,18 +69,43 @@ inline float keep_11_bits(float x) {
   return x;
 }
 
+// The layouts are those of the PTX manual's "Matrix Fragments for mma.m16n8k8", for tf32. The sum
+// is rounded towards zero, as measurements of tensor cores have shown.
+inline void multiply_on_tensor_cores(const Lanes& lanes) {
+  float a[16][8], b[8][8];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int group = lane / 4, place = lane % 4;
+    for (int i = 0; i < 4; ++i) {
+      a[group + 8 * (i % 2)][place + 4 * (i / 2)] = keep_11_bits(lanes[lane]->a[i]);
+    }
+    for (int i = 0; i < 2; ++i) b[place + 4 * i][group] = keep_11_bits(lanes[lane]->b[i]);
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      const int row = lane / 4 + 8 * (i / 2), column = 2 * (lane % 4) + i % 2;
+      double total = lanes[lane]->c[i];
+      for (int k = 0; k < 8; ++k) total += double(a[row][k]) * b[k][column];
+      const float nearest = float(total);
+      const bool went_up = std::isfinite(nearest) && std::abs(nearest) > std::abs(total);
+      lanes[lane]->c[i] = went_up ? std::nextafter(nearest, 0.0f) : nearest;
+    }
+  }
+}
+
 inline void resolve_multiply(const Lanes& lanes, const Thread& any) {
   if (std::count(lanes, lanes + kLanes, nullptr) > 0) {
     fault("the matrix operation at line %d needs all 32 lanes", any.line);
   }
   const Product p = any.product;
+  launch->counts.matrix_ops += p.m * p.n * p.k / 512;
+  if (p.unit == Unit::kTensorCore) return multiply_on_tensor_cores(lanes);
   const auto gather = [&](const float* Thread::* operand, int rows, int columns, bool transposed,
-                          float (*to)[32]) {
+                          float(*to)[32]) {
     for_each_element(transposed ? columns : rows, transposed ? rows : columns,
                      [&](int lane, int i, int row, int column) {
                        const float x = (lanes[lane]->*operand)[i];
                        (transposed ? to[column][row] : to[row][column]) =
-                           p.tensor_op ? keep_11_bits(x) : x;
+                           p.unit == Unit::kTensorOp ? keep_11_bits(x) : x;
                      });
   };
   float a[32][32], b[32][32];
@@ -90,7 +116,6 @@ inline void resolve_multiply(const Lanes& lanes, const Thread& any) {
     for (int k = 0; k < p.k; ++k) total += a[row][k] * b[k][column];
     lanes[lane]->c[i] = total;
   });
-  launch->counts.matrix_ops += p.m * p.n * p.k / 512;
 }
 
 }  // namespace sim

@@ -85,8 +85,9 @@ class matmul2d {
     for (int i = 0; i < D.k * D.n / 32; ++i) right[i] = float(b[i]);
     for (int i = 0; i < D.m * D.n / 32; ++i) total[i] = float(c[i]);
     const bool accumulate = D.matmul_mode == matmul2d_descriptor::mode::multiply_accumulate;
-    sim::multiply({D.m, D.n, D.k, D.transpose_left, D.transpose_right, accumulate, true}, left,
-                  right, total, line);
+    sim::multiply(
+        {D.m, D.n, D.k, D.transpose_left, D.transpose_right, accumulate, sim::Unit::kTensorOp},
+        left, right, total, line);
     for (int i = 0; i < D.m * D.n / 32; ++i) c[i] = C(total[i]);
   }
 };

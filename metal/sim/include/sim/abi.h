@@ -7,11 +7,18 @@ using Bits = unsigned long long;
 
 enum class Reduction { kSum, kMax, kMin, kInclusiveSum, kExclusiveSum };
 
+// The hardware that multiplies. Each has its own layout of lanes.
+enum class Unit {
+  kSimdgroupMatrix,  // exact 8x8 tiles
+  kTensorOp,         // fragments of 16x16, with operands of 11 bits
+  kTensorCore,       // CUDA's mma.m16n8k8, with operands of 11 bits
+};
+
 // c = a @ b (+ c), where each lane passes its own elements of the three.
 struct Product {
   int m, n, k;
   bool transpose_a, transpose_b, accumulate;
-  bool tensor_op;  // fragments of 16x16 and 11-bit operands; otherwise exact 8x8 tiles
+  Unit unit;
 };
 
 // Metal's kernel attributes, as the simulator derives them from the grid.

@@ -136,7 +136,8 @@ inline void simdgroup_multiply_accumulate(simdgroup_matrix<T, 8>& d, simdgroup_m
   const float left[] = {float(a.thread_elements()[0]), float(a.thread_elements()[1])};
   const float right[] = {float(b.thread_elements()[0]), float(b.thread_elements()[1])};
   float total[] = {float(c.thread_elements()[0]), float(c.thread_elements()[1])};
-  sim::multiply({8, 8, 8, false, false, true, false}, left, right, total, line);
+  sim::multiply({8, 8, 8, false, false, true, sim::Unit::kSimdgroupMatrix}, left, right, total,
+                line);
   d.thread_elements() = vec<T, 2>(total[0], total[1]);
 }
 

@@ -21,38 +21,7 @@ inline To as_type(From x) {
 typedef _Float16 half;
 typedef __bf16 bfloat;
 #else
-namespace sim {
-
-// A 16-bit float. Like Metal's bfloat, it is not made from a float without a cast.
-template <int Mantissa>
-struct Narrow {
-  static constexpr int kBias = (1 << (14 - Mantissa)) - 1;
-  static constexpr int kInfinity = (2 * kBias + 1) << Mantissa;
-  ushort bits;
-
-  Narrow() = default;
-  explicit Narrow(float x) {
-    const float size = __builtin_fabsf(x);
-    const int exponent = int(as_type<uint>(size) >> 23) - 127;
-    const int clamped = exponent < 1 - kBias ? 1 - kBias : exponent;
-    int magnitude = size != size ? kInfinity | 1 << (Mantissa - 1) : kInfinity;
-    if (exponent <= kBias) {
-      const int units = int(__builtin_rintf(__builtin_ldexpf(size, Mantissa - clamped)));
-      magnitude = ((clamped + kBias - 1) << Mantissa) + units;
-    }
-    bits = ushort((as_type<uint>(x) >> 16 & 0x8000) | magnitude);
-  }
-
-  operator float() const {
-    const int field = (bits & 0x7fff) >> Mantissa, fraction = bits & ((1 << Mantissa) - 1);
-    float size = __builtin_ldexpf(float(field ? fraction + (1 << Mantissa) : fraction),
-                                  (field ? field : 1) - kBias - Mantissa);
-    if (field == 2 * kBias + 1) size = fraction ? __builtin_nanf("") : __builtin_inff();
-    return bits & 0x8000 ? -size : size;
-  }
-};
-
-}  // namespace sim
+#include "narrow.h"
 
 typedef sim::Narrow<10> half;
 typedef sim::Narrow<7> bfloat;
@@ -115,7 +84,7 @@ struct vec : sim::Components<T, N> {
   const T& operator[](int i) const { return this->at[i]; }
 
 #define SIM_ELEMENTWISE(op)                                     \
-  vec& operator op## = (vec other) {                            \
+  vec& operator op##=(vec other) {                              \
     for (int i = 0; i < N; ++i) this->at[i] op## = other.at[i]; \
     return *this;                                               \
   }                                                             \

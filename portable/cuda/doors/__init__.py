@@ -1,0 +1,1 @@
+"""The ways to launch a CUDA kernel: from JAX, and from MLX."""

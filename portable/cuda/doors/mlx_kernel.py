@@ -1,0 +1,40 @@
+"""Launches a kernel through `mx.fast.cuda_kernel`: lazily, as a node of MLX's graph."""
+
+import mlx.core as mx
+
+from mlxkernels.core.arrays import Array, dtype_in
+from mlxkernels.portable.cuda.binding import Invoke
+from mlxkernels.portable.cuda.source import CudaLaunch
+
+
+def obstacle() -> str | None:
+    """MLX brings its own NVRTC, so nothing else is needed."""
+    return None
+
+
+def architecture() -> int:
+    info = mx.device_info()
+    return 10 * int(info["compute_capability_major"]) + int(info["compute_capability_minor"])
+
+
+def open_launch(launch: CudaLaunch) -> Invoke:
+    program = launch.program
+    constants = {name: mx.array(values, mx.int32) for name, values in launch.constants.items()}
+    kernel = mx.fast.cuda_kernel(
+        name=program.name,
+        input_names=program.inputs,
+        output_names=program.outputs,
+        source=program.call,
+        header=program.text,
+    )
+    settings = {
+        "output_shapes": [spec.shape for spec in launch.outputs],
+        "output_dtypes": [dtype_in(mx, spec.dtype) for spec in launch.outputs],
+        "grid": launch.grid,
+        "threadgroup": launch.threads,
+    }
+
+    def invoke(arrays: dict[str, Array]) -> list[Array]:
+        return kernel(inputs=launch.in_order(arrays | constants), **settings)
+
+    return invoke

@@ -1,0 +1,1 @@
+"""The chunked gated delta rule on tensor cores."""

@@ -1,0 +1,63 @@
+"""The CUDA rows of the "jax" back end. The kind of arrays decides through which door they go."""
+
+import dataclasses
+import importlib
+from typing import Any
+
+from mlxkernels.core import environment
+from mlxkernels.core.errors import warn_once
+from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
+from mlxkernels.portable.cuda.binding import CudaGpu
+from mlxkernels.portable.cuda.table import table
+
+_LEAST_ARCHITECTURE = 75
+
+
+def _door(signature: AnySignature) -> Any:
+    """Each imports its own array library."""
+    name = "mlx_kernel" if signature.kind == "mlx" else "xla_ffi"
+    return importlib.import_module(f"mlxkernels.portable.cuda.doors.{name}")
+
+
+def _obstacle(signature: AnySignature) -> str | None:
+    if not environment.native_enabled():
+        return "MLXKERNELS_NATIVE=0"
+    if signature.sharded:
+        return "the arrays span several devices"
+    door = _door(signature)
+    if (found := door.architecture()) < _LEAST_ARCHITECTURE:
+        return f"the CUDA kernels need sm_{_LEAST_ARCHITECTURE} or newer, not sm_{found}"
+    if reason := door.obstacle():
+        warn_once(f"The CUDA kernels cannot run, so XLA does, which is slower: {reason}")
+    return reason
+
+
+def _loses_bits(row: AnyKernel, signature: AnySignature) -> str | None:
+    if row.is_rough and signature.specs[0].dtype == "float32":
+        return "tensor cores would drop bits of float32"
+    return None
+
+
+def _on_a_gpu(row: AnyKernel) -> AnyKernel:
+    def supports(signature: AnySignature) -> str | None:
+        return _obstacle(signature) or _loses_bits(row, signature) or row.supports(signature)
+
+    def bind(signature: AnySignature) -> Run[Any]:
+        if signature.kind == "mlx":
+            return row.bind(signature)
+        programs = importlib.import_module("mlxkernels.portable.xla.programs")
+        kernel = row.bind(dataclasses.replace(signature, kind="jax"))
+        return programs.bind_cuda(signature, kernel, _door(signature).PLATFORM)
+
+    return dataclasses.replace(
+        row,
+        platform="cuda",
+        summary=row.summary if "CUDA" in row.summary else f"{row.summary}, in CUDA",
+        supports=supports,
+        bind=bind,
+    )
+
+
+def rows() -> list[AnyKernel]:
+    gpu = CudaGpu(lambda signature, launch: _door(signature).open_launch(launch))
+    return [_on_a_gpu(row) for row in table(gpu, lambda signature: _door(signature).architecture())]

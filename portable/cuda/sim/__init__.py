@@ -1,0 +1,1 @@
+"""Runs the CUDA kernels on a CPU, in the runtime of the Metal simulator."""

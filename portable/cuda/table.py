@@ -1,0 +1,30 @@
+"""Every CUDA kernel, for a real GPU and for the simulator alike."""
+
+import dataclasses
+
+from mlxkernels.core.kernel import AnyKernel, AnySignature
+from mlxkernels.metal.causal_conv1d import kernels as causal_conv1d
+from mlxkernels.metal.gpu import Gpu
+from mlxkernels.metal.layers import delta as delta_layer
+from mlxkernels.metal.layers import mamba as mamba_layers
+from mlxkernels.metal.selective_scan import kernels as selective_scan
+from mlxkernels.metal.ssd import kernels as ssd
+from mlxkernels.portable.cuda.gated_delta import kernels as gated_delta
+
+
+def _renamed(row: AnyKernel) -> AnyKernel:
+    """The rows are Metal's, and so are the words in which they give their limits."""
+
+    def supports(signature: AnySignature) -> str | None:
+        reason = row.supports(signature)
+        return reason and reason.replace("Metal", "CUDA")
+
+    return dataclasses.replace(row, summary=row.summary.replace("Metal", "CUDA"), supports=supports)
+
+
+def table(gpu: Gpu, architecture: gated_delta.Architecture) -> list[AnyKernel]:
+    rows = gated_delta.rows(gpu, architecture)
+    rows += [row for row in ssd.rows(gpu) if row.variant == "sequential"]
+    for module in (selective_scan, causal_conv1d, delta_layer, mamba_layers):
+        rows += module.rows(gpu)
+    return list(map(_renamed, rows))
