@@ -3,15 +3,20 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 EXTRAS_lm := cpu,lm
 EXTRAS_dev := cpu,lm,dev
+EXTRAS_nvrtc := nvrtc
 EXTRAS_bench := cpu,lm,bench
 
-.PHONY: demo test test-full test-sanitize test-install notebooks lint bench always
+.PHONY: demo test test-cuda test-full test-sanitize test-install notebooks lint bench always
 
 demo: .venv/.lm
 	$(BIN)/mlxkernels demo $(ARGS)
 
 test: .venv/.dev
-	$(PYTEST) -m "not full and not notebook" $(ARGS)
+	$(PYTEST) -m "not full and not notebook and not all_cuda" $(ARGS)
+
+# Compiles every CUDA kernel with NVRTC, which needs Linux, and runs each in the simulator.
+test-cuda: .venv/.dev .venv/.nvrtc
+	$(PYTEST) -m "not full and all_cuda" --require-nvrtc $(ARGS)
 
 test-full: .venv/.dev
 	$(PYTEST) $(ARGS)
@@ -42,6 +47,6 @@ bench: .venv/.bench
 	@scripts/ensure-venv
 
 # One stamp for each extra. On macOS `cpu` adds only JAX: MLX keeps its Metal build.
-.venv/.lm .venv/.dev .venv/.bench: .venv/.%: pyproject.toml .venv/pyvenv.cfg
+.venv/.lm .venv/.dev .venv/.bench .venv/.nvrtc: .venv/.%: pyproject.toml .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS_$*)]"
 	touch $@

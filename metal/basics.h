@@ -28,26 +28,13 @@ constexpr int widest_run(int count, int most) {
   return most;
 }
 
-// Neighbours in memory. They are read and written one by one, since an input may start at any
-// element, and the compiler joins those accesses into wide ones.
+// Neighbours in memory.
 template <int Count>
 struct Run {
   float at[Count];
 };
 
-template <int Count, typename Pointer>
-MK_INLINE Run<Count> load_run(Pointer from) {
-  Run<Count> run;
-  MK_UNROLL
-  for (int i = 0; i < Count; ++i) run.at[i] = static_cast<float>(from[i]);
-  return run;
-}
-
-template <int Count, typename Element>
-MK_INLINE void store_run(Run<Count> run, device Element* to) {
-  MK_UNROLL
-  for (int i = 0; i < Count; ++i) to[i] = static_cast<Element>(run.at[i]);
-}
+#include "runs.h"
 
 // Sums over each aligned group of `Lanes` lanes, for all of them.
 template <int Lanes>

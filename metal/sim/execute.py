@@ -34,7 +34,7 @@ class Counts(NamedTuple):
 
 
 class Runnable(Protocol):
-    """A kernel in any language. It is hashable, and is compiled once in a process."""
+    """A kernel in any language. It is compiled once in a process."""
 
     @property
     def title(self) -> str:
@@ -44,6 +44,8 @@ class Runnable(Protocol):
     def flags(self) -> list[str]: ...
 
     def as_cpp(self) -> str: ...
+
+    def __hash__(self) -> int: ...
 
 
 class Run(NamedTuple):

@@ -1,7 +1,7 @@
 """Other libraries' gated delta rules. Changes of layout happen before or after the timed part."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -70,48 +70,68 @@ def onnxruntime(work: Workload) -> Runner:
 
 
 def transformers(work: Workload) -> Runner:
-    torch = importlib.import_module("torch")
     model = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+    rules = model.torch_recurrent_gated_delta_rule, model.torch_chunk_gated_delta_rule
+    return _in_torch(work, *rules, device="cpu", dtype="float32")
+
+
+def flash_linear_attention(work: Workload) -> Runner:
+    if not importlib.import_module("torch").cuda.is_available():
+        raise Skip("PyTorch finds no NVIDIA GPU")
+    fla = importlib.import_module("fla.ops.gated_delta_rule")
+    rules = fla.fused_recurrent_gated_delta_rule, fla.chunk_gated_delta_rule
+    return _in_torch(work, *rules, device="cuda", dtype=work.settings.dtype)
+
+
+def _in_torch(
+    work: Workload,
+    by_token: Callable[..., Any],
+    by_chunk: Callable[..., Any],
+    device: str,
+    dtype: str,
+) -> Runner:
+    """Both rules have flash-linear-attention's arguments. `dtype` is that of q, k and v."""
+    torch = importlib.import_module("torch")
     if work.settings.sizes["per_key"]:
         raise Skip("its Qwen3.5 rule takes scalar decay only")
-    decoding = work.calls > 1
-    rule = (
-        model.torch_recurrent_gated_delta_rule if decoding else model.torch_chunk_gated_delta_rule
-    )
+    rule = by_token if work.calls > 1 else by_chunk
 
-    def step(*arrays: Any) -> Any:
-        with torch.inference_mode():
-            return rule(*arrays[:5], initial_state=arrays[5], output_final_state=True)
+    def call(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> Any:
+        return rule(q, k, v, g=g, beta=beta, initial_state=state, output_final_state=True)
+
+    def tensor(x: HostArray, dtype: str = "float32") -> Any:
+        return torch.from_numpy(x.astype(np.float32)).to(device, getattr(torch, dtype))
+
+    def read(x: Any) -> HostArray:
+        return x.detach().float().cpu().numpy()
+
+    def wait(results: object) -> None:
+        getattr(torch, device).synchronize()
 
     q, k, v, gamma, beta, state = (x.astype(np.float32) for x in work.arrays)
-    factor = work.settings.sizes["Dk"] ** 0.5  # it always scales by Dk ** -0.5
-    arrays = q * factor, k, v, np.log(gamma), beta, _transposed(state)
-    *sequence, first = inputs = [torch.from_numpy(x) for x in arrays]
+    factor = work.settings.sizes["Dk"] ** 0.5  # it scales by Dk ** -0.5
+    inputs = [tensor(x, dtype) for x in (q * factor, k, v)]
+    inputs += map(tensor, (np.log(gamma), beta, _transposed(state)))
     if not work.backward:
-        return work.runner(step, sequence, [first], np.asarray, _transposed)
+        step = torch.inference_mode()(call)
+        return work.runner(step, inputs[:5], inputs[5:], read, lambda x: _transposed(read(x)), wait)
 
     dy, d_last = work.cotangents
-    cotangents = [torch.from_numpy(x) for x in (dy.astype(np.float32), _transposed(d_last))]
+    cotangents = [tensor(dy, dtype), tensor(_transposed(d_last))]
 
     def train() -> list[Any]:
         leaves = [x.detach().requires_grad_() for x in inputs]
-        results = rule(*leaves[:5], initial_state=leaves[5], output_final_state=True)
-        return [*results, *torch.autograd.grad(results, leaves, cotangents)]
+        results = call(*leaves)
+        gradients = torch.autograd.grad(results, leaves, cotangents)
+        wait(gradients)
+        return [*results, *gradients]
 
-    def read(results: list[Any]) -> list[Any]:
-        y, last, dq, dk, dv, d_log, d_beta, d_first = (x.detach().numpy() for x in results)
-        return [
-            y,
-            _transposed(last),
-            dq * factor,
-            dk,
-            dv,
-            d_log / gamma,
-            d_beta,
-            _transposed(d_first),
-        ]
+    def read_all(results: list[Any]) -> list[HostArray]:
+        y, last, dq, dk, dv, d_log, d_beta, d_first = map(read, results)
+        gradients = dq * factor, dk, dv, d_log / gamma, d_beta, _transposed(d_first)
+        return [y, _transposed(last), *gradients]
 
-    return Runner(train, read)
+    return Runner(train, read_all)
 
 
 def last_key_head(sizes: Mapping[str, int], name: str, x: HostArray) -> HostArray:

@@ -25,6 +25,7 @@ _PEERS: dict[AnyOp, Peers] = {
             STOCK: Peer("mlx", gated_delta_peers.mlx_lm),
             "onnxruntime": Peer(None, gated_delta_peers.onnxruntime),
             "transformers": Peer(None, gated_delta_peers.transformers),
+            "flash-linear-attention": Peer("jax", gated_delta_peers.flash_linear_attention),
         },
         stock_kernel_tokens=math.inf,
         checked_part=gated_delta_peers.last_key_head,

@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from mlxkernels import device
 from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Skip, Suite
 from mlxkernels.bench.peers import peers_of
@@ -78,8 +79,10 @@ def _ours(work: Workload) -> Iterator[Contender]:
         return Contender(f"ours, {name}", True, library, build, tolerance)
 
     if not missing("jax"):
-        build = functools.partial(_on_jax, work, _jax_program(work))
+        build = functools.partial(_on_jax, work, _jax_program(work, _public(work)))
         yield contender("JAX arrays, jitted", "jax", build)
+        if device.current("jax").platform == "cuda":
+            yield contender("XLA alone", "jax", functools.partial(_on_xla, work))
     if missing("mlx"):
         return
     platform, step = hardware.mlx_platform(), work.for_mlx(_public(work))
@@ -107,12 +110,18 @@ def _public(work: Workload, **options: object) -> Callable[..., tuple[Array, ...
     return lambda *arrays: function(**dict(zip(names, arrays, strict=True)), **keywords)
 
 
-def _on_metal(work: Workload, variant: str) -> Runner:
+def _call_of(work: Workload, backend: str, variant: str, *arrays: Array) -> AnyCall:
     order = Request(variant, f"the {variant} contender", binding=True)
+    return Call(work.op, work.inputs(arrays), work.sample.options, backend, order)
 
-    def call(*arrays: Array) -> AnyCall:
-        return Call(work.op, work.inputs(arrays), work.sample.options, "metal", order)
 
+def _on_xla(work: Workload) -> Runner:
+    call = functools.partial(_call_of, work, "jax", "xla")
+    return _on_jax(work, _jax_program(work, lambda *arrays: dispatch.run(call(*arrays))))
+
+
+def _on_metal(work: Workload, variant: str) -> Runner:
+    call = functools.partial(_call_of, work, "metal", variant)
     try:
         dispatch.explain(call(*work.converted("mlx")))
     except UnsupportedError as reason:
@@ -126,8 +135,8 @@ def _on_jax(work: Workload, program: Callable[..., Any]) -> Runner:
     return Runner(lambda: wait(program(arrays, cotangents)), read_all)
 
 
-def _jax_program(work: Workload) -> Callable[..., Any]:
-    jax, op = importlib.import_module("jax"), _public(work)
+def _jax_program(work: Workload, op: Callable[..., tuple[Array, ...]]) -> Callable[..., Any]:
+    jax = importlib.import_module("jax")
 
     def decode(arrays: Sequence[Array]) -> tuple[Array, ...]:
         sequence, parameters, first = work.split(arrays)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from mlxkernels import device
 from mlxkernels.core import hardware
 from mlxkernels.core.arrays import Kind, missing, wait_for
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
@@ -32,6 +33,17 @@ def routes(simulator: bool = False) -> list[Route]:
         Route("mlx", "mlx"): True,
     }
     return [route for route, is_wanted in wanted.items() if is_wanted and not missing(route.kind)]
+
+
+def has_gpu_kernels(route: Route) -> bool:
+    if route.backend == "jax":
+        return device.current(route.kind).platform == "cuda"
+    return route.backend != "mlx"
+
+
+def has_attention(route: Route) -> bool:
+    """CUDA has no kernel for it, so MLX arrays stay on the "mlx" back end there."""
+    return not (route in (("cuda-sim", "mlx"), ("jax", "mlx")) and has_gpu_kernels(route))
 
 
 def kernels(route: Route, signature: AnySignature) -> Iterator[AnyKernel]:

@@ -37,7 +37,7 @@ class _Check(NamedTuple):
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--simulator", action="store_true", help="also the Metal kernels, simulated"
+        "--simulator", action="store_true", help="also the Metal and CUDA kernels, simulated"
     )
 
 
@@ -67,8 +67,8 @@ def _limit(route: Route, is_rough: bool = False) -> float:
 
 
 def _kernels(route: Route) -> Iterator[_Check]:
-    """Metal compiles a kernel for each dtype. The other back ends widen first."""
-    dtypes = ["float32", "bfloat16"] if route.backend.startswith("metal") else ["float32"]
+    """A GPU's kernels are compiled for each dtype. The others widen first."""
+    dtypes = ["float32", "bfloat16"] if variants.has_gpu_kernels(route) else ["float32"]
     for op in registry.OPS:
         # A layer op has a kernel of its own for a few tokens.
         lengths = [_TOKENS, _FEW_TOKENS] if op.parts and len(dtypes) > 1 else [_TOKENS]
@@ -134,7 +134,7 @@ def _with_a_masked_token(sample: Sample) -> Sample:
 
 def _beyond_kernels(route: Route) -> Iterator[_Check]:
     """The public functions that do arithmetic of their own, or join several kernels."""
-    for format in _ROUND_TRIPS:
+    for format in _ROUND_TRIPS if variants.has_attention(route) else ():
         error = functools.partial(_cache_error, route, format)
         yield _Check(route.backend, f"KVCache {format} append and attend", _limit(route), error)
     if route.backend == route.kind:

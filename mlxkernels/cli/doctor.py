@@ -84,10 +84,10 @@ def _advice() -> Iterator[str]:
     where = mk.device.current("mlx").platform if "mlx" in libraries else None
     if where is None:
         yield 'MLX is missing, so only JAX and NumPy arrays work. In a clone: pip install ".[cpu]"'
-    if where == "cuda" and "jax" not in libraries:
-        yield 'Without JAX, every op runs in plain MLX ops. In a clone: pip install ".[cuda13]"'
-    if where != "metal" and not _compiler():
-        yield "Install a C++ compiler. The CPU kernels are several times faster than XLA."
+    if any(mk.device.current(kind).platform == "cuda" for kind in libraries):
+        yield "Run `mlxkernels check`. The CUDA kernels have been tested only in a simulator."
+    if where not in ("metal", "cuda") and not _compiler():
+        yield "Install a C++ compiler. Without one, XLA runs in place of our faster kernels."
     if where == "metal" and not tuning.table():
         yield "Run `mlxkernels check`. `mlxkernels tune` times kernels at more lengths."
     if where is not None:

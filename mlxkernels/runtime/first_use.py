@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +21,9 @@ from mlxkernels.core.arrays import (
     wait_for,
 )
 from mlxkernels.core.errors import warn_once
-from mlxkernels.core.gradients import pull_back
 from mlxkernels.core.kernel import AnyKernel, AnySignature, by_definition
 from mlxkernels.core.op import Results, Role
+from mlxkernels.runtime import registry
 
 # The relative RMS error that passes: above a dtype's rounding, and far below what a wrong layout
 # of lanes gives.
@@ -60,7 +61,7 @@ def _problem_in_jax(kernel: AnyKernel, tiny: AnySignature, tolerance: float) -> 
     jax = importlib.import_module("jax")
 
     def on_the_gpu() -> str | None:
-        with jax.default_device(hardware.jax_gpus()[0]), jax.default_matmul_precision("highest"):
+        with jax.default_device(hardware.jax_gpus()[0]):
             return _problem(kernel, tiny, tolerance)
 
     with ThreadPoolExecutor(1) as thread:
@@ -73,7 +74,7 @@ def _problem(kernel: AnyKernel, tiny: AnySignature, tolerance: float) -> str | N
     inputs = sample.on(tiny.kind)
     is_backward = kernel.direction == "backward"
     cotangents = [convert(x, tiny.kind) for x in sample.cotangents()] if is_backward else []
-    expected = _expected(tiny, inputs, cotangents)
+    expected = (_in_mlx_ops if tiny.kind == "mlx" else _in_xla)(tiny, inputs, cotangents)
     try:
         results = kernel.bind(tiny)(inputs, cotangents)
         wait_for(tiny.kind, results)  # MLX compiles a kernel only now
@@ -87,17 +88,23 @@ def _problem(kernel: AnyKernel, tiny: AnySignature, tolerance: float) -> str | N
     return None
 
 
-def _expected(tiny: AnySignature, inputs: tuple[object, ...], cotangents: Results) -> Results:
+def _in_xla(tiny: AnySignature, inputs: Any, cotangents: Results) -> Results:
+    """The results or the gradients, from the array form. It compiles sooner than the definition."""
+    (array_form,) = registry.backend("jax").for_any_op(tiny.op, tiny.direction)
+    return array_form.bind(tiny)(inputs, cotangents)
+
+
+def _in_mlx_ops(tiny: AnySignature, inputs: Any, cotangents: Results) -> Results:
     """The results or the gradients, from the op's unrolled definition in float32."""
-    xp, op = namespace(tiny.kind), tiny.op
+    mx, op = namespace("mlx"), tiny.op
     names = [n for n in op.differentiable(inputs) if "float" in dtype_name(getattr(inputs, n))]
 
     def definition(*values: Array) -> Results:
         return op.definition(
-            xp, op.replace(inputs, dict(zip(names, values, strict=True))), tiny.options
+            mx, op.replace(inputs, dict(zip(names, values, strict=True))), tiny.options
         )
 
-    wide = [getattr(inputs, name).astype(xp.float32) for name in names]
+    wide = [getattr(inputs, name).astype(mx.float32) for name in names]
     if not cotangents:
         return definition(*wide)
-    return pull_back(tiny.kind, definition, wide, [x.astype(xp.float32) for x in cotangents])
+    return mx.vjp(definition, wide, [x.astype(mx.float32) for x in cotangents])[1]

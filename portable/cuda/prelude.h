@@ -1,4 +1,5 @@
-// The part of Metal that our kernels use, in CUDA. A simdgroup is a warp, and a threadgroup a block.
+// The part of Metal that our kernels use, in CUDA. A simdgroup is a warp, and a threadgroup a
+// block.
 //
 // It includes no header, so NVRTC alone can compile it. `source.py` puts it in a namespace.
 
@@ -98,7 +99,14 @@ __device__ inline bool are_aligned(Pointers... pointers) {
   return (reinterpret_cast<ulong>(pointers) | ...) % kAlignment == 0;
 }
 
-template <typename T>
+template <int Bytes, typename T>
 __device__ inline T* known_aligned(T* pointer) {
-  return static_cast<T*>(__builtin_assume_aligned(pointer, kAlignment));
+  return static_cast<T*>(__builtin_assume_aligned(pointer, Bytes));
+}
+
+// What a kernel's shared variable is rewritten to, so that its two versions have one between them.
+template <typename T, int Index>
+__device__ inline T& shared_variable() {
+  __shared__ __align__(16) T variable;
+  return variable;
 }

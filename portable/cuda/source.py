@@ -3,6 +3,7 @@
 Lengths and options travel in one buffer of integers, so a new length compiles nothing.
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
@@ -23,9 +24,9 @@ _TYPES = {
     "bool": "bool",
 }
 
-# `run` is compiled twice: with wide loads, and for arrays that start at any element.
-_TEXT = """\
-namespace mlxkernels {{
+_RUN = """\
+namespace {namespace} {{
+constexpr bool kAligned = {is_aligned};
 {helpers}
 __device__ __forceinline__ void run({typed_parameters}) {{
 {declarations}
@@ -34,12 +35,20 @@ if (thread_position_in_grid.y >= mk_rows || thread_position_in_grid.z >= mk_laye
 const uint thread_index_in_simdgroup = threadIdx.x, simdgroup_index_in_threadgroup = threadIdx.y;
 {body}
 }}
+}}
+"""
 
+# A kernel is compiled twice: with wide loads, and for arrays that start at any element.
+_TEXT = """\
+namespace mlxkernels {{
+{prelude}
+{aligned}
+{anywhere}
 __device__ __forceinline__ void enter({parameters}) {{
 if (are_aligned({names})) {{
-run({aligned_arguments});
+aligned::run({aligned_arguments});
 }} else {{
-run({arguments});
+anywhere::run({arguments});
 }}
 }}
 }}
@@ -123,14 +132,22 @@ def translate(launch: Launch, arrays: Mapping[str, Spec]) -> CudaLaunch:
     inputs, outputs = tuple(types), tuple(launch.outputs)
     types |= {name: f"{_TYPES[spec.dtype]}*" for name, spec in launch.outputs.items()}
     arguments = [f"static_cast<{type_}>({name})" for name, type_ in types.items()]
-    text = _TEXT.format(
+    run = functools.partial(
+        _RUN.format,
         helpers=helpers,
         typed_parameters=", ".join(f"{type_} __restrict__ {name}" for name, type_ in types.items()),
         declarations="\n".join(declarations),
         body=body,
+    )
+    text = _TEXT.format(
+        prelude=dialect.prelude(),
+        aligned=run(namespace="aligned", is_aligned="true"),
+        anywhere=run(namespace="anywhere", is_aligned="false"),
         parameters=_untyped(inputs, outputs),
         names=", ".join(types),
-        aligned_arguments=", ".join(f"known_aligned({argument})" for argument in arguments),
+        aligned_arguments=", ".join(
+            f"known_aligned<kAlignment>({argument})" for argument in arguments
+        ),
         arguments=", ".join(arguments),
     )
 

@@ -23,7 +23,12 @@ LIMITS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}  # a layer rounds 
 OTHERS = [name for name in FORMS if name not in MAIN]
 
 on_a_gpu = pytest.mark.parametrize(
-    "backend", ["metal-sim", pytest.param("metal", marks=pytest.mark.metal), full("cuda-sim")]
+    "backend",
+    [
+        "metal-sim",
+        pytest.param("metal", marks=pytest.mark.metal),
+        pytest.param("cuda-sim", marks=pytest.mark.all_cuda),
+    ],
 )
 main_forms = pytest.mark.parametrize("form", MAIN)
 mostly_main_forms = pytest.mark.parametrize("form", [*MAIN, *map(full, OTHERS)])

@@ -179,6 +179,10 @@ unsigned attribute(Attribute which, int axis) {
   return kLanes;
 }
 
+void require(bool condition, const char* complaint) {
+  if (!condition) fault("%s", complaint);
+}
+
 Bits shuffle(Bits value, unsigned source_lane, int line) {
   current->bits = value;
   current->source = source_lane;

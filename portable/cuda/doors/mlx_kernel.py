@@ -1,5 +1,7 @@
 """Launches a kernel through `mx.fast.cuda_kernel`: lazily, as a node of MLX's graph."""
 
+from typing import Any
+
 import mlx.core as mx
 
 from mlxkernels.core.arrays import Array, dtype_in
@@ -20,7 +22,7 @@ def architecture() -> int:
 def open_launch(launch: CudaLaunch) -> Invoke:
     program = launch.program
     constants = {name: mx.array(values, mx.int32) for name, values in launch.constants.items()}
-    kernel = mx.fast.cuda_kernel(
+    kernel: Any = mx.fast.cuda_kernel(
         name=program.name,
         input_names=program.inputs,
         output_names=program.outputs,

@@ -11,7 +11,7 @@
 constexpr int Warps = (Dk + 31) / 32;
 typedef mk::Record<16, PerKey ? Dk : 1> Record;
 // Chunks take turns with two places, so that one barrier for each is enough.
-__shared__ float shares[2][2][Warps * mk::kSignalSize];
+threadgroup float shares[2][2][Warps * mk::kSignalSize];
 const uint Hv = v_shape[2], Dv = v_shape[3], index = thread_position_in_grid.z / (Dv / 16);
 const int first_row = thread_position_in_grid.z % (Dv / 16) * 16;
 const int warp = simdgroup_index_in_threadgroup, thread_in_warp = thread_index_in_simdgroup;

@@ -24,7 +24,15 @@ inline T& shared() {
   return *static_cast<T*>(threadgroup_variable(Index, sizeof(T)));
 }
 
+// A GPU would stop at the first wide access through a pointer that is not as it was promised.
+inline void* checked_alignment(const void* pointer, Bits bytes) {
+  require(reinterpret_cast<Bits>(pointer) % bytes == 0, "a pointer is not aligned as promised");
+  return const_cast<void*>(pointer);
+}
+
 }  // namespace sim
+
+#define __builtin_assume_aligned sim::checked_alignment
 
 #define threadIdx sim::along_all_axes(sim::Attribute::thread_position_in_threadgroup)
 #define blockIdx sim::along_all_axes(sim::Attribute::threadgroup_position_in_grid)
@@ -69,9 +77,11 @@ inline void cvt_rna_tf32_f32(unsigned& to, float x) {
 
 inline void prefetch_global_L1(const void*) {}
 
-inline void mma_sync_aligned_m16n8k8_row_col_f32_tf32_tf32_f32(
-    float& d0, float& d1, float& d2, float& d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
-    unsigned b0, unsigned b1, float c0, float c1, float c2, float c3) {
+inline void mma_sync_aligned_m16n8k8_row_col_f32_tf32_tf32_f32(float& d0, float& d1, float& d2,
+                                                               float& d3, unsigned a0, unsigned a1,
+                                                               unsigned a2, unsigned a3,
+                                                               unsigned b0, unsigned b1, float c0,
+                                                               float c1, float c2, float c3) {
   const float a[] = {__uint_as_float(a0), __uint_as_float(a1), __uint_as_float(a2),
                      __uint_as_float(a3)};
   const float b[] = {__uint_as_float(b0), __uint_as_float(b1)};

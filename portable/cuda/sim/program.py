@@ -1,6 +1,5 @@
 """The text that NVRTC gets, as C++ for the simulator's runtime."""
 
-import itertools
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from mlxkernels.metal.sim.program import INCLUDE
 from mlxkernels.portable.cuda.source import Program
 
 _STAND_IN = Path(__file__).with_name("cuda.h")
-_SHARED_VARIABLE = re.compile(r"__shared__ __align__\(16\) (\w+) (\w+)(\[[^;]*);")
+_SHARED_VARIABLE = "__shared__ __align__(16) T variable;"  # the only one, in the prelude
 # The strings of an instruction, and then its operands.
 _ASSEMBLY = re.compile(r'\basm(?: volatile)?\(\s*((?:"[^"]*"\s*)+)(:[^;]*)\);')
 _OPERAND = re.compile(r'"[=+]?\w"\(([^()]*)\)')
@@ -28,10 +27,9 @@ class Simulated(NamedTuple):
 
     def as_cpp(self) -> str:
         """Only shared variables and inline PTX are rewritten, since C++ has neither."""
-        program, index = self.program, itertools.count()
-        text = _SHARED_VARIABLE.sub(
-            lambda m: f"auto& {m[2]} = sim::shared<{m[1]}{m[3]}, {next(index)}>();",
-            program.whole_text,
+        program = self.program
+        text = program.whole_text.replace(
+            _SHARED_VARIABLE, "T& variable = sim::shared<T, Index>();"
         )
         buffers = ", ".join(
             f"sim::buffer({i})" for i in range(len(program.inputs + program.outputs))

@@ -43,6 +43,7 @@ void kernel_entry();  // defined with the kernel
 void* buffer(int index);
 unsigned attribute(Attribute which, int axis = 0);
 void* threadgroup_variable(int index, Bits bytes);
+void require(bool condition, const char* complaint);
 
 // Each of these returns once every lane of the simdgroup has made the call at the same line.
 Bits shuffle(Bits value, unsigned source_lane, int line);
