@@ -58,7 +58,7 @@ def causal_conv1d(
             sequences, each with its own row of the state.
         states_at: Sorted token counts from 0 to T. The states after that many tokens become a
             third result, stacked on axis 1.
-        backend: "metal", "jax", "mlx", "metal-sim", or None to choose by the arrays.
+        backend: "metal", "jax", "mlx", "metal-sim", "cuda-sim", or None to choose by the arrays.
 
     Returns:
         `y`, like `x`, and the state: the last K - 1 unmasked inputs, in the dtype of `x`. All

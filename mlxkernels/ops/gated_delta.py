@@ -85,11 +85,12 @@ def gated_delta_update(
         scale: Multiplies the output.
         qk_l2norm: First map q and k to `x / sqrt(sum(x**2) + 1e-6)`.
         chunk_size: The Metal kernel: 0 or 1 sequential, 8 simdgroup, 16 nax, None automatic.
+            On CUDA it is a preference, and 8 and 16 both mean tensor cores.
         cu_seqlens: `[sequences + 1]` integers that rise from 0 to T, with `B = 1`: packed
             sequences, each with its own row of the state.
         states_at: Sorted token counts from 0 to T. The states after that many tokens become a
             third result, stacked on axis 1.
-        backend: "metal", "jax", "mlx", "metal-sim", or None to choose by the arrays.
+        backend: "metal", "jax", "mlx", "metal-sim", "cuda-sim", or None to choose by the arrays.
 
     Returns:
         `y`, `[B, T, Hv, Dv]` in the dtype of q, k and v (float32 if theirs differ), and the last

@@ -64,7 +64,7 @@ def linear(
         group_size: As for `mx.quantize`, and with its default: 64 in the affine mode.
         bits: Likewise: 4 in the affine mode.
         mode: "affine", "mxfp4", "mxfp8" or "nvfp4".
-        backend: "jax", "mlx", or None to choose by the arrays. "metal" and "metal-sim" mean "mlx".
+        backend: "jax", "mlx", or None to choose by the arrays. Any other back end means "mlx".
 
     Returns:
         `[..., N]`, in the dtype that the float arguments share, or else in float32. It can be

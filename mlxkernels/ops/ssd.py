@@ -93,7 +93,7 @@ def ssd(
             sequences, each with its own row of the state.
         states_at: Sorted token counts from 0 to T. The states after that many tokens become a
             third result, stacked on axis 1.
-        backend: "metal", "jax", "mlx", "metal-sim", or None to choose by the arrays.
+        backend: "metal", "jax", "mlx", "metal-sim", "cuda-sim", or None to choose by the arrays.
 
     Returns:
         `y`, like `x`, and the last state in float32. All arithmetic is float32. Both can be

@@ -18,7 +18,7 @@ from tests.oracle import relative_rms
 
 TARGETS = targets_of("gated_delta_update")
 readable = pytest.mark.targets(
-    where=lambda t: t.backend != "metal-sim",
+    where=lambda t: not t.is_simulated,
     quick=lambda t: t.jit or t.kind == "mlx",
 )
 
