@@ -225,3 +225,9 @@ def gpu(monkeypatch):
     first_use.verdict.cache_clear()
     yield gpu
     first_use.verdict.cache_clear()
+
+
+@pytest.fixture
+def patch():
+    with mk.patch() as patch:
+        yield patch

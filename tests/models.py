@@ -114,7 +114,7 @@ CONFIGS = {
 
 
 def config(name, **changes):
-    return BASE | CONFIGS[name] | {"model_type": name} | changes
+    return BASE | (CONFIGS | OTHERS)[name] | {"model_type": name} | changes
 
 
 def build(name, **changes):
@@ -153,3 +153,30 @@ def save(name, folder, **changes):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": alphabet[-1]}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+# Dense and convolutional models, for their kinds of cache and of attention.
+OTHERS = {
+    "llama": {},
+    "gemma3_text": {"sliding_window": 12, "sliding_window_pattern": 2, "head_dim": 32},
+    "gpt_oss": {"sliding_window": 12, "num_local_experts": 2, "head_dim": 32},
+    "lfm2": {
+        "norm_eps": 1e-5,
+        "conv_bias": False,
+        "conv_L_cache": 3,
+        "full_attn_idxs": [1],
+        "block_dim": 32,
+        "block_ff_dim": 32,
+        "block_multiple_of": 1,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_auto_adjust_ff_dim": False,
+    },
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "sliding_window_pattern": 2,
+        "head_dim": 32,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 0,
+    },
+}

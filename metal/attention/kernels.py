@@ -54,7 +54,9 @@ def _bind(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
 
 
 def _stores_in(inputs: Inputs[Any]) -> dict[str, Any]:
-    return OP.given(inputs._replace(table=None, ranges=None), Role.MEMORY, Role.CONSTANT)
+    return OP.given(
+        inputs._replace(table=None, ranges=None, shifts=None), Role.MEMORY, Role.CONSTANT
+    )
 
 
 def _with_larger_stores(inputs: Inputs[Array]) -> Inputs[Array]:
@@ -80,9 +82,11 @@ def _trial(signature: Signature) -> Trial:
         **{name: Spec((pages, page_size, 1, x.shape[3]), x.dtype) for name, x in stores.items()},
         table=like.table and Spec((1, 7 if is_small(like.table) else 8), "int32"),
         ranges=like.ranges and Spec((1, T, 2), "int32"),
+        shifts=like.shifts and Spec((1, T, heads), "float32"),
     )
     splits = 2 if launches.splits_for(like, options, positions) > 1 else 1
-    tiny = Options(0.1, Window(80, None), splits=splits, form=options.form)
+    softcap = 0.0 if like.shifts is None else 5.0
+    tiny = Options(0.1, Window(80, None), softcap, splits, options.form)
     return Trial(specs, tiny, tolerance=1e-2)  # on some GPUs MLX's own product keeps 11 bits
 
 

@@ -92,6 +92,7 @@ def simdgroup(specs: Inputs[Spec], options: Options, splits: int) -> Launch:
     channels_of_a_scale = MAX_WIDTH if specs.k_scales is None else D // specs.k_scales.shape[3]
     left, right = (MAX_TOKENS if side is None else side for side in options.window)
     buffers: dict[str, Buffer] = fields("q k v") | optional(specs, table="int32", ranges="int32")
+    buffers |= optional(specs, shifts="float32")
     for name in ("k_scales", "k_biases", "v_scales", "v_biases"):
         buffers[name] = Field(name if options.form.bits else name[0])  # floats read none of them
     buffers |= {"paged": specs.table is not None, "has_ranges": specs.ranges is not None}
@@ -109,6 +110,7 @@ def simdgroup(specs: Inputs[Spec], options: Options, splits: int) -> Launch:
         "Fp8": options.form.fp8,
         "Group": channels_of_a_scale,
         "LongestRun": min(_longest_run(specs, tiles), channels_of_a_scale),
+        "Shifted": specs.shifts is not None,
         "R": tiles,
         "Parts": parts,
     }

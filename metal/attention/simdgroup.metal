@@ -66,6 +66,12 @@ const auto query = q + b * q_strides[0] + row / G * q_strides[1] + (h * G + row 
 mk::share_query<D, R, kKeyRun, kLanes>(queries, query, q_strides[3], own_row, lane_in_row);
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
+float shift = 0.0f;
+if (Shifted) {
+  const auto of_token = shifts + b * shifts_strides[0] + row / G * shifts_strides[1];
+  shift = of_token[(h * G + row % G) * shifts_strides[2]];
+}
+
 mk::Softmax softmax = {mk::kLowest, 0.0f};
 mk::Tile sums[kSums];
 MK_UNROLL
@@ -96,7 +102,7 @@ for (int first = taken.start; first < taken.stop; first += kBlock) {
   // Step 2.
   const int key = lane_in_row * kKeysOfLane;
   const float kept = mk::weigh<kLanes, kKeysOfLane>(softmax, weights + own_row * kPitch + key,
-                                                    first + key, seen, scale, softcap);
+                                                    first + key, seen, scale, softcap, shift);
   if (lane_in_row == 0) factors[own_row] = kept;
   threadgroup_barrier(mem_flags::mem_threadgroup);
 

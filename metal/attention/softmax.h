@@ -23,13 +23,13 @@ MK_INLINE float greatest_among(float x) {
 // by which the row's earlier weights shrink.
 template <int Lanes, int Count>
 MK_INLINE float weigh(thread Softmax& state, threadgroup float* products, int first, Range seen,
-                      float scale, float softcap) {
+                      float scale, float softcap, float shift) {
   float scores[Count], top = state.top;
   MK_UNROLL
   for (int i = 0; i < Count; ++i) scores[i] = products[i] * scale;
   if (softcap > 0.0f) {
     MK_UNROLL
-    for (int i = 0; i < Count; ++i) scores[i] = softcap * metal::precise::tanh(scores[i] / softcap);
+    for (int i = 0; i < Count; ++i) scores[i] = softcap * metal::precise::tanh((scores[i] + shift) / softcap);
   }
   MK_UNROLL
   for (int i = 0; i < Count; ++i) {

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from mlxkernels.algorithms.kv_quantize import OP, Inputs, Signature
-from mlxkernels.core.arrays import Array, Spec
+from mlxkernels.core.arrays import Array, Spec, float32
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
 from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.kv_quantize import launches
@@ -23,7 +23,8 @@ def _supports(signature: Signature) -> str | None:
 
 def _bind(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
     launch = gpu.bind(signature, launches.rows(signature.specs, signature.options))
-    written = slice(None) if signature.options.form.bits else slice(None, None, 3)
+    stop = 3 if signature.specs.v is None else 6
+    written = slice(0, stop, 1 if signature.options.form.bits else 3)
     return lambda inputs, cotangents=(): launch(inputs)[written]
 
 
@@ -31,6 +32,7 @@ def _trial(signature: Signature) -> Trial:
     like, options = signature.specs, signature.options
     B, T = like.k.shape[:2] if any(map(is_small, like)) else (1, 9)
     specs = OP.record._make(x and Spec((B, T, *x.shape[2:]), x.dtype) for x in like)
+    specs = specs._replace(centres=like.centres and float32(B, *like.centres.shape[1:]))
     # A value on the edge between two codes may take either.
     return Trial(specs, options, tolerance=5e-2 if options.form.bits else 1e-2)
 

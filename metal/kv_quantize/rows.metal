@@ -135,6 +135,38 @@ MK_INLINE void turn_octet(thread float* x, Keys row, Turns turns, int first) {
   }
 }
 
+MK_INLINE void apply_signs(thread float* x, int first_place, float factor) {
+  MK_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    const int place = first_place + i, pairs = place & (place >> 1);
+    const int folded = (pairs ^ (pairs >> 4)) & 15;
+    x[i] *= has_bit(0x6996u, folded) ? -factor : factor;  // that word lists the parity of 4 bits
+  }
+}
+
+// As `mix` in algorithms/outliers.py: first within a lane, and then among those of a group.
+template <int Group>
+MK_INLINE void mix_octet(thread float* x, int first) {
+  apply_signs(x, first % Group, 1.0f);
+  MK_UNROLL
+  for (int distance = 1; distance < 8; distance *= 2) {
+    MK_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      if ((i & distance) != 0) continue;
+      const float left = x[i], right = x[i + distance];
+      x[i] = left + right;
+      x[i + distance] = left - right;
+    }
+  }
+  MK_UNROLL
+  for (ushort lanes = 1; lanes < Group / 8; lanes *= 2) {
+    const float sign = (first & (8 * lanes)) != 0 ? -1.0f : 1.0f;
+    MK_UNROLL
+    for (int i = 0; i < 8; ++i) x[i] = simd_shuffle_xor(x[i], lanes) + sign * x[i];
+  }
+  apply_signs(x, first % Group, metal::precise::rsqrt(float(Group)));
+}
+
 template <int D, typename Data>
 MK_INLINE void write_floats(const thread float* x, device Data* row, int first) {
   MK_UNROLL
@@ -185,5 +217,15 @@ mk::read_octet<D>(key, k + row * D, first);
 mk::read_octet<D>(value, v + row * D, first);
 if (Pairs > 0)
   mk::turn_octet<Pairs, Interleaved>(key, k + row * D, turns + token * 2 * Pairs, first);
+if (Centred) {
+  float centre[8];
+  const size_t head = uint(token) / tokens * kv_heads + uint(row) % kv_heads;
+  mk::read_octet<D>(centre, centres + head * D, first);
+  MK_UNROLL
+  for (int i = 0; i < 8; ++i) key[i] -= centre[i];
+}
+if (Mixed) mk::mix_octet<Group>(key, first);
 mk::write_octet<D, Bits, Fp8, Group>(key, row, first, wanted, k_data, k_scales, k_biases);
+if (!HasValues) return;
+if (Mixed) mk::mix_octet<Group>(value, first);
 mk::write_octet<D, Bits, Fp8, Group>(value, row, first, wanted, v_data, v_scales, v_biases);

@@ -62,7 +62,7 @@ def no_gradient(specs: Inputs[Spec], options: Options) -> str | None:
 
 def plan_key(inputs: Inputs[Array], options: Options) -> Hashable:
     """Leaves out how many keys and pages there are, except for what a check or a kernel asks."""
-    q, k, v, k_scales, k_biases, v_scales, v_biases, table, ranges, seen = inputs
+    q, k, v, k_scales, k_biases, v_scales, v_biases, table, ranges, seen, shifts = inputs
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     pages, length, Hk, row = k_shape
     if options.heads_first:
@@ -75,7 +75,7 @@ def plan_key(inputs: Inputs[Array], options: Options) -> Hashable:
         (positions > 0, positions >= q_shape[1], positions >= MIN_KEYS_TO_SPLIT),
         (max(positions, MIN_KEYS_TO_SPLIT).bit_length() + 1) // 2,  # a GPU races at each fourfold
         (length > MAX_TOKENS, positions > MAX_TOKENS),
-        ranges is None,
+        (ranges is None, shifts is None),
         None if seen is None else (seen.dtype, seen.shape == (*q_shape[:2], positions)),
         None if k_scales is None else (k_scales.dtype, k_scales.shape[3]),
         None if v_scales is None else (v_scales.dtype, v_scales.shape[3]),
@@ -133,6 +133,7 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
         "table": Input(Role.CONSTANT, "B width", ["int32"], optional=True),
         "ranges": Input(Role.CONSTANT, "B Tq two", ["int32"], optional=True),
         "seen": Input(Role.CONSTANT, "B Tq Tk", ["bool"], optional=True),
+        "shifts": Input(Role.CONSTANT, "B Tq H", ["float32"], optional=True),
     },
     check=check,
     standardise=standardise,

@@ -34,6 +34,7 @@ class Inputs(NamedTuple, Generic[ShapedT]):
     # all its keys, and `Options.window` alone limits them.
     ranges: ShapedT | None = None
     seen: ShapedT | None = None  # [B, Tq, positions] bool: false hides a key within the range
+    shifts: ShapedT | None = None  # [B, Tq, H] float32: added to a query's scores before a softcap
 
 
 class Options(NamedTuple):

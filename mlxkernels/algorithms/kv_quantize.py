@@ -1,8 +1,11 @@
-"""What an append does to new keys and values before they are written: RoPE, and then the format."""
+"""What an append does to new keys and values: RoPE, the steps of `outliers`, and then the format.
+
+Without values and with a format of floats, it prepares queries and outputs in the same way.
+"""
 
 from typing import Generic, NamedTuple, TypeAlias
 
-from mlxkernels.algorithms import formats
+from mlxkernels.algorithms import formats, outliers
 from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, Namespace, ShapedT, Spec, cast, present
 from mlxkernels.core.checks import ACTIVATIONS
@@ -14,8 +17,9 @@ _ROUND_TRIPS = {(0, False): 2e-3, (8, True): 3e-2, (8, False): 8e-3, (4, False):
 
 class Inputs(NamedTuple, Generic[ShapedT]):
     k: ShapedT
-    v: ShapedT
+    v: ShapedT | None
     turns: ShapedT | None = None  # for each pair, a cosine and a sine with any xPos factor
+    centres: ShapedT | None = None  # taken off each row's turned keys
 
 
 class Options(NamedTuple):
@@ -23,6 +27,7 @@ class Options(NamedTuple):
     group: int
     dtype: str  # of the data
     interleaved: bool = False
+    mixed: bool = False
 
     def results(self, shape: tuple[int, ...]) -> list[Spec]:
         """The keys' store, and then the values'."""
@@ -50,16 +55,27 @@ def rotate(xp: Namespace, x: Array, turns: Array | None, interleaved: bool) -> A
 
 
 def directly(xp: Namespace, inputs: Inputs[Array], options: Options) -> Results:
-    rows = rotate(xp, inputs.k, inputs.turns, options.interleaved), inputs.v.astype(xp.float32)
+    keys = rotate(xp, inputs.k, inputs.turns, options.interleaved)
+    rows = [keys if inputs.centres is None else keys - inputs.centres[:, None]]
+    rows += [] if inputs.v is None else [inputs.v.astype(xp.float32)]
+    if options.mixed:
+        rows = [outliers.mix(xp, x, options.group) for x in rows]
     if not options.form.bits:
         return tuple(cast(xp, x, options.dtype) for x in rows)
     stores = [formats.encode(xp, x, options.form, options.group) for x in rows]
     return tuple(x for store in stores for x in present(store))
 
 
-def decode(xp: Namespace, results: Results, options: Options) -> Results:
+def decode(xp: Namespace, found: Results, options: Options) -> Results:
     """The keys and the values that the results stand for."""
-    return [formats.decode(xp, store, options.form) for store in formats.stores_in(results)]
+    if not options.form.bits:
+        return [x.astype(xp.float32) for x in found]
+    return [formats.decode(xp, store, options.form) for store in formats.stores_in(found)]
+
+
+def results(specs: Inputs[Spec], options: Options) -> list[Spec]:
+    both = options.results(specs.k.shape)
+    return both[: len(both) // 2] if specs.v is None else both
 
 
 def describe(
@@ -75,11 +91,12 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     record=Inputs,
     inputs={
         "k": Input(Role.TOKENS, "B T Hk D", ACTIVATIONS),
-        "v": Input(Role.TOKENS, "B T Hk D", ACTIVATIONS),
+        "v": Input(Role.TOKENS, "B T Hk D", ACTIVATIONS, optional=True),
         "turns": Input(Role.TOKENS, "B T two pairs", optional=True),
+        "centres": Input(Role.CONSTANT, "B Hk D", ["float32"], optional=True),
     },
     check=lambda checker, specs, options: {},
-    results=lambda specs, options: options.results(specs.k.shape),
+    results=results,
     array_form=lambda engine, op, inputs, options, cotangents: directly(engine.xp, inputs, options),
     definition=directly,
     no_gradient=lambda specs, options: "Storing keys and values cannot be differentiated.",

@@ -53,6 +53,7 @@ class _Blocks:
             by_block = seen.reshape(B, self.count, self.size, self.key_count, self.key_size)
             self.seen = by_block.transpose(1, 3, 0, 2, 4)
         self.q, self.G = self.split(inputs.q), H // Hk
+        self.shifts = None if inputs.shifts is None else self.split(inputs.shifts)
 
     def split(self, x: Array) -> Array:
         """[B, Tq, H, ...] to [blocks, B * Hk, size * G, channels]"""
@@ -111,7 +112,8 @@ class _Blocks:
         xp, scale, cap = self.xp, scale_of(self.options), self.options.softcap
         scores, slope = q.astype(xp.float32) @ k.swapaxes(1, 2) * scale, scale
         if cap:
-            squashed = xp.tanh(scores / cap)
+            shifted = scores if self.shifts is None else scores + self.shifts[i]
+            squashed = xp.tanh(shifted / cap)
             scores, slope = cap * squashed, scale * (1 - squashed * squashed)
         seen = (ranges[..., :1] <= positions) & (positions < ranges[..., 1:])
         if self.seen is not None:

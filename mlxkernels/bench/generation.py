@@ -4,6 +4,7 @@ import copy
 import importlib
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ class Speeds(NamedTuple):
 
 def load(name: str) -> tuple[Any, Any]:
     """The model and the tokenizer in a folder, or with a Hugging Face name."""
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise ValueError(f"cannot load the model {name}: there is no such folder.")
     try:
         return importlib.import_module("mlx_lm").load(name)
     except Exception as error:  # the hub, the file system and mlx-lm each have their own types

@@ -7,7 +7,17 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from mlxkernels.bench import attention, harness, host, merge, model, recurrences, report, serving
+from mlxkernels.bench import (
+    attention,
+    harness,
+    host,
+    merge,
+    model,
+    recurrences,
+    report,
+    serving,
+    speculation,
+)
 from mlxkernels.cli.arguments import CommandError, positive
 from mlxkernels.core.checks import ACTIVATIONS
 
@@ -15,6 +25,7 @@ from mlxkernels.core.checks import ACTIVATIONS
 def _suites() -> dict[str, harness.Suite]:
     others = {
         "model": model,
+        "speculation": speculation,
         "attention": attention,
         "serving": serving,
         "host": host,
@@ -30,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=positive, nargs="+", default=[], metavar="T", help="the lengths to time")
     sizes = "; ".join(f"{name}: {_spelled(suite.sizes)}" for name, suite in suites.items())
     add("--size", type=_size, nargs="+", default=[], metavar="NAME=N", help=f"defaults are {sizes}")
-    add("--model", help="for the model suite: a folder or a Hugging Face name")
+    add("--model", help="for model and speculation: a folder or a Hugging Face name")
     add("--dtype", choices=ACTIVATIONS, default="float32")
     add("--rounds", type=positive, default=15, help="turns for each contender (default 15)")
     add("--only", nargs="+", default=[], metavar="WORD", help="contenders with one in their name")
@@ -54,8 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"there is no suite {name!r} here; choose from {', '.join(fitting)}.")
     for size in dict(arguments.size).keys() - {s for name in names for s in suites[name].sizes}:
         raise CommandError(f"--size: {' and '.join(names)} take no {size!r}.")
-    if arguments.model and names != ["model"]:
-        raise CommandError("--model is for `bench model` alone.")
+    if arguments.model and not set(names) <= {"model", "speculation"}:
+        raise CommandError("--model is for `bench model` and `bench speculation` alone.")
     summaries = []
     for name in names:
         summaries.append(_measure(name, arguments))

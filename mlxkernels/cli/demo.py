@@ -127,6 +127,9 @@ def _talk(arguments: argparse.Namespace) -> int:
                 print(piece.text, end="", flush=True)
         speeds = f"{piece.prompt_tps:.1f} tokens a second read, {piece.generation_tps:.1f} written"
         print(f"\n{'':10} {speeds}")
+    print(
+        "In 16 bits the two round differently, so they may part where two tokens are almost tied."
+    )
     return 0
 
 

@@ -1,15 +1,29 @@
 """Run any mlx-lm command with the patch applied, as in `mlxkernels lm lora --train ...`."""
 
 import argparse
+import contextlib
 import importlib
+import logging
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from unittest import mock
 
 import mlxkernels as mk
 from mlxkernels.cli.arguments import CommandError, positive, require_mlx_lm
+from mlxkernels.lm import drafting
+from mlxkernels.lm.speculation.mtp_files import NoHead
+
+_DRAFTING = ("generate", "chat", "server", "benchmark")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    _add_our_flags(parser)
+    parser.add_argument("subcommand", help="generate, chat, lora, server, or another of mlx-lm's")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on as they are")
+
+
+def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--snapshots",
         type=positive,
@@ -17,20 +31,57 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="recurrent states to keep for each prompt, for the server to resume from",
     )
-    parser.add_argument("subcommand", help="generate, chat, lora, server, or another of mlx-lm's")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on as they are")
+    parser.add_argument(
+        "--draft",
+        metavar="lookup|mtp",
+        help="speculate, with passages of the text so far or with the model's own MTP head",
+    )
+
+
+def _for_mlx_lm(arguments: argparse.Namespace) -> list[str]:
+    """What follows the subcommand, less our own flags, which are added to `arguments`."""
+    ours = argparse.ArgumentParser("mlxkernels lm", add_help=False, allow_abbrev=False)
+    _add_our_flags(ours)
+    _, theirs = ours.parse_known_args(arguments.arguments, arguments)
+    if (draft := arguments.draft) is None:
+        return theirs
+    if draft not in drafting.NAMES and ("/" in draft or Path(draft).is_dir()):
+        arguments.draft = None
+        return [*theirs, f"--draft-model={draft}"]  # mlx-lm takes --draft as short for that
+    if draft not in drafting.NAMES:
+        raise CommandError(f"--draft is {draft!r}; expected lookup or mtp.")
+    if arguments.subcommand not in _DRAFTING:
+        raise CommandError(f"--draft is for {', '.join(_DRAFTING)}, not {arguments.subcommand}.")
+    if any(word.partition("=")[0] == "--draft-model" for word in theirs):
+        raise CommandError("give --draft or --draft-model, not both.")
+    return theirs
+
+
+@contextlib.contextmanager
+def _notes_on_standard_error() -> Iterator[None]:
+    log, handler = logging.getLogger("mlxkernels"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("[mlxkernels] %(message)s"))
+    level = log.level
+    log.setLevel(logging.INFO)
+    with mock.patch.multiple(log, handlers=[handler], propagate=False):
+        try:
+            yield
+        finally:
+            log.setLevel(level)
 
 
 def run(arguments: argparse.Namespace) -> int:
     require_mlx_lm()
-    argv = [f"mlxkernels lm {arguments.subcommand}", arguments.subcommand, *arguments.arguments]
+    argv = [f"mlxkernels lm {arguments.subcommand}", arguments.subcommand, *_for_mlx_lm(arguments)]
     try:
-        patch = mk.patch(snapshots=arguments.snapshots)
+        patch = mk.patch(snapshots=arguments.snapshots, draft=arguments.draft)
     except ValueError as error:
         raise CommandError(str(error)) from None
-    with patch, mock.patch.object(sys, "argv", argv):
+    with patch, mock.patch.object(sys, "argv", argv), _notes_on_standard_error():
         try:
             importlib.import_module("mlx_lm.cli").main()
+        except NoHead as error:
+            raise CommandError(str(error)) from None
         except ValueError as error:
             if "requires a subcommand" not in str(error):
                 raise

@@ -7,16 +7,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mlxkernels.algorithms import formats, kv_quantize
+from mlxkernels.algorithms import formats, kv_quantize, outliers
 from mlxkernels.algorithms.attention import OP as ATTENTION
 from mlxkernels.algorithms.attention_inputs import MAX_TOKENS, ragged_ranges
 from mlxkernels.algorithms.formats import Format
-from mlxkernels.core.arrays import TITLES, Array, ArrayT, Kind, namespace
+from mlxkernels.core.arrays import TITLES, Array, ArrayT, Kind, dtype_name, namespace
 from mlxkernels.core.checks import ACTIVATIONS, Checker
 from mlxkernels.core.jax_arrays import devices_of, placement
 from mlxkernels.core.tracing import is_traced
+from mlxkernels.kv import centres
 from mlxkernels.kv.pool import Pool
-from mlxkernels.kv.rope import Rope, turns
+from mlxkernels.kv.rope import Rope, require_range, turns
 from mlxkernels.kv.table import Table
 from mlxkernels.ops import attending
 from mlxkernels.ops.attention import attention
@@ -32,6 +33,7 @@ FORMATS = {
     "int8": Format(8),
     "int4": Format(4),
 }
+_FLOATS = Format()
 _GROUPS = (16, 32, 64, 128)
 _MAX_SIZE = 2**16  # of a batch, a head count, a head or a page
 _MAX_PAGES = 2**30
@@ -43,7 +45,8 @@ class KVCache:
     """Keys and values in pages, with a length for each row.
 
     It takes its library and its device from the first arrays that are appended. It is changed in
-    place, so use it outside `mx.compile` and `jax.jit`. A call that raises leaves it as it was.
+    place, so use it outside `mx.compile` and `jax.jit`. A call that raises leaves it as it was,
+    and Ctrl-C leaves all of an append or none.
 
     Args:
         batch: The rows.
@@ -127,8 +130,16 @@ class KVCache:
             _APPEND.count("a row's new length", longest, 0, MAX_TOKENS)
         angles = None if self._rope is None else self._turns(kind, starts, T, of_keys=True)
         inputs = kv_quantize.Inputs(k, v, angles)
-        call = Call(kv_quantize.OP, inputs, self._options, self._backend, title=_APPEND.op)
-        self._table.append(dispatch.run(call), counts)
+        options, taken_off = self._options, self._table.centres
+        if self._rope is not None and self._rope.xpos_scale_base is not None:
+            require_range(_APPEND, self._rope, self._format, starts, counts, inputs)
+        if options.mixed and not all(starts):
+            taken_off = centres.with_new_rows(
+                kind, taken_off, starts, counts, inputs, options.interleaved
+            )
+        inputs = kv_quantize.Inputs(k, v, angles, taken_off)
+        call = Call(kv_quantize.OP, inputs, options, self._backend, title=_APPEND.op)
+        self._table.append(dispatch.run(call), counts, taken_off)
 
     def attend(
         self,
@@ -156,7 +167,12 @@ class KVCache:
         if not any(self._table.lengths):
             nothing = q[:, :0, : self._heads]
             return attention(q, nothing, nothing, return_lse=return_lse, backend=self._backend)
-        turned: Array = q if self._rope is None else self._turned(kind, q, counts)
+        is_mixed, shifts = self._options.mixed, None
+        turned: Array = q if self._rope is None and not is_mixed else self._turned(kind, q, counts)
+        if self._table.centres is not None and (return_lse or options.softcap):
+            factor = self._D**-0.5 if options.scale is None else options.scale
+            group = self._options.group
+            shifts = centres.score_shifts(kind, self._table.centres, turned, group, factor)
         pool, held = self._pool, tuple(self._table.lengths)
         ranges = ragged_ranges(kind, options.window, Tq, tuple(counts), held)
         if kind == "jax":
@@ -164,9 +180,14 @@ class KVCache:
         with pool.lock:
             keys, values = formats.stores_in(pool.arrays)
             inputs = attending.inputs_of(turned, keys, values, self._table.for_kernels(), ranges)
+            if options.softcap:  # without a cap, the softmax does not feel a shift
+                inputs, shifts = inputs._replace(shifts=shifts), None
             y, lse = dispatch.run(Call(ATTENTION, inputs, options, self._backend, title=_ATTEND.op))
             pool.was_read = True
-        return (y.astype(q.dtype), lse.swapaxes(1, 2)) if return_lse else y.astype(q.dtype)
+        y = self._prepared(y, None, dtype_name(q)) if is_mixed else y.astype(q.dtype)
+        if not return_lse:
+            return y
+        return y, (lse if shifts is None else lse + shifts).swapaxes(1, 2)
 
     def dequantize(self) -> tuple[Any, Any]:
         """The stored keys and values in float32: `[B, longest, Hk, D]`, zero past a row's end.
@@ -185,8 +206,11 @@ class KVCache:
             formats.decode(xp, store, self._options.form).swapaxes(1, 2)
             for store in formats.stores_in(pages)
         )
-        k, v = (xp.where(held, x.reshape(B, -1, self._heads, self._D)[:, :T], 0.0) for x in (k, v))
-        return k, v
+        k, v = (x.reshape(B, -1, self._heads, self._D)[:, :T] for x in (k, v))
+        if self._table.centres is not None:
+            k, v = (outliers.mix(xp, x, self._options.group) for x in (k, v))
+            k = k + self._table.centres[:, None]
+        return xp.where(held, k, 0.0), xp.where(held, v, 0.0)
 
     def trim(self, n: Counts) -> None:
         """Forget the last `n` tokens: one number, or one for each row. Their pages become spare."""
@@ -253,14 +277,20 @@ class KVCache:
         return table
 
     def _turned(self, kind: Kind, q: Array, counts: Sequence[int]) -> Array:
-        """The queries in float32, turned in one launch by the kernel that turns keys."""
+        """The queries in float32, turned and mixed as the keys are."""
+        if self._rope is None:
+            return self._prepared(q, None, "float32")
         starts = list(map(operator.sub, self._table.lengths, counts))
-        inputs = kv_quantize.Inputs(q, q, self._turns(kind, starts, q.shape[1], of_keys=False))
-        options = kv_quantize.Options(Format(), self._D, "float32", self._options.interleaved)
-        turned: Array = dispatch.run(
-            Call(kv_quantize.OP, inputs, options, self._backend, title=_ATTEND.op)
-        )[0]
-        return turned
+        return self._prepared(q, self._turns(kind, starts, q.shape[1], of_keys=False), "float32")
+
+    def _prepared(self, x: Array, angles: Array | None, dtype: str) -> Any:
+        """One launch of the kernel that prepares keys. To mix an output is to unmix its values."""
+        _, group, _, interleaved, mixed = self._options
+        options = kv_quantize.Options(_FLOATS, group, dtype, interleaved, mixed)
+        inputs = kv_quantize.Inputs(x, None, angles)
+        return dispatch.run(Call(kv_quantize.OP, inputs, options, self._backend, title=_ATTEND.op))[
+            0
+        ]
 
 
 def _options(format: object, D: int, group_size: object, rope: Rope | None) -> kv_quantize.Options:
@@ -286,6 +316,7 @@ def _options(format: object, D: int, group_size: object, rope: Rope | None) -> k
         if rope.periods is not None and len(rope.periods) != dims // 2:
             raise check.value_error(f"rope has {len(rope.periods)} periods; expected {dims // 2}.")
     dtype = "uint32" if form.bits else format
-    return kv_quantize.Options(
-        form, group if form.bits else D, dtype, rope is not None and rope.interleaved
-    )
+    # xPos makes a key's channels unequal on purpose, and its query's make up for that.
+    is_mixed = form.bits > 0 and (rope is None or rope.xpos_scale_base is None)
+    is_interleaved = rope is not None and rope.interleaved
+    return kv_quantize.Options(form, group if form.bits else D, dtype, is_interleaved, is_mixed)

@@ -95,11 +95,11 @@ class Pool:
         return page
 
     def read(self, pages: Sequence[int] | HostArray) -> list[Array]:
-        index = self._index(pages)
+        index = self.index(pages)
         return [x[index] for x in self.arrays]
 
     def write_pages(self, pages: Sequence[int], contents: Sequence[Array]) -> None:
-        self._write((self._index(pages),), contents)
+        self._write((self.index(pages),), contents)
 
     def write_tokens(
         self, pages: Sequence[int], slots: Sequence[int], rows: Sequence[Array]
@@ -110,7 +110,7 @@ class Pool:
             np.arange(rows[0].shape[1])[None],
             np.array(slots)[:, None],
         )
-        self._write(tuple(map(self._index, index)), rows)
+        self._write(tuple(map(self.index, index)), rows)
 
     def write_run(self, page: int, slot: int, rows: Sequence[Array]) -> None:
         """`rows` are [1, tokens, Hk, row], and fit in this page. A slice needs no index arrays."""
@@ -129,12 +129,12 @@ class Pool:
             self.start_writes()
         self.was_read = False
 
-    def start_writes(self) -> None:
+    def start_writes(self, along_with: Array | None = None) -> None:
         if self.kind == "mlx":
-            namespace("mlx").async_eval(self.arrays)
+            namespace("mlx").async_eval(self.arrays, along_with)
         self._writes = 0
 
-    def _index(self, values: Any) -> Array:
+    def index(self, values: Any) -> Array:
         values = np.array(values, np.int32)
         return convert(values, "mlx") if self.kind == "mlx" else values
 

@@ -1,15 +1,20 @@
 """`mk.Rope`."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from mlxkernels.core.arrays import HostArray, kind_of
+from mlxkernels.algorithms import kv_quantize
+from mlxkernels.core.arrays import Array, HostArray, kind_of, namespace
 from mlxkernels.core.checks import Checker
 
 _CHECK = Checker("Rope")
+_WIDEST_FACTOR = 1e30  # a key and its query must both fit float32
+_FLOAT16 = np.finfo(np.float16)
+_HARMLESS_FACTOR = 16.0  # up to which the keys are not read to see whether they fit float16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,5 +75,36 @@ def turns(rope: Rope, D: int, starts: tuple[int, ...], T: int, of_keys: bool) ->
     table = np.stack([np.cos(angles), np.sin(angles)], axis=2)
     if rope.xpos_scale_base is not None:
         power = (positions - rope.xpos_offset) / rope.xpos_scale_base * (-1 if of_keys else 1)
-        table *= (((fractions + rope.xpos_gamma) / (1 + rope.xpos_gamma)) ** power)[:, :, None]
+        logs = power * np.log((fractions + rope.xpos_gamma) / (1 + rope.xpos_gamma))
+        table *= np.exp(np.minimum(logs, math.log(_WIDEST_FACTOR)))[:, :, None]
     return table.astype(np.float32)
+
+
+def require_range(
+    check: Checker,
+    rope: Rope,
+    format: str,
+    starts: Sequence[int],
+    counts: Sequence[int],
+    inputs: kv_quantize.Inputs[Array],
+) -> None:
+    """Refuses keys that xPos would grow or shrink past what the cache's format holds."""
+    assert rope.xpos_scale_base is not None
+    rows = [
+        (start, start + count - 1) for start, count in zip(starts, counts, strict=True) if count
+    ]
+    rate = math.log((1 + rope.xpos_gamma) / rope.xpos_gamma) / rope.xpos_scale_base
+    least, most = (rate * (find(map(find, rows)) - rope.xpos_offset) for find in (min, max))
+    fits = max(-least, most) < math.log(_WIDEST_FACTOR)
+    if fits and format == "float16":
+        fits = least > math.log(_FLOAT16.smallest_normal)
+    if fits and format == "float16" and most > math.log(_HARMLESS_FACTOR):
+        xp = namespace(kind_of(inputs.k))
+        sizes = xp.abs(kv_quantize.rotate(xp, inputs.k, inputs.turns, rope.interleaved))
+        is_taken = xp.array(np.arange(sizes.shape[1]) < np.array(counts)[:, None])
+        fits = not ((sizes.max(axis=(2, 3)) > float(_FLOAT16.max)) & is_taken).any()
+    if not fits:
+        raise check.value_error(
+            f"xPos scales these keys by e^{least:.1f} to e^{most:.1f}, which {format} cannot hold. "
+            "Put xpos_offset in the middle of the positions, or raise xpos_scale_base."
+        )

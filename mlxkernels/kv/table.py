@@ -2,10 +2,11 @@
 
 import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from mlxkernels.core import interrupts
 from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.kv.pool import Pool
 
@@ -14,6 +15,7 @@ class Table:
     def __init__(self, pool: Pool, page_size: int, rows: int) -> None:
         self.pool, self.page_size = pool, page_size
         self.lengths, self._pages = [0] * rows, [list[int]() for _ in range(rows)]
+        self.centres: Array | None = None  # of each row's keys, once a quantized cache has some
         self._array: Array | None = None  # `for_kernels` keeps it until a row's pages change
         pool.tables.add(self)
 
@@ -38,10 +40,12 @@ class Table:
             self._array = array
         return array
 
-    def fork(self, rows: Iterable[int]) -> "Table":
+    def fork(self, rows: Sequence[int]) -> "Table":
         other = Table(self.pool, self.page_size, 0)
-        with self.pool.lock:
-            self.pool.start_writes()  # so that the fork can go to another thread
+        if self.centres is not None and rows:
+            other.centres = self.centres[self.pool.index(rows)]
+        with self.pool.lock, interrupts.deferred():
+            self.pool.start_writes(other.centres)  # so that the fork can go to another thread
             for b in rows:
                 self.pool.share(self._pages[b])
                 other._pages.append(list(self._pages[b]))
@@ -52,7 +56,8 @@ class Table:
         """Adds its rows, copying their pages if they lie in another pool."""
         pool, rows = self.pool, [list(row) for row in other._pages]
         held = [page for row in rows for page in row]
-        with pool.lock:
+        centres = self._centres_with(other)
+        with pool.lock, interrupts.deferred():
             if other.pool is pool:
                 pool.share(held)
             elif held:
@@ -61,13 +66,37 @@ class Table:
                 pool.reserve(len(held), contents[0])
                 rows = [[pool.take() for _ in row] for row in rows]
                 pool.write_pages([page for row in rows for page in row], contents)
-                pool.start_writes()  # or they would keep the other pool's arrays alive
-            self._array = None
+                pool.start_writes(centres)  # or they would keep the other pool's arrays alive
+            self._array, self.centres = None, centres
             self._pages += rows
             self.lengths += other.lengths
 
-    def trim(self, counts: Sequence[int]) -> None:
+    def contents(self) -> list[Array]:
+        """The pages of all rows, one after another."""
         with self.pool.lock:
+            return self.pool.read([page for row in self._pages for page in row])
+
+    def fill(
+        self, lengths: Sequence[int], contents: Sequence[Array], centres: Array | None
+    ) -> None:
+        """Gives an empty table what another's `contents` were."""
+        self._make_room(lengths, lengths, like=contents[0])
+        self.pool.write_pages([page for row in self._pages for page in row], contents)
+        self.pool.start_writes(centres)
+        self.lengths, self.centres = list(lengths), centres
+
+    def _centres_with(self, other: "Table") -> Array | None:
+        """A table without centres has only empty rows, which get theirs at their first append."""
+        like = other.centres if self.centres is None else self.centres
+        if like is None:
+            return None
+        xp = namespace(self.pool.kind or other.pool.kind or "numpy")
+        blanks = (xp.zeros((len(x.lengths), *like.shape[1:]), xp.float32) for x in (self, other))
+        pairs = zip((self.centres, other.centres), blanks, strict=True)
+        return xp.concatenate([blank if own is None else own for own, blank in pairs])
+
+    def trim(self, counts: Sequence[int]) -> None:
+        with self.pool.lock, interrupts.deferred():
             self._array = None
             for b, count in enumerate(counts):
                 self.lengths[b] -= count
@@ -75,19 +104,25 @@ class Table:
                 self.pool.release(self._pages[b][kept:])
                 del self._pages[b][kept:]
 
-    def append(self, stores: Sequence[Array], counts: Sequence[int]) -> None:
+    def append(self, stores: Sequence[Array], counts: Sequence[int], centres: Array | None) -> None:
         """Row b takes its first `counts[b]` tokens of `stores`, which are [B, T, Hk, row]."""
         pool, ends = self.pool, list(map(operator.add, self.lengths, counts))
         with pool.lock:
-            try:
-                if not self._has_room(counts):
-                    self._make_room(counts, ends, like=stores[0])
+            # A write past a row's end is harmless, but JAX's takes the pool's arrays away.
+            if pool.kind != "jax" and centres is self.centres and self._has_room(counts):
                 self._write(stores, counts, ends)
                 pool.after_append()
-            except BaseException:
-                self.trim([0] * len(counts))  # gives back the pages past each row's end
-                raise
-            self.lengths = ends
+                self.lengths = ends
+                return
+            with interrupts.deferred():
+                try:
+                    self._make_room(counts, ends, like=stores[0])
+                    self._write(stores, counts, ends)
+                    pool.after_append()
+                except BaseException:
+                    self.trim([0] * len(counts))  # gives back the pages past each row's end
+                    raise
+                self.lengths, self.centres = ends, centres
 
     def _has_room(self, counts: Sequence[int]) -> bool:
         """Whether each row's new tokens fit in its last page, and it shares that with no other."""

@@ -2,7 +2,7 @@
 
 import copy
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.kv.cache import KVCache
+
+_FITS = "_mlxkernels_reads_pages"  # an attribute of a model that has been tried out
 
 
 def paged_cache(
@@ -19,17 +21,48 @@ def paged_cache(
 
     Use it under `mk.patch()`, as `prompt_cache` in `generate`, or one for each prompt as
     `prompt_caches` in `batch_generate`. Other layers keep the caches that mlx-lm gives them.
+
+    Raises:
+        UnsupportedError: The model's attention cannot read pages.
     """
-    stock = importlib.import_module("mlx_lm.models.cache")
     options: dict[str, Any] = {"format": format, "page_size": page_size, "group_size": group_size}
     KVCache(0, 1, 128, **options)  # checks them now
+    make_plain = importlib.import_module("mlx_lm.models.cache").make_prompt_cache
+    if _reads_pages() and _FITS not in vars(model):
+        _try_out(model, with_pages(make_plain(model), {"format": "bfloat16"}))
+    return with_pages(make_plain(model), options)
 
-    def paged(layer: Any) -> Any:
-        if isinstance(layer, stock.CacheList):
-            return stock.CacheList(*map(paged, layer.caches))
-        return PagedLayer(options) if type(layer) is stock.KVCache else layer
 
-    return list(map(paged, stock.make_prompt_cache(model)))
+def _reads_pages() -> bool:
+    base = importlib.import_module("mlx_lm.models.base")
+    return hasattr(base.quantized_scaled_dot_product_attention, "reads_pages")
+
+
+def _try_out(model: Any, cache: list[Any]) -> None:
+    """A model that goes round mlx-lm's attention would fail with an error that names no cause."""
+    try:
+        model(namespace("mlx").array([[0, 0]]), cache=cache)
+    except (TypeError, ValueError, AttributeError, IndexError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        _unsupported(f"This model attends in a way of its own, which cannot read pages ({cause})")
+    vars(model)[_FITS] = True
+
+
+def with_pages(cache: Sequence[Any], options: dict[str, Any]) -> list[Any]:
+    plain = importlib.import_module("mlx_lm.models.cache").KVCache
+    return replaced(cache, plain, lambda layer: PagedLayer(options))
+
+
+def replaced(cache: Sequence[Any], kind: type, change: Callable[[Any], Any]) -> list[Any]:
+    """A new prompt cache, in which each layer of exactly this class has been changed."""
+    group = importlib.import_module("mlx_lm.models.cache").CacheList
+
+    def new(layer: Any) -> Any:
+        if isinstance(layer, group):
+            return group(*map(new, layer.caches))
+        return change(layer) if type(layer) is kind else layer
+
+    return list(map(new, cache))
 
 
 def _unsupported(what: str) -> NoReturn:
@@ -80,7 +113,7 @@ class PagedLayer:
 
     @property
     def state(self) -> list[Any]:
-        """The arrays that mlx-lm evaluates after each part of a prompt, and what stops a save."""
+        """The arrays that mlx-lm evaluates after each part of a prompt, and what stops a stock save."""
         return [_NotSaved(), *(self._cache._pool.arrays if self._cache else [])]
 
     @property
@@ -102,8 +135,7 @@ class PagedLayer:
         return "causal"
 
     def update_and_fetch(self, keys: Array, values: Array) -> tuple[Pages, Pages]:
-        base = importlib.import_module("mlx_lm.models.base")
-        if not hasattr(base.quantized_scaled_dot_product_attention, "reads_pages"):
+        if not _reads_pages():
             _unsupported("This cache works only under mk.patch()")
         if keys.shape != values.shape:
             _unsupported(f"Keys of {keys.shape} and values of {values.shape} differ in shape")
@@ -177,4 +209,4 @@ class PagedLayer:
 
 class _NotSaved:
     def __repr__(self) -> str:
-        return "a paged cache cannot be saved"
+        return "a paged cache cannot be saved, except under mk.patch()"

@@ -7,7 +7,7 @@ import importlib
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 
@@ -41,6 +41,27 @@ def function_in(owner: Any, name: str) -> Callable[..., Any]:
     if not inspect.isfunction(function) and not inspect.ismethod(function):
         raise Changed(f"{owner.__name__} has no function {name}")
     return function
+
+
+def in_place(owner: ModuleType, name: str, ours: Callable[..., Any]) -> list[tuple[Any, str, Any]]:
+    """The changes that send a function's calls to `ours`, also from those who imported it by name.
+
+    `ours` takes the stock function, and then that function's arguments.
+    """
+    function: Any = function_in(owner, name)
+    if function.__closure__:
+        raise Changed(f"{owner.__name__}.{name} has been wrapped")
+    stock = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+    stock.__kwdefaults__, stock.__annotations__ = function.__kwdefaults__, function.__annotations__
+    return [
+        (function, "__wrapped__", stock),  # so that it keeps its signature and its source
+        (function, "__kwdefaults__", {"_mlxkernels": functools.partial(ours, stock)}),
+        (function, "__code__", _forward.__code__),
+    ]
+
+
+def _forward(*args: Any, _mlxkernels: Callable[..., Any], **kwargs: Any) -> Any:
+    return _mlxkernels(*args, **kwargs)
 
 
 def require_parameters(owner: Any, name: str, replacement: Callable[..., Any]) -> None:

@@ -1,5 +1,6 @@
 """`mk.patch`: swapping functions into mlx-lm, and back out."""
 
+import copy
 import importlib
 import inspect
 import threading
@@ -11,16 +12,19 @@ from mlxkernels.core import hardware
 from mlxkernels.core.arrays import namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.core.errors import FallbackWarning
-from mlxkernels.lm import attention, gated_delta, serving, ssd
+from mlxkernels.lm import attention, drafting, gated_delta, paged_files, paged_server, serving, ssd
 from mlxkernels.lm import dense as dense_parts
 from mlxkernels.lm.dense import standing_in
 from mlxkernels.lm.families import FAMILIES, Finder
 from mlxkernels.lm.patch_targets import Changed, Site
+from mlxkernels.lm.speculation.loop import Tally
+from mlxkernels.lm.speculation.speculate import total
 from mlxkernels.rollback import caches
 from mlxkernels.rollback.replay_log import Options
 
 # Each of these checks mlx-lm's code and says what to replace in it. One may need an earlier one.
 _FINDERS: list[Finder] = [gated_delta.find, ssd.find, *FAMILIES, serving.find, attention.find]
+_FINDERS += [drafting.find, paged_server.find, paged_files.find]
 _ABSENT = object()
 _MAX_COUNT = 4096
 
@@ -61,7 +65,9 @@ class _Installation:
 
 def _own(owner: Any, name: str) -> Any:
     """An attribute as it is stored, and not one that a class inherits."""
-    return vars(owner).get(name, _ABSENT) if inspect.isclass(owner) else getattr(owner, name)
+    return (
+        vars(owner).get(name, _ABSENT) if inspect.isclass(owner) else getattr(owner, name, _ABSENT)
+    )
 
 
 _lock = threading.Lock()
@@ -73,6 +79,8 @@ class Patch:
 
     _options = Options(window=0, snapshots=0)
     _dense: _Installation | None = None
+    _draft: object = None
+    _before = Tally()  # of the drafts in this process when it was made
 
     @property
     def models(self) -> tuple[str, ...]:
@@ -90,6 +98,7 @@ class Patch:
                 installation.undo()
             latest = next(reversed(_live), Patch)
             caches.defaults, standing_in.is_on = latest._options, latest._dense is not None
+            drafting.draft = latest._draft
 
     def __enter__(self) -> Self:
         return self
@@ -102,6 +111,8 @@ class Patch:
             return "mlxkernels patch: undone"
         parts = [installation, self._dense] if self._dense else [installation]
         summaries = [site.summary for part in parts for site in part.sites.values()]
+        drafts = Tally(total.drafted - self._before.drafted, total.accepted - self._before.accepted)
+        summaries += [str(drafts)] if drafts.drafted else []
         return "\n".join(summaries + [problem for part in parts for problem in part.problems])
 
 
@@ -114,7 +125,9 @@ def _is_on_a_slow_cpu() -> bool:
     return hardware.mlx_platform() == "cpu" and not namespace("mlx").metal.is_available()
 
 
-def patch(*, rollback_window: int = 16, snapshots: int = 0, dense: bool = True) -> Patch:
+def patch(
+    *, rollback_window: int = 16, snapshots: int = 0, dense: bool = True, draft: Any = None
+) -> Patch:
     """Make stock mlx-lm run on these kernels, for models built before or after this call.
 
     Code that no longer looks as expected is left alone, with a `FallbackWarning`.
@@ -126,6 +139,9 @@ def patch(*, rollback_window: int = 16, snapshots: int = 0, dense: bool = True) 
             resumes from them when a prompt leaves a stored one midway.
         dense: On a CPU, also run linear layers, norms, RoPE, attention and the sampler on our
             kernels. This reaches every MLX model in the process. On a GPU or a Mac it does nothing.
+        draft: Makes `stream_generate`, and so `generate`, `chat` and the server, speculate: with
+            "lookup", with "mtp" for the loaded model's own head, or with a head or a second model.
+            `print(patch)` then tells the share of drafts that were accepted.
 
     Raises:
         ImportError: mlx-lm is not installed.
@@ -145,6 +161,7 @@ def patch(*, rollback_window: int = 16, snapshots: int = 0, dense: bool = True) 
         raise ImportError(message) from error
 
     result = Patch()
+    result._draft, result._before = drafting.checked_draft(check, draft), copy.copy(total)
     with _lock:
         if (installation := next(iter(_live.values()), None)) is None:
             installation = _Installation(_FINDERS, version)
@@ -157,5 +174,5 @@ def patch(*, rollback_window: int = 16, snapshots: int = 0, dense: bool = True) 
         standing_in.is_on = result._dense is not None
         if serving.find in installation.sites:
             result._options = options
-        caches.defaults = result._options
+        caches.defaults, drafting.draft = result._options, result._draft
     return result

@@ -1,21 +1,19 @@
-"""Where mlx-lm trims caches: speculative decoding, and the server's store of prompts.
-
-Both ignore what a trim returns. So the store asks only for what a cache can reach, and speculation
-gets a window that is wide enough.
+"""Where mlx-lm trims caches. Its store of prompts ignores what a trim returns, so under the patch
+it asks only for what a cache can reach.
 """
 
 import copy
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlxkernels.lm import patch_targets, trimming
+from mlxkernels.lm.speculation import speculate, unfinished
 from mlxkernels.rollback import caches
-from mlxkernels.rollback.caches import history_of, leaves
+from mlxkernels.rollback.caches import history_of
 
 _DIGESTS = {"fetch_nearest_cache": "986a1768", "insert_cache": "a166ba22"}
-_DEFAULT_DRAFT_TOKENS = 2
 
 
 class _Thread(threading.local):
@@ -41,54 +39,31 @@ def _is_trimmable(self: Any) -> bool:
     return not _thread.declining and history_of(self) is not None
 
 
-def _trim_prompt_cache(cache: Sequence[Any], num_tokens: int) -> int:
-    # This body is put inside mlx-lm's function, to reach those who have imported it by name.
-    from mlxkernels.lm import trimming
-
+def _trim_prompt_cache(stock: Callable[..., int], cache: Sequence[Any], num_tokens: int) -> int:
+    unfinished.close(cache)
     try:
         return trimming.trim_all(cache, num_tokens)
     except trimming.OutOfReach:
         return 0
 
 
-def resume(trie: Any, model: Any, tokens: list[int]) -> tuple[Any, list[int]] | None:
-    """A copy of the best stored cache, and the tokens that it lacks. None if none is recurrent."""
+def resume(trie: Any, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
+    """A copy of the best stored cache or None, and the tokens that it lacks: at least one."""
     found, options = trie.search(model, tokens[:-1]), []
     for key in filter(None, (found.exact, found.shorter, found.longer)):
         cache = trie.get(model, key).prompt_cache
-        if any(map(history_of, leaves(cache))):
-            shared = found.common_prefix if key is found.longer else len(key)
-            options.append((trimming.latest_prefix(cache, len(key), shared), len(key), cache))
+        shared = found.common_prefix if key is found.longer else len(key)
+        position = trimming.latest_prefix(cache, len(key), shared)
+        # The server files an image as a run of one negative token, and cannot start inside it.
+        if position and not tokens[position - 1] == tokens[position] < 0:
+            options.append((position, len(key), cache))
     if not options:
-        return None
-    position, length, cache = max(options, key=lambda option: option[0])
-    if not position:
         return None, tokens
+    position, length, cache = max(options, key=lambda option: option[0])
     cache = copy.deepcopy(cache)
     trimming.cut(cache, length, position)
+    speculate.remember(cache, [x for x in tokens[:position] if x >= 0])
     return cache, tokens[position:]
-
-
-def _speculating(stock: Callable[..., Iterator[Any]], cache_module: Any) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def wrapper(prompt: Any, model: Any, draft_model: Any, *args: Any, **kwargs: Any) -> Any:
-        target, draft = map(cache_module.make_prompt_cache, (model, draft_model))
-        fresh, given = [*target, *draft], kwargs.get("prompt_cache")
-        cache = fresh if given is None else given
-        if len(cache) != len(fresh):
-            return stock(prompt, model, draft_model, *args, **kwargs)
-        window = kwargs.get("num_draft_tokens", _DEFAULT_DRAFT_TOKENS) + 1
-        for like, layer in zip(leaves(fresh), leaves(cache), strict=False):
-            if history_of(like) and (history := caches.adopt(layer)):
-                history.options = history.options._replace(
-                    window=max(history.options.window, window)
-                )
-        # mlx-lm splits the list by the count of layers, and some of Nemotron-H's have no cache.
-        fillers = [cache_module.KVCache() for _ in model.layers[len(target) :]]
-        kwargs["prompt_cache"] = [*cache[: len(target)], *fillers, *cache[len(target) :]]
-        return stock(prompt, model, draft_model, *args, **kwargs)
-
-    return wrapper
 
 
 def find() -> patch_targets.Site:
@@ -100,19 +75,16 @@ def find() -> patch_targets.Site:
         patch_targets.require_source(store, name, digest)
     patch_targets.require_source(module, "trim_prompt_cache", "8905061e")
     patch_targets.require_source(module, "ArraysCache", "cd25843f")
-    speculate = patch_targets.function_in(generate, "speculative_generate_step")
-    stock_fetch = _declining(store.fetch_nearest_cache)
 
     def fetch(self: Any, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
-        return resume(self._trie, model, tokens) or stock_fetch(self, model, tokens)
+        return resume(self._trie, model, tokens)
 
     changes = [
         *caches.changes(arrays),
         (arrays, "is_trimmable", _is_trimmable),
         (arrays, "trim", trimming.trim_layer),
-        (module.trim_prompt_cache, "__code__", _trim_prompt_cache.__code__),
-        (generate, "trim_prompt_cache", trimming.trim_all),
-        (generate, "speculative_generate_step", _speculating(speculate, module)),
+        *patch_targets.in_place(module, "trim_prompt_cache", _trim_prompt_cache),
+        (generate, "trim_prompt_cache", trimming.trim_all),  # for mlx-lm's own speculation
         (store, "fetch_nearest_cache", fetch),
         # Told that a cache can be trimmed, the store would drop all its stored prefixes.
         (store, "insert_cache", _declining(store.insert_cache)),

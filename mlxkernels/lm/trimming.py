@@ -9,6 +9,7 @@ import numpy as np
 from mlxkernels.core.arrays import Array, HostArray
 from mlxkernels.core.checks import Checker
 from mlxkernels.lm.paged import PagedLayer
+from mlxkernels.lm.speculation import unfinished
 from mlxkernels.rollback.caches import history_of, leaves
 
 _CHECK = Checker("rollback")
@@ -29,6 +30,7 @@ def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
         TypeError, ValueError: A count is malformed, or lies beyond the rollback window. The cache
             is then as it was.
     """
+    unfinished.close(cache)
     amounts = np.array(_CHECK.counts("a count", counts))
     if not len(amounts):
         raise _CHECK.value_error("counts is empty; expected one for each row.")
@@ -54,6 +56,21 @@ def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
         if len(set(amounts)) > 1:  # the rest goes as right padding does after a prefill
             layer.prepare(right_padding=(amounts - amounts.min()).tolist())
             layer.finalize()
+
+
+def forgets_exactly(layer: Any) -> bool:
+    """Whether this layer holds every token, so that any trim leaves it as if they had not come."""
+    stock = importlib.import_module("mlx_lm.models.cache")
+    return type(layer) in (stock.KVCache, stock.QuantizedKVCache, PagedLayer)
+
+
+def reaches(layer: Any, count: int) -> bool:
+    """Whether a recurrent layer can take back so many tokens."""
+    try:
+        _targets(layer, np.array([count]))
+    except OutOfReach:
+        return False
+    return True
 
 
 def trim_layer(cache: Any, n: int) -> int:
@@ -90,7 +107,7 @@ def cut(cache: Sequence[Any], length: int, position: int) -> None:
 
 
 def size_of(layer: Any, length: int) -> int:
-    """The tokens in a one-row cache. Speculation can leave a layer short of the `length` filed."""
+    """The tokens in a one-row cache, which a caller may have filed under another `length`."""
     if history := history_of(layer):
         return int(history.positions().sum()) if history.from_empty else length
     return offset if isinstance(offset := getattr(layer, "offset", None), int) else length
@@ -99,7 +116,9 @@ def size_of(layer: Any, length: int) -> int:
 def _nearest(layer: Any, length: int, position: int) -> int:
     size = size_of(layer, length)
     if (history := history_of(layer)) is None:
-        return position if position == size or layer.is_trimmable() else 0
+        # A cache of chunks says that it can be trimmed even when it has dropped its first tokens.
+        can_trim = layer.is_trimmable() and not getattr(layer, "start_position", 0)
+        return position if position == size or can_trim else 0
     origin = size - int(history.positions().sum())
     found = history.nearest(position - origin)
     return 0 if found is None else found + origin

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mlxkernels.rollback.replay_log import History, Options
+from mlxkernels.core.arrays import namespace
+from mlxkernels.rollback.replay_log import History, Options, settle
 
 _ATTRIBUTE = "_mlxkernels_history"
 
@@ -79,6 +80,9 @@ def changes(owner: Any) -> list[tuple[Any, str, Any]]:
 
     def extract(self: Any, idx: int) -> Any:
         cache = stock["extract"](self, idx)
+        # Copies, since a slice would keep the whole batch's states alive.
+        cache.cache = list(map(namespace("mlx").contiguous, cache.cache))
+        settle(cache.cache)
         if history := history_of(self):
             attach(cache, history.taken([idx], cache.cache))
         return cache

@@ -61,7 +61,7 @@ def _problem_in_jax(kernel: AnyKernel, tiny: AnySignature, tolerance: float) -> 
     jax = importlib.import_module("jax")
 
     def on_the_gpu() -> str | None:
-        with jax.default_device(hardware.jax_gpus()[0]):
+        with jax.default_device(hardware.jax_gpus()[0]), jax.transfer_guard("allow"):
             return _problem(kernel, tiny, tolerance)
 
     with ThreadPoolExecutor(1) as thread:

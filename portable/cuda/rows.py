@@ -46,8 +46,7 @@ def _on_a_gpu(row: AnyKernel) -> AnyKernel:
         if signature.kind == "mlx":
             return row.bind(signature)
         programs = importlib.import_module("mlxkernels.portable.xla.programs")
-        kernel = row.bind(dataclasses.replace(signature, kind="jax"))
-        return programs.bind_cuda(signature, kernel, _door(signature).PLATFORM)
+        return programs.bind_cuda(signature, row, _door(signature).PLATFORM)
 
     return dataclasses.replace(
         row,

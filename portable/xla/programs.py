@@ -1,5 +1,6 @@
 """An op as a JAX program. Its platform is settled only when the program is lowered."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 from mlxkernels.algorithms.sequence import pad_tokens
 from mlxkernels.core.arrays import convert, evaluate_for, namespace, present
 from mlxkernels.core.jax_arrays import varying_like
-from mlxkernels.core.kernel import AnySignature, Run, Signature
+from mlxkernels.core.kernel import AnyKernel, AnySignature, Run, Signature
 from mlxkernels.core.op import AnyOp, Results, Role
 from mlxkernels.portable.cpu.library import Door
 from mlxkernels.portable.cpu.native import Native
@@ -53,26 +54,32 @@ def bind_traced(
     return run
 
 
-def bind_cuda(signature: AnySignature, kernel: Run[Any], platform: str) -> Run[Any]:
-    """A CUDA kernel and the steps around it as one program, for JAX or NumPy arrays.
-
-    The array form takes its place on another platform, and in a derivative of a gradient.
-    """
-    in_xla = bind_traced(signature)
+@functools.partial(jax.jit, static_argnames=("signature", "row", "platform"))
+def _cuda_program(
+    inputs: Any, cotangents: Results, signature: AnySignature, row: AnyKernel, platform: str
+) -> Results:
+    """The array form takes the kernel's place elsewhere, and in a derivative of a gradient."""
+    kernel, in_xla = row.bind(signature), bind_traced(signature)
 
     def on_the_gpu(inputs: Any, cotangents: Results) -> Results:
         return tuple(kernel(varying_like(inputs, inputs), cotangents))
 
+    @jax.custom_jvp
     def anywhere(inputs: Any, cotangents: Results) -> Results:
         branches = {platform: on_the_gpu, "default": in_xla}
         return jax.lax.platform_dependent(inputs, cotangents, **branches)
 
-    differentiable = jax.custom_jvp(anywhere if signature.traced else on_the_gpu)
-    differentiable.defjvp(functools.partial(jax.jvp, in_xla))
-    program = jax.jit(differentiable)
+    anywhere.defjvp(functools.partial(jax.jvp, in_xla))
+    return anywhere(inputs, cotangents)
+
+
+def bind_cuda(signature: AnySignature, row: AnyKernel, platform: str) -> Run[Any]:
+    """A CUDA kernel and the steps around it as one program, for JAX or NumPy arrays."""
+    for_jax = dataclasses.replace(signature, kind="jax")
 
     def run(inputs: Any, cotangents: Results = ()) -> Results:
-        return [convert(x, signature.kind) for x in program(inputs, tuple(cotangents))]
+        results = _cuda_program(inputs, tuple(cotangents), for_jax, row, platform)
+        return [convert(x, signature.kind) for x in results]
 
     return run
 

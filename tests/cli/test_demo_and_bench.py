@@ -298,3 +298,12 @@ def test_bench_interleaves_contenders():
     case = harness.Case("T=1", 1, 1, 1, 1, 1, lambda results: 0.0, [contender("a"), contender("b")])
     harness.measure([case], 3, lambda text, done: None)
     assert "".join(order[-6:]) == "ababab"
+
+
+def test_bench_speculation(tmp_path, capsys):
+    folder = str(models.save("qwen3_5", tmp_path / "a model"))
+    options = ["--model", folder, "--rounds", "1", "--size", "answer=12"]
+    assert main(["bench", "speculation", *options]) == 0
+    assert (
+        len(re.findall(r"(copying|editing|free text) .*x +\d+% +yes", capsys.readouterr().out)) == 3
+    )

@@ -211,3 +211,17 @@ def check_sample(dtype, layout):
     for T in (1, 3, 37):
         check(NATIVE, make(T, dtype=dtype, layout=layout, bias=True))
     check_gradients(NATIVE, make(dtype=dtype, layout=layout))
+
+
+@pytest.mark.parametrize("dtype", arrays.DTYPES)
+@pytest.mark.parametrize("size", [100, 350, 2000, 20000])
+@pytest.mark.parametrize(("T", "group"), [(1, 64), (40, 128), (40, 32)])
+def test_a_huge_activation_that_the_weight_ignores(dtype, size, T, group):
+    case = make(T, K=1024, dtype=dtype, bias=True)
+    case["x"][0, ::2, 5], case["weight"][:, 5] = size, 0
+    parts = mx.quantize(arrays.to_library(case["weight"], "mlx"), group, 4)
+    case |= zip(("weight", "scales", "biases"), map(arrays.to_numpy, parts), strict=True)
+    case |= {"bits": 4, "group_size": group}
+    (y,), expected = NATIVE.run(in_a_tuple, **case), oracle.linear(**case)
+    rounding = relative_rms(expected.astype(y.dtype), expected)
+    assert relative_rms(y, expected) <= (1e-5 if dtype == "float32" else 1.5 * rounding)

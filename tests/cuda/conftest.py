@@ -3,6 +3,7 @@ import sys
 import pytest
 
 import mlxkernels as mk
+from mlxkernels.portable.xla import programs
 from mlxkernels.runtime import first_use
 from tests.cuda.stand_ins import JaxGpu, MlxGpu
 
@@ -23,6 +24,7 @@ def mlx_gpu(monkeypatch):
 def jax_gpu(monkeypatch):
     if sys.platform != "linux" or mk.device.current("jax").platform != "cpu":
         pytest.skip("the stand-in for NVIDIA's driver needs Linux, and no real GPU")
+    programs._cuda_program.clear_cache()  # or its kernels would not be loaded into this stand-in
     gpu = JaxGpu().install(monkeypatch)
     yield gpu
     mk.device.synchronize("jax")

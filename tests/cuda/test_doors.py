@@ -13,6 +13,7 @@ import mlxkernels as mk
 from mlxkernels.core import hardware
 from mlxkernels.portable.cuda import nvrtc
 from mlxkernels.portable.cuda.doors import xla_ffi
+from mlxkernels.portable.xla import programs
 from mlxkernels.runtime import plans
 from tests import arrays, models, processes
 from tests.contract import delta_cases, test_attention
@@ -64,6 +65,23 @@ def test_the_grid_is_the_plans(door):
     case = delta_cases.make(T=40, Dk=64, Dv=128, dtype="bfloat16")
     delta_cases.check(Target("jax", "mma", kind), case)
     assert gpu.launched[-1][1:] == ((2 * 128 // 16, 1, 1), (32, 2, 1))
+
+
+def test_a_call_that_jax_places_on_a_cpu_launches_nothing(jax_gpu, monkeypatch):
+    CONV.check(Target("jax", "spans", "jax"), CONV.make())
+    jax_gpu.launched.clear()
+    monkeypatch.setattr(xla_ffi, "PLATFORM", "cuda")
+    plans.forget()
+    CONV.check(Target("jax", "spans", "jax"), CONV.make())
+    assert not jax_gpu.launched
+
+
+def test_a_program_outlives_its_plan(jax_gpu):
+    CONV.check(Target("jax", "spans", "jax"), CONV.make())
+    compiled = programs._cuda_program._cache_size()
+    plans.forget()
+    CONV.check(Target("jax", "spans", "jax"), CONV.make())
+    assert programs._cuda_program._cache_size() == compiled > 0
 
 
 def test_numpy_arrays_come_back_as_numpy(jax_gpu):
@@ -136,9 +154,12 @@ def loss_of(case):
 def test_jax_arrays_never_pass_through_the_host(jax_gpu, monkeypatch):
     """The stand-in also checks at each launch that the kernel gets XLA's own buffers."""
     case = big_case("jax")
-    jax.block_until_ready(jax.grad(loss_of(case))(case["v"]))  # the checks at first use
-    with jax.transfer_guard("disallow"):
+    jax.config.update("jax_transfer_guard", "disallow")  # in every thread
+    try:
         jax.block_until_ready(DELTA.function(**case))
+    finally:
+        jax.config.update("jax_transfer_guard", None)
+    jax.block_until_ready(jax.grad(loss_of(case))(case["v"]))  # the backward check at first use
 
     monkeypatch.setattr(xla_ffi, "PLATFORM", "cuda")
     plans.forget()

@@ -50,6 +50,16 @@ class Cache:
         return method
 
 
+def mixed(x):
+    """In float64, by the matrix that a quantized cache multiplies each group of 64 channels by."""
+    signs = np.ones(1)
+    others, hadamard = signs, np.ones((1, 1))
+    for _ in range(6):
+        signs, others = np.r_[signs, others], np.r_[signs, -others]
+        hadamard = np.kron([[1, 1], [1, -1]], hadamard)
+    return np.float64(x) @ (np.outer(signs, signs) * hadamard / 8)
+
+
 def assert_round_trip(got, given, format):
     assert relative_rms(got, given) < ERRORS[format]
     assert not relative_rms(0 * got, given) < ERRORS[format]
@@ -126,7 +136,7 @@ def test_the_integer_formats_are_mlx_s_and_no_less_accurate(target, bits):
     )
     theirs = mx.dequantize(words, scales.astype(mx.float32), biases.astype(mx.float32), 64, bits)
     ours = cache.dequantize()[0]
-    assert relative_rms(theirs.swapaxes(1, 2), ours) < 1e-6
+    assert relative_rms(mixed(theirs.swapaxes(1, 2)), ours) < 1e-6
     stock = mx.dequantize(
         *mx.quantize(arrays.to_library(k, "mlx"), 64, bits), group_size=64, bits=bits
     )
@@ -141,6 +151,7 @@ def test_fp8_rounds_to_e4m3(target):
         np.stack([half, -half], axis=4).reshape(1, 16, 1, 64),
         Cache(target, 1, 1, 64, format="fp8"),
     )
+    cache.cache._options = cache.cache._options._replace(mixed=False)
     cache.append(k, k)
     np.testing.assert_array_equal(
         cache.dequantize()[0], k.astype(ml_dtypes.float8_e4m3fn).astype("f")
@@ -155,8 +166,8 @@ def test_constant_huge_tiny_and_nan_groups(target, format):
     k[0, 10:18] *= ml_dtypes.bfloat16(1e-30)
     cache.append(k, k)
     got = cache.dequantize()[0]
-    np.testing.assert_array_equal(got[0, :2], k[0, :2].astype("f"))
-    for part in (slice(2, 10), slice(10, 18)):
+    assert not got[0, 0].any()
+    for part in (slice(1, 2), slice(2, 10), slice(10, 18)):
         assert relative_rms(got[0, part], k[0, part]) < 1.2 * ERRORS[format]
     assert np.isnan(got[0, 36, 1, 5])
     cache.trim(1)  # the NaN stays in the page, past the row's end
@@ -322,4 +333,4 @@ def test_first_use_on_a_gpu(gpu, recwarn, broken):
     cache.append(k, k)
     assert_round_trip(cache.dequantize()[0], k, "int4")
     assert_attends(cache, noise(1, 1, 4, 64, dtype="float16"), num_splits=2)
-    assert sum("Stepping down" in str(warning.message) for warning in recwarn) == bool(broken)
+    assert any("Stepping down" in str(warning.message) for warning in recwarn) == bool(broken)

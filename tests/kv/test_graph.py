@@ -71,14 +71,14 @@ def launches_of_a_token(cache, B):
 
 
 @pytest.mark.parametrize("B", [1, 3])
-@pytest.mark.parametrize(("format", "launches"), [("int4", 9), ("bfloat16", 5)])
+@pytest.mark.parametrize(("format", "launches"), [("int4", 11), ("bfloat16", 5)])
 def test_a_token_takes_fewer_launches_than_in_mlx_lm(blank_gpu, B, format, launches):
     stock = launches_of_a_token(QuantizedKVCache(bits=4), B)
     with mk.patch():
         assert launches_of_a_token(PagedLayer({"format": format}), B) == launches < stock == 12
 
 
-def test_turning_the_queries_takes_two_launches_more(blank_gpu):
+def test_rope_takes_no_further_launch_in_a_quantized_cache(blank_gpu):
     cache, k = mk.KVCache(1, 2, 64, format="int4", rope=mk.Rope()), ones(1, 1, 2, 64)
     cache.append(*[ones(1, 300, 2, 64)] * 2)
     cache.append(k, k)
@@ -150,7 +150,8 @@ def test_a_decode_step_enters_few_functions(blank_gpu):
             len(python_calls(step))
             for step in (lambda: cache.append(k, k), lambda: cache.attend(k))
         ]
-    assert max(counts) <= 22
+    assert counts[0] <= 22
+    assert counts[1] <= 40  # it makes three calls: for the queries, the attention and its output
 
 
 def test_a_fork_works_in_another_thread_while_its_parent_appends():

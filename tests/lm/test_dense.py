@@ -285,3 +285,19 @@ def test_a_pretrained_model_at_4_bits_has_stocks_perplexity():
         ours = perplexity(128), perplexity(1)
     print(f"\nstock {stock:.3f}, patched {ours[0]:.3f}, and token by token {ours[1]:.3f}")
     assert ours == pytest.approx([stock] * 2, rel=0.005)
+
+
+def test_learned_frequencies_get_their_gradient():
+    (x, weights), periods = mx.random.normal((2, 1, 2, 5, 32)), mx.arange(1.0, 17.0)
+    options = {"traditional": False, "base": None, "scale": 1.0, "offset": 0}
+    slope = mx.grad(lambda freqs: (mx.fast.rope(x, 32, freqs=freqs, **options) * weights).sum())
+    expected = slope(periods)
+    with mk.patch():
+        assert relative_rms(slope(periods), expected) < 1e-5
+
+
+def test_training_the_codes_of_a_weight_is_refused_as_in_stock():
+    layer = nn.QuantizedLinear(64, 8)
+    layer.unfreeze()
+    with mk.patch(), pytest.raises(RuntimeError, match="no gradient wrt the quantized weights"):
+        nn.value_and_grad(layer, lambda: layer(mx.ones((1, 2, 64))).sum())()

@@ -83,3 +83,30 @@ def test_what_a_paged_cache_cannot_do(tmp_path):
         feed(latent, mk.lm.paged_cache(latent), TEXT[:3])
     with pytest.raises(ValueError, match="a paged cache cannot be saved"):
         stock.save_prompt_cache(str(tmp_path / "cache.safetensors"), mk.lm.paged_cache(model))
+
+
+@pytest.mark.parametrize("name", ["plamo2", "gemma4_text", "gpt_oss"])
+@pytest.mark.parametrize("dense", [True, False])
+def test_a_model_that_goes_round_our_attention_is_refused(name, dense):
+    model = models.build(name, **({"num_hidden_layers": 4} if name == "plamo2" else {}))
+    with mk.patch(dense=dense), pytest.raises(mk.UnsupportedError, match="paged_cache"):
+        mk.lm.paged_cache(model)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "mamba2"])
+@pytest.mark.parametrize(("window", "paged"), [(16, False), (0, False), (16, True)])
+def test_a_row_that_is_taken_out_of_a_batch_lets_the_others_go(name, window, paged):
+    model = models.build(name)
+    with mk.patch(rollback_window=window):
+        make = mk.lm.paged_cache if paged else stock.make_prompt_cache
+        mk.device.empty_cache()
+        before = mx.get_active_memory()
+        rows = [make(model) for _ in range(40)]
+        batch = [layers[0].merge(layers) for layers in zip(*rows, strict=True)]
+        feed(model, batch, *[TEXT[:50]] * 40)
+        row = [layer.extract(3) for layer in batch]
+        del batch, rows
+        mx.eval([layer.state for layer in row])
+        mk.device.synchronize()
+        mk.device.empty_cache()
+        assert mx.get_active_memory() - before < 2 * sum(layer.nbytes for layer in row) + 2**16

@@ -65,17 +65,14 @@ def test_a_hybrid_as_target_alone_and_as_draft_alone(patch):
     assert speculate(plain, models.build("mamba")) < STEPS
 
 
-def test_the_window_grows_to_the_number_of_drafts(patch):
+def test_more_drafts_than_the_window_holds(patch):
     model = models.build("mamba")
     assert speculate(model, Draft(model, lambda _: True), num_draft_tokens=24) == 0
 
 
-def test_a_function_imported_before_the_patch_works_or_raises(patch):
+def test_a_function_imported_before_the_patch_works_too(patch):
     model = models.build("mamba")
-    draft = Draft(model, lambda _: True)
-    assert speculate(model, draft, imported_early) == 0
-    with pytest.raises(ValueError, match="rollback_window"):
-        list(imported_early(PROMPT, model, draft, num_draft_tokens=40))
+    assert speculate(model, Draft(model, lambda _: True), imported_early, num_draft_tokens=40) == 0
 
 
 def test_stock_caches_that_are_fewer_than_the_layers():

@@ -42,7 +42,7 @@ def paged_launches(D, G, format, dtype, Tq):
     with sim.dry_run() as launches:
         cache.append(k, k)
         cache.attend(zeros(Tq, KV_HEADS * G, D, dtype))
-    return launches[1:]
+    return [launch for launch in launches if kernel_name(launch).startswith("attention")]
 
 
 def mlx_lm_call(D, G, bits, Tq, keys=KEYS, group=64):

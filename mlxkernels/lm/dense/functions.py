@@ -12,6 +12,7 @@ from mlxkernels.algorithms import attention, attention_inputs
 from mlxkernels.algorithms.key_ranges import Window
 from mlxkernels.algorithms.rowwise import logsumexp, norm, rope
 from mlxkernels.core.arrays import Array, dtype_name, namespace
+from mlxkernels.core.tracing import is_traced
 from mlxkernels.lm import patch_targets
 from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
 from mlxkernels.lm.patch_targets import Site
@@ -37,7 +38,7 @@ def _rms_norm(x: Array, weight: Array | None, eps: float, **others: object) -> A
 
 
 def _swiglu(gate: Array, x: Array) -> Any:
-    return _gated_norm(x, gate, None, _GATE_ALONE)
+    return None if gate is None else _gated_norm(x, gate, None, _GATE_ALONE)
 
 
 @functools.lru_cache(maxsize=4)  # all layers of a model ask for the same one
@@ -56,7 +57,7 @@ def _rope(
     freqs: Array | None = None,
     **others: object,
 ) -> Any:
-    if others:
+    if others or (freqs is not None and is_traced("mlx", [freqs])):  # ours has no gradient for it
         return None
     inputs = rope.Inputs(a, _position(offset) if isinstance(offset, int) else offset, freqs)
     return first(natively(rope.OP, inputs, rope.Options(dims, traditional, base, scale)))
@@ -72,7 +73,9 @@ def _attention(
     sinks: Array | None = None,
     **others: object,
 ) -> Any:
-    if others or any(getattr(x, "ndim", 0) != 4 or x.dtype != q.dtype for x in (q, k, v)):
+    if others or scale is None:
+        return None
+    if any(getattr(x, "ndim", 0) != 4 or x.dtype != q.dtype for x in (q, k, v)):
         return None
     (B, H, Tq, _), Tk = q.shape, k.shape[2]
     is_causal, seen = isinstance(mask, str) and mask == "causal" and Tq <= Tk, None
@@ -114,7 +117,7 @@ def _logsumexp(a: Array, /, axis: object = None, keepdims: bool = False, **other
 
 def _cross_entropy(logits: Array, targets: Array, *more: object, **others: object) -> Any:
     """As mlx-lm's trainer calls it."""
-    if more or others or getattr(logits, "ndim", 0) != 3:
+    if more or others or targets is None or getattr(logits, "ndim", 0) != 3:
         return None
     return first(natively(logsumexp.OP, logsumexp.Inputs(logits, targets), None))
 

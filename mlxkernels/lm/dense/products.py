@@ -9,6 +9,7 @@ from mlxkernels.algorithms.linear import OP, Inputs, Options
 from mlxkernels.algorithms.weights import Layout, checked_layout
 from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.core.checks import Checker
+from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.lm import patch_targets
 from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
 from mlxkernels.lm.patch_targets import Site
@@ -40,7 +41,14 @@ def _head(self: Any, x: Array) -> Any:
     return _product(x, _DENSE, self["weight"])
 
 
+def _would_train_codes(layer: Any) -> bool:
+    """MLX refuses that with an error, where our gradient would be zeros."""
+    return "weight" not in layer._no_grad and mlx_probe().may_be_tracing()
+
+
 def _quantized_linear(self: Any, x: Array) -> Any:
+    if _would_train_codes(self):
+        return None
     options = _quantized(self.mode, self.bits, self.group_size)
     return _product(
         x, options, self["weight"], self["scales"], self.get("biases"), self.get("bias")
@@ -48,6 +56,8 @@ def _quantized_linear(self: Any, x: Array) -> Any:
 
 
 def _quantized_head(self: Any, x: Array) -> Any:
+    if _would_train_codes(self):
+        return None
     options = _quantized(self.mode, self.bits, self.group_size)
     return _product(x, options, self["weight"], self["scales"], self.get("biases"))
 
@@ -57,6 +67,8 @@ def _experts(self: Any, x: Array, indices: Array, sorted_indices: bool = False) 
     if x.ndim < 2 or self.get("global_scale") is not None:
         return None
     mx, is_quantized = namespace("mlx"), "scales" in self
+    if is_quantized and _would_train_codes(self):
+        return None
     options = _quantized(self.mode, self.bits, self.group_size) if is_quantized else _DENSE
     leading, (rows, K) = mx.broadcast_shapes(x.shape[:-2], indices.shape), x.shape[-2:]
     tokens = mx.broadcast_to(x, (*leading, rows, K))

@@ -66,6 +66,9 @@ class Band {
                  std::min(shared_.stop, ranges_[r].stop)};
       a.q.read(rows.b, token, rows.head(first + r), a.D, scratch);
       for (int64_t d = 0; d < a.D; ++d) (kIsNarrow ? q_[r][d] : q_[d][r]) = scratch[d];
+      if (a.shifts.data == nullptr) continue;
+      const char* shift = a.shifts.row(rows.b, token, rows.head(first + r));
+      for (int i = r; i < kPanel; i += W) shifts_[i] = *reinterpret_cast<const float*>(shift);
     }
   }
 
@@ -114,7 +117,7 @@ class Band {
     const float cap = a_.softcap, scale = cap ? a_.scale / cap : a_.scale;
     for (int64_t i = 0; i < size; i += kLanes) {
       const Vec scaled = load(scores + i) * scale;
-      store(scores + i, cap ? cap * tanh(scaled) : scaled);
+      store(scores + i, cap ? cap * tanh(scaled + load(shifts_ + i % kPanel) / cap) : scaled);
     }
     std::fill(scores + count * W, scores + size, -INFINITY);
     const bool is_cut = first < shared_.first || first + count > shared_.stop;
@@ -155,7 +158,7 @@ class Band {
   Rows q_, sums_;
   int64_t tokens_[W] = {};
   Range ranges_[W] = {}, shared_{0, INT32_MAX};
-  float top_[kPanel], total_[kPanel] = {};
+  float top_[kPanel], total_[kPanel] = {}, shifts_[kPanel] = {};
 };
 
 // Writes the rows out, or with several splits leaves their shares.

@@ -21,7 +21,7 @@ _TASKS = 64
 
 _FOLDER = Path(__file__).parent
 _FIELDS = [
-    *tensors("table ranges seen"),
+    *tensors("table ranges seen shifts"),
     *integers("B Tq H D Hk Dv page_size positions format.bits format.fp8 format.group"),
     *integers("heads_first splits threads"),
     *reals("scale softcap"),

@@ -8,7 +8,7 @@
 namespace mk {
 
 struct Attention {
-  Tensor table, ranges, seen;
+  Tensor table, ranges, seen, shifts;
   int64_t B, Tq, H, D, Hk, Dv, page_size, positions;
   Format format;
   int64_t heads_first, splits, threads;

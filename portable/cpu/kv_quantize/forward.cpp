@@ -16,8 +16,8 @@ struct Quantize {
   Tensor k, v;
   int64_t B, T, Hk, D;
   Format format;
-  int64_t pairs, interleaved, threads;
-  Tensor turns;
+  int64_t pairs, interleaved, mixed, threads;
+  Tensor turns, centres;
   Store keys, values;
 };
 
@@ -35,6 +35,28 @@ void rotate(const Quantize& a, const float* cos, const float* sin, float* x) {
     x[i * step] = first * cos[i] - second * sin[i];
     x[i * step + partner] = first * sin[i] + second * cos[i];
   }
+}
+
+// As `mix` in algorithms/outliers.py.
+void mix(const Quantize& a, float* x) {
+  const int64_t group = a.format.group;
+  const auto apply_signs = [&](float factor) {
+    for (int64_t i = 0; i < a.D; ++i) {
+      const unsigned place = i & (group - 1);
+      x[i] *= __builtin_parity(place & (place >> 1)) ? -factor : factor;
+    }
+  };
+  apply_signs(1);
+  for (int64_t distance = 1; distance < group; distance *= 2) {
+    for (int64_t first = 0; first < a.D; first += 2 * distance) {
+      for (int64_t i = first; i < first + distance; ++i) {
+        const float left = x[i], right = x[i + distance];
+        x[i] = left + right;
+        x[i + distance] = left - right;
+      }
+    }
+  }
+  apply_signs(1 / std::sqrt(float(group)));
 }
 
 float integer_code(float x, float scale, float bias, float top) {
@@ -76,6 +98,7 @@ void quantize(const Format& format, float* x, float& scale, float& bias) {
 
 void write_row(const Quantize& a, const Store& store, int64_t b, int64_t t, int64_t h, float* x) {
   const auto [bits, fp8, group] = a.format;
+  if (a.mixed) mix(a, x);
   if (bits == 0) return store.data.write(b, t, h, a.D, x);
   for (int64_t g = 0; g < a.D / group; ++g) {
     float scale, bias;
@@ -99,7 +122,13 @@ bool run_kernel(const Quantize& a) {
       for (int64_t h = 0; h < a.Hk; ++h) {
         a.k.read(b, t, h, a.D, x);
         rotate(a, cos, sin, x);
+        if (a.centres.data != nullptr) {
+          for (int64_t d = 0; d < a.D; ++d) {
+            x[d] -= *reinterpret_cast<const float*>(a.centres.row(b, h, d));
+          }
+        }
         write_row(a, a.keys, b, t, h, x);
+        if (a.v.data == nullptr) continue;
         a.v.read(b, t, h, a.D, x);
         write_row(a, a.values, b, t, h, x);
       }

@@ -18,8 +18,8 @@ FORWARD = Schema(
     Path(__file__).with_name("forward.cpp"),
     [
         *tensors("k v"),
-        *integers("B T Hk D format.bits format.fp8 format.group pairs interleaved threads"),
-        *tensors(f"turns {_STORES}"),
+        *integers("B T Hk D format.bits format.fp8 format.group pairs interleaved mixed threads"),
+        *tensors(f"turns centres {_STORES}"),
     ],
 )
 
@@ -32,13 +32,14 @@ def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
         "format.group": options.group,
         "pairs": 0 if specs.turns is None else specs.turns.shape[3],
         "interleaved": options.interleaved,
+        "mixed": options.mixed,
         "threads": environment.threads(),
     }
     names = _STORES.split() if options.form.bits else ["keys.data", "values.data"]
     return bind_call(
         *(door, FORWARD, signature),
         scalars=scalars,
-        results=dict(zip(names, signature.results, strict=True)),
+        results=dict(zip(names, signature.results, strict=False)),
         work=_WORK_FOR_EACH_CHANNEL * specs.k.size,
     )
 

@@ -101,7 +101,7 @@ std::unique_ptr<Product> choose(const Job& job) {
 }
 
 bool run_kernel(const Linear& a) {
-  return run_products(a, std::vector<char>(a.B * a.T, true), choose);
+  return run_products(a, std::vector<Care>(a.B * a.T, Care::kFloats), choose);
 }
 
 }  // namespace

@@ -84,11 +84,18 @@ inline Table token_of(const Linear& a, int64_t token) {
   return {a.x.row(token / a.T, token % a.T), a.x.dtype, 0, a.x.strides[2]};
 }
 
+// How a token meets a quantized weight, from the fastest way to the most accurate.
+enum class Care : char {
+  kIntegers,     // its activations are rounded to 16-bit integers
+  kFloats,       // they multiply the codes, and a group's scale and bias come afterwards
+  kDequantized,  // they multiply the weight's numbers, so that nothing cancels
+};
+
 // Tokens that one weight multiplies in one way.
 struct Job {
   const Linear& a;
   int64_t expert;
-  bool is_exact;          // their activations must not be rounded
+  Care care;
   const int64_t* tokens;  // each is b * T + t
   int64_t count;
 
@@ -121,7 +128,7 @@ struct Job {
 };
 
 // A job for each expert and way that some token needs. `order` receives the tokens, sorted by job.
-inline std::vector<Job> jobs_of(const Linear& a, const std::vector<char>& is_exact,
+inline std::vector<Job> jobs_of(const Linear& a, const std::vector<Care>& cares,
                                 std::vector<int64_t>& order) {
   const auto job_of = [&](int64_t token) {
     int64_t expert = 0;
@@ -129,7 +136,7 @@ inline std::vector<Job> jobs_of(const Linear& a, const std::vector<char>& is_exa
       expert = *reinterpret_cast<const uint32_t*>(a.indices.row(token / a.T, token % a.T));
     }
     // A bad index must not read out of bounds.
-    return std::pair<int64_t, bool>(std::min(expert, a.experts - 1), is_exact[token]);
+    return std::pair(std::min(expert, a.experts - 1), cares[token]);
   };
   order.resize(a.B * a.T);
   std::iota(order.begin(), order.end(), 0);
@@ -138,9 +145,9 @@ inline std::vector<Job> jobs_of(const Linear& a, const std::vector<char>& is_exa
   });
   std::vector<Job> jobs;
   for (const int64_t& token : order) {
-    const auto [expert, exact] = job_of(token);
-    if (jobs.empty() || jobs.back().expert != expert || jobs.back().is_exact != exact) {
-      jobs.push_back({a, expert, exact, &token, 0});
+    const auto [expert, care] = job_of(token);
+    if (jobs.empty() || jobs.back().expert != expert || jobs.back().care != care) {
+      jobs.push_back({a, expert, care, &token, 0});
     }
     ++jobs.back().count;
   }

@@ -1,6 +1,6 @@
-// Decides which tokens may have their activations rounded to 16-bit integers.
+// Decides how much care each token needs.
 //
-// The rounding errs by a share of each group's largest activation. A weight may all but ignore an
+// Both faster ways err by a share of each group's largest activation. A weight may all but ignore an
 // outlier, so that error is held against the token's typical activation: the geometric mean.
 #pragma once
 
@@ -10,8 +10,9 @@
 
 namespace mk {
 
-// Whether the rounding would cost more than nine tenths of what rounding the result does.
-inline bool has_outliers(const Table& x, int64_t K, int64_t group, Dtype result) {
+// A way is taken if it costs under nine tenths of what rounding a 16-bit result does, or under 1e-5
+// of a float32 one.
+inline Care care_for(const Table& x, int64_t K, int64_t group, Dtype result) {
   constexpr int64_t kPiece = 1024;
   alignas(64) float values[kPiece];
   Vec logarithms{};  // the bits of a float are close to its logarithm
@@ -31,11 +32,14 @@ inline bool has_outliers(const Table& x, int64_t K, int64_t group, Dtype result)
     }
   }
   const float count = sum(__builtin_convertvector(nonzero, Vec));
-  if (count == 0) return false;
+  const Care fastest = result == Dtype::kFloat32 ? Care::kFloats : Care::kIntegers;
+  if (count == 0) return fastest;
   const double typical = float_of(uint32_t(sum(logarithms) / count));
-  const double most = (result == Dtype::kBfloat16 ? 320 : 40) * typical;
+  const double excess = std::sqrt(squares * group / count) / typical;
+  const double coarseness = result == Dtype::kBfloat16 ? 8 : 1;
+  if (excess > (result == Dtype::kFloat32 ? 180 : 4000 * coarseness)) return Care::kDequantized;
   // Far from 1, a group's scale would leave the range of float32. NaN fails these tests too.
-  return !(squares * group <= most * most * count && 1e-20 < typical && typical < 1e20);
+  return excess <= 40 * coarseness && 1e-20 < typical && typical < 1e20 ? fastest : Care::kFloats;
 }
 
 }  // namespace mk

@@ -43,6 +43,39 @@ class Dequantized {
   const Codes codes_;
 };
 
+// For the rare tokens with huge outliers. Each row of the weight is worked out in full.
+class DequantizedDots : public Product {
+ public:
+  using Product::Product;
+
+  int64_t bands() const override { return 1; }
+
+  void pack(int64_t) override {
+    for (int64_t i = 0; i < job_.count; ++i) job_.x(i).read(0, 0, job_.a.K, padded_, x_[i]);
+  }
+
+  void multiply(int64_t first, int64_t count, int64_t, int64_t) const override {
+    const Rows row(1, padded_), outputs(job_.count, kBlock);
+    for (int64_t r = 0; r < count; ++r) {
+      stop_if_asked();
+      for (int64_t done = 0; done < job_.a.K; done += kBlock) {
+        weights_.column(first + r, done, std::min(kBlock, job_.a.K - done), row[0] + done);
+      }
+      for (int64_t i = 0; i < job_.count; ++i) {
+        Vec total{};
+        for (int64_t k = 0; k < padded_; k += kLanes) total += load(row[0] + k) * load(x_[i] + k);
+        outputs[i][r] = sum(total);
+      }
+    }
+    for (int64_t i = 0; i < job_.count; ++i) job_.finish(i, first, count, outputs[i]);
+  }
+
+ private:
+  const Dequantized weights_{job_};
+  const int64_t padded_ = round_up(job_.a.K, kBlock);
+  const Rows x_{job_.count, padded_};
+};
+
 template <typename Math>
 std::unique_ptr<Product> coded(const Job& job) {
   if (job.count <= kFewTokens && job.matrix(job.a.weight).step == 4) {
@@ -53,7 +86,10 @@ std::unique_ptr<Product> coded(const Job& job) {
 
 std::unique_ptr<Product> choose(const Job& job) {
   const Linear& a = job.a;
-  if (!a.transposed) return job.is_exact ? coded<FloatMath>(job) : coded<IntegerMath>(job);
+  if (job.care == Care::kDequantized) return std::make_unique<DequantizedDots>(job);
+  if (!a.transposed) {
+    return job.care == Care::kIntegers ? coded<IntegerMath>(job) : coded<FloatMath>(job);
+  }
   // Rounding the weights to bfloat16 adds some error, and saves time only in a large product.
   const bool is_large = job.count > kFewTokens && a.K >= kDepthUnit;
   if (is_large && a.x.dtype == Dtype::kBfloat16 && a.y.dtype == Dtype::kBfloat16) {
@@ -62,17 +98,17 @@ std::unique_ptr<Product> choose(const Job& job) {
   return std::make_unique<Panels<PlainForm<FloatMath, Dequantized>>>(job);
 }
 
-// Activations are rounded to integers only if the result will be rounded to 16 bits too.
 bool run_kernel(const Linear& a) {
   const int64_t tokens = a.B * a.T;
-  std::vector<char> is_exact(tokens, true);
-  if (IntegerMath::kInWord == 2 && !a.transposed && a.y.dtype != Dtype::kFloat32) {
+  std::vector<Care> cares(tokens, Care::kFloats);
+  if (!a.transposed) {
     const auto judge = [&](int64_t token, int64_t) {
-      is_exact[token] = has_outliers(token_of(a, token), a.K, a.group, a.y.dtype);
+      const Care care = care_for(token_of(a, token), a.K, a.group, a.y.dtype);
+      cares[token] = IntegerMath::kInWord == 2 ? care : std::max(care, Care::kFloats);
     };
     if (!Pool::run(tokens, tokens > kFewTokens ? a.threads : 1, judge)) return false;
   }
-  return run_products(a, is_exact, choose);
+  return run_products(a, cares, choose);
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ class Product {
 
 using Choose = std::unique_ptr<Product> (*)(const Job&);
 
-inline bool run_products(const Linear& a, const std::vector<char>& is_exact, Choose choose) {
+inline bool run_products(const Linear& a, const std::vector<Care>& cares, Choose choose) {
   constexpr int64_t kMostBands = 16;  // so that a task's sums stay in its cache
   struct Share {
     Product* product;
@@ -43,7 +43,7 @@ inline bool run_products(const Linear& a, const std::vector<char>& is_exact, Cho
   };
   std::vector<int64_t> order;
   std::vector<std::unique_ptr<Product>> products;
-  for (const Job& job : jobs_of(a, is_exact, order)) products.push_back(choose(job));
+  for (const Job& job : jobs_of(a, cares, order)) products.push_back(choose(job));
 
   const int64_t blocks = ceil_div(a.N, kBlock), tokens = a.B * a.T;
   const int64_t threads = std::clamp<double>(double(tokens) * a.N * a.K / 32768, 1, a.threads);

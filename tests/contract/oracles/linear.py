@@ -1,4 +1,4 @@
-"""The product with a weight in float64. MLX itself decodes a quantized weight."""
+"""The product with a weight in float64. MLX itself unpacks the codes of a quantized weight."""
 
 import mlx.core as mx
 import numpy as np
@@ -9,10 +9,13 @@ from tests import arrays
 def dense_weight(weight, scales=None, biases=None, **layout):
     if scales is None:
         return weight.astype(np.float64)
-    if biases is not None:
-        scales, biases = scales.astype(np.float32), mx.array(biases.astype(np.float32))
-    words, scales = (arrays.to_library(x, "mlx") for x in (weight, scales))
-    return np.array(mx.dequantize(words, scales, biases, dtype=mx.float32, **layout), np.float64)
+    words = arrays.to_library(weight, "mlx")
+    if biases is None:
+        return np.float64(mx.dequantize(words, mx.array(scales), dtype=mx.float32, **layout))
+    codes = mx.dequantize(words, mx.ones(scales.shape), mx.zeros(scales.shape), **layout)
+    by_group = np.float64(codes).reshape(*scales.shape, -1)
+    scales, biases = (x.astype(np.float64)[..., None] for x in (scales, biases))
+    return (by_group * scales + biases).reshape(codes.shape)
 
 
 def linear(x, weight, scales=None, biases=None, bias=None, **layout):

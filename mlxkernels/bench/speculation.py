@@ -1,0 +1,96 @@
+"""Prompt lookup beside plain decoding, on a pretrained model: on copying, editing and free text."""
+
+import importlib
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from mlxkernels.bench import example, generation
+from mlxkernels.bench.harness import Settings, Skip, Suite, require
+from mlxkernels.core.arrays import namespace
+from mlxkernels.lm import patch, speculate
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MOST_STEPS = 4096
+_MOST_ROUNDS = 9
+_PASSAGE_WORDS, _OPENING_WORDS = 170, 8
+
+
+def _tasks(tokenizer: Any) -> Iterator[tuple[str, list[int]]]:
+    """The answers to the first two are begun, since a small model would rather chat than copy."""
+
+    def prompt(request: str, opening: str = "") -> list[int]:
+        if tokenizer.chat_template:
+            message = {"role": "user", "content": request}
+            request = tokenizer.apply_chat_template(
+                [message], add_generation_prompt=True, tokenize=False
+            )
+        return tokenizer.encode(request + opening, add_special_tokens=False)
+
+    words = example.text().split()[:_PASSAGE_WORDS]
+    passage, opening = " ".join(words), " ".join(words[:_OPENING_WORDS])
+    misspelt = " ".join(x + x[-1] if i % 20 == 19 else x for i, x in enumerate(words))
+    yield "copying", prompt(f"Repeat this text exactly.\n\n{passage}", opening)
+    yield "editing", prompt(f"Correct the spelling of this text.\n\n{misspelt}", opening)
+    yield "free text", prompt("Write a story about a lighthouse keeper and a storm.")
+
+
+def _timed(steps: Iterator[Sequence[Any]]) -> tuple[list[Sequence[Any]], float]:
+    """The steps, and how many came in a second after the first."""
+    found = [next(steps)]
+    start = time.perf_counter()
+    found += steps
+    namespace("mlx").synchronize()
+    return found, (len(found) - 1) / (time.perf_counter() - start)
+
+
+def _rows(settings: Settings, rounds: int) -> list[dict[str, Any]]:
+    require("mlx_lm")
+    if not 2 <= (steps := settings.sizes["answer"]) <= _MOST_STEPS:
+        raise ValueError(f"the speculation suite takes answers of 2 to {_MOST_STEPS} tokens.")
+    try:
+        model, tokenizer = generation.load(settings.model or MODEL)
+    except ValueError as error:
+        raise Skip(str(error)) from None
+    loops = importlib.import_module("mlx_lm.generate").generate_step, speculate
+    with patch():
+        return [
+            {"name": name, **_race(loops, model, prompt, steps, min(rounds, _MOST_ROUNDS))}
+            for name, prompt in _tasks(tokenizer)
+        ]
+
+
+def _race(
+    loops: Sequence[Callable[..., Any]], model: Any, prompt: list[int], steps: int, rounds: int
+) -> dict[str, Any]:
+    """The two take turns, after one that compiles their kernels."""
+    tokens = namespace("mlx").array(prompt)
+    _, *turns = (
+        [_timed(loop(tokens, model, max_tokens=steps)) for loop in loops] for _ in range(rounds + 1)
+    )
+    answers = {tuple(step[0] for step in found) for turn in turns for found, _ in turn}
+    return {
+        "same_tokens": len(answers) == 1,
+        "plain": statistics.median(plain[1] for plain, _ in turns),
+        "lookup": statistics.median(ours[1] for _, ours in turns),
+        "speed_up": statistics.median(ours[1] / plain[1] for plain, ours in turns),
+        "from_drafts": statistics.mean(step[2] for _, ours in turns for step in ours[0]),
+    }
+
+
+def _show(rows: list[dict[str, Any]], console: Console) -> None:
+    table = Table(
+        "", "plain, tokens/s", "lookup", "speed-up", "from drafts", "same tokens", box=None
+    )
+    for row in rows:
+        speeds = f"{row['plain']:.1f}", f"{row['lookup']:.1f}", f"{row['speed_up']:.2f}x"
+        same = "yes" if row["same_tokens"] else "NO"
+        table.add_row(row["name"], *speeds, f"{row['from_drafts']:.0%}", same)
+    console.print(table)
+
+
+SUITE = Suite({"answer": 160}, cases=lambda settings: [], rows=_rows, show_rows=_show)

@@ -1,0 +1,62 @@
+"""Lets mlx-lm's server batch with a quantized cache, by giving its model our pages."""
+
+import functools
+import importlib
+import logging
+from typing import Any
+
+from mlxkernels.core.arrays import namespace
+from mlxkernels.core.errors import UnsupportedError
+from mlxkernels.lm import drafting, patch_targets
+from mlxkernels.lm.paged import PagedLayer, with_pages
+from mlxkernels.rollback.caches import leaves
+
+_FORMATS = {4: "int4", 8: "int8"}
+_UNCHOSEN_GROUP = 64
+_log = logging.getLogger("mlxkernels")
+
+
+def _give_pages(model: Any, arguments: Any) -> bool:
+    """Makes every new cache of this model a paged one, if the flags and the model allow."""
+    unchosen_start = importlib.import_module("mlx_lm.generate").DEFAULT_QUANTIZED_KV_START
+    bits, group = getattr(arguments, "kv_bits", None), getattr(arguments, "kv_group_size", None)
+    if bits not in _FORMATS or arguments.quantized_kv_start not in (0, unchosen_start):
+        return False
+    stock = importlib.import_module("mlx_lm.models.cache")
+    make_plain = getattr(model, "make_cache", lambda: [stock.KVCache() for _ in model.layers])
+    options = {"format": _FORMATS[bits], "group_size": None if group == _UNCHOSEN_GROUP else group}
+    try:
+        probe = with_pages(make_plain(), options)
+        namespace("mlx").eval(model(namespace("mlx").array([[0, 0]]), cache=probe))
+    except (UnsupportedError, TypeError, ValueError, AttributeError, IndexError) as reason:
+        _log.info("The KV cache stays mlx-lm's, which is not batched: %s", reason)
+        return False
+    if not any(isinstance(layer, PagedLayer) for layer in leaves(probe)):
+        return False
+    vars(model)["make_cache"] = lambda: with_pages(make_plain(), options)
+    _log.info("The KV cache is in %s pages, from the first token on.", options["format"])
+    return True
+
+
+def find() -> patch_targets.Site:
+    server = patch_targets.module("server")
+    provider = patch_targets.class_in(server, "ModelProvider")
+    generator = patch_targets.class_in(server, "ResponseGenerator")
+    patch_targets.require_source(generator, "_is_batchable", "bd99e74e")
+    stock_load = patch_targets.function_in(provider, "_load")
+
+    @functools.wraps(stock_load)
+    def load(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock_load(self, *args, **kwargs)
+        self._mlxkernels_has_pages = _give_pages(self.model, self.cli_args)
+        if self.draft_model is None:
+            drafting.drafter_for(self.model)  # a missing head is reported before any request
+
+    def is_batchable(self: Any, args: Any) -> bool:
+        """Speculation serves one request at a time."""
+        own = self.model_provider
+        fits = self.cli_args.kv_bits is None or getattr(own, "_mlxkernels_has_pages", False)
+        return own.is_batchable and args.seed is None and fits and drafting.draft is None
+
+    changes = [(provider, "_load", load), (generator, "_is_batchable", is_batchable)]
+    return patch_targets.Site("the server batches with --kv-bits 4 or 8, on pages", changes)

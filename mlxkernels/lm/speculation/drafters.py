@@ -1,0 +1,177 @@
+"""The three ways to guess the next tokens. A wrong guess costs time, and changes no result."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.lm.speculation.track import Track
+
+_MOST_UNREAD = 256  # tokens that a drafter lets pile up while it is not asked
+
+
+class Drafter:
+    """It is told every token of the prompt and of the answer, in order."""
+
+    # For each kind of draft, the chance that one is accepted, until something else has been seen.
+    priors: Sequence[float] = (0.75, 0.65)
+    step_cost = 0.3  # what a draft adds to a step, likewise
+
+    def kinds(self, most: int) -> list[int]:
+        """The kind of each draft that it could make now."""
+        return [min(depth, 1) for depth in range(most)]
+
+    def read(self, tokens: Sequence[int]) -> None:
+        raise NotImplementedError
+
+    def propose(self, count: int, vocabulary: int) -> list[int]:
+        raise NotImplementedError
+
+    def run_target(self, model: Any) -> Callable[..., tuple[Array, Array | None]]:
+        """The target as a function that gives its logits, and whatever `see` needs of it."""
+        return lambda tokens, cache: (model(tokens, cache=cache), None)
+
+    def see(self, hidden: Array) -> None:
+        """Gets the target's last hidden states, `[1, T, width]`, of tokens that are certain."""
+
+    def catch_up(self) -> None:
+        """Brings any cache of its own up to all but the last token."""
+
+    def finish(self) -> None:
+        """Brings a cache that the caller holds up to the last token."""
+
+
+class Lookup(Drafter):
+    """Proposes what followed the latest earlier place where the last tokens stood."""
+
+    _LENGTHS = (2, 3, 5, 8)  # of a match, for each kind of draft
+    priors = (0.2, 0.4, 0.65, 0.9)
+    step_cost = 0.15
+
+    def __init__(self, earlier: Sequence[int]) -> None:
+        self._tokens: list[int] = []
+        self._after: dict[int, int] = {}  # for the hash of some tokens, the place after them
+        self._match: tuple[int, int] | None = None  # its length, and the place after it
+        self.read(earlier)
+
+    def read(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            self._tokens.append(token)
+            end, self._match = len(self._tokens), None
+            last = tuple(self._tokens[-self._LENGTHS[-1] :])
+            for length in self._LENGTHS:
+                key = hash(last[-length:])
+                if (place := self._after.get(key, end)) < end:
+                    self._match = length, place
+                self._after[key] = end
+
+    def kinds(self, most: int) -> list[int]:
+        if self._match is None:
+            return []
+        lengths = range(self._match[0], self._match[0] + most)  # if all before it are accepted
+        return [sum(least <= length for least in self._LENGTHS) - 1 for length in lengths]
+
+    def propose(self, count: int, vocabulary: int) -> list[int]:
+        """A passage that reaches the end of the text is repeated."""
+        assert self._match is not None
+        passage = self._tokens[self._match[1] : self._match[1] + count]
+        return [min(token, vocabulary - 1) for token in (passage * count)[:count]]
+
+
+class SecondModel(Drafter):
+    """A smaller model with the same tokens, which decodes greedily."""
+
+    def __init__(
+        self, model: Any, layers: list[Any], quantize: Callable[[list[Any]], None]
+    ) -> None:
+        self._track, self._quantize = Track(model, layers), quantize
+        self._unread: list[int] = []
+
+    def read(self, tokens: Sequence[int]) -> None:
+        self._unread += tokens
+        if len(self._unread) > _MOST_UNREAD:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        if len(self._unread) > 1:
+            self._feed_unread(len(self._unread) - 1)
+            namespace("mlx").eval([layer.state for layer in self._track.layers])
+
+    def finish(self) -> None:
+        if self._unread:
+            self._feed_unread(len(self._unread))
+
+    def propose(self, count: int, vocabulary: int) -> list[int]:
+        """It takes all its drafts back at once. Those that are accepted come again as tokens."""
+        mx, logits = namespace("mlx"), self._feed_unread(len(self._unread))
+        drafts = [_likeliest(logits, vocabulary)]
+        if count > 1:
+            self._track.mark()
+            for _ in range(count - 1):
+                mx.async_eval(drafts[-1])
+                drafts.append(_likeliest(self._track.feed(drafts[-1]), vocabulary))
+            self._track.take_back(count - 1)
+        return mx.concatenate(drafts).tolist()
+
+    def _feed_unread(self, count: int) -> Array:
+        logits = self._track.feed(namespace("mlx").array(self._unread[:count]))
+        del self._unread[:count]
+        self._quantize(self._track.layers)
+        return logits
+
+
+class PredictionHead(Drafter):
+    """An `MtpHead`. From a token's hidden state and the token after it, it guesses the next."""
+
+    priors = (0.8, 0.6)
+    step_cost = 0.2
+
+    def __init__(self, head: Any, model: Any) -> None:
+        head.require_fit(model)
+        self._head, self._model, self._cache = head, model, head.make_cache()
+        self._hidden: list[Array] = []
+        self._tokens: list[int] = []  # from the one that the first hidden state belongs to
+
+    def run_target(self, model: Any) -> Callable[..., tuple[Array, Array | None]]:
+        def run(tokens: Array, cache: list[Any]) -> tuple[Array, Array]:
+            hidden = model.model(tokens, cache)
+            return self._head.logits(model, hidden), hidden
+
+        return run
+
+    def see(self, hidden: Array) -> None:
+        self._hidden.append(hidden)
+
+    def read(self, tokens: Sequence[int]) -> None:
+        if len(self._tokens) > _MOST_UNREAD:
+            self.catch_up()
+        self._tokens += tokens
+
+    def catch_up(self) -> None:
+        if len(self._tokens) > 1:
+            self._feed_pairs()
+            namespace("mlx").eval([layer.state for layer in self._cache])
+
+    def propose(self, count: int, vocabulary: int) -> list[int]:
+        mx, hidden, drafts = namespace("mlx"), self._feed_pairs()[:, -1:], list[Array]()
+        for _ in range(count):
+            if drafts:
+                hidden = self._head(self._model, drafts[-1][None], hidden, self._cache)
+            drafts.append(_likeliest(self._head.logits(self._model, hidden), vocabulary))
+        for layer in self._cache:
+            layer.trim(count - 1)
+        return mx.concatenate(drafts).tolist()
+
+    def _feed_pairs(self) -> Array:
+        """Hidden states that no token follows yet are kept."""
+        mx, count = namespace("mlx"), len(self._tokens) - 1
+        hidden, tokens = mx.concatenate(self._hidden, axis=1), mx.array([self._tokens[1:]])
+        self._hidden = [hidden[:, count:]] if hidden.shape[1] > count else []
+        self._tokens = self._tokens[-1:]
+        return self._head(self._model, tokens, hidden[:, :count], self._cache)
+
+
+def _likeliest(logits: Array, vocabulary: int) -> Array:
+    """`[1]`. A drafter's vocabulary may be padded further than its target's."""
+    greedy = importlib.import_module("mlx_lm.sample_utils").greedy_sampler
+    return greedy(logits[:, -1, :vocabulary])

@@ -1,0 +1,154 @@
+"""`mk.lm.speculate`."""
+
+import array
+import contextlib
+import importlib
+import logging
+import math
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core.checks import Checker
+from mlxkernels.lm.speculation import drafters, unfinished
+from mlxkernels.lm.speculation.loop import Quantizer, Sampling, Speculation, Step, Tally
+from mlxkernels.rollback import caches
+
+_CHECK = Checker("speculate")
+_MOST_FIXED_DRAFTS = 4096
+_EARLIER_TOKENS = "_mlxkernels_tokens"  # on a cache's first layer. They serve only as drafts
+
+_log = logging.getLogger("mlxkernels")
+total = Tally()  # of all answers in this process
+
+
+def speculate(
+    prompt: Array | Sequence[int],
+    model: Any,
+    *,
+    draft: Any = "lookup",
+    num_draft_tokens: int | None = None,
+    max_tokens: int = 256,
+    sampler: Callable[[Any], Any] | None = None,
+    logits_processors: Sequence[Callable[[Any, Any], Any]] | None = None,
+    prompt_cache: list[Any] | None = None,
+    prefill_step_size: int = 512,
+    kv_bits: int | None = None,
+    kv_group_size: int = 64,
+    quantized_kv_start: int = 5000,
+    prompt_progress_callback: Callable[[int, int], None] | None = None,
+    stream: Any = None,
+) -> Generator[Step, None, None]:
+    """Generate as mlx-lm's `generate_step` does, but check several guessed tokens in each step.
+
+    Greedy tokens are plain decoding's, and sampled ones have its distribution. Keywords that are
+    not listed here mean what they do in mlx-lm.
+
+    Args:
+        prompt: The tokens, at least one.
+        model: Any mlx-lm model. A hybrid speculates faster under `mk.patch()`.
+        draft: "lookup", a head from `load_mtp`, or a second model with the same tokens.
+        num_draft_tokens: The drafts in each step, up to 4,096. By default their number adapts to
+            what is accepted and to what a step costs, from 0 to 7.
+        prompt_cache: The model's, which a second model's may follow. Once the generator has ended
+            or has been closed, it holds the prompt and every token that was yielded.
+
+    Yields:
+        A token, its log-probabilities, and whether a draft had guessed it.
+    """
+    tokens = _CHECK.counts("a token", prompt)
+    _CHECK.count("the prompt's length", len(tokens), least=1)
+    _CHECK.count("prefill_step_size", prefill_step_size, least=1)
+    limit = math.inf if max_tokens == -1 else _CHECK.count("max_tokens", max_tokens)
+    if num_draft_tokens is not None:
+        _CHECK.count("num_draft_tokens", num_draft_tokens, 0, _MOST_FIXED_DRAFTS)
+    unfinished.close(prompt_cache)
+    own, others = _split(prompt_cache, model, draft)
+    quantize = Quantizer(quantized_kv_start, kv_group_size, kv_bits)
+    earlier = getattr(own[0], _EARLIER_TOKENS, []) if own else []
+    drafter = _drafter(draft, model, others, earlier, quantize)
+    sampling = Sampling(sampler, logits_processors or [])
+    run = Speculation(model, own, drafter, sampling, quantize, num_draft_tokens)
+    progress = prompt_progress_callback or (lambda done, length: None)
+    stream = stream or importlib.import_module("mlx_lm.generate").generation_stream
+
+    def answer() -> Generator[Step, None, None]:
+        on_stream, steps = namespace("mlx").stream, run.answer(limit)
+        try:
+            with on_stream(stream):
+                run.prefill(tokens, prefill_step_size, progress)
+                step = next(steps, None)
+            progress(len(tokens), len(tokens))
+            while step is not None:
+                yield step
+                with on_stream(stream):  # the caller's own ops stay on the caller's stream
+                    step = next(steps, None)
+        finally:
+            if prompt_cache:
+                with on_stream(stream):
+                    run.settle()
+                # Quantizing replaces entries of our lists, and the caller's must follow.
+                prompt_cache[: len(own)] = own
+                if others and len(prompt_cache) > len(own):
+                    prompt_cache[-len(others) :] = others
+                remember(prompt_cache, [*earlier, *run.tokens])
+            _report(run.tally)
+
+    generator = answer()
+    if prompt_cache is not None:
+        unfinished.note(prompt_cache, generator)
+    return generator
+
+
+def remember(cache: Sequence[Any], tokens: list[int]) -> None:
+    """Lets prompt lookup find passages in what a cache already holds."""
+    with contextlib.suppress(AttributeError):  # a layer may have no cache
+        setattr(cache[0], _EARLIER_TOKENS, array.array("q", tokens))  # quick to copy
+
+
+def is_head(draft: object) -> bool:
+    return isinstance(draft, importlib.import_module("mlxkernels.lm.speculation.mtp_head").MtpHead)
+
+
+def _is_model(draft: object) -> bool:
+    return callable(draft) and hasattr(draft, "layers") and not is_head(draft)
+
+
+def _split(given: list[Any] | None, model: Any, draft: object) -> tuple[list[Any], list[Any]]:
+    """The target's layers and a second model's. mlx-lm counts layers that have no cache too."""
+    make = importlib.import_module("mlx_lm.models.cache").make_prompt_cache
+    own, others = make(model), make(draft) if _is_model(draft) else []
+    if given is None:
+        return own, others
+    lengths = [len(own), len(own) + len(others), len(model.layers) + len(others)]
+    if len(given) not in lengths:
+        expected = " or ".join(map(str, sorted(set(lengths[:2]))))
+        raise _CHECK.value_error(f"prompt_cache has {len(given)} layers; expected {expected}.")
+    fresh, own = own + others, given[: len(own)]
+    if others and len(given) > len(own):
+        others = given[-len(others) :]
+    for like, layer in zip(caches.leaves(fresh), caches.leaves(own + others), strict=False):
+        if caches.history_of(like):
+            caches.adopt(layer)  # it may have been made before the patch
+    return own, others
+
+
+def _drafter(
+    draft: object, model: Any, layers: list[Any], earlier: Sequence[int], quantize: Quantizer
+) -> drafters.Drafter:
+    if isinstance(draft, str) and draft == "lookup":
+        return drafters.Lookup(earlier)
+    if is_head(draft):
+        return drafters.PredictionHead(draft, model)
+    if _is_model(draft):
+        return drafters.SecondModel(draft, layers, quantize.apply)
+    found = repr(draft) if isinstance(draft, str) else f"a {type(draft).__name__}"
+    raise _CHECK.value_error(
+        f'draft is {found}; expected "lookup", a head from mk.lm.load_mtp, or a model.'
+    )
+
+
+def _report(tally: Tally) -> None:
+    total.drafted += tally.drafted
+    total.accepted += tally.accepted
+    _log.info("%s", tally)

@@ -1,0 +1,51 @@
+"""Drafters whose guesses are right as often as a test wants, and plain decoding to compare with."""
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.generate import generate_step
+
+from mlxkernels.lm.speculation import drafters
+from mlxkernels.lm.speculation.mtp_head import MtpHead
+
+
+def plain(model, prompt, steps, **options):
+    """The tokens, and their log-probabilities."""
+    found = list(generate_step(mx.array(prompt), model, max_tokens=steps, **options))
+    return [token for token, _ in found], np.array([x for _, x in found])
+
+
+def assert_same(steps, expected, atol=1e-4):
+    tokens, logprobs = expected
+    assert [token for token, _, _ in steps] == tokens[: len(steps)]
+    np.testing.assert_allclose(
+        np.array([x for _, x, _ in steps]), logprobs[: len(steps)], atol=atol
+    )
+
+
+def know_the_answer(monkeypatch, drafter, answer_of, random, wrong=0.25):
+    """The drafter does all its work, but proposes `answer_of(tokens so far)`, with some mistakes."""
+    read, propose = drafter.read, drafter.propose
+
+    def reading(self, tokens):
+        self.__dict__.setdefault("seen", []).extend(tokens)
+        read(self, tokens)
+
+    def proposing(self, count, vocabulary):
+        if drafter is not drafters.Lookup:
+            propose(self, count, vocabulary)
+        right = (answer_of(self.seen) + [0] * count)[:count]
+        return [(token + (random.random() < wrong)) % vocabulary for token in right]
+
+    monkeypatch.setattr(drafter, "read", reading)
+    monkeypatch.setattr(drafter, "propose", proposing)
+    monkeypatch.setattr(drafter, "kinds", lambda self, most: [0] * most)
+
+
+def random_head(model):
+    mx.random.seed(1)
+    head = MtpHead(model)
+    for name, layer in head.named_modules():
+        if "norm" in name:
+            layer.weight = mx.random.uniform(0.5, 1.5, layer.weight.shape)
+    head.eval()
+    return head
