@@ -35,9 +35,9 @@ def perplexities(windows, length):
             )
         return np.exp(np.mean(losses))
 
-    yield "mlx-lm, float32", perplexity(lambda: make_prompt_cache(model))
-    yield "mlx-lm, 4 bits", perplexity(lambda: [QuantizedKVCache(64, 4) for _ in model.layers])
-    with mk.patch():
+    with mk.patch():  # stock mlx-lm is far slower on a CPU
+        yield "mlx-lm, float32", perplexity(lambda: make_prompt_cache(model))
+        yield "mlx-lm, 4 bits", perplexity(lambda: [QuantizedKVCache(64, 4) for _ in model.layers])
         for name in FORMATS:
             yield name, perplexity(lambda name=name: mk.lm.paged_cache(model, format=name))
 

@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from mlxkernels import device
+from mlxkernels.algorithms import outliers
 from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Skip, Suite
@@ -25,12 +27,13 @@ from mlxkernels.core.arrays import (
 from mlxkernels.kv.cache import FORMATS, KVCache
 
 _CALLS = 16  # in a run of decoding or appending
-_TOLERANCE = 6e-2  # fp8 alone cannot hold the inputs exactly
+_TOLERANCE = 6e-2  # fp8 cannot hold the inputs exactly
+_FOUR_BIT_TOLERANCE = 0.25  # nor can mlx-lm, which does not mix them
 _CHECKED = 8  # queries
 
 
 class _Work:
-    """Keys and values lie on a 4-bit grid, so that every integer format holds the same numbers."""
+    """Once mixed, keys and values lie on a 4-bit grid, so our integer formats hold them exactly."""
 
     def __init__(self, settings: Settings) -> None:
         self.sizes, self.dtype = settings.sizes, settings.dtype
@@ -40,7 +43,8 @@ class _Work:
         limits.require_memory(40 * B * keys * Hk * D)
         codes = np.random.default_rng(0).integers(0, 16, (2, B, keys, Hk, D), np.int8)
         codes[..., ::16], codes[..., 1::16] = 0, 15
-        self.k, self.v = cast(np, (codes - 8) / np.float32(4), self.dtype)
+        rows = outliers.mix(np, (codes - 8) / np.float32(4), math.gcd(D, 64))
+        self.k, self.v = cast(np, rows, self.dtype)
 
     def queries(self, T: int) -> HostArray:
         shape = self.sizes["B"], T, self.sizes["H"], self.sizes["D"]
@@ -127,14 +131,17 @@ def _attending(work: _Work, T: int) -> Case:
         for name in FORMATS
         if T == 1 or name in ("bfloat16", "int4")
     }
-    peers = {"mlx-lm, 4 bits": ("mlx", _mlx_lm), "PyTorch, dense": (None, _pytorch)}
+    peers = {
+        "mlx-lm, 4 bits": ("mlx", _mlx_lm, _FOUR_BIT_TOLERANCE),
+        "PyTorch, dense": (None, _pytorch, _TOLERANCE),
+    }
     contenders = [
         Contender(n, True, work.kind, functools.partial(b, work, q), _TOLERANCE)
         for n, b in builders.items()
     ]
     contenders += [
-        Contender(n, False, at, functools.partial(b, work, q), _TOLERANCE)
-        for n, (at, b) in peers.items()
+        Contender(n, False, at, functools.partial(b, work, q), tolerance)
+        for n, (at, b, tolerance) in peers.items()
     ]
     flops = 4 * q.size * (sizes["keys"] - (T - 1) // 2)
     title, calls = ("decode", _CALLS) if T == 1 else (f"prefill, T={T}", 1)

@@ -113,7 +113,7 @@ class PagedLayer:
 
     @property
     def state(self) -> list[Any]:
-        """The arrays that mlx-lm evaluates after each part of a prompt, and what stops a stock save."""
+        """What stops a stock save, and the arrays that mlx-lm evaluates during a prefill."""
         return [_NotSaved(), *(self._cache._pool.arrays if self._cache else [])]
 
     @property

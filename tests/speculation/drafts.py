@@ -23,20 +23,15 @@ def assert_same(steps, expected, atol=1e-4):
 
 
 def know_the_answer(monkeypatch, drafter, answer_of, random, wrong=0.25):
-    """The drafter does all its work, but proposes `answer_of(tokens so far)`, with some mistakes."""
-    read, propose = drafter.read, drafter.propose
-
-    def reading(self, tokens):
-        self.__dict__.setdefault("seen", []).extend(tokens)
-        read(self, tokens)
+    """The drafter does all its work, but proposes what `answer_of()` gives, with some mistakes."""
+    propose = drafter.propose
 
     def proposing(self, count, vocabulary):
         if drafter is not drafters.Lookup:
             propose(self, count, vocabulary)
-        right = (answer_of(self.seen) + [0] * count)[:count]
+        right = (answer_of() + [0] * count)[:count]
         return [(token + (random.random() < wrong)) % vocabulary for token in right]
 
-    monkeypatch.setattr(drafter, "read", reading)
     monkeypatch.setattr(drafter, "propose", proposing)
     monkeypatch.setattr(drafter, "kinds", lambda self, most: [0] * most)
 

@@ -65,7 +65,7 @@ def test_a_random_conversation_equals_plain_decoding(monkeypatch, name, drafter,
     classes = {"lookup": drafters.Lookup, "model": drafters.SecondModel}
     draft = {"lookup": "lookup", "model": model}.get(drafter) or random_head(model)
     chosen = classes.get(drafter, drafters.PredictionHead)
-    know_the_answer(monkeypatch, chosen, lambda seen: answer[len(steps) :], draw)
+    know_the_answer(monkeypatch, chosen, lambda: answer[len(steps) :], draw)
     make, options = caches_for(kind, model)
     store, said, accepted = LRUPromptCache(), [], 0
     for _ in range(6):
@@ -125,7 +125,7 @@ def test_processors_and_the_sampler_are_called_as_in_plain_decoding(patch, monke
 
     expected, steps = plain(model, PROMPT, 30, **options()), []
     know_the_answer(
-        monkeypatch, drafters.Lookup, lambda seen: expected[0][len(steps) :], random.Random(0)
+        monkeypatch, drafters.Lookup, lambda: expected[0][len(steps) :], random.Random(0)
     )
     for step in mk.lm.speculate(PROMPT, model, num_draft_tokens=4, max_tokens=30, **options()):
         steps.append(step)  # the drafter reads how many there are
