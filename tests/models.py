@@ -158,6 +158,7 @@ def save(name, folder, **changes):
 # Dense and convolutional models, for their kinds of cache and of attention.
 OTHERS = {
     "llama": {},
+    "qwen2": {},
     "gemma3_text": {"sliding_window": 12, "sliding_window_pattern": 2, "head_dim": 32},
     "gpt_oss": {"sliding_window": 12, "num_local_experts": 2, "head_dim": 32},
     "lfm2": {

@@ -29,7 +29,8 @@ MK_INLINE float weigh(thread Softmax& state, threadgroup float* products, int fi
   for (int i = 0; i < Count; ++i) scores[i] = products[i] * scale;
   if (softcap > 0.0f) {
     MK_UNROLL
-    for (int i = 0; i < Count; ++i) scores[i] = softcap * metal::precise::tanh((scores[i] + shift) / softcap);
+    for (int i = 0; i < Count; ++i)
+      scores[i] = softcap * metal::precise::tanh((scores[i] + shift) / softcap);
   }
   MK_UNROLL
   for (int i = 0; i < Count; ++i) {

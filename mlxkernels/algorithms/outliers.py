@@ -8,20 +8,22 @@ import numpy as np
 
 from mlxkernels.core.arrays import Array, Namespace
 
-# Normal noise has a lower quartile of 0.32 in size, so this is 2.5 standard deviations.
-_OUTLIER_OVER_QUARTILE = 8.0
+# Sizes over a key's lower quartile. For normal noise they are 2.5 and 40 standard deviations.
+_SHARED_OUTLIER, _LONE_OUTLIER = 8.0, 128.0
 
 
-def centre_of(xp: Namespace, first: Array, second: Array) -> Array:
+def centre_of(xp: Namespace, first: Array, second: Array, has_second: Array) -> Array:
     """The outliers that a row's first two keys share, and zero in the other channels.
 
-    A first key alone can be unlike all that follow. No later key has a say, so that what is stored
-    does not depend on the tokens to come.
+    A first key can be unlike all that follow, so alone it counts only with huge outliers. No later
+    key has a say, so that what is stored does not depend on the tokens to come.
     """
+    second = xp.where(has_second, second, first)
     size = xp.minimum(xp.abs(first), xp.abs(second))
     quartile = xp.sort(xp.abs(second), axis=-1)[..., second.shape[-1] // 4, None]
-    is_outlier = (size > _OUTLIER_OVER_QUARTILE * quartile) & xp.isfinite(first + second)
-    return xp.where(is_outlier & ((first > 0) == (second > 0)), xp.sign(first) * size, 0.0)
+    least = quartile * xp.where(has_second, _SHARED_OUTLIER, _LONE_OUTLIER)
+    is_outlier = (size > least) & xp.isfinite(first + second) & ((first > 0) == (second > 0))
+    return xp.where(is_outlier, xp.sign(first) * size, 0.0).astype(xp.float32)
 
 
 def mix(xp: Namespace, x: Array, group: int) -> Array:

@@ -44,7 +44,7 @@ class _Work:
         codes = np.random.default_rng(0).integers(0, 16, (2, B, keys, Hk, D), np.int8)
         codes[..., ::16], codes[..., 1::16] = 0, 15
         rows = outliers.mix(np, (codes - 8) / np.float32(4), math.gcd(D, 64))
-        self.k, self.v = cast(np, rows, self.dtype)
+        self.k, self.v = np.asarray(cast(np, rows, self.dtype))
 
     def queries(self, T: int) -> HostArray:
         shape = self.sizes["B"], T, self.sizes["H"], self.sizes["D"]

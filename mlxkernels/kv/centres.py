@@ -20,7 +20,7 @@ def with_new_rows(
     xp, turns = namespace(kind), None if inputs.turns is None else inputs.turns[:, :2]
     keys = kv_quantize.rotate(xp, inputs.k[:, :2], turns, interleaved)
     has_second = xp.array(np.array(counts) > 1)[:, None, None]
-    new = outliers.centre_of(xp, keys[:, 0], xp.where(has_second, keys[:, -1], keys[:, 0]))
+    new = outliers.centre_of(xp, keys[:, 0], keys[:, -1], has_second)
     if centres is None:
         return new
     return xp.where(xp.array(np.array(starts) == 0)[:, None, None], new, centres)

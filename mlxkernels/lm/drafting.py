@@ -15,6 +15,7 @@ from mlxkernels.lm.speculation.speculate import speculate
 NAMES = ("lookup", "mtp")
 _SOURCE, _HEAD = "_mlxkernels_source", "_mlxkernels_head"  # attributes of a loaded model
 _UNCHOSEN_DRAFTS = 3  # what mlx-lm's commands pass when the user has not chosen
+_PLAIN_PREFILL_STEP = 2048
 
 draft: object = None  # the latest live patch's
 
@@ -77,19 +78,29 @@ def _stream_generate(
     stock: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Generator[Any, None, None]:
     given = _arguments(stock, *args, **kwargs)
-    options, model = given.pop("kwargs"), given["model"]
-    if given["draft_model"] is None and draft is not None:
-        if options.get("input_embeddings") is not None:  # a prompt with images
-            return stock(*args, **kwargs)
-        given["draft_model"] = drafter_for(model)
-        if options.get("num_draft_tokens") in (None, _UNCHOSEN_DRAFTS):
-            options["num_draft_tokens"] = None
-        if options.get("prompt_cache") is None and options.get("max_kv_size"):
-            make = importlib.import_module("mlx_lm.models.cache").make_prompt_cache
-            options["prompt_cache"] = make(model, options["max_kv_size"])
-    if given["draft_model"] is not None:
+    options = given.pop("kwargs")
+    has_images = options.get("input_embeddings") is not None
+    if given["draft_model"] is None and draft is not None and not has_images:
+        given["draft_model"] = drafter_for(given["model"])
+        options = _as_in_plain_decoding(given["model"], options)
+    loop = importlib.import_module("mlx_lm.generate").speculative_generate_step
+    if given["draft_model"] is not None and hasattr(loop, "__wrapped__"):  # it is still patched
         given["draft_model"] = _Wish(given["draft_model"], options.get("prompt_progress_callback"))
-    return stock(**given, **options)
+    for response in stock(**given, **options):
+        if response.finish_reason is not None:
+            unfinished.close(options.get("prompt_cache"))
+        yield response
+
+
+def _as_in_plain_decoding(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The options of a caller who has not asked for speculation, and expects the same tokens."""
+    options = {"prefill_step_size": _PLAIN_PREFILL_STEP, **given}
+    if options.get("num_draft_tokens") in (None, _UNCHOSEN_DRAFTS):
+        options["num_draft_tokens"] = None
+    if options.get("prompt_cache") is None and options.get("max_kv_size"):
+        make = importlib.import_module("mlx_lm.models.cache").make_prompt_cache
+        options["prompt_cache"] = make(model, options["max_kv_size"])
+    return options
 
 
 def find() -> patch_targets.Site:

@@ -12,7 +12,7 @@ from mlxkernels.core import hardware
 from mlxkernels.core.arrays import namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.core.errors import FallbackWarning
-from mlxkernels.lm import attention, drafting, gated_delta, paged_files, paged_server, serving, ssd
+from mlxkernels.lm import attention, drafting, gated_delta, paged_files, server, serving, ssd
 from mlxkernels.lm import dense as dense_parts
 from mlxkernels.lm.dense import standing_in
 from mlxkernels.lm.families import FAMILIES, Finder
@@ -24,7 +24,7 @@ from mlxkernels.rollback.replay_log import Options
 
 # Each of these checks mlx-lm's code and says what to replace in it. One may need an earlier one.
 _FINDERS: list[Finder] = [gated_delta.find, ssd.find, *FAMILIES, serving.find, attention.find]
-_FINDERS += [drafting.find, paged_server.find, paged_files.find]
+_FINDERS += [drafting.find, server.find, paged_files.find]
 _ABSENT = object()
 _MAX_COUNT = 4096
 

@@ -43,10 +43,12 @@ def test_a_softcap_sees_the_scores_of_the_original_keys(target, queries):
     assert_attends(cache, q, softcap=3.0, scale=0.2)
 
 
-def test_a_first_key_unlike_the_others_does_not_spoil_them():
+@pytest.mark.parametrize(("size", "first"), [(5000, 49), (25, 1)])
+def test_a_first_key_unlike_the_others_does_not_spoil_them(size, first):
     k, cache = noise(1, 50, 1, 128), Cache(NATIVE, 1, 1, 128, format="int4")
-    k[0, 0, 0, 7] = 5000
-    cache.append(k, k)
+    k[0, 0, 0, 7] = size
+    for part in np.split(k, [first], axis=1):
+        cache.append(part, part)
     assert relative_rms(cache.dequantize()[0][:, 1:], k[:, 1:]) < 0.1
 
 

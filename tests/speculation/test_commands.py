@@ -1,5 +1,6 @@
 """Speculation with no code: `mk.patch(draft=...)`, and `mlxkernels lm --draft`."""
 
+import copy
 import inspect
 import re
 
@@ -8,10 +9,12 @@ import pytest
 from mlx_lm import load, stream_generate
 from mlx_lm.cli_ui import ChatUI
 from mlx_lm.generate import speculative_generate_step
+from mlx_lm.models.cache import make_prompt_cache
 
 import mlxkernels as mk
 from mlxkernels.cli import main
 from tests import models
+from tests.rollback.running import TEXT, assert_holds
 from tests.speculation.drafts import random_head
 from tests.speculation.test_mtp import as_hugging_face
 
@@ -39,6 +42,46 @@ def test_the_patch_makes_stream_generate_speculate_and_tells_the_share(folder):
     assert not any(x.from_draft for x in stream_generate(model, tokenizer, "Hello", 20))
 
 
+@pytest.mark.parametrize(
+    ("name", "length", "options"),
+    [
+        ("qwen2", 8, {"max_kv_size": 16}),
+        ("qwen3_5", 700, {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": 0}),
+    ],
+)
+def test_options_of_plain_decoding_keep_their_meaning(folder, name, length, options):
+    model, tokenizer = models.build(name), load(folder)[1]
+
+    def answer(draft):
+        with mk.patch(draft=draft):
+            steps = stream_generate(
+                model, tokenizer, TEXT[:length], 30, num_draft_tokens=4, **options
+            )
+            return [x.token for x in steps]
+
+    assert answer(model) == answer(None)
+
+
+def test_at_the_last_response_the_cache_holds_what_was_said(folder):
+    model, tokenizer = load(folder)
+    said = TEXT[:9] + [x.token for x in stream_generate(model, tokenizer, TEXT[:9], 3)]
+    tokenizer.eos_token_ids = {said[-1]}
+    with mk.patch(draft=model):
+        cache = make_prompt_cache(model)
+        steps = stream_generate(model, tokenizer, TEXT[:9], prompt_cache=cache, num_draft_tokens=6)
+        assert next(x for x in steps if x.finish_reason).from_draft
+        assert_holds(model, copy.deepcopy(cache), said)
+
+
+def test_a_stream_may_start_after_its_patch_has_ended(folder):
+    model, tokenizer = load(folder)
+    with mk.patch(draft="lookup"):
+        steps = stream_generate(model, tokenizer, "Hello", 4)
+    assert [x.token for x in steps] == [
+        x.token for x in stream_generate(model, tokenizer, "Hello", 4)
+    ]
+
+
 def test_the_functions_keep_their_signatures_and_come_back_whole():
     def looks():
         return [
@@ -55,7 +98,7 @@ def test_the_functions_keep_their_signatures_and_come_back_whole():
 def test_mtp_needs_to_know_where_the_model_came_from(folder):
     model, tokenizer = load(folder)
     with mk.patch(draft="mtp"), pytest.raises(ValueError, match=r"pass draft=mk\.lm\.load_mtp"):
-        stream_generate(model, tokenizer, "Hello")
+        next(stream_generate(model, tokenizer, "Hello"))
     with pytest.raises(ValueError, match="draft is 'ngram'; expected None"):
         mk.patch(draft="ngram")
 

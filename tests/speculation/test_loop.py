@@ -1,8 +1,10 @@
 """`mk.lm.speculate` gives plain decoding's tokens, and leaves the cache as that would."""
 
 import contextlib
+import copy
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
@@ -111,6 +113,21 @@ def test_an_answer_that_is_left_open_is_ended_by_the_next_turn(name, patched):
         said += [x[0] for x in mk.lm.speculate([7], model, prompt_cache=cache, max_tokens=5)]
         assert next(first, None) is None
         assert_holds(model, cache, said)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3_text", "falcon_h1"])
+def test_the_cache_of_an_open_answer_cannot_be_used_by_mistake(name):
+    model = models.build(name)
+    with mk.patch():
+        cache = make_prompt_cache(model)
+        answer = mk.lm.speculate(PROMPT, model, draft=model, num_draft_tokens=6, prompt_cache=cache)
+        said = PROMPT + [next(answer)[0] for _ in range(3)]
+    for use in (copy.deepcopy, lambda cache: plain(model, [7], 1, prompt_cache=cache)):
+        with pytest.raises(RuntimeError, match="belongs to an unfinished answer"):
+            use(list(cache))
+    with ThreadPoolExecutor(1) as elsewhere:
+        elsewhere.submit(answer.close).result()
+    assert_holds(model, cache, said)
 
 
 def test_processors_and_the_sampler_are_called_as_in_plain_decoding(patch, monkeypatch):

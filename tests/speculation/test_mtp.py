@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -170,8 +171,9 @@ def test_each_draft_is_what_the_head_gives_on_the_whole_text(monkeypatch, window
 @pytest.mark.full
 def test_a_head_that_is_trained_with_its_model_has_most_drafts_accepted(patch):
     model = models.build("qwen3_5", hidden_size=64, intermediate_size=192)
+    rate = mlx.optimizers.cosine_decay(1e-2, 900)
     both, random = nn.Sequential(model, MtpHead(model)), np.random.default_rng(0)
-    head, optimizer, text = both.layers[1], mlx.optimizers.Adam(3e-3), np.array(TEXT[:20000])
+    head, optimizer, text = both.layers[1], mlx.optimizers.Adam(rate), np.array(TEXT[:20000])
 
     def loss(x):
         hidden = model.model(x[:, :-2])
@@ -180,16 +182,18 @@ def test_a_head_that_is_trained_with_its_model_has_most_drafts_accepted(patch):
         return entropy(own, x[:, 1:-1]).mean() + entropy(ahead, x[:, 2:]).mean()
 
     both.train()
-    for _ in range(400):
+    for _ in range(900):
         rows = mx.array(text[random.integers(0, len(text) - 66, (8, 1)) + np.arange(66)])
         optimizer.update(both, nn.value_and_grad(both, loss)(rows)[1])
         mx.eval(both.parameters())
     both.eval()
-    with mk.patch() as counting:
-        for start in range(21000, 29000, 1000):
-            prompt, options = TEXT[start : start + 30], {"num_draft_tokens": 2, "max_tokens": 30}
-            steps = list(mk.lm.speculate(prompt, model, draft=head, **options))
-            assert_same(steps, plain(model, prompt, 30), atol=1e-3)
-        print(report := str(counting).splitlines()[-1])
-    accepted, _, drafted = report.split()[:3]
-    assert int(accepted) > int(drafted) / 2
+    shares = {}
+    for drafts in (1, 2, None):  # it was trained to guess one token, and not from its own guess
+        with mk.patch() as counting:
+            for start in range(21000, 29000, 1000):
+                prompt, options = TEXT[start : start + 30], {"num_draft_tokens": drafts}
+                steps = list(mk.lm.speculate(prompt, model, draft=head, max_tokens=30, **options))
+                assert_same(steps, plain(model, prompt, 30), atol=1e-3)
+            shares[drafts] = re.findall(r"accepted \((\d+)%\)", str(counting))
+    print(shares)
+    assert int(shares[1][0]) > 50

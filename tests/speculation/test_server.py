@@ -12,6 +12,7 @@ from mlx_lm import server as stock_server
 from mlx_lm.sample_utils import make_logits_processors
 
 import mlxkernels as mk
+from tests import models
 from tests.contract.cases import full
 from tests.rollback.running import TEXT
 from tests.rollback.test_prefixes import server
@@ -31,7 +32,7 @@ SETUPS = {
 ONLY_LETTERS = {str(token): -100.0 for token in range(256) if not 64 <= token < 90}
 
 
-@pytest.mark.parametrize("setup", ["pages", *map(full, list(SETUPS)[1:])])
+@pytest.mark.parametrize("setup", ["pages", "lookup", *map(full, list(SETUPS)[2:])])
 def test_each_turn_is_answered_as_from_cold(tmp_path, setup):
     folder, flags = save_with_head(tmp_path / "model"), SETUPS[setup]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -43,6 +44,7 @@ def test_each_turn_is_answered_as_from_cold(tmp_path, setup):
             for follow_up in (" And?", " Go on, please.", ""):
                 body = {"prompt": prompt, "max_tokens": 10, "temperature": 0.0, "logprobs": True}
                 body["logit_bias"] = ONLY_LETTERS  # so that an answer's text gives its tokens back
+                body["presence_penalty"] = 0.5
                 with direct.open(url, json.dumps(body).encode(), timeout=300) as response:
                     turns.append((prompt, json.load(response)))
                 prompt += turns[-1][1]["choices"][0]["text"] + follow_up
@@ -56,7 +58,7 @@ def test_each_turn_is_answered_as_from_cold(tmp_path, setup):
 
     model, tokenizer = load(folder)
     bias = {int(token): value for token, value in ONLY_LETTERS.items()}
-    processors = make_logits_processors(bias)
+    processors = make_logits_processors(bias, presence_penalty=0.5)
     for turns in conversations:
         for index, (prompt, answer) in enumerate(turns):
             with mk.patch():
@@ -85,3 +87,12 @@ def test_requests_with_kv_bits_are_batched(tmp_path, patch):
         provider.load_default()
         generator = SimpleNamespace(model_provider=provider, cli_args=arguments)
         assert stock_server.ResponseGenerator._is_batchable(generator, arguments) == is_batched
+
+
+def test_a_lone_request_on_pages_leaves_sliding_windows_alone(tmp_path, patch):
+    model, tokenizer = load(models.save("gemma3_text", tmp_path / "model"))
+    options = {"model": model, "tokenizer": tokenizer, "prompt": TEXT[:20], "max_tokens": 3}
+    options |= {"kv_bits": 8, "quantized_kv_start": 0, "logits_processors": None}
+    caches = [mk.lm.paged_cache(model, format="int8") for _ in range(2)]
+    steps = stock_server.stream_generate(**options, prompt_cache=caches[0])
+    assert [x.token for x in steps] == plain(model, TEXT[:20], 3, prompt_cache=caches[1])[0]

@@ -100,6 +100,7 @@ class SecondModel(Drafter):
     def finish(self) -> None:
         if self._unread:
             self._feed_unread(len(self._unread))
+        self._track.start_computing()
 
     def propose(self, count: int, vocabulary: int) -> list[int]:
         """It takes all its drafts back at once. Those that are accepted come again as tokens."""

@@ -148,13 +148,16 @@ class Speculation:
         if self._held < len(self.tokens):
             self._feed_known(self._mx.array(self.tokens[self._held :]))
         self._drafter.finish()
+        self._track.start_computing()
 
     def _kinds(self, end: float) -> list[int]:
         """Those of the drafts that the next step should have."""
         behind = max(len(self.tokens) - self._held, 1)
         most: float = MOST_DRAFTS if self._fixed is None else self._fixed
         most = min(most, end - len(self.tokens) - (self._fixed is None))
-        most = min(most, self._quantize.room(self._track.layers) - behind)
+        most = min(
+            most, self._quantize.room(self._track.layers) - behind, self._track.room() - behind
+        )
         if most < 1 or behind > _MOST_REPLAYED or not self._vocabulary:
             return []
         kinds = self._drafter.kinds(int(most))

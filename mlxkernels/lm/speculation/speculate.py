@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import logging
 import math
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from mlxkernels.rollback import caches
 
 _CHECK = Checker("speculate")
 _MOST_FIXED_DRAFTS = 4096
-_EARLIER_TOKENS = "_mlxkernels_tokens"  # on a cache's first layer. They serve only as drafts
+_EARLIER_TOKENS = "_mlxkernels_tokens"  # on a cache's first layer.
 
 _log = logging.getLogger("mlxkernels")
 total = Tally()  # of all answers in this process
@@ -51,7 +52,8 @@ def speculate(
         num_draft_tokens: The drafts in each step, up to 4,096. By default their number adapts to
             what is accepted and to what a step costs, from 0 to 7.
         prompt_cache: The model's, which a second model's may follow. Once the generator has ended
-            or has been closed, it holds the prompt and every token that was yielded.
+            or has been closed, it holds the prompt and every token that was yielded. Until then
+            it cannot be used.
 
     Yields:
         A token, its log-probabilities, and whether a draft had guessed it.
@@ -65,7 +67,7 @@ def speculate(
     unfinished.close(prompt_cache)
     own, others = _split(prompt_cache, model, draft)
     quantize = Quantizer(quantized_kv_start, kv_group_size, kv_bits)
-    earlier = getattr(own[0], _EARLIER_TOKENS, []) if own else []
+    earlier = remembered(own)
     drafter = _drafter(draft, model, others, earlier, quantize)
     sampling = Sampling(sampler, logits_processors or [])
     run = Speculation(model, own, drafter, sampling, quantize, num_draft_tokens)
@@ -74,6 +76,10 @@ def speculate(
 
     def answer() -> Generator[Step, None, None]:
         on_stream, steps = namespace("mlx").stream, run.answer(limit)
+        if prompt_cache:
+            unfinished.lend(
+                prompt_cache, itself, own, others if len(prompt_cache) > len(own) else []
+            )
         try:
             with on_stream(stream):
                 run.prefill(tokens, prefill_step_size, progress)
@@ -85,18 +91,16 @@ def speculate(
                     step = next(steps, None)
         finally:
             if prompt_cache:
-                with on_stream(stream):
-                    run.settle()
-                # Quantizing replaces entries of our lists, and the caller's must follow.
-                prompt_cache[: len(own)] = own
-                if others and len(prompt_cache) > len(own):
-                    prompt_cache[-len(others) :] = others
+                try:
+                    with on_stream(stream):
+                        run.settle()
+                finally:
+                    unfinished.give_back(prompt_cache)
                 remember(prompt_cache, [*earlier, *run.tokens])
             _report(run.tally)
 
     generator = answer()
-    if prompt_cache is not None:
-        unfinished.note(prompt_cache, generator)
+    itself = weakref.ref(generator)  # or it would not be closed as soon as it is dropped
     return generator
 
 
@@ -104,6 +108,10 @@ def remember(cache: Sequence[Any], tokens: list[int]) -> None:
     """Lets prompt lookup find passages in what a cache already holds."""
     with contextlib.suppress(AttributeError):  # a layer may have no cache
         setattr(cache[0], _EARLIER_TOKENS, array.array("q", tokens))  # quick to copy
+
+
+def remembered(cache: Sequence[Any]) -> Sequence[int]:
+    return getattr(cache[0], _EARLIER_TOKENS, []) if cache else []
 
 
 def is_head(draft: object) -> bool:

@@ -2,10 +2,11 @@
 
 import copy
 import importlib
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from mlxkernels.core.arrays import Array
+from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm import trimming
 from mlxkernels.rollback.caches import history_of, leaves
 
@@ -26,6 +27,20 @@ class Track:
     def feed(self, tokens: Array) -> Any:
         self._calls = [*self._calls, len(tokens)] if self._is_marked else []
         return self._model(tokens[None], cache=self.layers)
+
+    def room(self) -> float:
+        """The most tokens in one call, so that each sees what it would see alone.
+
+        A full window that keeps its first tokens shows them only to a token that comes alone.
+        """
+        keeping = [x for x in leaves(self.layers) if self._slides(x) and x.keep]
+        return min((x.max_size - x.offset for x in keeping), default=math.inf)
+
+    def start_computing(self) -> None:
+        """MLX evaluates only a thread's own graphs, and the cache may go on in another thread."""
+        histories = filter(None, map(history_of, leaves(self.layers)))
+        logged = [history.latest_inputs() for history in histories]
+        namespace("mlx").async_eval([layer.state for layer in self.layers], logged)
 
     def mark(self, is_one_call: bool = False) -> None:
         """Keeps what is needed to come back here. No array is copied until it is written to."""
@@ -48,6 +63,8 @@ class Track:
             self._forget([x for x in leaves(self.layers) if id(x) not in restored], count)
             for layer, attributes in self._saved:
                 vars(layer).update(attributes)
+        if count:
+            self.start_computing()
         self._saved, self._is_marked = [], False
         return count
 

@@ -1,7 +1,7 @@
 // Decides how much care each token needs.
 //
-// Both faster ways err by a share of each group's largest activation. A weight may all but ignore an
-// outlier, so that error is held against the token's typical activation: the geometric mean.
+// Both faster ways err by a share of each group's largest activation. A weight may all but ignore
+// an outlier, so that error is held against the token's typical activation: the geometric mean.
 #pragma once
 
 #include <cmath>

@@ -1,10 +1,10 @@
-// The scan over chunks of 16 tokens, on tensor cores. Metal's `prepare` has written the records, and
-// its chunked.h has the algebra.
+// The scan over chunks of 16 tokens, on tensor cores. Metal's `prepare` has written the records,
+// and its chunked.h has the algebra.
 //
 // Grid: x lane, y warp, z head and 16 value rows. A block owns those rows, and each of its warps
-// keeps 32 of their channels in registers, so one sequence gives a GPU Hv * Dv / 16 blocks. For each
-// chunk the warps add up their shares of K S^T and Q S^T, and then each updates its own channels.
-// The state accumulates in float32; only its copy that enters a product is cut short.
+// keeps 32 of their channels in registers, so one sequence gives a GPU Hv * Dv / 16 blocks. For
+// each chunk the warps add up their shares of K S^T and Q S^T, and then each updates its own
+// channels. The state accumulates in float32; only its copy that enters a product is cut short.
 #include "slabs.h"
 
 // ---- Kernel body. `source.py` writes the signature. ----
@@ -71,7 +71,8 @@ for (int piece = 0; piece < pieces; ++piece) {
 
     mk::Run<8> decays;
     MK_UNROLL
-    for (int c = 0; c < 8; ++c) decays.at[c] = record[Record::kWhole + (PerKey ? lane.held + c : 0)];
+    for (int c = 0; c < 8; ++c)
+      decays.at[c] = record[Record::kWhole + (PerKey ? lane.held + c : 0)];
     const mk::Signal written =
         PerKey ? updates : mk::times(updates, mk::load_weights(record + Record::kAfter, 1, lane));
     S = mk::updated(S, decays, written, keys);

@@ -1,14 +1,16 @@
-"""Lets mlx-lm's server batch with a quantized cache, by giving its model our pages."""
+"""mlx-lm's server: pages for a quantized cache, so that it batches, and its lone requests."""
 
 import functools
 import importlib
 import logging
+from collections.abc import Callable
 from typing import Any
 
-from mlxkernels.core.arrays import namespace
+from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.lm import drafting, patch_targets
 from mlxkernels.lm.paged import PagedLayer, with_pages
+from mlxkernels.lm.speculation import speculate
 from mlxkernels.rollback.caches import leaves
 
 _FORMATS = {4: "int4", 8: "int8"}
@@ -38,11 +40,35 @@ def _give_pages(model: Any, arguments: Any) -> bool:
     return True
 
 
+def _for_a_lone_request(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a request that is not batched get the answer that it would get in a batch."""
+
+    def stream_generate(**options: Any) -> Any:
+        cache, mx = options["prompt_cache"], namespace("mlx")
+        if any(isinstance(layer, PagedLayer) for layer in leaves(cache)):
+            options["kv_bits"] = None
+        if reused := list(speculate.remembered(cache)):  # mlx-lm would hide it from a penalty
+            options["logits_processors"] = [
+                functools.partial(_after_prefix, mx.array(reused), processor)
+                for processor in options["logits_processors"] or []
+            ]
+        return stock(**options)
+
+    return stream_generate
+
+
+def _after_prefix(
+    prefix: Array, processor: Callable[..., Array], tokens: Array, logits: Array
+) -> Array:
+    return processor(namespace("mlx").concatenate([prefix, tokens]), logits)
+
+
 def find() -> patch_targets.Site:
     server = patch_targets.module("server")
     provider = patch_targets.class_in(server, "ModelProvider")
     generator = patch_targets.class_in(server, "ResponseGenerator")
     patch_targets.require_source(generator, "_is_batchable", "bd99e74e")
+    patch_targets.require_source(generator, "_serve_single", "e8287870")
     stock_load = patch_targets.function_in(provider, "_load")
 
     @functools.wraps(stock_load)
@@ -59,4 +85,5 @@ def find() -> patch_targets.Site:
         return own.is_batchable and args.seed is None and fits and drafting.draft is None
 
     changes = [(provider, "_load", load), (generator, "_is_batchable", is_batchable)]
+    changes.append((server, "stream_generate", _for_a_lone_request(server.stream_generate)))
     return patch_targets.Site("the server batches with --kv-bits 4 or 8, on pages", changes)
