@@ -94,7 +94,7 @@ def pytest_generate_tests(metafunc):
     def parameters(targets, *rest):
         for target in filter(where, targets):
             marks = [*_marks(target), *([] if quick(target) else [pytest.mark.full])]
-            if target.backend == "cuda-sim" and quick is not bool:
+            if target.backend == "cuda-sim":
                 marks.append(pytest.mark.all_cuda)
             yield pytest.param(*rest, target, marks=marks, id="-".join(map(str, [*rest, target])))
 

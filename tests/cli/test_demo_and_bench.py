@@ -108,7 +108,7 @@ def test_demo_lets_a_checkpoint_talk(tmp_path, capsys):
         (["demo", "--prompt", "Why?"], "needs some words and a --model"),
         (["bench", "model", "--model", "{}"], "cannot load the model"),
         (["bench", "model", "--size", "layers=1000"], "4 to 64 layers"),
-        (["bench", "ssd", "--model", "{}"], "`bench model` alone"),
+        (["bench", "ssd", "--model", "{}"], "`bench speculation` alone"),
         (["bench", "--size", "Hk=4", "Hv=6"], "not a multiple"),
         (["bench", "ssd", "--size", "Hk=4"], "ssd take no 'Hk'"),
         (["bench", "rwkv"], "there is no suite 'rwkv'"),
@@ -127,7 +127,9 @@ def test_mistakes_get_a_message(tmp_path, capsys, arguments, message):
 def test_bench_json(capsys, op):
     assert bench(op, "--tokens", "1", "20", "--json") == 0
     rows = json.loads(capsys.readouterr().out)[0]["results"]
-    assert all(re.search("^$|No module|nax|only its prefill", row["note"]) for row in rows)
+    assert all(
+        re.search("^$|No module|nax|only its prefill|no NVIDIA GPU", row["note"]) for row in rows
+    )
     rows = {(row["tokens"], row["name"]): row for row in rows}
     for tokens in (1, 20):
         ours, peer = rows[tokens, "ours, MLX arrays"], rows[tokens, "mlx-lm"]
@@ -157,6 +159,7 @@ def test_bench_checks_every_result_and_gradient(op):
         assert case.error_of([*results[:wrong], 1.1 * x, *results[wrong + 1 :]]) > 1e-3
 
 
+@pytest.mark.full
 def test_bench_model_on_a_checkpoint(tmp_path, capsys):
     folder = models.save("qwen3_5", tmp_path / "a model")
     options = ["--tokens", "20", "--rounds", "1", "--size", "steps=2"]

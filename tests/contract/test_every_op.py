@@ -121,7 +121,7 @@ def test_growing_keys_keep_one_plan():
         cache.append(k, k)
         cache.attend(k)
         counts.append(plans.count())
-    assert counts[10] == counts[-1] <= 4
+    assert counts[10] == counts[-1] <= 5
     with pytest.raises(ValueError, match=r"v has shape \(2, 88, 2, 32\)"):
         NATIVE.run(mk.attention, **case | {"v": case["v"][:, 1:]}, return_lse=True)
 

@@ -15,7 +15,7 @@ TARGETS = targets_of("linear")
 DENSE, FOUR_BITS = None, ("affine", 4, 64)
 AFFINE = [("affine", bits, group) for bits in (1, 2, 3, 4, 5, 6, 8) for group in (32, 64, 128)]
 # Each width of code is a kernel of its own, which takes seconds to compile.
-QUICK = [DENSE, FOUR_BITS, ("affine", 4, 32), ("affine", 4, 128), ("affine", 3, 64)]
+QUICK = [DENSE, FOUR_BITS, ("affine", 4, 32), ("affine", 4, 128)]
 LAYOUTS = [DENSE, *AFFINE, ("mxfp4", 4, 32)]
 ONE_FOR_EACH_KERNEL = [DENSE, *(x for x in AFFINE if x[2] == 64), ("mxfp4", 4, 32)]
 

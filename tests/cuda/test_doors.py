@@ -17,46 +17,24 @@ from mlxkernels.portable.xla import programs
 from mlxkernels.runtime import plans
 from tests import arrays, models, processes
 from tests.contract import delta_cases, test_attention
-from tests.contract.cases import CONV, DELTA, SCAN, SSD, every_op
+from tests.contract.cases import CONV, DELTA, every_op
 from tests.contract.targets import Target
+from tests.cuda.test_on_a_gpu import check_every_recurrence, check_tensor_cores
 from tests.lm.test_patch import logits
 from tests.oracle import relative_rms
 
-slow = pytest.mark.all_cuda
+pytestmark = pytest.mark.all_cuda
 
 
-def check_every_recurrence(op, kind):
-    variant = "spans" if op is CONV else "sequential"
-    op.check_gradients(Target("jax", variant, kind), op.make())
-
-
-def check_tensor_cores(kind):
-    case = delta_cases.make(T=40, dtype="bfloat16", masked=True)
-    delta_cases.check(Target("jax", "mma", kind), case)
-    delta_cases.check_gradients(Target("jax", "mma", kind), case)
-
-
-@slow
 @every_op
 def test_results_and_gradients_of_jax_arrays(op, jax_gpu):
     check_every_recurrence(op, "jax")
     assert jax_gpu.launched
 
 
-@slow
 def test_16_bits_take_tensor_cores(jax_gpu):
     check_tensor_cores("jax")
     assert {"gated_delta/scan", "gated_delta/project"} < set(jax_gpu.titles)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("kind", ["jax", "mlx"])
-def test_on_a_real_gpu(kind):
-    if mk.device.current(kind).platform != "cuda":
-        pytest.skip(f"{kind} is not on the GPU")
-    for op in (DELTA, SCAN, SSD, CONV):
-        check_every_recurrence(op, kind)
-    check_tensor_cores(kind)
 
 
 def test_the_grid_is_the_plans(door):
@@ -112,7 +90,6 @@ def test_under_jit_and_vmap(jax_gpu):
     assert jax_gpu.titles.count("causal_conv1d/convolve") == 1 + len(cases)  # and its trial
 
 
-@slow
 def test_a_second_derivative(jax_gpu, monkeypatch):
     case = arrays.all_to("jax", CONV.make())
 
@@ -126,7 +103,6 @@ def test_a_second_derivative(jax_gpu, monkeypatch):
     assert relative_rms(found, np.float64(curvature())) < 1e-5
 
 
-@slow
 def test_under_shard_map_each_device_launches_its_own_part(jax_gpu):
     code = """
         import pytest
@@ -150,7 +126,6 @@ def loss_of(case):
     return lambda v: DELTA.function(**case | {"v": v})[0].sum()
 
 
-@slow
 def test_jax_arrays_never_pass_through_the_host(jax_gpu, monkeypatch):
     """The stand-in also checks at each launch that the kernel gets XLA's own buffers."""
     case = big_case("jax")
@@ -173,7 +148,6 @@ def test_jax_arrays_never_pass_through_the_host(jax_gpu, monkeypatch):
     assert not re.search(r"stablehlo\.(while|outfeed|send|recv)|pinned_host", module)
 
 
-@slow
 def test_mlx_arrays_never_pass_through_the_host(mlx_gpu, calls):
     """Inside `mx.compile` an array has no values, and to read them is an error."""
     case = big_case("mlx")
@@ -199,7 +173,6 @@ def test_what_has_no_cuda_kernel_stays_in_its_own_library(door):
     assert "the CUDA kernels take Dk up to 256" in found.reason
 
 
-@slow
 @pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "mamba2", "jamba"])
 def test_a_patched_model_gives_stocks_logits_on_the_fused_steps(name, mlx_gpu, calls):
     model = models.build(name)
@@ -214,7 +187,6 @@ def variant_of(kind, dtype="bfloat16", **options):
     return mk.explain(DELTA.function, **case, **options).variant
 
 
-@slow
 def test_chunk_size_is_only_a_preference(door):
     kind, gpu = door
     assert [variant_of(kind, chunk_size=size) for size in (1, 8)] == ["sequential", "mma"]
@@ -232,7 +204,6 @@ def test_an_older_gpu_gets_no_kernel(door):
     assert variant_of(kind) in ("xla", "ops")
 
 
-@slow
 def test_a_wrong_kernel_gives_way(door):
     kind, gpu = door
     gpu.damage = lambda title, text: text.replace("turn = 1 - turn;", "turn = 1 - turn; S = {};")
@@ -240,7 +211,6 @@ def test_a_wrong_kernel_gives_way(door):
         assert variant_of(kind) == "sequential"
 
 
-@slow
 def test_inside_jit_kernels_that_the_driver_refuses_give_way_to_xla(jax_gpu, calls):
     case = delta_cases.make(T=40, dtype="bfloat16")
     jax_gpu.refused = ("gated_delta/scan", "gated_delta/sequential")

@@ -9,6 +9,7 @@ import pytest
 
 import mlxkernels as mk
 from tests import arrays
+from tests.contract.cases import full
 
 
 def interrupted(function, at):
@@ -32,8 +33,8 @@ def interrupted(function, at):
     return False
 
 
-@pytest.mark.parametrize(("kind", "step"), [("mlx", 3), ("jax", 7)])
-@pytest.mark.parametrize("format", ["float16", "int8"])
+@pytest.mark.parametrize(("kind", "step"), [("mlx", 5), ("jax", 7)])
+@pytest.mark.parametrize("format", ["float16", full("int8")])
 def test_an_append_happens_whole_or_not_at_all(kind, step, format):
     def append(cache, value, count):
         k = arrays.to_library(np.full((1, count, 1, 16), value, np.float32), kind)

@@ -1,5 +1,7 @@
 """Saving and loading a paged cache with mlx-lm's own functions."""
 
+from pathlib import Path
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -69,3 +71,18 @@ def test_a_newer_format_is_refused(file, monkeypatch):
         ValueError, match="has pages in format 2, and this mlxkernels reads up to 1"
     ):
         load_prompt_cache(file)
+
+
+def known_keys():
+    """Two rows of five keys, with an outlier in one channel. Their values are the negatives."""
+    keys = np.sin(np.arange(320.0)).reshape(2, 5, 1, 32)
+    keys[..., 3] += 200
+    return np.float32(keys)
+
+
+def test_a_file_in_format_1_opens():
+    (layer,) = load_prompt_cache(str(Path(__file__).with_name("pages_in_format_1.safetensors")))
+    keys, values = layer._cache.dequantize()
+    assert layer.lengths == [5, 5]
+    np.testing.assert_allclose(keys, known_keys(), atol=0.02)
+    np.testing.assert_allclose(values, -known_keys(), atol=1.0)

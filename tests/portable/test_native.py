@@ -40,7 +40,8 @@ def assert_correct(case):
         assert relative_rms(got, expected) < 1e-5
 
 
-@pytest.mark.parametrize("lanes", [4, mamba.full(8), mamba.full(16)])  # NEON, AVX2, AVX-512
+@pytest.mark.full
+@pytest.mark.parametrize("lanes", [4, 8, 16])  # NEON, AVX2, AVX-512
 def test_every_vector_width(rebuilt, monkeypatch, lanes):
     flags = (*library.KERNEL_FLAGS, "-O1", f"-DMK_LANES={lanes}")
     monkeypatch.setattr(library, "KERNEL_FLAGS", flags)

@@ -97,7 +97,7 @@ def server(log, before, after):
     ("name", "snapshots", "drafts"),
     [
         ("qwen3_5", True, False),
-        ("nemotron_h", False, True),
+        pytest.param("nemotron_h", False, True, marks=pytest.mark.full),
         pytest.param("jamba", False, False, marks=pytest.mark.full),
         pytest.param("kimi_linear", True, True, marks=pytest.mark.full),
     ],

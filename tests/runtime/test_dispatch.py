@@ -72,19 +72,24 @@ def test_a_bad_variable_is_ignored_with_a_warning(monkeypatch, name):
 def test_mlx_keeps_a_gpu_that_jax_cannot_reach(monkeypatch):
     monkeypatch.setattr(hardware, "mlx_platform", lambda: "cuda")
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    plan = mk.explain(OP, **arrays.all_to("mlx", make()))
-    assert (plan.backend, "JAX cannot reach the GPU" in plan.reason) == ("mlx", True)
+    case = arrays.all_to("mlx", make(Dk=272))  # too wide for a CUDA kernel
+    assert mk.explain(OP, **case).backend == "mlx"
+    with pytest.raises(mk.UnsupportedError, match="JAX cannot reach the GPU"):
+        OP(**case, backend="jax")
 
 
-@pytest.mark.parametrize("first_use", ["mk.causal_conv1d(x, x[0])", "mk.device.current('jax')"])
+@pytest.mark.parametrize(
+    "first_use", ["mk.causal_conv1d(x, x[0], backend='jax')", "mk.device.current('jax')"]
+)
 def test_jax_is_told_to_share_a_card_before_it_opens_it(first_use):
     code = f"""
-        import os, jax._src.xla_bridge as bridge, mlx.core as mx, mlxkernels as mk
+        import contextlib, os, jax._src.xla_bridge as bridge, mlx.core as mx, mlxkernels as mk
         del os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]
         mk.core.hardware.mlx_platform, x = lambda: "cuda", mx.ones((1, 2, 2))
         seen, opens, variable = [], bridge._init_backend, "XLA_PYTHON_CLIENT_PREALLOCATE"
         bridge._init_backend = lambda name: seen.append(os.environ.get(variable)) or opens(name)
-        {first_use}
+        with contextlib.suppress(mk.UnsupportedError):
+            {first_use}
         print(set(seen))
     """
     assert python(code) == "{'false'}"

@@ -17,7 +17,7 @@ from mlxkernels.rollback import caches
 
 _CHECK = Checker("speculate")
 _MOST_FIXED_DRAFTS = 4096
-_EARLIER_TOKENS = "_mlxkernels_tokens"  # on a cache's first layer.
+_EARLIER_TOKENS = "_mlxkernels_tokens"  # an attribute of a cache's first layer
 
 _log = logging.getLogger("mlxkernels")
 total = Tally()  # of all answers in this process
@@ -105,7 +105,7 @@ def speculate(
 
 
 def remember(cache: Sequence[Any], tokens: list[int]) -> None:
-    """Lets prompt lookup find passages in what a cache already holds."""
+    """Notes the tokens that a cache holds, for prompt lookup and for the server's penalties."""
     with contextlib.suppress(AttributeError):  # a layer may have no cache
         setattr(cache[0], _EARLIER_TOKENS, array.array("q", tokens))  # quick to copy
 

@@ -15,8 +15,10 @@ def obstacle() -> str | None:
 
 
 def architecture() -> int:
+    """0 for a device that does not tell, which then gets no kernel."""
     info = mx.device_info()
-    return 10 * int(info["compute_capability_major"]) + int(info["compute_capability_minor"])
+    major, minor = (int(info.get(f"compute_capability_{part}", 0)) for part in ("major", "minor"))
+    return 10 * major + minor
 
 
 def open_launch(launch: CudaLaunch) -> Invoke:
