@@ -1,22 +1,23 @@
 # PYTHON=... names the interpreter for a new .venv. Without it, scripts/find-python looks for one.
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+ON_LINUX = $(filter Linux,$(shell uname))
 EXTRAS_lm := cpu,lm
 EXTRAS_dev := cpu,lm,dev
 EXTRAS_nvrtc := nvrtc
 EXTRAS_bench := cpu,lm,bench
 
-.PHONY: demo test test-cuda test-full test-sanitize test-install notebooks lint bench always
+.PHONY: demo test test-kernels test-full test-sanitize test-install notebooks lint bench always
 
 demo: .venv/.lm
 	$(BIN)/mlxkernels demo $(ARGS)
 
 test: .venv/.dev
-	$(PYTEST) -m "not full and not notebook and not all_cuda" $(ARGS)
+	$(PYTEST) -m "not full and not notebook and not all_kernels" $(ARGS)
 
-# Compiles every CUDA kernel with NVRTC, which needs Linux, and runs each in the simulator.
-test-cuda: .venv/.dev .venv/.nvrtc
-	$(PYTEST) -m "not full and all_cuda" --require-nvrtc $(ARGS)
+# The rest of the simulators' tests, and the generated code. NVIDIA's compiler needs Linux.
+test-kernels: .venv/.dev $(if $(ON_LINUX),.venv/.nvrtc)
+	$(PYTEST) -m "not full and all_kernels" $(if $(ON_LINUX),--require-nvrtc) $(ARGS)
 
 test-full: .venv/.dev
 	$(PYTEST) $(ARGS)

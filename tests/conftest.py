@@ -94,8 +94,8 @@ def pytest_generate_tests(metafunc):
     def parameters(targets, *rest):
         for target in filter(where, targets):
             marks = [*_marks(target), *([] if quick(target) else [pytest.mark.full])]
-            if target.backend == "cuda-sim":
-                marks.append(pytest.mark.all_cuda)
+            if target.backend == "cuda-sim" or (target.is_simulated and quick is not bool):
+                marks.append(pytest.mark.all_kernels)
             yield pytest.param(*rest, target, marks=marks, id="-".join(map(str, [*rest, target])))
 
     if ops := getattr(metafunc.module, "OPS", None):

@@ -27,7 +27,7 @@ on_a_gpu = pytest.mark.parametrize(
     [
         "metal-sim",
         pytest.param("metal", marks=pytest.mark.metal),
-        pytest.param("cuda-sim", marks=pytest.mark.all_cuda),
+        pytest.param("cuda-sim", marks=pytest.mark.all_kernels),
     ],
 )
 main_forms = pytest.mark.parametrize("form", MAIN)

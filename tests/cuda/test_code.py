@@ -110,7 +110,7 @@ def title(value):
     return "-".join(map(str, map(recurrent.title, value))) if isinstance(value, tuple) else ""
 
 
-@pytest.mark.all_cuda
+@pytest.mark.all_kernels
 @every_architecture
 @pytest.mark.parametrize(
     ("make", "case"), [*MAIN_CALLS, *(full(*call) for call in OTHER_CALLS)], ids=title
@@ -136,7 +136,7 @@ def in_the_wrapper_of_mlx(program, has_its_source):
         }}"""
 
 
-@pytest.mark.all_cuda
+@pytest.mark.all_kernels
 @pytest.mark.parametrize("architecture", [full(75), full(80), 90])
 @pytest.mark.parametrize(("make", "case"), MAIN_CALLS, ids=title)
 def test_no_kernel_spills_in_the_wrapper_of_mlx(make, case, architecture, request):

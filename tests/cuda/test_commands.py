@@ -30,7 +30,7 @@ def test_check_runs_every_cuda_kernel_from_jax(jax_gpu, monkeypatch, capsys):
     assert {("step", "delta_layer", "forward"), ("step", "mamba2_layer", "forward")} < passed
 
 
-@pytest.mark.all_cuda
+@pytest.mark.all_kernels
 @pytest.mark.parametrize("options", [["--tokens", "1", "40"], ["--tokens", "40", "--backward"]])
 def test_bench_sets_the_kernels_beside_xla(jax_gpu, monkeypatch, capsys, options):
     monkeypatch.setattr(harness, "_SETTLE_SECONDS", 0)

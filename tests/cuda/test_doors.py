@@ -23,7 +23,7 @@ from tests.cuda.test_on_a_gpu import check_every_recurrence, check_tensor_cores
 from tests.lm.test_patch import logits
 from tests.oracle import relative_rms
 
-pytestmark = pytest.mark.all_cuda
+pytestmark = pytest.mark.all_kernels
 
 
 @every_op

@@ -35,7 +35,7 @@ def test_without_a_fault_all_is_well(variant, dtype):
     check(variant, dtype)
 
 
-@pytest.mark.all_cuda
+@pytest.mark.all_kernels
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_caught(name, monkeypatch):
     (variant, dtype, old, new), simulate, planted = FAULTS[name], launching.simulate, []

@@ -27,6 +27,8 @@ from tests.contract.cases import full
 from tests.sim import upstream
 from tests.sim.limits import assert_within_limits, kernel_name
 
+pytestmark = pytest.mark.all_kernels
+
 KEYS, KV_HEADS = 4096, 2
 # The loop's own exit, and the two stores to threadgroup memory that one lane makes for a few.
 BRANCHES = 3

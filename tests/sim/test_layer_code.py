@@ -10,7 +10,7 @@ from tests.contract.cases import full
 from tests.contract.layer_cases import FORMS
 from tests.sim.limits import assert_within_limits, kernel_name, state_width
 
-pytestmark = pytest.mark.usefixtures("gpu_clang")
+pytestmark = [pytest.mark.usefixtures("gpu_clang"), pytest.mark.all_kernels]
 
 
 class Limit(NamedTuple):

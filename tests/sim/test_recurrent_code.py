@@ -17,7 +17,7 @@ from tests.sim import upstream
 from tests.sim.launching import launch_if_supported
 from tests.sim.limits import kernel_name, state_width
 
-pytestmark = pytest.mark.usefixtures("gpu_clang")
+pytestmark = [pytest.mark.usefixtures("gpu_clang"), pytest.mark.all_kernels]
 
 T = 64
 

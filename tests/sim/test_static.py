@@ -66,6 +66,7 @@ def our_programs(dtype, small):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", full("float16"), full("float32")])
 @pytest.mark.parametrize("small", [False, True], ids=["device", "constant"])
+@pytest.mark.all_kernels
 def test_our_kernels_pass(clang, dtype, small):
     for kernel in our_programs(dtype, small):
         assert (

@@ -58,6 +58,7 @@ def test_a_barrier_taken_out_of_upstream_is_missed():
     ("chunk_size", "rival", "per_key"),
     [(1, "packed", False), (1, "one-row", True), (8, "simdgroup", False), (16, "nax", False)],
 )
+@pytest.mark.all_kernels
 def test_ours_does_less_than_upstream(chunk_size, rival, per_key):
     case = arrays.all_to("mlx", make(T=128, Dk=128, Dv=128, dtype="bfloat16", per_key=per_key))
     with sim.recording() as ours:
