@@ -1,6 +1,6 @@
-"""All the C++ compiles and links for arm64 macOS, with Zig's clang and its copy of Apple's headers.
+"""The C++ compiles and links for arm64 macOS, with Zig's clang and its copy of Apple's headers.
 
-Nothing that is built here is run.
+Nothing that is built here is run. The CUDA launcher is left out, because macOS has no CUDA.
 """
 
 import struct
@@ -48,5 +48,5 @@ def test_it_builds_for_apple_silicon(name):
 def test_no_source_file_is_left_out():
     built = {unit.source for name in NAMES for unit in library_named(name).units}
     files = [*ROOT.glob("portable/**/*.cpp"), *ROOT.glob("metal/**/*.cpp")]
-    assert files
-    assert [file for file in files if file.read_text() not in built] == []
+    left_out = [file for file in files if file.read_text() not in built]
+    assert left_out == [ROOT / "portable/cuda/doors/xla_ffi.cpp"]
