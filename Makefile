@@ -4,22 +4,34 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 ON_LINUX = $(filter Linux,$(shell uname))
 EXTRAS_lm := cpu,lm
 EXTRAS_dev := cpu,lm,dev
+EXTRAS_vlm := cpu,vlm
 EXTRAS_nvrtc := nvrtc
 EXTRAS_bench := cpu,lm,bench
 
-.PHONY: demo test test-kernels test-full test-sanitize test-install notebooks lint bench always
+.PHONY: demo test test-kernels test-libraries test-release test-full test-sanitize test-install notebooks lint bench always
 
 demo: .venv/.lm
 	$(BIN)/mlxkernels demo $(ARGS)
 
 test: .venv/.dev
-	$(PYTEST) -m "not full and not notebook and not all_kernels" $(ARGS)
+	$(PYTEST) -m "not full and not notebook and not all_kernels and not libraries" $(ARGS)
 
 # The rest of the simulators' tests, and the generated code. NVIDIA's compiler needs Linux.
 test-kernels: .venv/.dev $(if $(ON_LINUX),.venv/.nvrtc)
 	$(PYTEST) -m "not full and all_kernels" $(if $(ON_LINUX),--require-nvrtc) $(ARGS)
 
-test-full: .venv/.dev
+# The patch on mlx-vlm, and on other code than today's mlx-lm.
+test-libraries: .venv/.dev .venv/.vlm
+	$(PYTEST) -m "not full and libraries" $(ARGS)
+
+# The patch on one release of mlx-lm, as in `make test-release MLX_LM=mlx-lm==0.32.0`.
+MLX_LM := mlx-lm
+test-release: .venv/.dev
+	rm -rf .venv/release
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv/release "$(MLX_LM)"
+	PYTHONPATH=.venv/release $(PYTEST) -m "not full and not libraries" tests/lm tests/rollback tests/speculation $(ARGS)
+
+test-full: .venv/.dev .venv/.vlm
 	$(PYTEST) $(ARGS)
 
 # The C++ kernels under AddressSanitizer and UBSan, on Linux with GCC. XLA needs libstdc++ loaded too.
@@ -48,6 +60,6 @@ bench: .venv/.bench
 	@scripts/ensure-venv
 
 # One stamp for each extra. On macOS `cpu` adds only JAX: MLX keeps its Metal build.
-.venv/.lm .venv/.dev .venv/.bench .venv/.nvrtc: .venv/.%: pyproject.toml .venv/pyvenv.cfg
+.venv/.lm .venv/.dev .venv/.bench .venv/.nvrtc .venv/.vlm: .venv/.%: pyproject.toml .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS_$*)]"
 	touch $@

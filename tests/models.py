@@ -112,9 +112,44 @@ CONFIGS = {
     "plamo2": _SSD | {"mamba_num_heads": 2, "hidden_size_per_head": 32},
 }
 
+_LFM = {"norm_eps": 1e-5, "conv_bias": True, "conv_L_cache": 3, "full_attn_idxs": [1]}
+_LIGHTNING = {
+    "num_hidden_layers": 4,  # so that a recurrent layer also follows one that attends
+    "layer_group_size": 2,
+    "group_norm_size": 2,
+    "num_shared_experts": 1,
+    "first_k_dense_replace": 3,
+    "norm_topk_prob": True,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.0,
+    "use_qk_norm": True,
+}
+# Families whose layers run on the public ops alone, with no fused kernel.
+UNFUSED = {
+    "lfm2": _LFM
+    | {
+        "block_dim": 32,
+        "block_ff_dim": 32,
+        "block_multiple_of": 1,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_auto_adjust_ff_dim": False,
+    },
+    "lfm2_moe": _LFM | {"norm_topk_prob": True, "use_expert_bias": True, "num_dense_layers": 1},
+    "gear": {
+        "layer_types": ["conv_mixer", "full_attention"],
+        "num_key_value_heads": 1,
+        "attention_bias": True,
+    },
+    "baichuan_m1": {"sliding_window": 512, "sliding_window_layers": [], "conv_window": 2},
+    "bailing_moe_linear": _LIGHTNING,
+    "bailing_hybrid": _LIGHTNING | _LATENT,
+}
+FAMILIES = CONFIGS | UNFUSED
+
 
 def config(name, **changes):
-    return BASE | (CONFIGS | OTHERS)[name] | {"model_type": name} | changes
+    return BASE | (FAMILIES | OTHERS)[name] | {"model_type": name} | changes
 
 
 def build(name, **changes):
@@ -130,6 +165,8 @@ def build(name, **changes):
                 layer.A_log, layer.D = layer.A_log - 4, 0.1 * mx.random.normal(layer.D.shape)
             if "D" in layer and "dt_bias" in layer:
                 layer.dt_bias = mx.random.normal(layer.dt_bias.shape)
+        if "conv_k" in layer:
+            layer.conv_k, layer.conv_v = mx.random.normal((2, *layer.conv_k.shape))
         if isinstance(layer, nn.Conv1d) and "bias" in layer:
             layer.bias = 0.1 * mx.random.normal(layer.bias.shape)
     model.eval()
@@ -155,23 +192,12 @@ def save(name, folder, **changes):
     return folder
 
 
-# Dense and convolutional models, for their kinds of cache and of attention.
+# Dense models, for their kinds of cache and of attention.
 OTHERS = {
     "llama": {},
     "qwen2": {},
     "gemma3_text": {"sliding_window": 12, "sliding_window_pattern": 2, "head_dim": 32},
     "gpt_oss": {"sliding_window": 12, "num_local_experts": 2, "head_dim": 32},
-    "lfm2": {
-        "norm_eps": 1e-5,
-        "conv_bias": False,
-        "conv_L_cache": 3,
-        "full_attn_idxs": [1],
-        "block_dim": 32,
-        "block_ff_dim": 32,
-        "block_multiple_of": 1,
-        "block_ffn_dim_multiplier": 1.0,
-        "block_auto_adjust_ff_dim": False,
-    },
     "gemma4_text": {
         "num_hidden_layers": 4,
         "num_kv_shared_layers": 2,

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import mlxkernels
-from mlxkernels.cli import bench, check, demo, doctor, lm, merge, tune
+from mlxkernels.cli import bench, check, demo, doctor, lm, merge, tune, vlm
 from mlxkernels.cli.arguments import CommandError
 from mlxkernels.core import hardware
 
@@ -16,6 +16,7 @@ _COMMANDS = {
     "bench": bench,
     "tune": tune,
     "lm": lm,
+    "vlm": vlm,
     "merge": merge,
 }
 

@@ -1,7 +1,9 @@
 """What the subcommands share."""
 
 import argparse
+import contextlib
 import importlib
+from collections.abc import Iterator
 
 
 class CommandError(Exception):
@@ -14,10 +16,23 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def require_mlx_lm() -> None:
+def require_library(name: str) -> None:
+    """`name` is "mlx_lm" or "mlx_vlm"."""
     try:
-        importlib.import_module("mlx_lm")
+        importlib.import_module(name)
     except ImportError as error:
+        title, extra = name.replace("_", "-"), name.removeprefix("mlx_")
         raise CommandError(
-            f'mlx-lm cannot be imported ({error}). In a clone, run: pip install ".[cpu,lm]"'
+            f'{title} cannot be imported ({error}). In a clone, run: pip install ".[cpu,{extra}]"'
         ) from error
+
+
+@contextlib.contextmanager
+def explaining_subcommands(library: str, subcommand: str) -> Iterator[None]:
+    """Both libraries answer an unknown subcommand with a traceback."""
+    try:
+        yield
+    except ValueError as error:
+        if "requires a subcommand" not in str(error):
+            raise
+        raise CommandError(f"{library} has no {subcommand!r}: {error}") from None

@@ -14,7 +14,7 @@ import numpy as np
 import mlxkernels as mk
 from mlxkernels.algorithms import linear
 from mlxkernels.bench import example, generation
-from mlxkernels.cli.arguments import CommandError, positive, require_mlx_lm
+from mlxkernels.cli.arguments import CommandError, positive, require_library
 from mlxkernels.core.arrays import HostArray, namespace
 from mlxkernels.runtime import plans
 from mlxkernels.runtime.call import AnyCall
@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    require_mlx_lm()
+    require_library("mlx_lm")
     length = arguments.tokens
     if length > _MAX_TOKENS:
         raise CommandError(f"--tokens is {length}; the demo takes up to {_MAX_TOKENS}.")

@@ -9,8 +9,11 @@ from collections.abc import Iterator
 import mlxkernels as mk
 from mlxkernels.algorithms import samples
 from mlxkernels.bench import report
+from mlxkernels.cli.arguments import CommandError, require_library
 from mlxkernels.core import build_cache
 from mlxkernels.core.arrays import TITLES, Kind, missing
+from mlxkernels.lm import patch_targets
+from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM
 from mlxkernels.runtime import dispatch, registry, tuning
 from mlxkernels.runtime.call import Call
 
@@ -18,18 +21,23 @@ _VARIABLES = ("MLXKERNELS_", "GATED_DELTA_", "MLX_", "XLA_", "JAX_", "LD_PRELOAD
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It has no options."""
+    parser.add_argument(
+        "--model",
+        metavar="FOLDER_OR_NAME",
+        help="say which of this model's layers run on our kernels, in place of the list of ops",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", mk.FallbackWarning)
         print(*machine(), sep="\n", flush=True)
-        print("\nWhere calls run (the first time, this compiles their kernels):")
-        for line in _choices():
+        subject = "calls run" if arguments.model is None else "its layers run"
+        print(f"\nWhere {subject} (the first time, this compiles their kernels):", flush=True)
+        for line in _choices() if arguments.model is None else _reports(arguments.model):
             print(f"  {line}", flush=True)
         advice = list(_advice())
-    advice += [str(x.message) for x in caught if x.category is mk.FallbackWarning]
+    advice += dict.fromkeys(str(x.message) for x in caught if x.category is mk.FallbackWarning)
     print(
         "\nAdvice:",
         *(f"- {line}" for line in advice or ["None. All is as it should be."]),
@@ -79,6 +87,30 @@ def _choices() -> Iterator[str]:
                 yield f"{op.name + ', ' + title:28} {where}"
 
 
+def _reports(source: str) -> Iterator[str]:
+    """One for each library that is installed and loads the model. No weights are read."""
+    libraries = [name for name in (MLX_LM, MLX_VLM) if patch_targets.is_installed(name)]
+    failures = []
+    for library in libraries or [MLX_LM]:
+        require_library(library)
+        title, utils = library.replace("_", "-"), patch_targets.module("utils", library)
+        with mk.patch() as patch:
+            try:
+                is_lm = library == MLX_LM
+                folder = utils._download(source) if is_lm else utils.get_model_path(source)
+                loaded = utils.load_model(folder, lazy=True)
+            except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
+                cause = str(error).partition("\n")[0]
+                failures.append(f"{title} does not load {source}: {cause}")
+                continue
+            yield f"In {title}:"
+            lines = patch.report(loaded[0] if is_lm else loaded).splitlines()
+            yield from (f"  {line}" for line in lines)
+    if len(failures) == len(libraries):
+        raise CommandError("; ".join(failures))
+    yield from failures
+
+
 def _advice() -> Iterator[str]:
     libraries = _libraries()
     where = mk.device.current("mlx").platform if "mlx" in libraries else None
@@ -92,6 +124,7 @@ def _advice() -> Iterator[str]:
         yield "Run `mlxkernels check`. `mlxkernels tune` times kernels at more lengths."
     if where is not None:
         try:
-            mk.patch().undo()  # warns of whatever it would leave alone
+            with mk.patch() as patch:
+                repr(patch)  # looks at all of mlx-lm, and warns of whatever it leaves alone
         except ImportError:
             yield 'mk.patch() needs mlx-lm. In a clone: pip install ".[lm]"'

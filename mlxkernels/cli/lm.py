@@ -1,17 +1,19 @@
 """Run any mlx-lm command with the patch applied, as in `mlxkernels lm lora --train ...`."""
 
 import argparse
-import contextlib
 import importlib
-import logging
-import sys
-from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
 
 import mlxkernels as mk
-from mlxkernels.cli.arguments import CommandError, positive, require_mlx_lm
+from mlxkernels.cli import patched
+from mlxkernels.cli.arguments import (
+    CommandError,
+    explaining_subcommands,
+    positive,
+    require_library,
+)
 from mlxkernels.lm import drafting
+from mlxkernels.lm.patch_targets import MLX_LM
 from mlxkernels.lm.speculation.mtp_files import NoHead
 
 _DRAFTING = ("generate", "chat", "server", "benchmark")
@@ -57,33 +59,19 @@ def _for_mlx_lm(arguments: argparse.Namespace) -> list[str]:
     return theirs
 
 
-@contextlib.contextmanager
-def _notes_on_standard_error() -> Iterator[None]:
-    log, handler = logging.getLogger("mlxkernels"), logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("[mlxkernels] %(message)s"))
-    level = log.level
-    log.setLevel(logging.INFO)
-    with mock.patch.multiple(log, handlers=[handler], propagate=False):
-        try:
-            yield
-        finally:
-            log.setLevel(level)
-
-
 def run(arguments: argparse.Namespace) -> int:
-    require_mlx_lm()
+    require_library(MLX_LM)
     argv = [f"mlxkernels lm {arguments.subcommand}", arguments.subcommand, *_for_mlx_lm(arguments)]
     try:
         patch = mk.patch(snapshots=arguments.snapshots, draft=arguments.draft)
     except ValueError as error:
         raise CommandError(str(error)) from None
-    with patch, mock.patch.object(sys, "argv", argv), _notes_on_standard_error():
+    with (
+        patched.as_command_of(MLX_LM, patch, argv),
+        explaining_subcommands("mlx-lm", arguments.subcommand),
+    ):
         try:
             importlib.import_module("mlx_lm.cli").main()
         except NoHead as error:
             raise CommandError(str(error)) from None
-        except ValueError as error:
-            if "requires a subcommand" not in str(error):
-                raise
-            raise CommandError(f"mlx-lm has no {arguments.subcommand!r}: {error}") from None
     return 0

@@ -1,10 +1,11 @@
 """Whether a transformation such as `mx.compile` or `jax.grad` is tracing. Nothing is evaluated."""
 
+import contextlib
 import functools
 import io
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from mlxkernels.core.arrays import Array, Kind, namespace, present
 
@@ -29,7 +30,7 @@ class MlxProbe:
         mx = self._mx = namespace("mlx")
         self._compiled = mx.compile(self._body)
         self._last_call = threading.local()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.ordinary = mx.array(0.0)
 
         # An array that was made in a trace and left behind counts as traced in every later one.
@@ -59,6 +60,18 @@ class MlxProbe:
                 return not self._is_cached(joined)
             finally:
                 self._mx.disable_compile()
+
+    @contextlib.contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        """Turns `mx.compile` off for a while. On a CPU it would start the C++ compiler."""
+        with self._lock:
+            was_on = self._is_cached()
+            self._mx.disable_compile()
+            try:
+                yield
+            finally:
+                if was_on:
+                    self._mx.enable_compile()
 
     def is_shapeless(self) -> bool:
         """Whether the trace must serve any shapes. MLX then broadcasts even between equal ones."""

@@ -7,15 +7,16 @@ from typing import Any
 from mlxkernels.algorithms.attention import OP
 from mlxkernels.algorithms.attention_inputs import Inputs, Options
 from mlxkernels.algorithms.formats import Format
-from mlxkernels.core.arrays import Array
+from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.checks import Checker
-from mlxkernels.lm import patch_targets, rivals
+from mlxkernels.lm import patch_targets, rivals, trial
 from mlxkernels.lm.paged import Pages
 from mlxkernels.ops.attending import checked_options
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 
 _NAME = "quantized_scaled_dot_product_attention"
+_PARAMETERS = ("queries", "q_keys", "q_values", "scale", "mask", "group_size", "bits")
 
 
 @functools.lru_cache(maxsize=16)
@@ -44,16 +45,31 @@ def _replacement(stock: Callable[..., Array]) -> Callable[..., Array]:
             return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
         inputs = Inputs(queries.swapaxes(1, 2), k, v, k_scales, k_biases, v_scales, v_biases)
         options = _options(scale, mask is not None, bits)
-        y, _ = dispatch.run(Call(OP, inputs, options, rivals=rivals.rows))
+        y, _ = dispatch.run(Call(OP, inputs, options, rivals=rivals.Library.LM))
         return y.swapaxes(1, 2)
 
     vars(attend).update(reads_pages=True, stock=stock)
     return attend
 
 
+def _require_same_attention(title: str, stock: Callable[..., Array]) -> None:
+    mx = namespace("mlx")
+    with trial.trying(title) as random:
+        q = trial.noise(random, 2, 3, 4, 32)
+        for bits, mask in ((4, None), (8, "causal")):
+            stores = [mx.quantize(trial.noise(random, 2, 2, 5, 32), 32, bits) for _ in range(2)]
+            (k, k_scales, k_biases), (v, v_scales, v_biases) = stores
+            inputs = Inputs(q, k, v, k_scales, k_biases, v_scales, v_biases)
+            ours, _ = OP.definition(mx, inputs, _options(0.3, mask is not None, bits))
+            theirs = stock(q.swapaxes(1, 2), *stores, 0.3, mask, 32, bits)
+            trial.require_same([theirs.swapaxes(1, 2)], [ours])
+
+
 def find() -> patch_targets.Site:
     base = patch_targets.module("models.base")
-    patch_targets.require_source(base, _NAME, "5f8f13b4")
+    stock = patch_targets.function_in(base, _NAME)
+    patch_targets.require_parameters(base, _NAME, _PARAMETERS)
+    _require_same_attention(f"{base.__name__}.{_NAME}", stock)
     patch_targets.require_call(base, "scaled_dot_product_attention", _NAME)
     summary = "attention on 4-bit and 8-bit caches runs on mlxkernels.attention"
-    return patch_targets.Site(summary, [(base, _NAME, _replacement(getattr(base, _NAME)))])
+    return patch_targets.Site(summary, [(base, _NAME, _replacement(stock))])

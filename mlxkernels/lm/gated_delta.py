@@ -1,71 +1,97 @@
-"""Where mlx-lm runs the gated delta rule.
+"""Where mlx-lm and mlx-vlm run the gated delta rule.
 
-Every model calls `gated_delta_update`, which computes the gates and then looks up one of two
-recurrences. The layers that we know are replaced whole. Replacing those two reaches any other.
+The layers that we know are replaced whole. Any other computes its gates, and then calls one of the
+recurrences that are replaced here.
 """
 
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 from mlxkernels.algorithms import gated_delta as rule
-from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm import patch_targets, rivals
-from mlxkernels.runtime import dispatch
+from mlxkernels.core.arrays import namespace
+from mlxkernels.core.op import Role
+from mlxkernels.lm import patch_targets, rivals, trial
+from mlxkernels.lm.patch_targets import Finder, Site
+from mlxkernels.rollback.recording import on_trial
+from mlxkernels.runtime import dispatch, plans
 from mlxkernels.runtime.call import Call
 
-_MODELS = ("qwen3_next", "qwen3_5", "olmo_hybrid", "kimi_linear", "kimi_k3", "bailing_moe_v3")
-_ENTRY = "gated_delta_update"
-_RECURRENCES = ("gated_delta_ops", "gated_delta_kernel")
 _OPTIONS = rule.Options()
+_PARAMETERS = ("q", "k", "v", "g", "beta", "state", "mask")
+# mlx-vlm's drafters ask for the states after each of so many first tokens.
+_STEPS = "state_steps"
+
+Stock: TypeAlias = Callable[..., Any]
 
 
-def _replacement(stock: Callable[..., Any] | None = None) -> Callable[..., tuple[Array, Array]]:
-    def recurrence(
-        q: Array,
-        k: Array,
-        v: Array,
-        g: Array,
-        beta: Array,
-        state: Array | None = None,
-        mask: Array | None = None,
-    ) -> tuple[Array, Array]:
-        inputs = rule.Inputs(q, k, v, g, beta, state, mask)
-        y, last = dispatch.run(Call(rule.OP, inputs, _OPTIONS, rivals=rivals.rows))
-        return y.astype(q.dtype), last
-
-    recurrence.stock = stock  # type: ignore[attr-defined]
-    return recurrence
-
-
-def find() -> patch_targets.Site:
-    module = patch_targets.module("models.gated_delta")
-    for name in _RECURRENCES:
-        patch_targets.require_parameters(module, name, _replacement())
-        patch_targets.require_call(module, _ENTRY, name)
-    for model in _MODELS:
-        if getattr(patch_targets.module(f"models.{model}"), _ENTRY, None) is not getattr(
-            module, _ENTRY
-        ):
-            raise patch_targets.Changed(f"{model} no longer uses {module.__name__}.{_ENTRY}")
-    _require_same_rule(module.gated_delta_ops)
-    summary = f"{' and '.join(_RECURRENCES)} run on mlxkernels.gated_delta_update"
-    changes = [(module, name, _replacement(getattr(module, name))) for name in _RECURRENCES]
-    return patch_targets.Site(summary, changes)
-
-
-def _require_same_rule(stock: Callable[..., Any]) -> None:
-    """A new state layout or gate convention would keep the signature, so compare results."""
-    mx, random = namespace("mlx"), np.random.default_rng(0)
-    shapes = (1, 2, 2, 4), (1, 2, 2, 4), (1, 2, 4, 3), (1, 2, 4), (1, 2, 4), (1, 4, 3, 4)
-    q, k, v, g, beta, state = (mx.array(random.random(shape, np.float32)) for shape in shapes)
-    inputs = rule.Inputs(q, k, v, g, beta, state, None)
-    expected = rule.stepwise(mx, inputs, _OPTIONS)
+def _recurrence(
+    library: rivals.Library, names: tuple[str, ...], stock: Stock, *args: Any, **kwargs: Any
+) -> Any:
+    """`names` are the parameters of the stock function."""
+    given = dict(zip(names, args, strict=False)) | kwargs
+    steps = given.get(_STEPS)
+    # Its Metal kernel writes the states in one launch, and is kept for that.
+    keeps_steps = steps == 0 or (steps is not None and _is_metal(stock))
+    if on_trial.get() or keeps_steps or (steps is None and "with_states" in stock.__name__):
+        return stock(*args, **kwargs)
+    inputs = rule.OP.record(*map(given.get, _PARAMETERS))
+    stops = None if steps is None else list(range(1, steps + 1))
+    call = Call(rule.OP, inputs, _OPTIONS, states_at=stops, rivals=library)
     try:
-        pairs = zip(stock(q, k, v, g, beta, state), expected, strict=True)
-        same = all(a.shape == b.shape and mx.allclose(a, b, atol=1e-2) for a, b in pairs)
-    except (TypeError, ValueError, IndexError):
-        same = False
-    if not same:
-        raise patch_targets.Changed("its gated_delta_ops computes something else than ours")
+        plans.find(call)
+    except (TypeError, ValueError):
+        return stock(*args, **kwargs)  # it may broadcast such arrays, or has its own message
+    y, *states = dispatch.run(call)
+    return y.astype(given["q"].dtype), *states
+
+
+def _is_metal(stock: Stock) -> bool:
+    return stock.__name__ == "gated_delta_kernel"
+
+
+def _require_same_rule(title: str, stock: Stock, with_steps: bool) -> None:
+    """A new state layout or gate convention would keep the signature, so compare results."""
+    mx = namespace("mlx")
+    with trial.trying(title) as random:
+        q, k = (0.2 * trial.noise(random, 2, 3, 2, 32) for _ in range(2))
+        v, state = trial.noise(random, 2, 3, 4, 8), trial.noise(random, 2, 4, 8, 32)
+        g, beta = (mx.sigmoid(trial.noise(random, 2, 3, 4)) for _ in range(2))
+        inputs = rule.Inputs(q, k, v, g, beta, state, None)
+        expected = list(rule.stepwise(mx, inputs, _OPTIONS))
+        if with_steps:
+            first = rule.OP.map(inputs, lambda x: x[:, :1], Role.TOKENS)
+            expected.append(rule.stepwise(mx, first, _OPTIONS)[1][:, None])
+        trial.require_same(stock(*inputs[:6], **{_STEPS: 1} if with_steps else {}), expected)
+
+
+def _find(library: rivals.Library, functions: Mapping[str, tuple[str, ...]]) -> Site:
+    """Each function stands with the parameters that follow its mask."""
+    module, changes = patch_targets.module(library.delta_module, library.package), []
+    for name, more in functions.items():
+        patch_targets.require_parameters(module, name, names := (*_PARAMETERS, *more))
+        stock = getattr(module, name)
+        if not _is_metal(stock) or rivals.has_metal():
+            _require_same_rule(f"{module.__name__}.{name}", stock, _STEPS in more)
+        ours = functools.partial(_recurrence, library, names)
+        changes += patch_targets.in_place(module, name, ours)
+    summary = f"{module.__name__}: its recurrences run on mlxkernels.gated_delta_update"
+    return Site(summary, changes)
+
+
+def _finder(library: rivals.Library, **functions: tuple[str, ...]) -> Finder:
+    module = f"{library.package}.{library.delta_module}"
+    return Finder(module, functools.partial(_find, library, functions))
+
+
+FINDERS = [
+    _finder(rivals.Library.LM, gated_delta_ops=(), gated_delta_kernel=()),
+    _finder(rivals.Library.VLM, gated_delta_ops=(_STEPS,), gated_delta_kernel=(_STEPS,)),
+    _finder(
+        rivals.Library.VLM_QWEN,
+        gated_delta_ops=(),
+        gated_delta_kernel=(),
+        gated_delta_chunked=("C",),
+        _gated_delta_with_states_ops=(_STEPS,),
+    ),
+]

@@ -12,7 +12,7 @@ from typing import Any
 
 from mlxkernels.core.arrays import Array, kind_of, to_numpy
 from mlxkernels.kv.cache import KVCache
-from mlxkernels.lm import patch_targets
+from mlxkernels.lm import digests, patch_targets
 from mlxkernels.lm.paged import PagedLayer, replaced
 from mlxkernels.lm.speculation import unfinished
 from mlxkernels.rollback.caches import leaves
@@ -104,8 +104,8 @@ def _damaged(file_name: str, cause: str) -> ValueError:
 
 def find() -> patch_targets.Site:
     module = patch_targets.module("models.cache")
-    patch_targets.require_source(module, "save_prompt_cache", "a18eeef7")
-    patch_targets.require_source(module, "load_prompt_cache", "c2d76456")
+    digests.require_source(module, "save_prompt_cache", "3e14d289")
+    digests.require_source(module, "load_prompt_cache", "3d376eb5")
     changes = [
         (module, MlxkernelsPages.__name__, MlxkernelsPages),
         *patch_targets.in_place(module, "save_prompt_cache", _save),

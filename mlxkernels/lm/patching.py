@@ -1,104 +1,92 @@
-"""`mk.patch`: swapping functions into mlx-lm, and back out."""
+"""`mk.patch`: swapping functions into mlx-lm and mlx-vlm, and back out."""
 
 import copy
 import importlib
-import inspect
-import threading
-import warnings
-from collections.abc import Sequence
 from typing import Any, Self
 
 from mlxkernels.core import hardware
 from mlxkernels.core.arrays import namespace
 from mlxkernels.core.checks import Checker
-from mlxkernels.core.errors import FallbackWarning
-from mlxkernels.lm import attention, drafting, gated_delta, paged_files, server, serving, ssd
+from mlxkernels.lm import (
+    attention,
+    drafting,
+    gated_delta,
+    paged_files,
+    server,
+    serving,
+    ssd,
+)
 from mlxkernels.lm import dense as dense_parts
 from mlxkernels.lm.dense import standing_in
-from mlxkernels.lm.families import FAMILIES, Finder
-from mlxkernels.lm.patch_targets import Changed, Site
+from mlxkernels.lm.families.table import FAMILIES
+from mlxkernels.lm.installation import Installation, lock, wait_for_imports
+from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM, Finder, is_installed
+from mlxkernels.lm.report import Finding, State, as_table, findings
 from mlxkernels.lm.speculation.loop import Tally
 from mlxkernels.lm.speculation.speculate import total
 from mlxkernels.rollback import caches
 from mlxkernels.rollback.replay_log import Options
 
-# Each of these checks mlx-lm's code and says what to replace in it. One may need an earlier one.
-_FINDERS: list[Finder] = [gated_delta.find, ssd.find, *FAMILIES, serving.find, attention.find]
-_FINDERS += [drafting.find, server.find, paged_files.find]
-_ABSENT = object()
+_FINDERS = [*gated_delta.FINDERS, *ssd.FINDERS, *(family.finder for family in FAMILIES)]
+_FINDERS += [Finder(MLX_LM, part.find) for part in (serving, attention, drafting, paged_files)]
+_FINDERS += [Finder(f"{MLX_LM}.server", server.find)]
 _MAX_COUNT = 4096
+_FAST_ENOUGH = "MLX has good kernels for it on a GPU or a Mac"
 
-
-class _Installation:
-    """Changes that are made together, and undone together."""
-
-    def __init__(self, finders: Sequence[Finder], version: str) -> None:
-        self.sites: dict[Finder, Site] = {}
-        self.problems: list[str] = []
-        for find in finders:
-            if (needed := getattr(find, "needs", None)) is None or needed in self.sites:
-                try:
-                    self.sites[find] = find()
-                except Changed as change:
-                    self.problems.append(
-                        f"[patch] Part of mlx-lm {version} is left alone: {change}."
-                    )
-        self._undo: list[tuple[Any, str, Any, Any]] = []
-
-    def apply(self) -> None:
-        for problem in self.problems:
-            warnings.warn(problem, FallbackWarning, stacklevel=3)
-        for site in self.sites.values():
-            for owner, name, value in site.changes:
-                self._undo.append((owner, name, value, _own(owner, name)))
-                setattr(owner, name, value)
-
-    def undo(self) -> None:
-        for owner, name, value, original in reversed(self._undo):
-            if _own(owner, name) is not value:
-                continue  # someone else's later replacement is not ours to remove
-            if original is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
-
-
-def _own(owner: Any, name: str) -> Any:
-    """An attribute as it is stored, and not one that a class inherits."""
-    return (
-        vars(owner).get(name, _ABSENT) if inspect.isclass(owner) else getattr(owner, name, _ABSENT)
-    )
-
-
-_lock = threading.Lock()
-_live: dict["Patch", _Installation] = {}
+_live: dict["Patch", Installation] = {}
 
 
 class Patch:
-    """What `patch` changed. mlx-lm is stock again once every live `Patch` has been undone."""
+    """What `patch` changed. The libraries are stock again once every live `Patch` is undone."""
 
     _options = Options(window=0, snapshots=0)
-    _dense: _Installation | None = None
+    _dense: Installation | None = None
     _draft: object = None
     _before = Tally()  # of the drafts in this process when it was made
 
     @property
     def models(self) -> tuple[str, ...]:
         """The mlx-lm model types that this patch has running on mlxkernels."""
-        sites = _live[self].sites.values() if self in _live else ()
+        sites = [site for part in self._in_full() for site in part.sites]
         return tuple(model for site in sites for model in site.models)
+
+    def report(self, model: Any) -> str:
+        """For each kind of layer in a model: whether it is ours, on which kernel, and why.
+
+        The model may be mlx-lm's, mlx-vlm's or your own. It is not changed. The kernels that it
+        needs are built, as they would be at its first call.
+
+        Raises:
+            TypeError: `model` is not an `mlx.nn.Module`.
+        """
+        return as_table(self._findings(model))
+
+    def _findings(self, model: Any) -> list[Finding]:
+        """They tell what runs now, which the latest live patch decides."""
+        latest = next(reversed(_live), self)
+        problems = {key: why for part in latest._parts() for key, why in part.problems.items()}
+        why_not_dense = "the patch has dense=False" if _is_on_a_slow_cpu() else _FAST_ENOUGH
+        state = State(bool(_live), problems, None if latest._dense else why_not_dense)
+        return findings(model, state)
+
+    def _parts(self) -> list[Installation]:
+        return [part for part in (_live[self], self._dense) if part] if self in _live else []
+
+    def _in_full(self) -> list[Installation]:
+        """Its parts, once they have seen all of mlx-lm."""
+        for part in self._parts():
+            part.import_all(lambda name: name.partition(".")[0] == MLX_LM)
+        return self._parts()
 
     def undo(self) -> None:
         """Withdraw this patch. Calling it again does nothing."""
-        with _lock:
+        with lock:
             installation = _live.pop(self, None)
             if installation and self._dense and _dense_in_place() is None:
                 self._dense.undo()
             if installation and not _live:
                 installation.undo()
-            latest = next(reversed(_live), Patch)
-            caches.defaults, standing_in.is_on = latest._options, latest._dense is not None
-            drafting.draft = latest._draft
+            _follow_the_latest()
 
     def __enter__(self) -> Self:
         return self
@@ -107,16 +95,23 @@ class Patch:
         self.undo()
 
     def __repr__(self) -> str:
-        if (installation := _live.get(self)) is None:
+        if not (parts := self._in_full()):
             return "mlxkernels patch: undone"
-        parts = [installation, self._dense] if self._dense else [installation]
-        summaries = [site.summary for part in parts for site in part.sites.values()]
+        lines = [site.summary for part in parts for site in part.sites]
+        if is_installed(MLX_VLM):
+            lines.append("each model of mlx-vlm is patched when it is imported")
         drafts = Tally(total.drafted - self._before.drafted, total.accepted - self._before.accepted)
-        summaries += [str(drafts)] if drafts.drafted else []
-        return "\n".join(summaries + [problem for part in parts for problem in part.problems])
+        lines += [str(drafts)] if drafts.drafted else []
+        return "\n".join(lines + [warning for part in parts for warning in part.warnings])
 
 
-def _dense_in_place() -> _Installation | None:
+def _follow_the_latest() -> None:
+    latest = next(reversed(_live), Patch)
+    caches.defaults, standing_in.is_on = latest._options, latest._dense is not None
+    drafting.draft = latest._draft
+
+
+def _dense_in_place() -> Installation | None:
     return next((live._dense for live in _live if live._dense), None)
 
 
@@ -128,9 +123,10 @@ def _is_on_a_slow_cpu() -> bool:
 def patch(
     *, rollback_window: int = 16, snapshots: int = 0, dense: bool = True, draft: Any = None
 ) -> Patch:
-    """Make stock mlx-lm run on these kernels, for models built before or after this call.
+    """Make mlx-lm and mlx-vlm run on these kernels, for models built before or after this call.
 
-    Code that no longer looks as expected is left alone, with a `FallbackWarning`.
+    It imports neither: a module that is imported later is patched then. Code that no longer does
+    what we expect is left alone, with a `FallbackWarning`.
 
     Args:
         rollback_window: How many of its latest tokens a new recurrent cache can take back, up to
@@ -139,12 +135,12 @@ def patch(
             resumes from them when a prompt leaves a stored one midway.
         dense: On a CPU, also run linear layers, norms, RoPE, attention and the sampler on our
             kernels. This reaches every MLX model in the process. On a GPU or a Mac it does nothing.
-        draft: Makes `stream_generate`, and so `generate`, `chat` and the server, speculate: with
+        draft: Makes mlx-lm's `stream_generate`, `generate`, `chat` and server speculate: with
             "lookup", with "mtp" for the loaded model's own head, or with a head or a second model.
             `print(patch)` then tells the share of drafts that were accepted.
 
     Raises:
-        ImportError: mlx-lm is not installed.
+        ImportError: Neither library is installed.
     """
     check = Checker("patch")
     options = Options(
@@ -154,25 +150,29 @@ def patch(
     wants_dense = check.flag("dense", dense)
     if options.snapshots and not options.window:
         raise check.value_error("snapshots need a rollback_window above 0.")
-    try:
-        version = importlib.import_module("mlx_lm").__version__
-    except ImportError as error:
-        message = f"[patch] mlx-lm cannot be imported ({error}). The `lm` extra installs it."
-        raise ImportError(message) from error
+    if not is_installed(MLX_LM) and not is_installed(MLX_VLM):
+        raise ImportError("[patch] mlx-lm is not installed. The `lm` extra installs it.")
+    importlib.import_module("mlx.nn")
 
     result = Patch()
-    result._draft, result._before = drafting.checked_draft(check, draft), copy.copy(total)
-    with _lock:
+    result._options, result._before = options, copy.copy(total)
+    result._draft = drafting.checked_draft(check, draft)
+    wait_for_imports([*_FINDERS, *dense_parts.FINDERS])
+    with lock:
+        new = []
         if (installation := next(iter(_live.values()), None)) is None:
-            installation = _Installation(_FINDERS, version)
-            installation.apply()
+            new.append(installation := Installation(_FINDERS))
         if wants_dense and _is_on_a_slow_cpu():
-            result._dense = _dense_in_place() or _Installation(dense_parts.FINDERS, version)
-            if _dense_in_place() is None:
-                result._dense.apply()
+            result._dense = _dense_in_place()
+            if result._dense is None:
+                result._dense = Installation(dense_parts.FINDERS)
+                new.append(result._dense)
         _live[result] = installation
-        standing_in.is_on = result._dense is not None
-        if serving.find in installation.sites:
-            result._options = options
-        caches.defaults, drafting.draft = result._options, result._draft
+        _follow_the_latest()
+        try:
+            for part in new:
+                part.start()
+        except BaseException:  # such as a warning that the caller has made an error
+            result.undo()
+            raise
     return result

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.errors import UnsupportedError
-from mlxkernels.lm import drafting, patch_targets
+from mlxkernels.lm import digests, drafting, patch_targets
 from mlxkernels.lm.paged import PagedLayer, with_pages
 from mlxkernels.lm.speculation import speculate
 from mlxkernels.rollback.caches import leaves
@@ -67,8 +67,8 @@ def find() -> patch_targets.Site:
     server = patch_targets.module("server")
     provider = patch_targets.class_in(server, "ModelProvider")
     generator = patch_targets.class_in(server, "ResponseGenerator")
-    patch_targets.require_source(generator, "_is_batchable", "bd99e74e")
-    patch_targets.require_source(generator, "_serve_single", "e8287870")
+    digests.require_source(generator, "_is_batchable", "37409b84")
+    digests.require_source(generator, "_serve_single", "79f1ca06", "d4402924")
     stock_load = patch_targets.function_in(provider, "_load")
 
     @functools.wraps(stock_load)

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlxkernels.lm import patch_targets, trimming
+from mlxkernels.lm import digests, patch_targets, trimming
 from mlxkernels.lm.speculation import speculate, unfinished
 from mlxkernels.rollback import caches
 from mlxkernels.rollback.caches import history_of
 
-_DIGESTS = {"fetch_nearest_cache": "986a1768", "insert_cache": "a166ba22"}
+_DIGESTS = {"fetch_nearest_cache": "785798af", "insert_cache": "599d264b"}
 
 
 class _Thread(threading.local):
@@ -72,9 +72,9 @@ def find() -> patch_targets.Site:
         patch_targets.class_in(module, name) for name in ("ArraysCache", "LRUPromptCache")
     )
     for name, digest in _DIGESTS.items():
-        patch_targets.require_source(store, name, digest)
-    patch_targets.require_source(module, "trim_prompt_cache", "8905061e")
-    patch_targets.require_source(module, "ArraysCache", "cd25843f")
+        digests.require_source(store, name, digest)
+    digests.require_source(module, "trim_prompt_cache", "d04262a7")
+    digests.require_source(module, "ArraysCache", "8d73b33a")
 
     def fetch(self: Any, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
         return resume(self._trie, model, tokens)

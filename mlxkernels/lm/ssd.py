@@ -1,24 +1,28 @@
-"""Where mlx-lm runs SSD: `ssm_update`, which each model imports by name.
+"""Where mlx-lm and mlx-vlm run SSD: `ssm_update`.
 
 The layers that we know are replaced whole. Replacing that function reaches any other.
 """
 
 import functools
+from collections.abc import Callable
 
 from mlxkernels.algorithms import ssd
 from mlxkernels.algorithms.layers.common import decay_rates
 from mlxkernels.algorithms.mamba import Inputs, Options
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm import patch_targets, rivals
+from mlxkernels.core.op import Results
+from mlxkernels.lm import patch_targets, rivals, trial
+from mlxkernels.lm.patch_targets import Finder, Site
 from mlxkernels.ops.ssd import checked_limits
+from mlxkernels.rollback.recording import on_trial, within_lengths
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 
-_MODELS = ("mamba2", "falcon_h1", "granitemoehybrid", "nemotron_h", "plamo2")
-_DIGESTS = {"compute_dt": "926694a3", "ssm_attn": "c9934c92", "ssm_update": "cc18ee68"}
+DEFAULT_LIMITS = 0.001, 100.0  # of the time step, in both libraries
+_NAME = "ssm_update"
 
 
-def ssm_update(
+def _as_call(
     hidden_states: Array,
     A_log: Array,
     B: Array,
@@ -27,23 +31,25 @@ def ssm_update(
     dt: Array,
     dt_bias: Array,
     state: Array | None = None,
-    time_step_limit: tuple[float, float] = (0.001, 100.0),
+    time_step_limit: tuple[float, float] = DEFAULT_LIMITS,
     mask: Array | None = None,
     lengths: Array | None = None,
-) -> tuple[Array, Array]:
+) -> Call[Inputs[Array], Options]:
+    """It has the parameters of the stock function."""
     if lengths is not None:
         mask = within_lengths(mask, lengths, dt.shape[1])
     A = decay_rates(namespace("mlx"), A_log)
     inputs = Inputs(hidden_states, dt, A, B, C, D, None, dt_bias, state, mask)
-    options = Options(True, *limits_of(*time_step_limit))
-    y, last = dispatch.run(Call(ssd.OP, inputs, options, rivals=rivals.rows))
-    return y, last
+    return Call(ssd.OP, inputs, Options(True, *limits_of(*time_step_limit)))
 
 
-def within_lengths(mask: Array | None, lengths: Array, T: int) -> Array:
-    """The mask, less the padding that follows each row's length."""
-    within = namespace("mlx").arange(T) < lengths[:, None]
-    return within if mask is None else mask & within
+def _update(
+    library: rivals.Library, stock: Callable[..., Results], *args: Array, **kwargs: Array
+) -> Results:
+    if on_trial.get():
+        return stock(*args, **kwargs)
+    as_call: Callable[..., Call[Inputs[Array], Options]] = _as_call
+    return dispatch.run(as_call(*args, **kwargs)._replace(rivals=library))
 
 
 @functools.lru_cache(maxsize=16)
@@ -52,17 +58,30 @@ def limits_of(*pair: float) -> tuple[float, float]:
     return checked_limits(pair)
 
 
-def find() -> patch_targets.Site:
-    home, models = (
-        patch_targets.module("models.ssm"),
-        [patch_targets.module(f"models.{m}") for m in _MODELS],
-    )
-    for name, digest in _DIGESTS.items():
-        patch_targets.require_source(home, name, digest)
-    for model in models:
-        if getattr(model, "ssm_update", None) is not home.ssm_update:
-            raise patch_targets.Changed(
-                f"{model.__name__} no longer uses {home.__name__}.ssm_update"
-            )
-    changes = [(owner, "ssm_update", ssm_update) for owner in (home, *models)]
-    return patch_targets.Site("ssm_update runs on mlxkernels.ssd", changes)
+def _require_same_scan(title: str, stock: Callable[..., Results]) -> None:
+    mx = namespace("mlx")
+    with trial.trying(title) as random:
+        A_log, D = trial.noise(random, 4) - 3, trial.noise(random, 4)
+        dt_bias = mx.array([-12.0, -2.0, 1.0, 150.0])  # the first and the last meet the limits
+        state = trial.noise(random, 2, 4, 8, 32)
+        for T in (1, 3):
+            x, dt = trial.noise(random, 2, T, 4, 8), trial.noise(random, 2, T, 4)
+            B, C = (trial.noise(random, 2, T, 2, 32) for _ in range(2))
+            arguments = x, A_log, B, C, D, dt, dt_bias, state
+            call = _as_call(*arguments)
+            ours = ssd.OP.definition(mx, call.inputs, call.options)
+            trial.require_same(stock(*arguments), ours)
+
+
+def _find(library: rivals.Library) -> Site:
+    module = patch_targets.module("models.ssm", library.package)
+    patch_targets.require_parameters(module, _NAME, patch_targets.parameter_names(_as_call))
+    _require_same_scan(f"{module.__name__}.{_NAME}", getattr(module, _NAME))
+    changes = patch_targets.in_place(module, _NAME, functools.partial(_update, library))
+    return Site(f"{module.__name__}: {_NAME} runs on mlxkernels.ssd", changes)
+
+
+FINDERS = [
+    Finder(f"{library.package}.models.ssm", functools.partial(_find, library))
+    for library in (rivals.Library.LM, rivals.Library.VLM)
+]

@@ -14,6 +14,7 @@ from mlxkernels.core.arrays import namespace
 from mlxkernels.rollback.replay_log import History, Options, settle
 
 _ATTRIBUTE = "_mlxkernels_history"
+_ROLLS_BACK = "_mlxkernels_rolls_back"  # an attribute of the class whose methods keep it in step
 
 defaults = Options(window=0, snapshots=0)  # the latest live patch's
 
@@ -41,8 +42,8 @@ def attach(cache: Any, history: History) -> History:
 
 
 def adopt(cache: Any) -> History | None:
-    """For the cache of a patched layer. It has no history if rollback is off."""
-    if (history := history_of(cache)) is None and defaults.window and hasattr(cache, "cache"):
+    """A patched layer's history. None if rollback is off, or the cache is mlx-vlm's."""
+    if (history := history_of(cache)) is None and defaults.window and hasattr(cache, _ROLLS_BACK):
         return attach(cache, History(defaults, cache.cache))
     return history
 
@@ -103,5 +104,5 @@ def changes(owner: Any) -> list[tuple[Any, str, Any]]:
         return stock_nbytes(self) + (history.nbytes if (history := history_of(self)) else 0)
 
     methods = {"filter": filter_, "extract": extract, "extend": extend}
-    others = {"merge": classmethod(merge), "nbytes": property(nbytes)}
+    others = {"merge": classmethod(merge), "nbytes": property(nbytes), _ROLLS_BACK: True}
     return [(owner, name, value) for name, value in (methods | others).items()]

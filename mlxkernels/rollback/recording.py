@@ -2,19 +2,26 @@
 
 import functools
 from collections.abc import Hashable
+from contextvars import ContextVar
 from typing import Any
 
 from mlxkernels.algorithms.layers import parts_of_layer
-from mlxkernels.core.arrays import Array, present
-from mlxkernels.core.kernel import DIRECTIONS, Rivals
+from mlxkernels.core.arrays import Array, namespace, present
+from mlxkernels.core.kernel import DIRECTIONS
 from mlxkernels.core.op import IN_PARTS, AnyOp, Results
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.rollback import caches
-from mlxkernels.rollback.replay_log import Feed, Operands, Replay, settle
+from mlxkernels.rollback.replay_log import Feed, Operands, Replay, Translation, settle
 from mlxkernels.rollback.routine import Routine, routines_of
 from mlxkernels.runtime import dispatch, plans
 from mlxkernels.runtime.call import Call, Request
 from mlxkernels.runtime.plans import Plan
+
+RIVALS = "_mlxkernels_rivals"  # an attribute of a layer's class: its library's own way to run an op
+
+# While the patch compares a library's code with ours, no kernel is built or run. Stock code stays
+# stock, and our layers use their ops' definitions.
+on_trial = ContextVar("on_trial", default=False)
 
 # The gradient of a fused kernel would have to run the op's parts a second time.
 _FOR_TRAINING = Request(IN_PARTS, "training", binding=True)
@@ -26,54 +33,91 @@ def taps_of(conv: Any) -> tuple[Array, Array | None]:
     return conv["weight"], conv.get("bias")
 
 
+def within_lengths(mask: Array | None, lengths: Array, T: int) -> Array:
+    """The mask, less the padding that follows each row's length."""
+    within = namespace("mlx").arange(T) < lengths[:, None]
+    return within if mask is None else mask & within
+
+
 class LayerCall:
     """One call of a layer. Its ops take the cache's slots in order, and `finish` writes them back.
 
-    The cache is mlx-lm's `ArraysCache`, a list, or None.
+    The cache is an `ArraysCache`, a list, or None. `offsets` are those of packed sequences, which
+    have no cache.
     """
 
     def __init__(
-        self, layer: Any, x: Array, mask: Array | None, cache: Any, rivals: Rivals | None = None
+        self, layer: Any, x: Array, mask: Array | None, cache: Any, offsets: Array | None = None
     ) -> None:
-        self._cache, self._rivals, self._length = cache, rivals, x.shape[1]
-        if mask is None and getattr(cache, "lengths", None) is not None:
-            mask = cache.make_mask(self._length)
-        self._mask, self._history, self._routines = mask, caches.adopt(cache), routines_of(cache)
+        self._layer, self._cache, self._length, self._offsets = layer, cache, x.shape[1], offsets
+        if (lengths := getattr(cache, "lengths", None)) is not None:
+            mask = cache.make_mask(self._length) if mask is None else mask
+            mask = within_lengths(mask, lengths, self._length)
+        self._is_planned = offsets is None and not on_trial.get()
+        self._history = caches.adopt(cache) if self._is_planned else None
+        self._mask, self._routines = mask, routines_of(cache)
         self._stops = self._history.stops(self._length) if self._history else ()
-        self._is_training = cache is None and layer.training
         self._before: Operands = _NO_STATES if cache is None else getattr(cache, "cache", cache)
         self._states: list[Array] = []
         self._at_stops: list[Array] = []
         self._tokens: list[Operands] = []
         self._replays: list[Replay] = []
 
-    def run(self, op: AnyOp, options: Hashable, tokens: Operands, parameters: Operands) -> Any:
+    def run(
+        self,
+        op: AnyOp,
+        options: Hashable,
+        tokens: Operands,
+        parameters: Operands,
+        translation: Translation | None = None,
+    ) -> Any:
         """The op's output. Its inputs are the tokens, the parameters, its states and the mask."""
-        first, mask = len(self._states), self._mask
-        kept = *parameters, *self._before[first : first + len(op.states)]
-        inputs, routine = op.record(*tokens, *kept, mask), self._routines.get(op)
-        if routine and not self._stops and routine.fits(options, (*tokens, mask), kept):
+        slot, mask, count = len(self._states), self._mask, len(op.states)
+        kept = *parameters, *self._before[slot : slot + count]
+        inputs = (translation.inputs if translation else op.record)(*tokens, *kept, mask)
+        routine = self._routines.get(slot)
+        if not self._is_planned:
+            routine, (y, *states) = None, self._unplanned(op, inputs, options)
+        elif routine and not self._stops and routine.fits(options, (*tokens, mask), kept):
             y, *states = routine.run(inputs)
         else:
-            plan, (y, *states) = self._planned(op, inputs, options)
-            states, at_stops = states[: len(op.states)], states[len(op.states) :]
-            self._at_stops += at_stops
-            routine = Routine(
-                plan, Replay(op.name, options, parameters, self._rivals), tokens, mask
-            )
+            rivals = getattr(type(self._layer), RIVALS, None)
+            replay = Replay(op.name, options, parameters, rivals, translation)
+            plan = self._plan(op, inputs, replay)
+            y, *states = plan.run_unprepared(inputs, self._stops)
+            routine = Routine(plan, replay, tokens, mask)
             if plan.prepare is None and kept[-1] is not None:  # a first call has a plan of its own
-                self._routines[op] = routine
-        routine.states = states
+                self._routines[slot] = routine
+        if translation:
+            states = list(map(translation.stored, states))
+        states, at_stops = states[:count], states[count:]
         self._states += states
-        self._tokens.append(tokens)
-        self._replays.append(routine.replay)
+        self._at_stops += at_stops
+        if routine:
+            routine.states = states
+            self._tokens.append(tokens)
+            self._replays.append(routine.replay)
         return y
 
-    def _planned(self, op: AnyOp, inputs: Any, options: Hashable) -> tuple[Plan, Results]:
-        _get_ready(op, options, self._is_training)
-        variant = _FOR_TRAINING if self._is_training else None
-        plan = plans.find(Call(op, inputs, options, variant=variant, rivals=self._rivals))
-        return plan, plan.run_unprepared(inputs, self._stops)
+    def _plan(self, op: AnyOp, inputs: Any, replay: Replay) -> Plan:
+        is_training = self._cache is None and self._layer.training
+        _get_ready(op, replay.options, is_training)
+        variant = _FOR_TRAINING if is_training and op.parts else None
+        return plans.find(Call(op, inputs, replay.options, variant=variant, rivals=replay.rivals))
+
+    def _unplanned(self, op: AnyOp, inputs: Any, options: Hashable) -> Results:
+        """A layer's own op packs no sequences, but the recurrent ones among its parts do."""
+        mx = namespace("mlx")
+        if on_trial.get():
+            return op.definition(mx, inputs, options)
+
+        def packed(part: AnyOp, given: Any, settings: Hashable, stops: object = ()) -> Results:
+            if part.states:
+                given = given._replace(offsets=self._offsets)
+            return dispatch.run(Call(part, given, settings))
+
+        _get_ready(op, options, self._layer.training)
+        return op.parts(mx, packed, inputs, options) if op.parts else packed(op, inputs, options)
 
     def finish(self) -> None:
         cache, history, mask = self._cache, self._history, self._mask
@@ -96,8 +140,8 @@ class LayerCall:
 @functools.lru_cache(maxsize=32)
 def _get_ready(op: AnyOp, options: Hashable, is_training: bool) -> None:
     """At a layer's first call, the kernels of all its parts are built together."""
-    parts = parts_of_layer(op, options)
+    parts = parts_of_layer(op, options) if op.parts else []
     if is_training:
-        dispatch.get_ready(parts, DIRECTIONS)
+        dispatch.get_ready(parts or [op], DIRECTIONS)
     else:
         dispatch.get_ready([*parts, op], ["forward"])

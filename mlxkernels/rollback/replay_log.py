@@ -8,7 +8,7 @@ unmasked tokens.
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,13 @@ class Options(NamedTuple):
     snapshots: int  # for each row
 
 
+class Translation(NamedTuple):
+    """For a layer whose tokens, parameters and states are not in the form that its op takes."""
+
+    inputs: Callable[..., Any]  # takes the tokens, the parameters, the states and the mask
+    stored: Callable[[Array], Array]  # a state as the cache holds it, or a stack of such states
+
+
 class Replay(NamedTuple):
     """How to call an op again. It holds the op's name, since caches get copied and pickled."""
 
@@ -36,12 +43,15 @@ class Replay(NamedTuple):
     options: Hashable
     parameters: Operands
     rivals: Rivals | None
+    translation: Translation | None = None
 
     def states_after(self, tokens: Operands, states: States, mask: Array | None) -> States:
         """The op takes as many of these states as it has, and gives new ones for those."""
-        op = registry.op(self.op)
-        inputs = op.record(*tokens, *self.parameters, *states[: len(op.states)], mask)
-        return dispatch.run(Call(op, inputs, self.options, rivals=self.rivals))[1:]
+        op, translation = registry.op(self.op), self.translation
+        record = translation.inputs if translation else op.record
+        inputs = record(*tokens, *self.parameters, *states[: len(op.states)], mask)
+        _, *new = dispatch.run(Call(op, inputs, self.options, rivals=self.rivals))
+        return list(map(translation.stored, new)) if translation else new
 
 
 class Feed(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Any
 from mlxkernels.algorithms import layers
 from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.core.op import AnyOp
 from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.rollback.replay_log import Operands, Replay
 from mlxkernels.runtime.plans import Plan
@@ -43,7 +42,9 @@ class Routine:
             return False  # some argument is malformed, and the checks will say which
 
 
-class Routines(dict[AnyOp, Routine]):
+class Routines(dict[int, Routine]):
+    """Each stands under the first slot of the cache that its op takes."""
+
     surroundings: Hashable = None  # all that their plans depend on, besides their inputs
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,11 +1,13 @@
 """The table of plans. A warm call finds its plan here, and calls it."""
 
+import contextlib
 import dataclasses
 import functools
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from mlxkernels.core import environment, jax_arrays
@@ -55,6 +57,7 @@ class Plan:
 _plans: dict[Hashable, Plan] = {}
 _oldest_first: dict[Hashable, deque[Hashable]] = defaultdict(deque)
 _lock = threading.Lock()
+_watcher: ContextVar[list[tuple[Plan, Any]] | None] = ContextVar("watcher", default=None)
 
 
 def find(call: AnyCall) -> Plan:
@@ -83,7 +86,20 @@ def find(call: AnyCall) -> Plan:
         plan = _make(call)
         if key is not None:
             _keep(key, plan)
+    if (found := _watcher.get()) is not None:
+        found.append((plan, inputs))
     return plan
+
+
+@contextlib.contextmanager
+def watched() -> Iterator[list[tuple[Plan, Any]]]:
+    """Collects each plan that this thread looks up, with the inputs of its call."""
+    found: list[tuple[Plan, Any]] = []
+    token = _watcher.set(found)
+    try:
+        yield found
+    finally:
+        _watcher.reset(token)
 
 
 def count() -> int:

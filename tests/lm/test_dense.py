@@ -15,7 +15,7 @@ from mlx_lm.tuner import linear_to_lora_layers
 from mlx_lm.tuner.trainer import default_loss
 
 import mlxkernels as mk
-from mlxkernels.lm import patch_targets
+from mlxkernels.lm import digests
 from tests import models, pretrained
 from tests.contract.cases import full
 from tests.oracle import relative_rms
@@ -253,14 +253,15 @@ def test_nothing_of_this_is_touched_on_a_gpu(gpu):
 
 
 def test_an_edited_layer_is_left_alone_and_the_others_are_not(monkeypatch, calls):
-    monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: 2 * x)
-    monkeypatch.setattr(patch_targets, "_definitions", lambda owner: {})
+    monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: 2 * x @ self.weight.T)
+    monkeypatch.setattr(digests, "_definitions", lambda owner: {})
     with pytest.warns(mk.FallbackWarning, match="has been edited") as warned:
         patch = mk.patch()
     with patch:
-        assert nn.Linear(4, 3)(mx.ones(4)).tolist() == [2] * 4
+        layer = nn.Linear(4, 3)
+        assert mx.allclose(layer(mx.ones(4)), 2 * layer.weight.sum(axis=1), atol=1e-6)
         nn.RMSNorm(4)(mx.ones(4))
-    assert len(warned) == 3  # that layer, the gate and the sampler
+    assert len(warned) == 2  # that layer and the sampler
     assert ops_in(calls) == {"gated_norm"}
 
 

@@ -12,6 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 import mlxkernels as mk
+from mlxkernels.lm.families import family
 from mlxkernels.runtime import registry
 from tests import models
 from tests.oracle import relative_rms
@@ -20,7 +21,7 @@ TOKENS = mx.array([list(b"A recurrent state cannot be cut back like a cache of k
 
 
 def functions():
-    return stock.gated_delta_ops, stock.gated_delta_kernel
+    return stock.gated_delta_ops.__code__, stock.gated_delta_kernel.__code__
 
 
 def logits(model):
@@ -94,7 +95,7 @@ def test_a_mask_reaches_the_kernel():
 def test_patches_nest_and_undo_in_any_order():
     originals = functions()
     first, second = mk.patch(), mk.patch()
-    assert "gated_delta_ops and gated_delta_kernel" in str(first)
+    assert "gated_delta: its recurrences run" in str(first)
     first.undo()
     first.undo()
     assert functions() != originals
@@ -103,52 +104,91 @@ def test_patches_nest_and_undo_in_any_order():
     assert functions() == originals
 
 
-def transposing(q, k, v, g, beta, state=None, mask=None, original=stock.gated_delta_ops):
-    return original(q, k, v, g, beta, state.swapaxes(-1, -2), mask)
+@pytest.mark.parametrize("name", models.UNFUSED)
+def test_a_family_without_a_fused_kernel_gives_stock_logits_and_shares_its_caches(name, calls):
+    model = models.build(name)
+    expected = logits(model)
+    with mk.patch(dense=False) as patch:
+        assert name in patch.models
+        assert relative_rms(logits(model), expected) < 1e-5
+    assert {call.op for call in calls} == {"ssd" if "bailing" in name else "causal_conv1d"}
+    cache = make_prompt_cache(model)
+    model(TOKENS[:, :10], cache=cache)
+    with mk.patch():
+        assert relative_rms(model(TOKENS[:, 10:50], cache=cache), expected[:, 10:50]) < 1e-5
+    assert relative_rms(model(TOKENS[:, 50:], cache=cache), expected[:, 50:]) < 1e-5
 
 
-def logarithmic(original):
-    return lambda q, k, v, g, beta, state=None, mask=None: original(q, k, v, mx.exp(g), beta, state)
+def test_other_layers_get_our_recurrences(calls):
+    q, k, v = (0.2 * mx.random.normal((1, 5, 2, 8)) for _ in range(3))
+    g, beta = mx.random.uniform(shape=(2, 1, 5, 2))
+    rule = stock.gated_delta_ops, (q, k, v, g, beta)
+    scan = ssm.ssm_update, (v, g[0, 0], k, q, g[0, 1], beta, g[0, 2])
+    for function, arguments in (rule, scan):
+        expected = function(*arguments)
+        with mk.patch():
+            for got, wanted in zip(function(*arguments), expected, strict=True):
+                assert relative_rms(got, wanted) < 1e-5
+    assert [call.op for call in calls] == ["gated_delta_update", "ssd"]
 
 
-@pytest.mark.parametrize(
-    ("module", "name", "value", "cause"),
-    [
-        (stock, "gated_delta_kernel", None, "has no function gated_delta_kernel"),
-        (stock, "gated_delta_ops", transposing, r"takes \(.*mask, original\)"),
-        (stock, "gated_delta_ops", logarithmic(stock.gated_delta_ops), "computes something else"),
-        (stock, "gated_delta_update", lambda *a: mx.fast.gated_delta_update(*a), "no longer calls"),
-        (olmo_hybrid, "gated_delta_update", lambda: None, "olmo_hybrid no longer uses"),
-    ],
-)
-def test_changed_call_sites_are_left_alone(monkeypatch, module, name, value, cause):
-    monkeypatch.setattr(module, name, value)
-    before = functions()
-    with pytest.warns(mk.FallbackWarning, match=f"is left alone: .*{cause}"):
+def test_a_method_that_someone_else_has_wrapped_is_left_alone(monkeypatch):
+    original = jamba.JambaMambaMixer.ssm_step
+    monkeypatch.setattr(jamba.JambaMambaMixer, "ssm_step", lambda *given: original(*given))
+    with pytest.warns(mk.FallbackWarning, match="has had its ssm_step replaced"):
         patch = mk.patch()
     with patch:
-        assert functions() == before
-        assert "left alone" in str(patch)
-        assert "qwen3_5" not in patch.models
+        assert "jamba" not in patch.models
         assert "mamba" in patch.models
 
 
+class Trivial(olmo_hybrid.GatedDeltaNet):
+    pass
+
+
+class OtherConvolution(olmo_hybrid.GatedDeltaNet):
+    def _apply_conv1d(self, *given):
+        return -super()._apply_conv1d(*given)
+
+
+class OtherNorm(olmo_hybrid.GatedDeltaNet):
+    class Norm(olmo_hybrid.RMSNormGated):
+        def __call__(self, x, gate):
+            return x * gate
+
+    def __init__(self, args):
+        super().__init__(args)
+        self.o_norm = self.Norm(self.head_v_dim)
+
+
 @pytest.mark.parametrize(
-    ("owner", "name", "model"),
+    ("subclass", "verdict"),
     [
-        (jamba.JambaMambaMixer, "ssm_step", "jamba"),
-        (ssm, "compute_dt", "mamba2"),
-        (olmo_hybrid.GatedDeltaNet, "_apply_conv1d", "olmo_hybrid"),
+        (Trivial, "ours, since the patch replaces"),
+        (OtherConvolution, "partly ours, since it overrides _apply_conv1d"),
+        (OtherNorm, "partly ours, since its o_norm is not"),
     ],
 )
-def test_an_edited_method_is_left_alone(monkeypatch, owner, name, model):
-    monkeypatch.setattr(owner, name, transposing)
-    with pytest.warns(mk.FallbackWarning, match=f"{name} has been edited"):
-        patch = mk.patch()
-    with patch:
-        assert getattr(owner, name) is transposing
-        assert model not in patch.models
-        assert "mamba" in patch.models
+def test_a_subclass_keeps_what_it_changed(subclass, verdict):
+    model = models.build("olmo_hybrid")
+    model.layers[0].linear_attn = subclass(model.args).eval()
+    expected = logits(model)
+    with mk.patch() as patch:
+        assert relative_rms(logits(model), expected) < 1e-5
+        assert f"{subclass.__name__} x 1: {verdict}" in patch.report(model)
+
+
+def test_the_trials_leave_seeded_numbers_and_compilation_as_they_were():
+    family._verdict.cache_clear()
+    mx.random.seed(2**40 + 7)
+    expected, traces = mx.random.normal((3,)).tolist(), []
+    mx.random.seed(2**40 + 7)
+    with mk.patch() as patch:
+        assert patch.models
+    assert mx.random.normal((3,)).tolist() == expected
+    compiled = mx.compile(lambda x: traces.append(x) or x)
+    compiled(TOKENS), compiled(TOKENS)
+    assert len(traces) == 1
 
 
 def test_undo_leaves_no_trace():
@@ -160,7 +200,8 @@ def test_undo_leaves_no_trace():
             for owner in modules + classes
         ]
 
-    mk.patch().undo()  # imports the models
+    with mk.patch() as patch:
+        assert patch.models  # which imports them
     before = everything()
     with mk.patch():
         assert everything() != before
@@ -192,6 +233,7 @@ def test_logits_equal_those_of_transformers_on_the_same_files(name, tmp_path):
 
 
 def test_without_mlx_lm(monkeypatch):
-    monkeypatch.setitem(sys.modules, "mlx_lm", None)
+    for library in ("mlx_lm", "mlx_vlm"):
+        monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ImportError, match="The `lm` extra installs it"):
         mk.patch()

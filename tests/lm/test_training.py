@@ -32,7 +32,7 @@ def test_lora_follows_the_stock_loss_curve(name, mode, tmp_path, calls):
     assert np.mean(patched[-5:]) < np.mean(patched[:5]) - 0.3
 
 
-@pytest.mark.parametrize("name", models.CONFIGS)
+@pytest.mark.parametrize("name", models.FAMILIES)
 def test_parameter_gradients_equal_stock(name, calls):
     model, tokens = (
         models.build(name),
@@ -50,7 +50,7 @@ def test_parameter_gradients_equal_stock(name, calls):
     with mk.patch():
         got = gradients()
     assert any(call.direction == "backward" for call in calls)
-    assert any("A_log" in key and x.any() for key, x in expected.items())
+    assert name in models.UNFUSED or any("A_log" in k and x.any() for k, x in expected.items())
     for key, x in expected.items():
         if mx.abs(x).max() > 1e-7:  # a router with one choice has only rounding for a gradient
             assert relative_rms(got[key], x) < 1e-4, key

@@ -12,7 +12,7 @@ from tests.oracle import relative_rms
 
 TEXT = list(pydoc_data.topics.topics["types"].encode("ascii", "ignore"))
 MAIN = ["qwen3_5", "kimi_linear", "mamba", "nemotron_h"]
-every_family = pytest.mark.parametrize("name", models.CONFIGS)
+every_family = pytest.mark.parametrize("name", models.FAMILIES)
 
 
 def feed(model, cache, *rows):

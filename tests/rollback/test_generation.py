@@ -47,7 +47,7 @@ def speculate(model, draft, function=None, **options):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.full] * (n not in MAIN)) for n in models.CONFIGS]
+    "name", [pytest.param(n, marks=[pytest.mark.full] * (n not in MAIN)) for n in models.FAMILIES]
 )
 @pytest.mark.parametrize(
     ("spoils", "accepted"),

@@ -143,7 +143,7 @@ def test_a_slow_device_spends_under_two_seconds_on_races(mac, monkeypatch):
 
 def test_a_race_that_is_out_of_time_has_compared_with_stock(mac):
     mac.seconds = {STOCK_DELTA: 0.4, "": 0.6}
-    call = layer_cases.delta_layer(T=1).changed(mask=None).call(rivals=rivals.rows)
+    call = layer_cases.delta_layer(T=1).changed(mask=None).call(rivals=rivals.Library.LM)
     assert dispatch.explain(call).variant == "stock"
     assert not any("delta_inputs" in name for name in mac.launched)
 
@@ -158,7 +158,7 @@ def test_a_race_that_was_cut_short_is_run_again_by_a_later_process(mac):
 
 def test_attention_is_raced_again_as_its_cache_grows(mac):
     def winner_at(keys):
-        call = mlx_lm_call(64, 1, 4, 1, keys)._replace(backend=None, rivals=rivals.rows)
+        call = mlx_lm_call(64, 1, 4, 1, keys)._replace(backend=None, rivals=rivals.Library.LM)
         return dispatch.explain(call).variant
 
     with mock.patch.object(race, "_race", side_effect=["stock", "simdgroup"]):
@@ -205,7 +205,7 @@ def test_stock_takes_a_layer_where_it_is_faster_and_right(mac, form, T):
     mac.seconds = dict.fromkeys((STOCK_DELTA, "_vec", STOCK_SSM), 1e-06) | {"": 1e-3}
     masked = layer_cases.FORMS[form](T=T, rows=8, **{"N": 32} if form == "mamba2" else {})
     for layer, is_stock in [(masked.changed(mask=None), True), (masked, False)]:
-        call = layer.call(rivals=rivals.rows)
+        call = layer.call(rivals=rivals.Library.LM)
         assert (dispatch.explain(call).variant == "stock") == is_stock
         assert_close(list(map(arrays.to_numpy, dispatch.run(call))), layer.expected())
 
@@ -236,7 +236,7 @@ def test_a_model_whose_kernels_all_fail_runs_on_stocks(mac, calls, fault, name, 
 def test_a_masked_layer_keeps_stocks_recurrence_when_ours_fail(mac):
     mac.faults = dict.fromkeys(["delta_step", "inputs", "sequential", "convolve"], "broken")
     layer = layer_cases.delta_layer()
-    results = dispatch.run(layer.call(rivals=rivals.rows))
+    results = dispatch.run(layer.call(rivals=rivals.Library.LM))
     assert_close(list(map(arrays.to_numpy, results)), layer.expected())
     assert mac.launched[-1] == f"{STOCK_DELTA}_mask"
 
@@ -244,7 +244,9 @@ def test_a_masked_layer_keeps_stocks_recurrence_when_ours_fail(mac):
 def test_a_head_too_large_for_ours_goes_to_stock_and_one_that_stock_would_cut_does_not(mac):
     for Dk, variant in [(288, "stock"), (272, "ops")]:
         case = make(T=3, Dk=Dk)
-        call = mk.ops.explain.call_of(OP, **arrays.all_to("mlx", case))._replace(rivals=rivals.rows)
+        call = mk.ops.explain.call_of(OP, **arrays.all_to("mlx", case))._replace(
+            rivals=rivals.Library.LM
+        )
         assert dispatch.explain(call).variant == variant
         assert_close(list(map(arrays.to_numpy, dispatch.run(call))), oracle.gated_delta(**case))
 

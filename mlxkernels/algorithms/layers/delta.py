@@ -76,7 +76,7 @@ def decay_inputs(inputs: Inputs[Array], Hv: int, per_key: bool) -> tuple[Array, 
     return inputs.A_log.reshape(Hv, 1), by_head(inputs.a, Hv), inputs.dt_bias.reshape(Hv, -1)
 
 
-def _log_decay(
+def log_decay_of(
     xp: Namespace, A_log: Array, a: Array, dt_bias: Array, lower_bound: float | None
 ) -> Array:
     rates, step = common.decay_rates(xp, A_log), a.astype(xp.float32) + dt_bias
@@ -100,7 +100,7 @@ def parts(xp: Namespace, run: RunPart, inputs: Inputs[Array], options: Options) 
 
     a, b, z = (without_masked(xp, x, mask) for x in present([inputs.a, inputs.b, inputs.z]))
     decay = decay_inputs(inputs._replace(a=a), Hv, per_key)
-    log_decay = elementwise(xp, _log_decay)(*decay, options.lower_bound)
+    log_decay = elementwise(xp, log_decay_of)(*decay, options.lower_bound)
     beta = elementwise(xp, _beta)(b, options.beta_scale)
     given = rule.Inputs(q, k, v, log_decay, beta, inputs.state, mask)
     y, state = run(rule.OP, given, rule_options(Dk))

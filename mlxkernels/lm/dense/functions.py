@@ -8,14 +8,14 @@ import importlib
 import sys
 from typing import Any
 
-from mlxkernels.algorithms import attention, attention_inputs
+from mlxkernels.algorithms import attention, attention_inputs, causal_conv1d
 from mlxkernels.algorithms.key_ranges import Window
 from mlxkernels.algorithms.rowwise import logsumexp, norm, rope
 from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.core.tracing import is_traced
-from mlxkernels.lm import patch_targets
+from mlxkernels.lm import digests, patch_targets, trial
 from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
-from mlxkernels.lm.patch_targets import Site
+from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM, Finder, Site
 
 _GATE_ALONE = norm.Options()
 _CAUSAL, _WHOLE = Window(None, 0), Window()
@@ -136,15 +136,41 @@ def _find_in_mlx() -> Site:
     return Site("on a CPU, RMS norms, RoPE, attention and the loss run on C++ kernels", changes)
 
 
-def _find_swiglu() -> Site:
+def _find_swiglu(library: str) -> Site:
     """Models import it by name, so it is replaced in each that has been loaded."""
-    activations = patch_targets.module("models.activations")
-    patch_targets.require_definition(activations, "swiglu", "5dc9a4f6")
-    stock = activations.swiglu
+    activations, mx = patch_targets.module("models.activations", library), namespace("mlx")
+    with trial.trying(f"{activations.__name__}.swiglu") as random:
+        stock, sizes = activations.swiglu, mx.array([[1.0], [100.0]])
+        gate, x = (sizes * trial.noise(random, 2, 16) for _ in range(2))
+        trial.require_same([stock(gate, x)], [gate * mx.sigmoid(gate) * x])
     ours = stand_in(stock, _swiglu)
-    modules = [x for name, x in list(sys.modules.items()) if name.startswith("mlx_lm.models.")]
-    changes = [(x, "swiglu", ours) for x in modules if vars(x).get("swiglu") is stock]
-    return Site("on a CPU, the gate of an MLP runs on a C++ kernel", changes)
+    modules = [x for name, x in list(sys.modules.items()) if name.startswith(f"{library}.models.")]
+    changes = [(x, "swiglu", ours) for x in modules if x and vars(x).get("swiglu") is stock]
+    return Site(f"on a CPU, the gate of an MLP in {library} runs on a C++ kernel", changes)
 
 
-FINDERS = [_find_in_mlx, _find_swiglu]
+def _depthwise(self: Any, x: Array) -> Any:
+    """A short convolution, whose caller has put the earlier tokens in front of the new ones."""
+    C, K, inputs_of_each = self["weight"].shape
+    is_plain = (self.groups, inputs_of_each, self.stride, self.padding) == (C, 1, 1, 0)
+    if not is_plain or self.dilation != 1 or getattr(x, "ndim", 0) != 3 or x.shape[1] < K:
+        return None
+    if x.dtype != self["weight"].dtype or x.dtype != self.get("bias", x).dtype:
+        return None
+    earlier, new = x[:, : K - 1], x[:, K - 1 :]
+    inputs = causal_conv1d.Inputs(new, self["weight"].reshape(C, K), self.get("bias"), earlier)
+    return first(natively(causal_conv1d.OP, inputs, causal_conv1d.Options(silu=False)))
+
+
+def _find_convolution() -> Site:
+    layer = importlib.import_module("mlx.nn").Conv1d
+    digests.require_source(layer, "__call__", "7f4a0c07")
+    changes = [(layer, "__call__", stand_in(layer.__call__, _depthwise))]
+    return Site("on a CPU, depthwise convolutions run on mlxkernels.causal_conv1d", changes)
+
+
+FINDERS = [Finder("mlx.nn", _find_in_mlx), Finder("mlx.nn", _find_convolution)]
+FINDERS += [
+    Finder(f"{library}.models.activations", functools.partial(_find_swiglu, library))
+    for library in (MLX_LM, MLX_VLM)
+]

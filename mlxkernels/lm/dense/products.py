@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 from mlxkernels.algorithms.linear import OP, Inputs, Options
@@ -10,9 +9,9 @@ from mlxkernels.algorithms.weights import Layout, checked_layout
 from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.lm import patch_targets
+from mlxkernels.lm import digests, patch_targets
 from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
-from mlxkernels.lm.patch_targets import Site
+from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM, Finder, Site
 
 _DENSE, _TRANSPOSED = Options(), Options(transposed=True)
 
@@ -93,42 +92,41 @@ def _lora(self: Any, x: Array) -> Any:
     return fused[0] if fused else y + (inputs.x @ inputs.weight).astype(x.dtype)
 
 
-def _finder(summary: str, module: str, *methods: tuple[str, str, str, Ours]) -> Callable[[], Site]:
-    """Each method is a class, its attribute, the digest of MLX's code there, and our function."""
+def _finder(summary: str, module: str, *methods: tuple[str, str, str, Ours]) -> Finder:
+    """Each method is a class, its attribute, the digests that it may have, and our function."""
 
     def find() -> Site:
         changes = []
-        for class_name, name, digest, ours in methods:
-            owner = patch_targets.class_in(_imported(module), class_name)
-            patch_targets.require_source(owner, name, digest)
+        for class_name, name, known, ours in methods:
+            owner = patch_targets.class_in(importlib.import_module(module), class_name)
+            digests.require_source(owner, name, *known.split())
             changes.append((owner, name, stand_in(getattr(owner, name), ours)))
         return Site(f"on a CPU, {summary} run on mlxkernels.linear", changes)
 
-    return find
-
-
-def _imported(name: str) -> Any:
-    return importlib.import_module(name) if name == "mlx.nn" else patch_targets.module(name)
+    return Finder(module, find)
 
 
 FINDERS = [
     _finder(
         "dense linear layers",
         "mlx.nn",
-        ("Linear", "__call__", "db892a9d", _linear),
-        ("Embedding", "as_linear", "31780e9d", _head),
+        ("Linear", "__call__", "1520c683", _linear),
+        ("Embedding", "as_linear", "9c56eee3", _head),
     ),
     _finder(
         "quantized linear layers",
         "mlx.nn",
-        ("QuantizedLinear", "__call__", "ab03ed71", _quantized_linear),
-        ("QuantizedEmbedding", "as_linear", "d2a28d59", _quantized_head),
+        ("QuantizedLinear", "__call__", "91143264", _quantized_linear),
+        ("QuantizedEmbedding", "as_linear", "abcb532f", _quantized_head),
     ),
-    _finder(
-        "experts",
-        "models.switch_layers",
-        ("SwitchLinear", "__call__", "400218c0", _experts),
-        ("QuantizedSwitchLinear", "__call__", "fc042f97", _experts),
+    *(
+        _finder(
+            f"the experts of {library}",
+            f"{library}.models.switch_layers",
+            ("SwitchLinear", "__call__", "59fd39ca", _experts),
+            ("QuantizedSwitchLinear", "__call__", "907a474d d2815f1b", _experts),
+        )
+        for library in (MLX_LM, MLX_VLM)
     ),
-    _finder("LoRA's products", "tuner.lora", ("LoRALinear", "__call__", "afd91c85", _lora)),
+    _finder("LoRA's products", "mlx_lm.tuner.lora", ("LoRALinear", "__call__", "ddaea48c", _lora)),
 ]

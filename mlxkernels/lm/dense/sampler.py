@@ -5,7 +5,7 @@ from typing import Any
 from mlxkernels.algorithms.rowwise.sampling import KEEP_TOP, PICK, Draws, Logits, Top
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.lm import patch_targets
+from mlxkernels.lm import digests, patch_targets
 from mlxkernels.lm.dense.functions import LEAST_VOCABULARY
 from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
 
@@ -42,10 +42,10 @@ def _top_p(logprobs: Array, top_p: float) -> Any:
 
 
 _STEPS: dict[str, tuple[str, Ours]] = {
-    "greedy_sampler": ("e4f7db25", _greedy),
-    "categorical_sampling": ("dc7aff98", _categorical),
-    "apply_top_k": ("cad6579d", _top_k),
-    "apply_top_p": ("c6bc0e13", _top_p),
+    "greedy_sampler": ("3d53a8c9", _greedy),
+    "categorical_sampling": ("4a4c20c5", _categorical),
+    "apply_top_k": ("c80ba5f8", _top_k),
+    "apply_top_p": ("f4b56ecb", _top_p),
 }
 
 
@@ -53,7 +53,7 @@ def find() -> patch_targets.Site:
     owner, generate = patch_targets.module("sample_utils"), patch_targets.module("generate")
     changes = []
     for name, (digest, ours) in _STEPS.items():
-        patch_targets.require_definition(owner, name, digest)
+        digests.require_definition(owner, name, digest)
         stock = getattr(owner, name)
         holders = [x for x in (owner, generate) if getattr(x, name, None) is stock]
         changes += [(holder, name, stand_in(stock, ours)) for holder in holders]

@@ -9,6 +9,7 @@ from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.op import AnyOp, Results
 from mlxkernels.core.tracing import mlx_probe
+from mlxkernels.rollback.recording import on_trial
 from mlxkernels.runtime import plans, registry
 from mlxkernels.runtime.call import Call
 
@@ -25,7 +26,7 @@ Ours: TypeAlias = Callable[..., Array | None]
 
 def stand_in(stock: Callable[..., Any], ours: Ours) -> Callable[..., Any]:
     def either(*arguments: Any, **keywords: Any) -> Any:
-        result = ours(*arguments, **keywords) if is_on else None
+        result = ours(*arguments, **keywords) if is_on and not on_trial.get() else None
         return stock(*arguments, **keywords) if result is None else result
 
     return functools.update_wrapper(either, stock, updated=())

@@ -1,0 +1,1 @@
+"""The recurrent layer of each model family: what replaces it, and how that is judged."""

@@ -1,0 +1,173 @@
+"""Patching one family's layer, once a trial has shown that ours computes the same."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from mlxkernels.lm import gated_delta, patch_targets, rivals, ssd, trial
+from mlxkernels.lm.families import tiny_layer, tiny_settings
+from mlxkernels.lm.patch_targets import Change, Changed, Finder, Site
+from mlxkernels.rollback import caches
+from mlxkernels.rollback.recording import RIVALS, on_trial
+
+FAMILY = "_mlxkernels_family"  # an attribute of a patched layer's class
+
+
+class Verdict(NamedTuple):
+    """What a trial that the layer passed has learned."""
+
+    parts: Mapping[str, type]  # the class of each part that our layer reads but does not call
+    trusts_kernels: bool  # the library's own recurrence passed too, and may be raced against ours
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    models: tuple[str, ...]  # the first names the module
+    layer: str
+    # Of its `__call__`. It gives None for a call that it leaves to the stock code.
+    replacement: Callable[..., Any]
+    recurrence: str | None  # the op that follows its convolution
+    slots: int = 2  # of its cache
+    library: rivals.Library = rivals.Library.LM
+    convolves: bool = True
+    attends: bool = False  # its cache is a pair, whose second half holds keys and values
+    heeds_padding: bool = True  # so the trial may pad. Otherwise only ours gets such rows right
+    more_settings: Sequence[Mapping[str, object]] = ()  # besides all flags on, and all off
+
+    @property
+    def is_in_vlm(self) -> bool:
+        return self.library.package == patch_targets.MLX_VLM
+
+    @property
+    def module(self) -> str:
+        suffix = ".language" if self.is_in_vlm else ""
+        return f"{self.library.package}.models.{self.models[0]}{suffix}"
+
+    @functools.cached_property
+    def finder(self) -> Finder:
+        return Finder(self.module, self._find)
+
+    def new_cache(self) -> Any:
+        stock = patch_targets.module("models.cache", self.library.package)
+        arrays = stock.ArraysCache(self.slots)
+        return stock.CacheList(arrays, stock.KVCache()) if self.attends else arrays
+
+    def _find(self) -> Site:
+        module = sys.modules[self.module]
+        layer = patch_targets.class_in(module, self.layer)
+        verdict = _verdict(self, layer, _surroundings(module))
+        changes: list[Change] = [(layer, "__call__", _either(self, layer, verdict))]
+        changes += [(layer, FAMILY, self)]
+        changes += [(layer, RIVALS, self.library)] if verdict.trusts_kernels else []
+        for model in vars(module).values():
+            is_own = isinstance(model, type) and model.__module__ == module.__name__
+            if is_own and "make_cache" in vars(model) and not self.is_in_vlm:
+                changes.append((model, "make_cache", caches.adopting(vars(model)["make_cache"])))
+        ops = " and ".join(
+            filter(None, ["causal_conv1d" if self.convolves else None, self.recurrence])
+        )
+        title = f"{self.models[0]}.{self.layer}"
+        if self.is_in_vlm:
+            return Site(f"mlx-vlm's {title} runs on mlxkernels.{ops}", changes)
+        return Site(f"{title} runs on mlxkernels.{ops}", changes, self.models)
+
+
+def _surroundings(module: ModuleType) -> tuple[Hashable, ...]:
+    """The code that a layer of this module can reach. While it is the same, a verdict holds."""
+    library = module.__name__.partition(".")[0]
+    homes = {getattr(x, "__module__", None) for x in vars(module).values() if callable(x)}
+    modules = [sys.modules[name] for name in sorted(filter(None, homes)) if library in name]
+    members = [x for home in modules for x in vars(home).values() if callable(x)]
+    classes = [x for x in members if inspect.isclass(x) and library in x.__module__]
+    methods = [x for owner in classes for x in vars(owner).values() if inspect.isfunction(x)]
+    return (*(x for x in members if isinstance(x, Hashable)), *methods)
+
+
+@functools.lru_cache(maxsize=256)
+def _verdict(family: Family, layer_class: Any, surroundings: Hashable) -> Verdict:
+    stock, ours = patch_targets.function_in(layer_class, "__call__"), family.replacement
+    is_padded = family.heeds_padding and "mask" in patch_targets.parameter_names(ours)
+    mask, parts = "causal" if family.attends else None, dict[str, type]()
+    with trial.trying(f"{family.module}.{family.layer}") as random:
+        _require_own_code(family, layer_class)
+        found, expected = (patch_targets.parameter_names(x)[2:] for x in (stock, ours))
+        if found != expected:
+            raise Changed(f"takes ({', '.join(found)}), not ({', '.join(expected)})")
+        more = [tiny_settings.ALL_ON | dict(changes) for changes in family.more_settings]
+        for settings in (tiny_settings.ALL_ON, tiny_settings.ALL_OFF, *more):
+            layer, x = tiny_layer.built(layer_class, settings, random), tiny_layer.inputs(random)
+            results = [
+                tiny_layer.results(function, layer, x, family.new_cache(), mask, is_padded)
+                for function in (stock, ours)
+            ]
+            trial.require_same(*results)
+            parts |= {name: type(part) for name, part in layer.items() if is_read(name, part)}
+    return Verdict(parts, _trusts_kernels(family))
+
+
+def is_read(name: str, part: object) -> bool:
+    """Whether our layers take this part's parameters, and do its work themselves."""
+    return callable(part) and ("norm" in name or "conv" in name)
+
+
+def _require_own_code(family: Family, layer_class: Any) -> None:
+    """Someone else's wrapper may do more than compute, and ours would go round it."""
+    for name, method in vars(layer_class).items():
+        home = method.__globals__.get("__name__", "") if inspect.isfunction(method) else None
+        if home is not None and home.partition(".")[0] != family.library.package:
+            raise Changed(f"has had its {name} replaced, by {home}")
+
+
+def _trusts_kernels(family: Family) -> bool:
+    modules = {"gated_delta_update": family.library.delta_module, "ssd": "models.ssm"}
+    if family.recurrence not in modules:
+        return True
+    name = f"{family.library.package}.{modules[family.recurrence]}"
+    (finder,) = [x for x in (*gated_delta.FINDERS, *ssd.FINDERS) if x.module == name]
+    if name not in sys.modules:
+        return False
+    try:
+        finder.find()
+    except Changed:
+        return False
+    return True
+
+
+def why_stock(layer: Any) -> str | None:
+    """Why a subclass of a patched layer keeps the stock code, or None if it does not."""
+    patched = [owner for owner in type(layer).__mro__ if FAMILY in vars(owner)]
+    if not patched or type(layer) is patched[0]:
+        return None
+    return getattr(patched[0].__call__, "why_stock", lambda layer: None)(layer)
+
+
+def _either(family: Family, layer_class: Any, verdict: Verdict) -> Callable[..., Any]:
+    """The new `__call__`: ours, unless the stock code would do something that ours does not."""
+    stock, ours, is_in_vlm = layer_class.__call__, family.replacement, family.is_in_vlm
+    methods = {name for name in vars(layer_class) if not name.startswith("__")}
+
+    def why_stock(layer: Any) -> str | None:
+        for name in methods:
+            if getattr(type(layer), name) is not getattr(layer_class, name):
+                return f"it overrides {name} of {family.layer}"
+        for name, expected in verdict.parts.items():
+            if name in layer and type(layer[name]) is not expected:
+                return f"its {name} is not that of {family.layer}"
+        return None
+
+    @functools.wraps(stock)
+    def either(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_stock = on_trial.get() or (type(self) is not layer_class and why_stock(self))
+        if is_in_vlm and not is_stock:
+            # While one of mlx-vlm's drafts is checked, its cache must be told every state.
+            given = (*args, *kwargs.values())
+            is_stock = any(getattr(x, "is_speculating", False) for x in given)
+        y = None if is_stock else ours(self, *args, **kwargs)
+        return stock(self, *args, **kwargs) if y is None else y
+
+    vars(either).update(why_stock=why_stock)
+    return either

@@ -1,0 +1,45 @@
+"""What takes the place of `__call__` in lightning attention.
+
+Its recurrence is `h = exp(slope) * h + outer(k, v); y = scale * q @ h`. That is SSD with a time
+step of 1 and a group for each head, in which v is x, k is B and q is C.
+"""
+
+from typing import Any
+
+from mlxkernels.algorithms import mamba, ssd
+from mlxkernels.algorithms.layers.common import by_head, flat
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.rollback.recording import LayerCall
+from mlxkernels.rollback.replay_log import Translation
+
+_OPTIONS = mamba.Options()
+
+
+def _turned(state: Array) -> Array:
+    """The libraries keep a state as [keys, values], and SSD the other way round."""
+    return state.swapaxes(-1, -2)
+
+
+def _as_ssd(
+    q: Array, k: Array, v: Array, slopes: Array, state: Array | None, mask: Array | None
+) -> mamba.Inputs[Array]:
+    steps = namespace("mlx").ones(v.shape[:3])
+    state = None if state is None else _turned(state)
+    return mamba.Inputs(v, steps, slopes, k, q, state=state, mask=mask)
+
+
+_AS_SSD = Translation(_as_ssd, _turned)
+
+
+def bailing(
+    self: Any, x: Array, mask: Array | None = None, cache: Any = None, offset: Any = 0
+) -> Array:
+    call, heads = LayerCall(self, x, mask, cache), self.num_attention_heads
+    q, k, v = (by_head(part, heads) for part in self["query_key_value"](x).split(3, axis=2))
+    if self.use_qk_norm:
+        q, k = self["query_layernorm"](q), self["key_layernorm"](k)
+    q, k = (self["rope"](part.swapaxes(1, 2), offset=offset).swapaxes(1, 2) for part in (q, k))
+    y = call.run(ssd.OP, _OPTIONS, (q * self.scale, k, v), (self["_slope"],), _AS_SSD)
+    call.finish()
+    gate = namespace("mlx").sigmoid(self["g_proj"](x))
+    return self["dense"](self["g_norm"](flat(y)) * gate)

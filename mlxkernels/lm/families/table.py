@@ -1,0 +1,75 @@
+"""The families whose recurrent layer the patch replaces whole."""
+
+from dataclasses import replace
+
+from mlxkernels.lm import rivals
+from mlxkernels.lm.families import convolution, delta, lightning, mamba
+from mlxkernels.lm.families.family import Family
+
+_DELTA, _SCAN, _SSD = "gated_delta_update", "selective_scan", "ssd"
+
+
+def _lightning(model: str, heeds_padding: bool) -> Family:
+    layer = (model,), "LinearAttention", lightning.bailing, _SSD
+    return Family(*layer, slots=1, convolves=False, heeds_padding=heeds_padding)
+
+
+_IN_LM = (
+    Family(("qwen3_next",), "Qwen3NextGatedDeltaNet", delta.qwen3_next, _DELTA),
+    Family(("qwen3_5",), "GatedDeltaNet", delta.qwen3_5, _DELTA),
+    Family(
+        ("olmo_hybrid",), "GatedDeltaNet", delta.olmo_hybrid, _DELTA, slots=4, heeds_padding=False
+    ),
+    Family(("bailing_moe_v3",), "BailingKDA", delta.bailing, _DELTA, slots=4),
+    Family(("kimi_linear",), "KimiDeltaAttention", delta.kimi_linear, _DELTA, slots=4),
+    Family(("kimi_k3",), "KimiK3DeltaAttention", delta.kimi_k3, _DELTA),
+    Family(("mamba", "falcon_mamba"), "MambaBlock", mamba.mamba, _SCAN),
+    Family(("jamba",), "JambaMambaMixer", mamba.jamba, _SCAN),
+    Family(("mamba2",), "Mamba2Block", mamba.mamba2, _SSD),
+    Family(
+        ("falcon_h1",),
+        "FalconH1Mixer",
+        mamba.falcon_h1,
+        _SSD,
+        more_settings=[{"mamba_norm_before_gate": False}],
+    ),
+    Family(("granitemoehybrid",), "GraniteMoeHybridMamba2Mixer", mamba.mamba2, _SSD),
+    Family(("nemotron_h",), "NemotronHMamba2Mixer", mamba.nemotron_h, _SSD),
+    Family(("plamo2",), "Mamba", mamba.plamo2, _SSD),
+    Family(("lfm2",), "ShortConv", convolution.lfm2, None, slots=1),
+    Family(("lfm2_moe",), "ShortConv", convolution.lfm2, None, slots=1),
+    Family(("gear",), "ConvKVGatedMixer", convolution.gear, None, heeds_padding=False),
+    Family(
+        ("baichuan_m1",),
+        "Attention",
+        convolution.baichuan_m1,
+        None,
+        attends=True,
+        heeds_padding=False,
+    ),
+    _lightning("bailing_moe_linear", heeds_padding=False),
+    _lightning("bailing_hybrid", heeds_padding=True),
+)
+
+
+def _as_in_lm(name: str) -> Family:
+    (family,) = [family for family in _IN_LM if family.models[0] == name]
+    return replace(family, library=rivals.Library.VLM)
+
+
+# mlx-vlm's other delta layers differ from mlx-lm's, so only their recurrence is replaced.
+_SHARED = ("kimi_k3", "mamba", "jamba", "mamba2", "falcon_h1", "granitemoehybrid", "nemotron_h")
+_IN_VLM = (
+    Family(
+        ("qwen3_5",),
+        "Qwen3_5GatedDeltaNet",
+        delta.in_vlm_qwen3_5,
+        _DELTA,
+        library=rivals.Library.VLM_QWEN,
+    ),
+    *map(_as_in_lm, (*_SHARED, "bailing_moe_linear")),
+    replace(_as_in_lm("plamo2"), models=("plamo2vl",)),
+    replace(_as_in_lm("lfm2"), replacement=convolution.in_vlm_lfm2),
+)
+
+FAMILIES = (*_IN_LM, *_IN_VLM)

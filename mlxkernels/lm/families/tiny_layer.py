@@ -1,0 +1,66 @@
+"""The trial of a layer: its own `__call__` and ours run the same tiny one, and must agree."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mlxkernels.core.arrays import Array, namespace, present
+from mlxkernels.lm import patch_targets, trial
+from mlxkernels.lm.families.tiny_settings import WIDTH, Settings
+
+# A small row shows where a norm puts its epsilon, and a large one shows a clamp.
+_ROW_SCALES = (1.0, 0.003, 8.0)
+_TOKENS = 5
+
+
+def built(layer_class: Any, settings: Mapping[str, object], random: np.random.Generator) -> Any:
+    """A layer in which no parameter has a value that would hide it, and states fade slowly."""
+    mx, utils = namespace("mlx"), importlib.import_module("mlx.utils")
+    _, _, *others = patch_targets.parameter_names(layer_class.__init__)
+    if others not in ([], ["layer_idx"]):
+        raise patch_targets.Changed(f"is built with {', '.join(others)}")
+    layer = layer_class(Settings(settings), *[1] * len(others))
+
+    def drawn(x: Array) -> Array:
+        return trial.noise(random, *x.shape) * (x.shape[-1] ** -0.5 if x.ndim == 2 else 0.5)
+
+    layer.update(utils.tree_map(drawn, layer.parameters()))
+    if "A_log" in layer:
+        layer.A_log = layer.A_log - 2
+    if "D" in layer and "dt_bias" in layer:  # the first head and the last meet the limits of dt
+        layer.dt_bias = mx.array([-12.0, -2.0, 1.0, 150.0])
+    return layer
+
+
+def call(function: Callable[..., Any], layer: Any, x: Array, mask: Any, cache: Any) -> Any:
+    """Calls a layer with those of these arguments that it takes."""
+    given = {"mask": mask, "cache": cache}
+    names = patch_targets.parameter_names(function)
+    if "offset" in names:
+        given["offset"] = 2
+    return function(layer, x, **{name: given[name] for name in names if name in given})
+
+
+def results(
+    function: Callable[..., Any], layer: Any, x: Array, cache: Any, mask: Any, is_padded: bool
+) -> list[Array]:
+    """Those of training, of a prompt and of one more token, and then the states that they leave.
+
+    `mask` is the one for a prompt without padding.
+    """
+    prompt, token = x[:, :-1], x[:, -1:]
+    found = [call(function, layer.train(), prompt, mask, None)]
+    arrays = cache.caches[0] if hasattr(cache, "caches") else cache
+    if is_padded:
+        arrays.left_padding = namespace("mlx").array([2, 0, 0])
+        mask = arrays.make_mask(prompt.shape[1])
+    found.append(call(function, layer.eval(), prompt, mask, cache)[:, 2:])
+    found.append(call(function, layer, token, None, cache))
+    return [*found, *present(arrays.cache)]
+
+
+def inputs(random: np.random.Generator) -> Array:
+    scales = namespace("mlx").array(_ROW_SCALES)[:, None, None]
+    return scales * trial.noise(random, len(_ROW_SCALES), _TOKENS, WIDTH)

@@ -1,0 +1,207 @@
+"""`mk.patch()` on mlx-vlm's models, against the same models unpatched."""
+
+import importlib
+import json
+import re
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+
+import mlxkernels as mk
+from mlxkernels.cli import main
+from tests import models, processes, vision
+from tests.oracle import relative_rms
+
+pytestmark = pytest.mark.libraries
+
+TOKENS = mx.array([list(b"The same models, in another library, with other caches.")])
+WHOLE = ["kimi_k3", "mamba", "jamba", "mamba2", "falcon_h1", "granitemoehybrid", "nemotron_h"]
+WHOLE += ["plamo2", "lfm2", "lfm2_moe", "bailing_moe_linear"]
+RECURRENCE_ALONE = ["qwen3_next", "kimi_linear"]
+
+
+@pytest.fixture(scope="module")
+def vlm():
+    return pytest.importorskip("mlx_vlm")
+
+
+@pytest.fixture(scope="module")
+def qwen(vlm, tmp_path_factory):
+    return vision.save_qwen(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture
+def image(tmp_path):
+    return vision.save_image(tmp_path / "image.png")
+
+
+def language_model(name):
+    """mlx-vlm's, with the weights of mlx-lm's small one."""
+    package, settings = importlib.import_module(f"mlx_vlm.models.{name}"), models.config(name)
+    if name == "kimi_k3":
+        model = package.LanguageModel(package.TextConfig.from_dict(settings))
+    else:
+        model = package.Model(package.ModelConfig.from_dict(settings)).language_model
+    source = models.build(name)
+    weights = dict(tree_flatten(getattr(source, "language_model", source).parameters()))
+    wanted = dict(tree_flatten(model.parameters()))
+    assert any(
+        "A_log" in key or "conv" in key or "g_norm" in key for key in wanted.keys() & weights
+    )
+    model.load_weights([(key, x) for key, x in weights.items() if key in wanted], strict=False)
+    return model.eval()
+
+
+def logits(model):
+    cache, pieces = model.make_cache(), mx.split(TOKENS, [40, 52, 53, 54], axis=1)
+    return np.concatenate([np.array(model(x, cache=cache).logits) for x in pieces], axis=1)
+
+
+def answer(vlm, model, processor, image, **options):
+    prompt = vlm.apply_chat_template(processor, model.config, "What is this?", num_images=1)
+    steps = list(vlm.stream_generate(model, processor, prompt, [image], max_tokens=8, **options))
+    return [step.token for step in steps], np.array([step.logprobs for step in steps])
+
+
+def test_a_prompt_with_an_image_gets_stocks_answer_from_our_kernels(vlm, qwen, image, calls):
+    model, processor = vlm.load(str(qwen))
+    tokens, logprobs = answer(vlm, model, processor, image)
+    assert not calls
+    with mk.patch(dense=False):
+        ours = answer(vlm, model, processor, image)
+    assert {"causal_conv1d", "gated_delta_update", "delta_layer"} <= {call.op for call in calls}
+    with mk.patch():
+        ours_in_full = answer(vlm, model, processor, image)
+    for got in (ours, ours_in_full):
+        assert got[0] == tokens
+        np.testing.assert_allclose(got[1], logprobs, atol=2e-4)
+    other = vision.save_image(image, seed=1)
+    assert np.abs(answer(vlm, model, processor, other)[1][0] - logprobs[0]).max() > 0.01
+
+
+@pytest.mark.parametrize("name", WHOLE + RECURRENCE_ALONE)
+def test_a_family_gives_stocks_logits_and_gradients(vlm, name, calls):
+    model = language_model(name)
+
+    def gradients():
+        def loss():
+            return nn.losses.cross_entropy(model(TOKENS[:, :20]).logits, TOKENS[:, 1:21]).mean()
+
+        return dict(tree_flatten(nn.value_and_grad(model.train(), loss)()[1]))
+
+    expected, expected_gradients = logits(model), gradients()
+    with mk.patch(dense=False) as patch:
+        assert relative_rms(logits(model.eval()), expected) < 1e-5
+        got = gradients()
+        assert {call.direction for call in calls} == {"forward", "backward"}
+        whose = "ours" if name in WHOLE else "partly ours"
+        assert re.search(rf"x \d: {whose}, since", patch.report(model))
+    for key, x in expected_gradients.items():
+        if mx.abs(x).max() > 1e-6:
+            assert relative_rms(got[key], x) < 1e-4, key
+
+
+@pytest.mark.parametrize("name", RECURRENCE_ALONE)
+def test_the_convolution_of_a_stock_layer_is_ours_on_a_cpu(vlm, name, calls):
+    model = language_model(name)
+    expected = logits(model)
+    with mk.patch():
+        assert relative_rms(logits(model), expected) < 1e-5
+    assert "causal_conv1d" in {call.op for call in calls}
+
+
+@pytest.mark.parametrize("kept", [0, 2, 4])
+def test_its_caches_still_take_back_a_draft(vlm, qwen, kept, calls):
+    layer = vlm.load(str(qwen))[0].language_model.layers[0].linear_attn
+    x, cache = mx.random.normal((1, 16, 64)), vlm.models.cache.ArraysCache(2)
+    expected = layer(mx.concatenate([x[:, : 10 + kept], x[:, 14:]], axis=1))[:, -2:]
+    with mk.patch(dense=False):
+        layer(x[:, :10], cache=cache)
+        calls.clear()
+        cache.start_speculation(4)
+        layer(x[:, 10:14], cache=cache)
+        cache.commit_speculation([kept])
+        assert {call.op for call in calls} == {"gated_delta_update"}
+        assert relative_rms(layer(x[:, 14:], cache=cache), expected) < 1e-5
+    assert not hasattr(cache, "trim") or not cache.is_trimmable()
+
+
+def test_a_batch_of_prompts_gets_stocks_answers(vlm, qwen):
+    model, processor = vlm.load(str(qwen))
+
+    def answers():
+        prompts = ["Hi", "A longer prompt, so that the first is padded.", "Middling"]
+        return vlm.batch_generate(model, processor, prompts=prompts, max_tokens=6).texts
+
+    expected = answers()
+    with mk.patch():
+        assert answers() == expected
+    assert len(set(expected)) == 3
+
+
+def test_on_metal_its_layers_run_on_our_kernels(vlm, qwen, gpu, calls):
+    layer = vlm.load(str(qwen))[0].language_model.layers[0].linear_attn
+    x, cache = mx.random.normal((1, 12, 64)), vlm.models.cache.ArraysCache(2)
+    expected = layer(x)
+    with mk.patch():
+        got = [layer(piece, cache=cache) for piece in mx.split(x, [10, 11], axis=1)]
+    assert relative_rms(mx.concatenate(got, axis=1), expected) < 1e-5
+    assert {call.backend for call in calls} == {"metal"}
+
+
+def test_the_command_generates_and_says_what_runs(qwen, image, capsys, calls):
+    flags = ["--model", str(qwen), "--image", image, "--prompt", "What?", "--max-tokens", "3"]
+    assert main(["vlm", "generate", *flags]) == 0
+    (line,) = [x for x in capsys.readouterr().err.splitlines() if x.startswith("[mlxkernels]")]
+    assert re.match(r"\[mlxkernels\] ours \(C\+\+\): [^;]*Qwen3_5GatedDeltaNet x 3", line)
+    assert "delta_layer" in {call.op for call in calls}
+    assert main(["vlm", "dance"]) == 2
+    assert "mlx-vlm has no 'dance'" in capsys.readouterr().err
+
+
+def test_fine_tuning_follows_stocks_losses(vlm, qwen, image, tmp_path, capsys, calls):
+    turns = [{"role": "user", "content": "What?"}, {"role": "assistant", "content": "Only noise."}]
+    row = json.dumps({"messages": turns, "images": [image]})
+    for split in ("train", "validation"):
+        (tmp_path / f"{split}.jsonl").write_text(f"{row}\n{row}\n")
+    flags = ["--model", str(qwen), "--data", str(tmp_path), "--iters", "4", "--batch-size", "1"]
+    flags += ["--steps-per-report", "1", "--learning-rate", "1e-3"]
+
+    def losses():
+        printed = capsys.readouterr()
+        text = re.sub(r"\x1b\[\d+m", "", printed.out + printed.err)
+        return [float(x) for x in re.findall(r"(?i)train[ _]loss\W+([\d.]+)", text)]
+
+    importlib.import_module("mlx_vlm.train").main([*flags, "--output-path", str(tmp_path / "a")])
+    expected = losses()
+    assert main(["vlm", "train", *flags, "--output-path", str(tmp_path / "b")]) == 0
+    assert len(expected) >= 4
+    np.testing.assert_allclose(losses(), expected, atol=2e-3)
+    assert ("gated_delta_update", "backward") in {(call.op, call.direction) for call in calls}
+
+
+def test_it_needs_no_mlx_lm_and_may_be_imported_after_the_patch(qwen):
+    code = f"""
+import sys, warnings
+sys.modules["mlx_lm"] = None
+import mlxkernels as mk
+warnings.simplefilter("error", mk.FallbackWarning)
+patch = mk.patch()
+assert "mlx_vlm" not in sys.modules
+import mlx_vlm
+print(patch.models, patch.report(mlx_vlm.load({str(qwen)!r})[0]))
+"""
+    printed = processes.python(code)
+    assert printed.startswith("() ")
+    assert "Qwen3_5GatedDeltaNet x 3: ours" in printed
+
+
+def test_doctor_reports_on_both_libraries(qwen, capsys):
+    assert main(["doctor", "--model", str(qwen)]) == 0
+    _, in_lm, in_vlm = re.split("In mlx-v?lm:", capsys.readouterr().out)
+    assert " GatedDeltaNet x 3: ours" in in_lm
+    assert "Qwen3_5GatedDeltaNet x 3: ours" in in_vlm
+    assert "LayerNorm x 3: stock" in in_vlm
