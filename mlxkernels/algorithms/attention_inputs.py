@@ -46,6 +46,7 @@ class Options(NamedTuple):
     heads_first: bool = False
     needs_lse: bool = True  # otherwise the second result may hold anything
     traced_ranges: bool = False  # their values cannot be read while the call is built
+    ends_in_window: bool = False  # no range ends later than it would with `window` alone
 
 
 Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]

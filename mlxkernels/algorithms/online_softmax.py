@@ -17,6 +17,7 @@ from mlxkernels.algorithms.attention_inputs import (
     whole_ranges,
 )
 from mlxkernels.algorithms.formats import Store
+from mlxkernels.algorithms.key_ranges import Window
 from mlxkernels.algorithms.sequence import pad_tokens
 from mlxkernels.core.arrays import Array, Namespace
 from mlxkernels.core.engine import Engine
@@ -73,14 +74,18 @@ class _Blocks:
         """Which key blocks each query block sees, and the library of that boolean matrix."""
         xp, ranges = self.xp, self.unsplit_ranges
         if not engine.traces_loops:
-            if self.options.traced_ranges:
-                return np, np.ones((self.count, self.key_count), bool)
-            xp, ranges = np, np.asarray(ranges)
+            xp, ranges = np, self._widest() if self.options.traced_ranges else np.asarray(ranges)
         ranges = pad_tokens(xp, ranges, self.count * self.size)
         ranges = ranges.reshape(self.sizes.B, self.count, -1, 2)
         first, stop = _hull(xp, ranges, (0, 2))
         starts = xp.arange(self.key_count) * self.key_size
         return xp, (starts < stop[:, None]) & (starts + self.key_size > first[:, None])
+
+    def _widest(self) -> Array:
+        """NumPy ranges that hold the real ones, for when those cannot be read."""
+        options, sizes = self.options, self.sizes
+        window = Window(None, options.window.right if options.ends_in_window else None)
+        return whole_ranges("numpy", window, sizes.B, sizes.Tq, sizes.positions)
 
     def keys(self, j: Any, ranges: Array) -> tuple[Array, Array, Array]:
         """The positions, keys and values of block j. What no query of a row sees becomes zero."""

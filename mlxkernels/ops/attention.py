@@ -4,7 +4,8 @@ import numpy as np
 
 from mlxkernels.algorithms.attention import OP
 from mlxkernels.algorithms.attention_inputs import Inputs, Options
-from mlxkernels.core.arrays import Array, ArrayT
+from mlxkernels.algorithms.key_ranges import ClosedUp, batch_ranges
+from mlxkernels.core.arrays import Array, ArrayT, namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.ops.attending import check_arrays, checked_options, sequence_ranges
@@ -28,15 +29,16 @@ def _to_call(
     num_splits: object,
     return_lse: object,
     backend: object,
+    mask: Array | None,
 ) -> Call[Inputs[Array], Options]:
     needs_lse = _CHECK.flag("return_lse", return_lse)
     options = checked_options(_CHECK, scale, causal, window, softcap, num_splits, needs_lse)
     call = Call(OP, Inputs(q, k, v), options, backend)
-    if cu_seqlens_q is None and cu_seqlens_k is None:
-        return call
-    if cu_seqlens_q is None or cu_seqlens_k is None:
+    if cu_seqlens_q is not None and cu_seqlens_k is not None:
+        call = _packed(call, cu_seqlens_q, cu_seqlens_k)
+    elif cu_seqlens_q is not None or cu_seqlens_k is not None:
         raise _CHECK.value_error("cu_seqlens_q and cu_seqlens_k go together, but one is None.")
-    return _packed(call, cu_seqlens_q, cu_seqlens_k)
+    return call if mask is None else _masked(call, mask)
 
 
 def _packed(
@@ -59,6 +61,21 @@ def _packed(
     return call._replace(inputs=call.inputs._replace(ranges=ranges), options=options)
 
 
+def _masked(call: Call[Inputs[Array], Options], mask: Array) -> Call[Inputs[Array], Options]:
+    """The same call on the visible keys alone, so that no kernel needs to know of a mask."""
+    q, k, v, ranges = call.inputs.q, call.inputs.k, call.inputs.v, call.inputs.ranges
+    xp = namespace(_CHECK.kind({"q": q, "k": k, "v": v, "mask": mask}, {}))
+    sizes = check_arrays(_CHECK, q=(q, "B Tq H D"), k=(k, "B Tk Hk D"), v=(v, "B Tk Hk Dv"))
+    _CHECK.shape("mask", mask, sizes, "B Tk")
+    _CHECK.dtype("mask", mask, ["bool"])
+    options = call.options._replace(traced_ranges=True, ends_in_window=ranges is None)
+    if ranges is None:
+        ranges = xp.array(batch_ranges(options.window, sizes["Tq"], sizes["Tq"], sizes["Tk"]))
+    closed = ClosedUp(xp, mask)
+    inputs = Inputs(q, closed.tokens(k), closed.tokens(v), ranges=closed.positions(ranges))
+    return call._replace(inputs=inputs, options=options)
+
+
 @explained_by(_to_call)
 def attention(
     q: ArrayT,
@@ -74,6 +91,7 @@ def attention(
     num_splits: int | None = None,
     return_lse: bool = False,
     backend: str | None = None,
+    mask: ArrayT | None = None,
 ) -> ArrayT | tuple[ArrayT, ArrayT]:
     """softmax(scale * q @ k.T) @ v, without ever holding the score matrix.
 
@@ -94,6 +112,8 @@ def attention(
         num_splits: Into how many parts, up to 128, a kernel cuts the keys. Automatic by default.
         return_lse: Also return the log-sum-exp of the scores, `[B, H, Tq]` in float32.
         backend: "metal", "jax", "mlx", "metal-sim", or None to choose by the arrays.
+        mask: `[B, Tk]` bool. False marks a key that is not there, whatever it holds. It keeps its
+            position, so `causal`, `window` and the offsets count it.
 
     Returns:
         `[B, Tq, H, Dv]` in the dtype of `q`. It can be differentiated in reverse mode.
@@ -103,5 +123,5 @@ def attention(
         UnsupportedError: The named back end cannot run this call.
     """
     options = scale, causal, window, softcap, cu_seqlens_q, cu_seqlens_k, num_splits, return_lse
-    y, lse = dispatch.run(_to_call(q, k, v, *options, backend))
+    y, lse = dispatch.run(_to_call(q, k, v, *options, backend, mask))
     return (y, lse.swapaxes(1, 2)) if return_lse else y
