@@ -17,7 +17,7 @@ from mlxkernels.core.jax_arrays import devices_of, placement
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.kv import centres
 from mlxkernels.kv.pool import Pool
-from mlxkernels.kv.rope import Rope, require_range, turns
+from mlxkernels.kv.rope import Rope, require_fit, require_range, turns
 from mlxkernels.kv.table import Table
 from mlxkernels.ops import attending
 from mlxkernels.ops.attention import attention
@@ -307,14 +307,7 @@ def _options(format: object, D: int, group_size: object, rope: Rope | None) -> k
             f"not {group}."
         )
     if rope is not None:
-        if not isinstance(rope, Rope):
-            raise check.type_error(f"rope is a {type(rope).__name__}; expected an mk.Rope.")
-        if (dims := rope.dims or D) > D or dims % 2:
-            raise check.value_error(
-                f"rope turns {dims} channels; expected an even number up to {D}."
-            )
-        if rope.periods is not None and len(rope.periods) != dims // 2:
-            raise check.value_error(f"rope has {len(rope.periods)} periods; expected {dims // 2}.")
+        require_fit(check, rope, D)
     dtype = "uint32" if form.bits else format
     # xPos makes a key's channels unequal on purpose, and its query's make up for that.
     is_mixed = form.bits > 0 and (rope is None or rope.xpos_scale_base is None)
