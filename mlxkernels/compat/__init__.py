@@ -8,11 +8,15 @@ from mlxkernels.compat.fla import (
     chunk_gated_delta_rule,
     chunk_kda,
     fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
 )
 from mlxkernels.compat.flash import (
     flash_attn_func,
     flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
 from mlxkernels.compat.mamba import (
@@ -28,9 +32,13 @@ __all__ = [
     "chunk_kda",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
     "mamba_chunk_scan_combined",
     "selective_scan_fn",
     "selective_state_update",

@@ -1,7 +1,9 @@
 """flash-linear-attention's delta rules.
 
 `g` is a logarithm, `scale` defaults to `K ** -0.5`, and a state is `[N, HV, K, V]` unless
-`state_v_first`. Each function returns the output, and the last state if `output_final_state`.
+`state_v_first`, whose older name is `transpose_state_layout`. `A_log`, `dt_bias` and `lower_bound`
+count only with `use_gate_in_kernel`. Each function returns the output, and the last state if
+`output_final_state`.
 """
 
 import math
@@ -38,6 +40,7 @@ def chunk_gated_delta_rule(
     A_log: Array | None = None,
     dt_bias: Array | None = None,
     chunk_size: int = 64,
+    transpose_state_layout: bool | None = None,
 ) -> Result:
     """The gated delta rule with one decay a head: `g` is `[B, T, HV]`."""
     call = _Call("chunk_gated_delta_rule", q, k, v, g=g, beta=beta, A_log=A_log, dt_bias=dt_bias)
@@ -46,7 +49,8 @@ def chunk_gated_delta_rule(
     decay = call.log_decay("g", g, "B T HV", use_gate_in_kernel, A_log, dt_bias)
     rate = call.rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = scale, use_qk_l2norm_in_kernel, cu_seqlens
-    return call.run(decay, rate, initial_state, output_final_state, state_v_first, *options)
+    v_first = call.is_v_first(state_v_first, transpose_state_layout)
+    return call.run(decay, rate, initial_state, output_final_state, v_first, *options)
 
 
 def fused_recurrent_gated_delta_rule(
@@ -68,6 +72,8 @@ def fused_recurrent_gated_delta_rule(
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Array | None = None,
+    *,
+    transpose_state_layout: bool | None = None,
 ) -> Result:
     """The same rule with optional decays `g`, `[B, T, HV]`, and `gk`, `[B, T, HV, K]`."""
     others = {"g": g, "gk": gk, "beta": beta, "A_log": A_log, "dt_bias": dt_bias}
@@ -85,7 +91,8 @@ def fused_recurrent_gated_delta_rule(
         zeros + 1 if beta is None else beta, use_beta_sigmoid_in_kernel, allow_neg_eigval
     )
     options = scale, use_qk_l2norm_in_kernel, cu_seqlens
-    return call.run(decay, rate, initial_state, output_final_state, state_v_first, *options)
+    v_first = call.is_v_first(state_v_first, transpose_state_layout)
+    return call.run(decay, rate, initial_state, output_final_state, v_first, *options)
 
 
 def chunk_kda(
@@ -113,14 +120,14 @@ def chunk_kda(
     A_log: Array | None = None,
     dt_bias: Array | None = None,
     chunk_size: int = 64,
+    transpose_state_layout: bool | None = None,
 ) -> Result:
-    """Kimi delta attention, with a decay for each key channel: `g` is `[B, T, HV, K]`."""
+    """Kimi delta attention, with a decay for each key channel: `g` is `[B, T, HV, K]`.
+
+    `disable_recompute` only trades the original's memory for time, so it changes nothing here.
+    """
     call = _Call("chunk_kda", q, k, v, g=g, beta=beta, A_log=A_log, dt_bias=dt_bias)
-    call.refuse(
-        disable_recompute=disable_recompute,
-        return_intermediate_states=return_intermediate_states,
-        cp_context=cp_context,
-    )
+    call.refuse(return_intermediate_states=return_intermediate_states, cp_context=cp_context)
     call.check_hints(chunk_size, (32, 64), cu_seqlens, cu_seqlens_cpu)
     if safe_gate and use_gate_in_kernel and (lower_bound is None or not -5 <= lower_bound < 0):
         raise call.check.value_error(f"lower_bound is {lower_bound}; safe_gate expects [-5, 0).")
@@ -128,11 +135,42 @@ def chunk_kda(
     decay = call.log_decay("g", g, "B T HV K", use_gate_in_kernel, A_log, dt_bias, lower_bound)
     rate = call.rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = scale, use_qk_l2norm_in_kernel, cu_seqlens
-    return call.run(decay, rate, initial_state, output_final_state, state_v_first, *options)
+    v_first = call.is_v_first(state_v_first, transpose_state_layout)
+    return call.run(decay, rate, initial_state, output_final_state, v_first, *options)
+
+
+def fused_recurrent_kda(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Array | None = None,
+    *,
+    transpose_state_layout: bool | None = None,
+) -> Result:
+    """The same as `chunk_kda`, with the arguments of the original's kernel for decoding."""
+    call = _Call("fused_recurrent_kda", q, k, v, g=g, beta=beta, A_log=A_log, dt_bias=dt_bias)
+    decay = call.log_decay("g", g, "B T HV K", use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    rate = call.rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options = scale, use_qk_l2norm_in_kernel, cu_seqlens
+    v_first = call.is_v_first(state_v_first, transpose_state_layout)
+    return call.run(decay, rate, initial_state, output_final_state, v_first, *options)
 
 
 class _Call(Port):
-    """The steps that the three functions share."""
+    """The steps that the four functions share."""
 
     def __init__(self, name: str, q: Array, k: Array, v: Array, **others: Array | None) -> None:
         super().__init__(name, {"q": q, "k": k, "v": v}, **others)
@@ -155,6 +193,15 @@ class _Call(Port):
         ):
             raise self.check.value_error("cu_seqlens_cpu is not a copy of cu_seqlens.")
 
+    def is_v_first(self, state_v_first: bool, transpose_state_layout: bool | None) -> bool:
+        if transpose_state_layout is None:
+            return state_v_first
+        if state_v_first:
+            raise self.check.value_error(
+                "transpose_state_layout is the older name of state_v_first; give only one of them."
+            )
+        return transpose_state_layout
+
     def log_decay(
         self,
         name: str,
@@ -169,8 +216,6 @@ class _Call(Port):
         self._shape(name, g, layout)
         g = g.astype(xp.float32)
         if not is_raw:
-            if A_log is not None or dt_bias is not None:
-                raise check.value_error("A_log and dt_bias need use_gate_in_kernel=True.")
             return g
         if A_log is None and lower_bound is None:
             raise check.value_error("use_gate_in_kernel needs A_log.")

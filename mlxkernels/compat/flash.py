@@ -31,9 +31,7 @@ def flash_attn_func(
 ) -> Any:
     """Attention on `[batch, L, H, D]`."""
     port = Port("flash_attn_func", {"q": q, "k": k, "v": v})
-    port.refuse(
-        dropout_p=bool(dropout_p), alibi_slopes=alibi_slopes, return_attn_probs=return_attn_probs
-    )
+    _refuse_extras(port, dropout_p, alibi_slopes, return_attn_probs)
     return attention(
         q, k, v, scale=softmax_scale, causal=causal, window=window_size, softcap=softcap
     )
@@ -53,14 +51,27 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """The same, with keys and values stacked as `[batch, Lk, 2, Hk, D]`."""
     port = Port("flash_attn_kvpacked_func", {"q": q, "kv": kv})
-    port.refuse(
-        dropout_p=bool(dropout_p), alibi_slopes=alibi_slopes, return_attn_probs=return_attn_probs
-    )
-    port.sizes["two"] = 2
-    port.shapes(kv="batch Lk two Hk D")
-    return flash_attn_func(
-        q, kv[:, :, 0], kv[:, :, 1], 0.0, softmax_scale, causal, window_size, softcap
-    )
+    _refuse_extras(port, dropout_p, alibi_slopes, return_attn_probs)
+    k, v = _unstacked(port, "kv", kv, "batch Lk two Hk D")
+    return flash_attn_func(q, k, v, 0.0, softmax_scale, causal, window_size, softcap)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Array,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Array | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """The same, with all three stacked as `[batch, L, 3, H, D]`."""
+    port = Port("flash_attn_qkvpacked_func", {"qkv": qkv})
+    _refuse_extras(port, dropout_p, alibi_slopes, return_attn_probs)
+    q, k, v = _unstacked(port, "qkv", qkv, "batch L three H D")
+    return flash_attn_func(q, k, v, 0.0, softmax_scale, causal, window_size, softcap)
 
 
 def flash_attn_varlen_func(
@@ -86,9 +97,7 @@ def flash_attn_varlen_func(
     port = Port(
         "flash_attn_varlen_func", {"q": q, "k": k, "v": v} | offsets, block_table=block_table
     )
-    port.refuse(
-        dropout_p=bool(dropout_p), alibi_slopes=alibi_slopes, return_attn_probs=return_attn_probs
-    )
+    _refuse_extras(port, dropout_p, alibi_slopes, return_attn_probs)
     check, layout = port.check, "total_k Hk D" if block_table is None else "pages page_size Hk D"
     check.count("max_seqlen_q", max_seqlen_q)
     check.count("max_seqlen_k", max_seqlen_k)
@@ -108,6 +117,56 @@ def flash_attn_varlen_func(
     ranges, options = attending.sequence_ranges(port.kind, options, len(q), queries, first, keys)
     inputs = Inputs(q[None], k, v, table=port.xp.array(table.reshape(1, -1)), ranges=ranges)
     return dispatch.run(Call(OP, inputs, options, title=check.op))[0][0]
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Array,
+    kv: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Array | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Packed sequences, with keys and values stacked as `[total_k, 2, Hk, D]`."""
+    offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    port = Port("flash_attn_varlen_kvpacked_func", {"q": q, "kv": kv} | offsets)
+    _refuse_extras(port, dropout_p, alibi_slopes, return_attn_probs)
+    k, v = _unstacked(port, "kv", kv, "total_k two Hk D")
+    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    options = softmax_scale, causal, window_size, softcap
+    return flash_attn_varlen_func(q, k, v, *packing, 0.0, *options)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Array,
+    cu_seqlens: Array,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Array | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Packed sequences, with all three stacked as `[total, 3, H, D]`."""
+    port = Port("flash_attn_varlen_qkvpacked_func", {"qkv": qkv, "cu_seqlens": cu_seqlens})
+    _refuse_extras(port, dropout_p, alibi_slopes, return_attn_probs)
+    q, k, v = _unstacked(port, "qkv", qkv, "total three H D")
+    port.check.count("max_seqlen", max_seqlen)
+    port.check.packed(port.kind, "cu_seqlens", cu_seqlens, {"B": 1, "T": len(qkv)})
+    packing = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    options = softmax_scale, causal, window_size, softcap
+    return flash_attn_varlen_func(q, k, v, *packing, 0.0, *options)
 
 
 def flash_attn_with_kvcache(
@@ -134,7 +193,8 @@ def flash_attn_with_kvcache(
     """Attention on a cache, after writing any `k` and `v` at `cache_seqlens`.
 
     Returns the output, then the log-sum-exp if it is asked for, and then, if `k` was given, the two
-    caches that the original would have left in place.
+    caches that the original would have left in place. As in the original, a query that sees no key
+    has a log-sum-exp of plus infinity.
     """
     one_length = cache_seqlens is None or isinstance(cache_seqlens, int | np.integer)
     port = Port(
@@ -190,10 +250,25 @@ def flash_attn_with_kvcache(
     ranges = batch_ranges(options.window, Lq, [Lq] * B, held + L - first, first)
     inputs = Inputs(turned, caches[0], caches[1], table=xp.array(table), ranges=xp.array(ranges))
     y, lse = dispatch.run(Call(OP, inputs, options, title=check.op))
-    more = [lse.swapaxes(1, 2)] if return_softmax_lse else []
+    more = [xp.where(lse == -np.inf, np.inf, lse).swapaxes(1, 2)] if return_softmax_lse else []
     if k is not None:
         more += caches
     return (y.astype(q.dtype), *more) if more else y.astype(q.dtype)
+
+
+def _refuse_extras(
+    port: Port, dropout_p: float, alibi_slopes: Array | None, return_attn_probs: bool
+) -> None:
+    port.refuse(
+        dropout_p=bool(dropout_p), alibi_slopes=alibi_slopes, return_attn_probs=return_attn_probs
+    )
+
+
+def _unstacked(port: Port, name: str, x: Array, layout: str) -> list[Array]:
+    """The arrays that are stacked on the axis before the heads."""
+    port.sizes |= {"two": 2, "three": 3}
+    port.shapes(**{name: layout})
+    return [x[..., index, :, :] for index in range(x.shape[-3])]
 
 
 def _table(port: Port, lengths: HostArray, pages: int, size: int) -> HostArray:

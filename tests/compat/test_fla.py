@@ -5,13 +5,19 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from mlxkernels.compat import chunk_gated_delta_rule, chunk_kda, fused_recurrent_gated_delta_rule
+from mlxkernels.compat import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
 from tests import arrays
 from tests.contract.delta_cases import make, packed
 from tests.contract.oracles import gated_delta as oracle
 from tests.oracle import relative_rms
 
-FUNCTIONS = [chunk_gated_delta_rule, fused_recurrent_gated_delta_rule, chunk_kda]
+PER_KEY = [chunk_kda, fused_recurrent_kda]
+FUNCTIONS = [chunk_gated_delta_rule, fused_recurrent_gated_delta_rule, *PER_KEY]
 
 
 def ported(case):
@@ -37,7 +43,7 @@ def sigmoid(x):
 @pytest.mark.parametrize("kind", arrays.TYPES)
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_defaults_and_layout(function, kind):
-    case = packed([0, 7, 20], per_key=function is chunk_kda)
+    case = packed([0, 7, 20], per_key=function in PER_KEY)
     arguments = arrays.all_to(kind, ported(case))
     assert_matches(function(**arguments), case)
     assert function(**arguments | {"output_final_state": False})[1] is None
@@ -46,7 +52,7 @@ def test_defaults_and_layout(function, kind):
 @pytest.mark.parametrize("kind", arrays.TYPES)
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_gates_computed_in_the_kernel(function, kind):
-    case, random = make(per_key=function is chunk_kda), np.random.default_rng(1)
+    case, random = make(per_key=function in PER_KEY), np.random.default_rng(1)
     raw, raw_beta = (random.standard_normal(case[name].shape, "f") for name in ("gamma", "beta"))
     A_log, bias = np.float32([-3, -1]), random.standard_normal(raw.shape[2:], "f")
     speed = np.exp(A_log).reshape(2, *[1] * (raw.ndim - 3))
@@ -57,11 +63,22 @@ def test_gates_computed_in_the_kernel(function, kind):
     case |= {"beta": 2 * sigmoid(raw_beta), "scale": 2.0, "qk_l2norm": True, "log_decay": True}
     expected = case | {"gamma": -speed * np.log1p(np.exp(raw + bias))}
     assert_matches(function(**arrays.all_to(kind, arguments)), expected, v_first=True)
-    if function is chunk_kda:
-        results = function(**arrays.all_to(kind, arguments), safe_gate=True, lower_bound=-0.2)
+    if function in PER_KEY:
+        arguments |= {"safe_gate": True} if function is chunk_kda else {}
+        results = function(**arrays.all_to(kind, arguments), lower_bound=-0.2)
         assert_matches(
             results, case | {"gamma": -0.2 * sigmoid(speed * (raw + bias))}, v_first=True
         )
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_the_older_name_of_the_layout_and_options_that_change_nothing(function):
+    case = make(per_key=function in PER_KEY)
+    arguments = ported(case) | {"A_log": ONE, "dt_bias": ONE}
+    arguments |= {"disable_recompute": True} if function is chunk_kda else {}
+    assert_matches(function(**arguments, transpose_state_layout=False), case)
+    arguments |= {"initial_state": case["initial_state"], "transpose_state_layout": True}
+    assert_matches(function(**arguments), case, v_first=True)
 
 
 def test_recurrent_form_multiplies_its_decays_and_may_omit_them():
@@ -94,10 +111,10 @@ ONE = np.ones(2, np.float32)
         (chunk_gated_delta_rule, {"chunk_indices": ONE}, mk.UnsupportedError, "chunk_indices"),
         (fused_recurrent_gated_delta_rule, {"gv": ONE}, mk.UnsupportedError, "gv is not"),
         (chunk_kda, {"return_intermediate_states": True}, mk.UnsupportedError, "intermediate"),
-        (chunk_kda, {"disable_recompute": True}, mk.UnsupportedError, "disable_recompute"),
+        (chunk_kda, {"state_v_first": True, "transpose_state_layout": True}, ValueError, "older"),
+        (fused_recurrent_kda, {"use_gate_in_kernel": True}, ValueError, "needs A_log"),
         (chunk_gated_delta_rule, {"head_first": True}, TypeError, "head_first"),
         (chunk_gated_delta_rule, {"chunk_size": 8}, ValueError, "chunk_size is 8"),
-        (chunk_gated_delta_rule, {"A_log": ONE}, ValueError, "need use_gate_in_kernel"),
         (chunk_gated_delta_rule, {"use_gate_in_kernel": True}, ValueError, "needs A_log"),
         (chunk_gated_delta_rule, {"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid"),
         (chunk_gated_delta_rule, {"cu_seqlens_cpu": ONE}, ValueError, "not a copy of cu_seqlens"),
@@ -109,4 +126,4 @@ ONE = np.ones(2, np.float32)
 )
 def test_an_option_is_never_ignored(function, options, error, message):
     with pytest.raises(error, match=message):
-        function(**ported(make(per_key=function is chunk_kda)) | options)
+        function(**ported(make(per_key=function in PER_KEY)) | options)

@@ -5,6 +5,7 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels import compat
+from tests.arrays import to_library
 from tests.compat.test_mamba import assert_close, every_kind, run
 from tests.contract.oracles import attention as oracle
 from tests.contract.test_attention import MASKS, make, packed
@@ -37,6 +38,33 @@ def test_varlen_contiguous_and_paged(kind):
     case |= {name: case[name].reshape(3, 8, 2, 32)[[2, 0, 1]] for name in "kv"}
     table = np.int32([[1, -1], [2, 0]])
     assert_close(run(compat.flash_attn_varlen_func, kind, **case, block_table=table), expected)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "mlx", pytest.param("jax", marks=pytest.mark.full)])
+def test_stacked_arrays_with_options_by_position(kind):
+    case = packed([0, 3, 12], [0, 3, 12], Hk=4, causal=True, window=(4, 0), scale=0.3, softcap=4.0)
+    options, offsets = (0.0, 0.3, True, (4, -1), 4.0), to_library(case["cu_seqlens_q"], kind)
+    qkv = to_library(np.stack([case[name] for name in "qkv"], axis=2), kind)
+    whole = oracle.attention(**case | {"cu_seqlens_q": None, "cu_seqlens_k": None})[0]
+    assert_close([compat.flash_attn_qkvpacked_func(qkv, *options)], [whole])
+    y = compat.flash_attn_varlen_qkvpacked_func(qkv[0], offsets, 9, *options)
+    assert_close([y], oracle.attention(**case)[0])
+    q, others = qkv[0, :, 0], np.int32([0, 5, 12])
+    y = compat.flash_attn_varlen_kvpacked_func(
+        q, qkv[0, :, 1:], offsets, to_library(others, kind), 9, 7, *options
+    )
+    assert_close([y], oracle.attention(**case | {"cu_seqlens_k": others})[0])
+    with pytest.raises(ValueError, match=r"\[flash_attn_qkvpacked_func\] qkv has shape"):
+        compat.flash_attn_qkvpacked_func(qkv[:, :, 1:])
+    with pytest.raises(mk.UnsupportedError, match="dropout_p"):
+        compat.flash_attn_varlen_qkvpacked_func(qkv[0], offsets, 9, 0.1)
+
+
+def test_a_query_without_keys_has_a_log_sum_exp_of_plus_infinity():
+    q, k, v = make(3, 2).values()
+    _, lse = compat.flash_attn_with_kvcache(q, k, v, causal=True, return_softmax_lse=True)
+    assert (lse[..., 0] == np.inf).all()
+    oracle.assert_lse(lse[..., 1:], oracle.attention(q, k, v, causal=True)[1][..., 1:])
 
 
 @every_kind
