@@ -1,26 +1,30 @@
-"""Recurrent layers for your own MLX model. Their parameters are named as in mlx-lm's.
+"""Layers for your own MLX model. Their parameters are named as in mlx-lm's.
 
-Each maps `[B, T, dims]` to the same, as `layer(x, mask=None, cache=None)`. `mask` is `[B, T]` bool,
-and a cache from `layer.make_cache()` carries the state from one call to the next.
+Each maps `[B, T, dims]` to the same, as `layer(x, mask=None, cache=None, *, cu_seqlens=None)`.
 """
 
 import importlib
 import math
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxkernels.algorithms.key_ranges import ClosedUp
 from mlxkernels.algorithms.layers import delta, delta_inputs, mamba2, mamba_convolution, mamba_scan
 from mlxkernels.core.checks import Checker
+from mlxkernels.core.tracing import is_traced
+from mlxkernels.kv.layer_cache import AttentionCache
+from mlxkernels.kv.rope import Rope, require_fit
+from mlxkernels.ops.attention import attention
 from mlxkernels.rollback import caches
 from mlxkernels.rollback.recording import LayerCall, taps_of
 
-__all__ = ["GatedDeltaNet", "Mamba", "Mamba2"]
+__all__ = ["Attention", "GatedDeltaNet", "KimiDeltaAttention", "Mamba", "Mamba2"]
 
 
-class _Recurrent(nn.Module):
-    """A convolution, whose state is the cache's first slot, and then a recurrence."""
+class _Layer(nn.Module):
+    """The call that all layers share, and its checks."""
 
     def __init__(self, **sizes: int) -> None:
         super().__init__()
@@ -32,24 +36,75 @@ class _Recurrent(nn.Module):
     def _check(self) -> Checker:
         return Checker(type(self).__name__)
 
+    def __call__(
+        self,
+        x: mx.array,
+        mask: mx.array | None = None,
+        cache: Any = None,
+        *,
+        cu_seqlens: mx.array | None = None,
+    ) -> mx.array:
+        """Mixes each token of `x`, `[B, T, dims]`, with those before it.
+
+        Args:
+            x: The tokens.
+            mask: `[B, T]` bool. False marks a token that is not there, whatever it holds. Its
+                neighbours close up over it, and its output is zero.
+            cache: From `make_cache()`. It carries the past from one call to the next.
+            cu_seqlens: `[sequences + 1]` integers that rise from 0 to T, with `B = 1` and no
+                cache: independent sequences that are packed into one row.
+        """
+        if x.ndim != 3 or x.shape[2] != self._dims:
+            raise self._check.value_error(f"x has shape {x.shape}; expected [B, T, {self._dims}].")
+        if mask is None and cu_seqlens is None:
+            return self._forward(x, None, cache, None)
+        check, sizes = self._check, {"B": x.shape[0], "T": x.shape[1]}
+        check.kind({"x": x}, {"mask": mask, "cu_seqlens": cu_seqlens})
+        if mask is not None:
+            check.shape("mask", mask, sizes, "B T")
+            check.dtype("mask", mask, ["bool"])
+        if cu_seqlens is None:
+            return self._forward(x, mask, cache, None)
+        if cache is not None:
+            raise check.value_error(
+                "cu_seqlens cannot go with a cache, which holds one sequence in each row. "
+                "Pad the sequences to rows and give a mask instead."
+            )
+        return self._forward(x, mask, None, check.packed("mlx", "cu_seqlens", cu_seqlens, sizes))
+
+
+class _Recurrent(_Layer):
+    """Convolutions, whose states are the cache's first slots, and then a recurrence."""
+
+    _slots = 2
+    _output = "out_proj"  # the name of the last projection
+
     def make_cache(self) -> Any:
         """mlx-lm's `ArraysCache`, which rolls back under `mk.patch()`. Without mlx-lm, a list."""
         try:
-            cache = importlib.import_module("mlx_lm.models.cache").ArraysCache(2)
+            cache = importlib.import_module("mlx_lm.models.cache").ArraysCache(self._slots)
         except ImportError:
-            return [None, None]
+            return [None] * self._slots
         caches.adopt(cache)
         return cache
 
-    def __call__(self, x: mx.array, mask: mx.array | None = None, cache: Any = None) -> mx.array:
-        if x.ndim != 3 or x.shape[2] != self._dims:
-            raise self._check.value_error(f"x has shape {x.shape}; expected [B, T, {self._dims}].")
+    def _forward(
+        self, x: mx.array, mask: mx.array | None, cache: Any, offsets: mx.array | None
+    ) -> mx.array:
+        if isinstance(cache, AttentionCache):
+            raise self._check.type_error(_foreign(cache))
         if mask is None and hasattr(cache, "make_mask"):
             mask = cache.make_mask(x.shape[1])
-        call = LayerCall(self, x, mask, cache)
+        if mask is not None and cache is None:  # or a NaN would reach the projections' gradients
+            x = mx.where(mask[..., None], x, 0)
+        call = LayerCall(self, x, mask, cache, offsets)
         y = self._mix(call, x)
         call.finish()
-        return self.out_proj(y)
+        return self[self._output](y)
+
+
+def _foreign(cache: object) -> str:
+    return f"cache is a {type(cache).__name__}; expected one from this layer's make_cache()."
 
 
 def _depthwise(channels: int, taps: int, bias: bool) -> nn.Conv1d:
@@ -100,6 +155,67 @@ class GatedDeltaNet(_Recurrent):
         parameters = *taps_of(self.conv1d), self.A_log, self.dt_bias, self.norm.weight
         options = delta_inputs.Options(self._key_heads, self.norm.eps)
         return call.run(delta.JOINED, options, tokens, parameters)
+
+
+class _ShortConvolution(nn.Module):
+    """Holds the taps under the name that Kimi's weights give them."""
+
+    def __init__(self, channels: int, taps: int) -> None:
+        super().__init__()
+        self.conv = _depthwise(channels, taps, bias=False)
+
+
+class KimiDeltaAttention(_Recurrent):
+    """Kimi Linear's delta rule, which has a decay for each key channel.
+
+    With a negative `lower_bound`, a token's log decay is that bound times a sigmoid, as in Kimi K3.
+    """
+
+    _slots = 4
+    _output = "o_proj"
+
+    def __init__(
+        self,
+        dims: int,
+        num_heads: int,
+        *,
+        head_dim: int = 128,
+        conv_size: int = 4,
+        lower_bound: float | None = None,
+        eps: float = 1e-5,
+    ) -> None:
+        super().__init__(dims=dims, num_heads=num_heads, head_dim=head_dim, conv_size=conv_size)
+        if lower_bound is not None and self._check.number("lower_bound", lower_bound) >= 0:
+            raise self._check.value_error(
+                f"lower_bound is {lower_bound}; expected a negative number, since it bounds the "
+                "logarithm of a decay."
+            )
+        self._heads = num_heads
+        self._lower_bound = None if lower_bound is None else float(lower_bound)
+        inner = num_heads * head_dim
+        for name in "qkv":
+            self[f"{name}_proj"] = nn.Linear(dims, inner, bias=False)
+            self[f"{name}_conv"] = _ShortConvolution(inner, conv_size)
+        for name in "fg":  # the decay and the output's gate each go through a low rank
+            self[f"{name}_a_proj"] = nn.Linear(dims, head_dim, bias=False)
+            self[f"{name}_b_proj"] = nn.Linear(head_dim, inner, bias=False)
+        self.b_proj = nn.Linear(dims, num_heads, bias=False)
+        self.A_log = mx.log(mx.random.uniform(1, 16, (1, 1, num_heads, 1)))
+        self.dt_bias = _step_bias(inner)
+        if lower_bound is not None:  # a rate of 16 would start the sigmoid where it has no slope
+            self.A_log = mx.zeros_like(self.A_log)
+        self.o_norm = nn.RMSNorm(head_dim, eps)
+        self.o_proj = nn.Linear(inner, dims, bias=False)
+
+    def _mix(self, call: LayerCall, x: mx.array) -> mx.array:
+        gate, decay = self.g_b_proj(self.g_a_proj(x)), self.f_b_proj(self.f_a_proj(x))
+        tokens = self.q_proj(x), self.k_proj(x), self.v_proj(x), gate, self.b_proj(x), decay
+        taps = *taps_of(self.q_conv.conv), *taps_of(self.k_conv.conv), *taps_of(self.v_conv.conv)
+        parameters = *taps, self.A_log, self.dt_bias, self.o_norm.weight
+        options = delta_inputs.Options(
+            self._heads, self.o_norm.eps, silu_gate=False, lower_bound=self._lower_bound
+        )
+        return call.run(delta.APART, options, tokens, parameters)
 
 
 class Mamba(_Recurrent):
@@ -175,3 +291,108 @@ class Mamba2(_Recurrent):
         parameters = *taps_of(self.conv1d), self.A_log, self.D, self.dt_bias, self.norm.weight
         options = mamba2.Options(self._groups, eps=self.norm.eps)
         return call.run(mamba2.OP, options, [self.in_proj(x)], parameters)
+
+
+class Attention(_Layer):
+    """Causal softmax attention, as in Llama.
+
+    Args:
+        dims: The size of a token.
+        num_heads: The query heads.
+        num_kv_heads: The heads of keys and values, which divide `num_heads`. As many by default.
+        head_dim: `dims // num_heads` by default.
+        rope: Turns queries and keys. Without it, they carry no positions.
+        window: How many tokens a query sees, its own included. All earlier ones by default.
+        qk_norm: Puts each head of the queries and keys through an RMS norm first, as in Qwen3.
+        bias: Gives the four projections biases.
+        eps: That of the norms.
+    """
+
+    def __init__(
+        self,
+        dims: int,
+        num_heads: int,
+        *,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        rope: Rope | None = None,
+        window: int | None = None,
+        qk_norm: bool = False,
+        bias: bool = False,
+        eps: float = 1e-6,
+    ) -> None:
+        kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        super().__init__(dims=dims, num_heads=num_heads, num_kv_heads=kv_heads)
+        check = self._check
+        check.multiple("num_heads is {}", num_heads, "num_kv_heads={}", kv_heads)
+        D = check.count("head_dim", dims // num_heads if head_dim is None else head_dim, least=1)
+        if rope is not None:
+            require_fit(check, rope, D)
+        self._kv_heads, self._head_dim, self._rope = kv_heads, D, rope
+        self._keys_before = None if window is None else check.count("window", window, least=1) - 1
+        self.q_proj = nn.Linear(dims, num_heads * D, bias=check.flag("bias", bias))
+        self.k_proj, self.v_proj = (nn.Linear(dims, kv_heads * D, bias=bias) for _ in range(2))
+        self.o_proj = nn.Linear(num_heads * D, dims, bias=bias)
+        if check.flag("qk_norm", qk_norm):
+            self.q_norm, self.k_norm = nn.RMSNorm(D, eps), nn.RMSNorm(D, eps)
+
+    def make_cache(
+        self, *, format: str = "bfloat16", page_size: int = 64, group_size: int | None = None
+    ) -> AttentionCache:
+        """An `mk.KVCache` with these options, for a batch of any size. It keeps every token."""
+        options = {"format": format, "page_size": page_size, "group_size": group_size}
+        return AttentionCache(self._kv_heads, self._head_dim, rope=self._rope, **options)
+
+    def _forward(
+        self, x: mx.array, mask: mx.array | None, cache: Any, offsets: mx.array | None
+    ) -> mx.array:
+        if cache is not None:
+            self._check_cache(cache, x, mask)
+        if mask is None:
+            return self._attend(x, cache, None, offsets)
+        # Once the tokens have closed up, all padding lies after them, where no causal query looks.
+        closed = ClosedUp(mx, mask)
+        lengths = None if cache is None else self._check.counts("a length", mask.sum(axis=1))
+        edges = None if offsets is None else _closed_offsets(closed, offsets)
+        return closed.restored(self._attend(closed.tokens(x), cache, lengths, edges))
+
+    def _check_cache(self, cache: object, x: mx.array, mask: mx.array | None) -> None:
+        if not isinstance(cache, AttentionCache):
+            raise self._check.type_error(_foreign(cache))
+        if cache.lengths and len(cache.lengths) != len(x):
+            raise self._check.value_error(
+                f"x has {len(x)} rows; the cache has {len(cache.lengths)}."
+            )
+        if mask is not None and is_traced("mlx", [mask]):
+            raise self._check.type_error(
+                "mask is traced; a cache is filled outside transformations."
+            )
+
+    def _attend(
+        self,
+        x: mx.array,
+        cache: AttentionCache | None,
+        lengths: list[int] | None,
+        offsets: mx.array | None,
+    ) -> mx.array:
+        q, k, v = (self._by_head(project(x)) for project in (self.q_proj, self.k_proj, self.v_proj))
+        if "q_norm" in self:
+            q, k = self.q_norm(q), self.k_norm(k)
+        window = self._keys_before, 0
+        if cache is not None:  # it turns the keys and queries itself
+            cache.append(k, v, lengths)
+            y = cache.pages.attend(q, lengths=lengths, window=window)
+        else:
+            if self._rope is not None:
+                q = self._rope(q, cu_seqlens=offsets)
+                k = self._rope(k, keys=True, cu_seqlens=offsets)
+            y = attention(q, k, v, window=window, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+        return self.o_proj(cast(mx.array, y).flatten(2))
+
+    def _by_head(self, x: mx.array) -> mx.array:
+        return x.reshape(*x.shape[:2], x.shape[2] // self._head_dim, self._head_dim)
+
+
+def _closed_offsets(closed: ClosedUp, offsets: mx.array) -> mx.array:
+    """The offsets of the closed-up sequences. The padding that follows them is one more."""
+    return mx.concatenate([closed.positions(offsets[None])[0], offsets[-1:]])

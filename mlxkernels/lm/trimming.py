@@ -8,11 +8,13 @@ import numpy as np
 
 from mlxkernels.core.arrays import Array, HostArray
 from mlxkernels.core.checks import Checker
+from mlxkernels.kv.layer_cache import AttentionCache
 from mlxkernels.lm.paged import PagedLayer
 from mlxkernels.lm.speculation import unfinished
 from mlxkernels.rollback.caches import history_of, leaves
 
 _CHECK = Checker("rollback")
+_PAGED = PagedLayer, AttentionCache  # each row of these has a length of its own
 
 
 class OutOfReach(ValueError):
@@ -49,7 +51,7 @@ def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
         if history_of(layer):
             _rewind(layer, _targets(layer, amounts))
             continue
-        if isinstance(layer, PagedLayer):
+        if isinstance(layer, _PAGED):
             layer.trim_rows(amounts)
             continue
         layer.trim(int(amounts.min()))
@@ -61,7 +63,7 @@ def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
 def forgets_exactly(layer: Any) -> bool:
     """Whether this layer holds every token, so that any trim leaves it as if they had not come."""
     stock = importlib.import_module("mlx_lm.models.cache")
-    return type(layer) in (stock.KVCache, stock.QuantizedKVCache, PagedLayer)
+    return type(layer) in (stock.KVCache, stock.QuantizedKVCache, *_PAGED)
 
 
 def reaches(layer: Any, count: int) -> bool:
@@ -110,6 +112,8 @@ def size_of(layer: Any, length: int) -> int:
     """The tokens in a one-row cache, which a caller may have filed under another `length`."""
     if history := history_of(layer):
         return int(history.positions().sum()) if history.from_empty else length
+    if isinstance(layer, AttentionCache):
+        return layer.size()
     return offset if isinstance(offset := getattr(layer, "offset", None), int) else length
 
 
@@ -159,11 +163,11 @@ def _check_rows(rows: int, amounts: HostArray) -> None:
 
 
 def _check_keys(layer: Any, amounts: HostArray) -> None:
-    sizes, name = (
-        np.array(layer.lengths if isinstance(layer, PagedLayer) else layer.offset),
-        type(layer).__name__,
-    )
-    if len(set(amounts)) > 1:
+    is_paged, name = isinstance(layer, _PAGED), type(layer).__name__
+    sizes = np.array((layer.lengths or [0] * len(amounts)) if is_paged else layer.offset)
+    if is_paged:
+        _check_rows(len(sizes), amounts)
+    elif len(set(amounts)) > 1:
         if name != "KVCache" and not hasattr(layer, "finalize"):
             raise _CHECK.value_error(f"the rows of a {name} cannot be trimmed apart.")
         _check_rows(sizes.size if sizes.ndim else 0 if layer.empty() else len(layer.keys), amounts)
