@@ -16,6 +16,7 @@ for name in (
 import gc  # noqa: E402
 import sys  # noqa: E402
 from collections import Counter  # noqa: E402
+from importlib import import_module  # noqa: E402
 
 import hypothesis  # noqa: E402
 import jax  # noqa: E402
@@ -26,7 +27,7 @@ import mlxkernels as mk  # noqa: E402
 from mlxkernels.core import errors, hardware  # noqa: E402
 from mlxkernels.metal.sim import generated, static  # noqa: E402
 from mlxkernels.portable.cuda import nvrtc  # noqa: E402
-from mlxkernels.runtime import first_use, plans, registry  # noqa: E402
+from mlxkernels.runtime import first_use, plans, race, registry  # noqa: E402
 from tests import executions, gpu_features  # noqa: E402
 from tests.contract.targets import targets_of  # noqa: E402
 from tests.gpu import Gpu  # noqa: E402
@@ -225,6 +226,25 @@ def gpu(monkeypatch):
     first_use.verdict.cache_clear()
     yield gpu
     first_use.verdict.cache_clear()
+
+
+@pytest.fixture
+def mac(gpu, monkeypatch, tmp_path):
+    """The stand-in GPU, with mlx-lm's own kernels on it, and races that nobody has run yet."""
+    stock_delta, stock_ssm = (import_module(f"mlx_lm.models.{x}") for x in ("gated_delta", "ssm"))
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    for name, suffix in [("", ""), ("_masked", "m"), ("_vec", "v"), ("_vec_masked", "mv")]:
+        kernel = stock_delta._make_gated_delta_kernel("m" in suffix, "v" in suffix)
+        monkeypatch.setattr(stock_delta, f"_gated_delta_kernel{name}", kernel)
+    monkeypatch.setattr(stock_ssm, "_ssm_kernel", stock_ssm.make_ssm_kernel())
+    monkeypatch.setenv("MLXKERNELS_AUTOTUNE", "1")
+    monkeypatch.setattr(race, "perf_counter", lambda: gpu.clock)
+    monkeypatch.setattr(race, "_file", lambda key: tmp_path / key)
+    monkeypatch.setattr(race, "_SHORT_CALLS", 2)  # the made-up clock has no noise
+    monkeypatch.setattr(race, "_ROUNDS", 2)
+    race.forget()
+    yield gpu
+    race.forget()
 
 
 @pytest.fixture

@@ -107,7 +107,7 @@ def report():
             logprobs = np.array(step.logprobs.astype(mx.float32))
             return time.perf_counter() - start, logprobs, step.prompt_tokens
 
-        for _ in range(3):
+        for _ in range(2):
             stock, expected, tokens = prefill()
             with mk.patch():
                 _, got, _ = prefill()

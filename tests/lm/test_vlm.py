@@ -152,6 +152,22 @@ def test_on_metal_its_layers_run_on_our_kernels(vlm, qwen, gpu, calls):
     assert {call.backend for call in calls} == {"metal"}
 
 
+@pytest.mark.parametrize(("seconds", "variant"), [(1e-6, "stock"), (1.0, "step")])
+def test_on_metal_its_own_kernel_keeps_the_calls_at_which_it_is_faster(
+    vlm, qwen, mac, calls, monkeypatch, seconds, variant
+):
+    layer = vlm.load(str(qwen))[0].language_model.layers[0].linear_attn
+    stock = importlib.import_module("mlx_vlm.models.qwen3_5.gated_delta")
+    monkeypatch.setattr(stock, "_gated_delta_kernel", stock._make_gated_delta_kernel())
+    mac.seconds = {"gated_delta_step": seconds, "": 1e-3}
+    x, cache = mx.random.normal((1, 3, 64)), vlm.models.cache.ArraysCache(2)
+    expected = layer(x)
+    with mk.patch():
+        got = [layer(x[:, t : t + 1], cache=cache) for t in range(3)]
+    assert relative_rms(mx.concatenate(got, axis=1), expected) < 1e-5
+    assert calls[-1].variant == variant
+
+
 def test_the_command_generates_and_says_what_runs(qwen, image, capsys, calls):
     flags = ["--model", str(qwen), "--image", image, "--prompt", "What?", "--max-tokens", "3"]
     assert main(["vlm", "generate", *flags]) == 0

@@ -4,7 +4,6 @@ from unittest import mock
 
 import mlx.core as mx
 import pytest
-from mlx_lm.models import gated_delta as stock_delta
 from mlx_lm.models import ssm as stock_ssm
 from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
 
@@ -26,24 +25,6 @@ from tests.rollback.running import TEXT, feed
 from tests.sim.test_attention_code import mlx_lm_call
 
 STOCK_DELTA, STOCK_SSM = "gated_delta_step", "ssm_kernel"
-
-
-@pytest.fixture
-def mac(gpu, monkeypatch, tmp_path):
-    """The stand-in GPU, with mlx-lm's own kernels on it, and races that nobody has run yet."""
-    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
-    for name, suffix in [("", ""), ("_masked", "m"), ("_vec", "v"), ("_vec_masked", "mv")]:
-        kernel = stock_delta._make_gated_delta_kernel("m" in suffix, "v" in suffix)
-        monkeypatch.setattr(stock_delta, f"_gated_delta_kernel{name}", kernel)
-    monkeypatch.setattr(stock_ssm, "_ssm_kernel", stock_ssm.make_ssm_kernel())
-    monkeypatch.setenv("MLXKERNELS_AUTOTUNE", "1")
-    monkeypatch.setattr(race, "perf_counter", lambda: gpu.clock)
-    monkeypatch.setattr(race, "_file", lambda key: tmp_path / key)
-    monkeypatch.setattr(race, "_SHORT_CALLS", 2)  # the made-up clock has no noise
-    monkeypatch.setattr(race, "_ROUNDS", 2)
-    race.forget()
-    yield gpu
-    race.forget()
 
 
 def new_process():

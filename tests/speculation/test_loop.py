@@ -20,7 +20,7 @@ from tests.rollback.running import TEXT, assert_holds
 from tests.speculation.drafts import assert_same, know_the_answer, plain, random_head
 
 PROMPT = TEXT[:30]
-NAMES = ["qwen3_5", "falcon_h1", "llama", "gemma3_text", "lfm2"]
+NAMES = ["qwen3_5", "falcon_h1", "llama", "gemma3_text", "rwkv7"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -52,7 +52,7 @@ def caches_for(kind, model):
 
 MIXES = [
     *itertools.product(["qwen3_5"], ["lookup", "model", "mtp"], ["plain", "kv_bits", "pages"]),
-    *itertools.product(["gemma3_text", "lfm2"], ["lookup", "model"], ["plain"]),
+    *itertools.product(["gemma3_text", "rwkv7"], ["lookup", "model"], ["plain"]),
     ("gemma3_text", "lookup", "pages"),
     ("falcon_h1", "model", "pages"),
     ("nemotron_h", "model", "plain"),
