@@ -127,6 +127,22 @@ RECURRENT = {
         mamba_chunk_size=256,
         **_mamba2_heads(32, 128, 1, 64),
     ),
+    "LFM2 layer": _recurrent("lfm2.ShortConv", 1, 0, conv_L_cache=3, conv_bias=False),
+    "Lightning layer": _recurrent(
+        "bailing_hybrid.LinearAttention",
+        1,
+        0,
+        num_attention_heads=16,
+        head_dim=128,
+        num_hidden_layers=20,
+        group_norm_size=4,
+        use_qk_norm=True,
+        use_qkv_bias=False,
+        partial_rotary_factor=0.5,
+        rope_theta=1e4,
+        rope_scaling=None,
+        max_position_embeddings=8192,
+    ),
 }
 
 

@@ -13,6 +13,7 @@ import re
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -23,6 +24,7 @@ import mlxkernels as mk
 from mlxkernels.bench.host_layers import ATTENTION, RECURRENT, TOKENS, Decoder
 from mlxkernels.core.kernel import STOCK, AnyKernel
 from mlxkernels.core.tracing import mlx_probe
+from mlxkernels.lm import trial
 from mlxkernels.runtime import first_use, race
 
 # Nodes that only describe their input anew, and launch nothing.
@@ -83,6 +85,8 @@ def _as_on_a_mac(stock_wins: bool) -> Iterator[None]:
     # A model decodes outside any trace, so the probe must not see this process's export.
     changes: list[tuple[object, str, object]] = [(probe, "marked", probe.ordinary)]
     changes += [(first_use, "fault", lambda kernel, signature: None)]
+    changes += [(trial, "require_same", lambda stock, ours: None)]
+    changes += [(trial, "keeping_random_state", contextlib.nullcontext)]
     changes += [(race, "winner", _stock_row if stock_wins else lambda *arguments: None)]
     if not mx.metal.is_available():
         gpu = mx.Device(mx.gpu)
@@ -102,6 +106,7 @@ def main(keys: int, handed_back: int, rounds: int) -> None:
         print(json.dumps([_measure(name, build, rounds) for name, build in builders.items()]))
         return unused
 
+    warnings.simplefilter("error", mk.FallbackWarning)  # or stock would be timed against itself
     with _as_on_a_mac(bool(handed_back)):
         importlib.import_module("mlx_lm")
         mx.export_function(lambda record: None, measure, mx.zeros(1))

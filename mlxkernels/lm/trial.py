@@ -17,15 +17,10 @@ _GPU_TOLERANCE = 5e-3  # there MLX may round the operands of a float32 product t
 
 @contextlib.contextmanager
 def trying(title: str) -> Iterator[np.random.Generator]:
-    """Surrounds a trial, and gives it random numbers. An error in it means that the code changed.
-
-    MLX's own random state, on which a new layer draws, is put back afterwards.
-    """
-    mx = namespace("mlx")
-    high, low = mx.random.state[0].tolist()
+    """Surrounds a trial, and gives it random numbers. An error means that the code has changed."""
     token = on_trial.set(True)
     try:
-        with mlx_probe().uncompiled():
+        with keeping_random_state(), mlx_probe().uncompiled():
             yield np.random.default_rng(0)
     except Changed as change:
         raise Changed(f"{title} {change}") from None
@@ -34,7 +29,17 @@ def trying(title: str) -> Iterator[np.random.Generator]:
         raise Changed(f"{title} fails on a tiny input ({cause})") from error
     finally:
         on_trial.reset(token)
-        mx.random.seed(high << 32 | low)
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """A new layer draws on MLX's random state, which the user may have seeded."""
+    random = namespace("mlx").random
+    high, low = random.state[0].tolist()
+    try:
+        yield
+    finally:
+        random.seed(high << 32 | low)
 
 
 def noise(random: np.random.Generator, *shape: int) -> Array:

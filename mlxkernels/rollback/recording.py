@@ -53,9 +53,7 @@ class LayerCall:
         if (lengths := getattr(cache, "lengths", None)) is not None:
             mask = cache.make_mask(self._length) if mask is None else mask
             mask = within_lengths(mask, lengths, self._length)
-        self._is_planned = offsets is None and not on_trial.get()
-        self._history = caches.adopt(cache) if self._is_planned else None
-        self._mask, self._routines = mask, routines_of(cache)
+        self._mask, self._history, self._routines = mask, caches.adopt(cache), routines_of(cache)
         self._stops = self._history.stops(self._length) if self._history else ()
         self._before: Operands = _NO_STATES if cache is None else getattr(cache, "cache", cache)
         self._states: list[Array] = []
@@ -72,31 +70,31 @@ class LayerCall:
         translation: Translation | None = None,
     ) -> Any:
         """The op's output. Its inputs are the tokens, the parameters, its states and the mask."""
-        slot, mask, count = len(self._states), self._mask, len(op.states)
-        kept = *parameters, *self._before[slot : slot + count]
+        slot, mask = len(self._states), self._mask
+        kept = *parameters, *self._before[slot : slot + len(op.states)]
         inputs = (translation.inputs if translation else op.record)(*tokens, *kept, mask)
         routine = self._routines.get(slot)
-        if not self._is_planned:
-            routine, (y, *states) = None, self._unplanned(op, inputs, options)
-        elif routine and not self._stops and routine.fits(options, (*tokens, mask), kept):
+        if routine and not self._stops and routine.fits(options, (*tokens, mask), kept):
             y, *states = routine.run(inputs)
+        elif self._offsets is not None or on_trial.get():
+            y, *states = self._unplanned(op, inputs, options)
+            self._states += map(translation.stored, states) if translation else states
+            self._history = None
+            return y
         else:
             rivals = getattr(type(self._layer), RIVALS, None)
             replay = Replay(op.name, options, parameters, rivals, translation)
             plan = self._plan(op, inputs, replay)
             y, *states = plan.run_unprepared(inputs, self._stops)
+            states, at_stops = states[: len(op.states)], states[len(op.states) :]
+            self._at_stops += map(translation.stored, at_stops) if translation else at_stops
             routine = Routine(plan, replay, tokens, mask)
             if plan.prepare is None and kept[-1] is not None:  # a first call has a plan of its own
                 self._routines[slot] = routine
-        if translation:
-            states = list(map(translation.stored, states))
-        states, at_stops = states[:count], states[count:]
-        self._states += states
-        self._at_stops += at_stops
-        if routine:
-            routine.states = states
-            self._tokens.append(tokens)
-            self._replays.append(routine.replay)
+        routine.states = list(map(translation.stored, states)) if translation else states
+        self._states += routine.states
+        self._tokens.append(tokens)
+        self._replays.append(routine.replay)
         return y
 
     def _plan(self, op: AnyOp, inputs: Any, replay: Replay) -> Plan:

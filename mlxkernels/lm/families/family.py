@@ -12,7 +12,7 @@ from mlxkernels.lm import gated_delta, patch_targets, rivals, ssd, trial
 from mlxkernels.lm.families import tiny_layer, tiny_settings
 from mlxkernels.lm.patch_targets import Change, Changed, Finder, Site
 from mlxkernels.rollback import caches
-from mlxkernels.rollback.recording import RIVALS, on_trial
+from mlxkernels.rollback.recording import RIVALS
 
 FAMILY = "_mlxkernels_family"  # an attribute of a patched layer's class
 
@@ -161,7 +161,7 @@ def _either(family: Family, layer_class: Any, verdict: Verdict) -> Callable[...,
 
     @functools.wraps(stock)
     def either(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_stock = on_trial.get() or (type(self) is not layer_class and why_stock(self))
+        is_stock = type(self) is not layer_class and why_stock(self)
         if is_in_vlm and not is_stock:
             # While one of mlx-vlm's drafts is checked, its cache must be told every state.
             given = (*args, *kwargs.values())
