@@ -17,6 +17,7 @@ from mlxkernels.ops.causal_conv1d import causal_conv1d
 from mlxkernels.ops.explain import explain
 from mlxkernels.ops.gated_delta import gated_delta_update
 from mlxkernels.ops.linear import linear
+from mlxkernels.ops.linear_cross_entropy import linear_cross_entropy
 from mlxkernels.ops.merge_lora import merge_lora
 from mlxkernels.ops.selective_scan import selective_scan
 from mlxkernels.ops.ssd import ssd
@@ -43,6 +44,7 @@ __all__ = [
     "explain",
     "gated_delta_update",
     "linear",
+    "linear_cross_entropy",
     "lm",
     "merge_adapter",
     "merge_lora",

@@ -195,6 +195,9 @@ def save(name, folder, **changes):
 # Models that the patch has no family for, for their kinds of cache and of attention.
 OTHERS = {
     "llama": {},
+    "gpt2": {"n_ctx": 256, "n_positions": 256, "n_embd": 32, "n_head": 2, "n_layer": 2}
+    | {"layer_norm_epsilon": 1e-5},
+    "gemma2": {},
     "rwkv7": {"norm_eps": 1e-5, "head_dim": 16}
     | {f"{name}_low_rank_dim": 8 for name in ("a", "v", "gate", "decay")},
     "qwen2": {},

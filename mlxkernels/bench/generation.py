@@ -67,7 +67,14 @@ def seconds_of_a_step(model: Any, rows: int, tokens: int) -> float:
 
 
 def lora_step(model: Any, tokens: Sequence[int]) -> Callable[[], float]:
-    """mlx-lm's training step on a copy, at rank 8 on every layer. It gives the loss."""
+    """A step of `lora_trainer` on one row."""
+    mx, trainer = namespace("mlx"), importlib.import_module("mlx_lm.tuner.trainer")
+    step = lora_trainer(model, trainer.default_loss)
+    return lambda: step(mx.array([tokens]), mx.array([[0, len(tokens)]]))
+
+
+def lora_trainer(model: Any, loss_of: Callable[..., Any]) -> Callable[..., float]:
+    """mlx-lm's training step on a copy, at rank 8 on every layer. It gives a batch's loss."""
     mx, nn = namespace("mlx"), importlib.import_module("mlx.nn")
     tuner = importlib.import_module("mlx_lm.tuner")
     model = copy.deepcopy(model)  # the copy shares the weights' memory
@@ -78,18 +85,18 @@ def lora_step(model: Any, tokens: Sequence[int]) -> Callable[[], float]:
     model.train()
     optimizer = importlib.import_module("mlx.optimizers").Adam(1e-5)
     optimizer.init(model.trainable_parameters())
-    loss_and_gradients = nn.value_and_grad(model, tuner.trainer.default_loss)
+    loss_and_gradients = nn.value_and_grad(model, loss_of)
     state = [model.state, optimizer.state, mx.random.state]
 
-    def step(batch: Any, lengths: Any) -> Any:
-        (loss, _), gradients = loss_and_gradients(model, batch, lengths)
+    def step(*batch: Any) -> Any:
+        (loss, _), gradients = loss_and_gradients(model, *batch)
         optimizer.update(model, gradients)
         return loss
 
     compiled = mx.compile(step, inputs=state, outputs=state)
 
-    def run() -> float:
-        loss = compiled(mx.array([tokens]), mx.array([[0, len(tokens)]]))
+    def run(*batch: Any) -> float:
+        loss = compiled(*batch)
         mx.eval(loss, state)
         return loss.item()
 

@@ -17,6 +17,7 @@ from mlxkernels.bench import (
     report,
     serving,
     speculation,
+    training,
 )
 from mlxkernels.cli.arguments import CommandError, positive
 from mlxkernels.core.checks import ACTIVATIONS
@@ -26,6 +27,7 @@ def _suites() -> dict[str, harness.Suite]:
     others = {
         "model": model,
         "speculation": speculation,
+        "training": training,
         "attention": attention,
         "serving": serving,
         "host": host,

@@ -1,6 +1,7 @@
 """Run any mlx-lm command with the patch applied, as in `mlxkernels lm lora --train ...`."""
 
 import argparse
+import contextlib
 import importlib
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from mlxkernels.cli.arguments import (
 from mlxkernels.lm import drafting
 from mlxkernels.lm.patch_targets import MLX_LM
 from mlxkernels.lm.speculation.mtp_files import NoHead
+from mlxkernels.lm.training.command import fine_tuning
+from mlxkernels.lm.training.data_files import BadData
 
 _DRAFTING = ("generate", "chat", "server", "benchmark")
 
@@ -38,6 +41,11 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         metavar="lookup|mtp",
         help="speculate, with passages of the text so far or with the model's own MTP head",
     )
+    parser.add_argument(
+        "--pack",
+        action="store_true",
+        help="for lora: fill each row with whole examples, in place of padding",
+    )
 
 
 def _for_mlx_lm(arguments: argparse.Namespace) -> list[str]:
@@ -45,6 +53,8 @@ def _for_mlx_lm(arguments: argparse.Namespace) -> list[str]:
     ours = argparse.ArgumentParser("mlxkernels lm", add_help=False, allow_abbrev=False)
     _add_our_flags(ours)
     _, theirs = ours.parse_known_args(arguments.arguments, arguments)
+    if arguments.pack and arguments.subcommand != "lora":
+        raise CommandError(f"--pack is for lora, not {arguments.subcommand}.")
     if (draft := arguments.draft) is None:
         return theirs
     if draft not in drafting.NAMES and ("/" in draft or Path(draft).is_dir()):
@@ -69,9 +79,10 @@ def run(arguments: argparse.Namespace) -> int:
     with (
         patched.as_command_of(MLX_LM, patch, argv),
         explaining_subcommands("mlx-lm", arguments.subcommand),
+        fine_tuning(arguments.pack) if arguments.subcommand == "lora" else contextlib.nullcontext(),
     ):
         try:
             importlib.import_module("mlx_lm.cli").main()
-        except NoHead as error:
+        except (NoHead, BadData) as error:
             raise CommandError(str(error)) from None
     return 0

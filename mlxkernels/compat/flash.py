@@ -9,7 +9,7 @@ from mlxkernels.algorithms.attention import OP
 from mlxkernels.algorithms.attention_inputs import MAX_TOKENS, Inputs
 from mlxkernels.algorithms.key_ranges import batch_ranges
 from mlxkernels.compat.porting import Port
-from mlxkernels.core.arrays import Array, HostArray
+from mlxkernels.core.arrays import Array, HostArray, with_entries
 from mlxkernels.ops import attending
 from mlxkernels.ops.attention import attention
 from mlxkernels.runtime import dispatch
@@ -299,9 +299,4 @@ def _rotated(port: Port, x: Array, positions: Array, interleaved: bool) -> Array
 
 
 def _written(port: Port, cache: Any, index: tuple[Array, Array], new: Any) -> Array:
-    where, new = tuple(map(port.xp.array, index)), new.astype(cache.dtype)
-    if port.kind == "jax":
-        return cache.at[where].set(new)
-    cache = port.xp.array(cache)
-    cache[where] = new
-    return cache
+    return with_entries(cache, tuple(map(port.xp.array, index)), new.astype(cache.dtype))

@@ -156,6 +156,17 @@ def cast(xp: Namespace, x: ArrayT, name: str) -> ArrayT:
     return x if dtype_name(x) == name else x.astype(dtype_in(xp, name))
 
 
+def with_entries(x: Any, index: object, values: Array) -> Array:
+    """A copy of `x` with these values at this index."""
+    kind = kind_of(x)
+    assert kind is not None
+    if kind == "jax":
+        return x.at[index].set(values)
+    copy = namespace(kind).array(x)
+    copy[index] = values
+    return copy
+
+
 def to_numpy(x: Array) -> HostArray:
     """`x` as a NumPy array, which shares its memory if that is on the host."""
     if kind_of(x) == "mlx" and dtype_name(x) == "bfloat16":

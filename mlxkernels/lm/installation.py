@@ -1,18 +1,15 @@
 """A set of changes to the libraries. Each is made once its module has been imported."""
 
+import contextlib
 import importlib
-import inspect
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 from mlxkernels.core.errors import FallbackWarning
 from mlxkernels.lm.import_watcher import ImportWatcher
-from mlxkernels.lm.patch_targets import Changed, Finder, Site
-
-_ABSENT = object()
+from mlxkernels.lm.patch_targets import Changed, Finder, Site, applied
 
 lock = threading.RLock()  # a finder may import a module that wakes another
 
@@ -31,7 +28,7 @@ class Installation:
         self._finders, self._waiting = finders, list(finders)
         self._sites: dict[Finder, Site] = {}
         self.problems: dict[Finder, str] = {}  # why each of these was left alone
-        self._undo: list[tuple[Any, str, Any, Any]] = []
+        self._undo = contextlib.ExitStack()
         self._watcher = ImportWatcher({finder.module for finder in finders}, self._on_import)
 
     @property
@@ -58,14 +55,7 @@ class Installation:
     def undo(self) -> None:
         self._watcher.stop()
         self._waiting = []
-        for owner, name, value, original in reversed(self._undo):
-            if _own(owner, name) is not value:
-                continue  # someone else's later replacement is not ours to remove
-            if original is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
-        self._undo = []
+        self._undo.close()
 
     def _on_import(self, name: str) -> None:
         with lock:
@@ -81,9 +71,7 @@ class Installation:
                 self.problems[finder] = str(change)
                 warnings.warn(_warning(finder, str(change)), FallbackWarning, stacklevel=2)
                 continue
-            for owner, name, value in site.changes:
-                self._undo.append((owner, name, value, _own(owner, name)))
-                setattr(owner, name, value)
+            self._undo.enter_context(applied(site.changes))
 
 
 def _warning(finder: Finder, problem: str) -> str:
@@ -92,10 +80,3 @@ def _warning(finder: Finder, problem: str) -> str:
     version = next((x.__version__ for x in holders if x and hasattr(x, "__version__")), "")
     title = f"{library.replace('_', '-')} {version}".strip()
     return f"[patch] Part of {title} is left alone: {problem}."
-
-
-def _own(owner: Any, name: str) -> Any:
-    """An attribute as it is stored, and not one that a class inherits."""
-    if inspect.isclass(owner):
-        return vars(owner).get(name, _ABSENT)
-    return getattr(owner, name, _ABSENT)

@@ -1,15 +1,17 @@
 """Places in mlx-lm and mlx-vlm that can be patched, and the means to look at them."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 MLX_LM, MLX_VLM = "mlx_lm", "mlx_vlm"
+_ABSENT = object()
 
 Change: TypeAlias = tuple[Any, str, Any]  # an owner, its attribute, and the new value
 
@@ -31,6 +33,30 @@ class Finder(NamedTuple):
 
     module: str  # it waits until this has been imported
     find: Callable[[], Site]  # raises `Changed`
+
+
+@contextlib.contextmanager
+def applied(changes: Sequence[Change]) -> Iterator[None]:
+    originals = [_own(owner, name) for owner, name, _ in changes]
+    for owner, name, value in changes:
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for (owner, name, value), original in zip(changes[::-1], originals[::-1], strict=True):
+            if _own(owner, name) is not value:
+                continue  # someone else's later replacement is not ours to remove
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+def _own(owner: Any, name: str) -> Any:
+    """An attribute as it is stored, and not one that a class inherits."""
+    if inspect.isclass(owner):
+        return vars(owner).get(name, _ABSENT)
+    return getattr(owner, name, _ABSENT)
 
 
 def is_installed(library: str) -> bool:

@@ -18,22 +18,26 @@ def _needs_a_gpu(signature: AnySignature) -> str | None:
 
 def _linear_refusal(signature: linear.Signature) -> str | None:
     specs = signature.specs
-    if signature.options.transposed or specs.indices is not None or specs.residual is not None:
+    if specs.indices is not None or specs.residual is not None:
         return "MLX's product lacks an option of this call"
     return _needs_a_gpu(signature)
 
 
 def _bind_linear(signature: linear.Signature) -> Run[Any]:
-    layout = signature.options.layout
+    layout, transposed, dtype = signature.options
+    settings: dict[str, Any] = {"transpose": not transposed}
+    if layout is not None:
+        settings |= {"group_size": layout.group, "bits": layout.bits, "mode": layout.mode}
 
     def run(inputs: Any, cotangents: Results = ()) -> Results:
         x, weight, scales, biases, bias, _, _ = inputs
         if layout is None:
-            return [x @ weight.T if bias is None else mx.addmm(bias, x, weight.T)]
-        y = mx.quantized_matmul(
-            x, weight, scales, biases, group_size=layout.group, bits=layout.bits, mode=layout.mode
-        )
-        return [y if bias is None else y + bias]
+            matrix = weight if transposed else weight.T
+            y = x @ matrix if bias is None else mx.addmm(bias, x, matrix)
+        else:
+            y = mx.quantized_matmul(x, weight, scales, biases, **settings)
+            y = y if bias is None else y + bias
+        return [y if dtype is None else cast(mx, y, dtype)]
 
     return run
 

@@ -3,7 +3,7 @@
 import math
 
 from mlxkernels.algorithms.linear import OP, Inputs, Options
-from mlxkernels.algorithms.weights import checked_layout
+from mlxkernels.algorithms.weights import Layout, checked_layout
 from mlxkernels.core.arrays import Array, ArrayT
 from mlxkernels.core.checks import Checker
 from mlxkernels.ops.explain import explained_by
@@ -11,6 +11,17 @@ from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 
 _CHECK = Checker(OP.name)
+
+
+def layout_of(
+    check: Checker, scales: object, biases: object, group_size: object, bits: object, mode: object
+) -> Layout | None:
+    """The layout that these arguments describe, or None for a dense weight."""
+    if scales is not None:
+        return checked_layout(check, mode, bits, group_size)
+    if not (biases is None and group_size is None and bits is None and mode == "affine"):
+        raise check.value_error("biases, group_size, bits and mode need scales, which is None.")
+    return None
 
 
 def _to_call(
@@ -24,11 +35,7 @@ def _to_call(
     mode: object,
     backend: object,
 ) -> Call[Inputs[Array], Options]:
-    layout = None
-    if scales is not None:
-        layout = checked_layout(_CHECK, mode, bits, group_size)
-    elif not (biases is None and group_size is None and bits is None and mode == "affine"):
-        raise _CHECK.value_error("biases, group_size, bits and mode need scales, which is None.")
+    layout = layout_of(_CHECK, scales, biases, group_size, bits, mode)
     if getattr(x, "ndim", None) != 3:
         _CHECK.kind({"x": x}, {})
         if x.ndim == 0:

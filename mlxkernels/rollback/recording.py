@@ -8,7 +8,7 @@ from typing import Any
 from mlxkernels.algorithms.layers import parts_of_layer
 from mlxkernels.core.arrays import Array, namespace, present
 from mlxkernels.core.kernel import DIRECTIONS
-from mlxkernels.core.op import IN_PARTS, AnyOp, Results
+from mlxkernels.core.op import IN_PARTS, AnyOp, Results, Role
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.rollback import caches
 from mlxkernels.rollback.replay_log import Feed, Operands, Replay, Translation, settle
@@ -22,6 +22,9 @@ RIVALS = "_mlxkernels_rivals"  # an attribute of a layer's class: its library's 
 # While the patch compares a library's code with ours, no kernel is built or run. Stock code stays
 # stock, and our layers use their ops' definitions.
 on_trial = ContextVar("on_trial", default=False)
+
+# While a model reads packed examples: where each starts, with all rows laid end to end.
+packed_offsets: ContextVar[Array | None] = ContextVar("packed_offsets", default=None)
 
 # The gradient of a fused kernel would have to run the op's parts a second time.
 _FOR_TRAINING = Request(IN_PARTS, "training", binding=True)
@@ -49,6 +52,8 @@ class LayerCall:
     def __init__(
         self, layer: Any, x: Array, mask: Array | None, cache: Any, offsets: Array | None = None
     ) -> None:
+        if cache is None and offsets is None:
+            offsets = packed_offsets.get()
         self._layer, self._cache, self._length, self._offsets = layer, cache, x.shape[1], offsets
         if (lengths := getattr(cache, "lengths", None)) is not None:
             mask = cache.make_mask(self._length) if mask is None else mask
@@ -110,9 +115,13 @@ class LayerCall:
             return op.definition(mx, inputs, options)
 
         def packed(part: AnyOp, given: Any, settings: Hashable, stops: object = ()) -> Results:
-            if part.states:
-                given = given._replace(offsets=self._offsets)
-            return dispatch.run(Call(part, given, settings))
+            if not part.states:
+                return dispatch.run(Call(part, given, settings))
+            rows = part.first(given, Role.TOKENS).shape[:2]
+            if self._offsets is packed_offsets.get():
+                given = part.map(given, lambda x: mx.flatten(x, 0, 1)[None], Role.TOKENS, Role.MASK)
+            y, *states = dispatch.run(Call(part, given._replace(offsets=self._offsets), settings))
+            return y.reshape(*rows, *y.shape[2:]), *states
 
         _get_ready(op, options, self._layer.training)
         return op.parts(mx, packed, inputs, options) if op.parts else packed(op, inputs, options)

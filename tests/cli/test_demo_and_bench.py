@@ -227,6 +227,15 @@ def test_bench_host(capsys):
     assert rows["quantized attention call"]["stock_launches"] == 4
 
 
+@pytest.mark.full
+def test_bench_training(capsys):
+    sizes = "--size", "words=4096", "row=64", "examples=8"
+    assert main(["bench", "training", "--tokens", "64", *sizes, "--rounds", "1", "--json"]) == 0
+    (summary,) = json.loads(capsys.readouterr().out)
+    assert len(summary["rows"]) == 11
+    assert all(row["ours"] < 0.01 for row in summary["rows"] if row["unit"] == "error")
+
+
 def test_bench_merge(capsys):
     assert (
         main(

@@ -89,10 +89,14 @@ def _attention(
     options = attention_inputs.Options(scale, _CAUSAL if is_causal else _WHOLE)
     if (results := natively(attention.OP, inputs, options)) is None:
         return None
-    y, lse = results
-    if sinks is not None:  # a sink is one more score, whose value is zero
-        y = (y * namespace("mlx").sigmoid(lse - sinks)[..., None]).astype(y.dtype)
-    return y.swapaxes(1, 2)
+    return with_sinks(results[0], results[1], sinks).swapaxes(1, 2)
+
+
+def with_sinks(y: Array, lse: Array, sinks: Array | None) -> Array:
+    """A head's sink is one more score, whose value is zero."""
+    if sinks is None:
+        return y
+    return (y * namespace("mlx").sigmoid(lse - sinks)[..., None]).astype(y.dtype)
 
 
 def _seen_keys(mask: Any, B: int, Tq: int, Tk: int) -> Array | None:

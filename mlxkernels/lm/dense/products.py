@@ -40,13 +40,13 @@ def _head(self: Any, x: Array) -> Any:
     return _product(x, _DENSE, self["weight"])
 
 
-def _would_train_codes(layer: Any) -> bool:
+def would_train_codes(layer: Any) -> bool:
     """MLX refuses that with an error, where our gradient would be zeros."""
     return "weight" not in layer._no_grad and mlx_probe().may_be_tracing()
 
 
 def _quantized_linear(self: Any, x: Array) -> Any:
-    if _would_train_codes(self):
+    if would_train_codes(self):
         return None
     options = _quantized(self.mode, self.bits, self.group_size)
     return _product(
@@ -55,7 +55,7 @@ def _quantized_linear(self: Any, x: Array) -> Any:
 
 
 def _quantized_head(self: Any, x: Array) -> Any:
-    if _would_train_codes(self):
+    if would_train_codes(self):
         return None
     options = _quantized(self.mode, self.bits, self.group_size)
     return _product(x, options, self["weight"], self["scales"], self.get("biases"))
@@ -66,7 +66,7 @@ def _experts(self: Any, x: Array, indices: Array, sorted_indices: bool = False) 
     if x.ndim < 2 or self.get("global_scale") is not None:
         return None
     mx, is_quantized = namespace("mlx"), "scales" in self
-    if is_quantized and _would_train_codes(self):
+    if is_quantized and would_train_codes(self):
         return None
     options = _quantized(self.mode, self.bits, self.group_size) if is_quantized else _DENSE
     leading, (rows, K) = mx.broadcast_shapes(x.shape[:-2], indices.shape), x.shape[-2:]

@@ -161,7 +161,7 @@ def _either(family: Family, layer_class: Any, verdict: Verdict) -> Callable[...,
 
     @functools.wraps(stock)
     def either(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_stock = type(self) is not layer_class and why_stock(self)
+        is_stock = type(self) is not layer_class and why_stock(self) is not None
         if is_in_vlm and not is_stock:
             # While one of mlx-vlm's drafts is checked, its cache must be told every state.
             given = (*args, *kwargs.values())

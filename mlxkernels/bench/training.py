@@ -1,0 +1,197 @@
+"""Fine-tuning at a real width: the blockwise loss beside mlx-lm's, and packing beside padding.
+
+Both sides of each comparison run under the patch, so that only the one thing differs.
+"""
+
+import copy
+import functools
+import importlib
+import inspect
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from rich.console import Console
+from rich.table import Column, Table
+
+from mlxkernels.algorithms.samples import relative_error
+from mlxkernels.bench import example, generation
+from mlxkernels.bench.harness import Settings, Skip, Suite, require
+from mlxkernels.core.arrays import Array, HostArray, namespace
+from mlxkernels.lm import patch
+from mlxkernels.lm.training import batches, head_loss, packed_model
+
+_MOST_ROUNDS = 3
+_CHECKED_TOKENS = 8
+_ROWS = 4  # in a batch
+_TOLERANCE = 0.02  # a gradient in bfloat16, or the loss of bfloat16 logits
+
+Row: TypeAlias = dict[str, Any]
+
+
+def _rows(settings: Settings, rounds: int) -> list[Row]:
+    require("mlx_lm")
+    sizes, rounds = settings.sizes, min(rounds, _MOST_ROUNDS)
+    if not (4 <= sizes["layers"] <= 64 and 256 <= sizes["words"] <= 2**20):
+        raise ValueError(f"the training suite takes 4 to 64 layers, and 256 to {2**20} words.")
+    tokens = max(settings.tokens, default=4096)
+    if not (_CHECKED_TOKENS <= tokens <= 8192 and 64 <= sizes["row"] <= 2048):
+        raise ValueError("the training suite takes 8 to 8192 tokens, and rows of 64 to 2048.")
+    with patch():
+        rows = []
+        for title in ("bfloat16", "4 bits"):
+            model = example.real_qwen(sizes["layers"], title == "4 bits", sizes["words"])
+            rows += _loss_rows(title, model.language_model.model.embed_tokens, tokens)
+            rows.append(_step_row(title, model, sizes["row"], rounds))
+        return [*rows, _packing_row(model, sizes["row"], sizes["examples"])]
+
+
+def _row(name: str, unit: str, baseline: float, ours: float) -> Row:
+    return {"name": name, "unit": unit, "baseline": baseline, "ours": ours}
+
+
+def _loss_rows(title: str, head: Any, tokens: int) -> Iterator[Row]:
+    mx, losses = namespace("mlx"), importlib.import_module("mlx.nn.losses")
+    random, words = np.random.default_rng(0), len(head["weight"])
+    hidden = mx.array(random.standard_normal((1, tokens, 1024), np.float32) * 3).astype(mx.bfloat16)
+    targets = mx.array(random.integers(words, size=(1, tokens)).astype(np.int32))
+    mx.eval(hidden, targets)
+    expected = _in_float64(head, hidden[0, :_CHECKED_TOKENS], targets[0, :_CHECKED_TOKENS])
+    head.freeze()
+
+    def measure(losses_of: Callable[[Array], Array]) -> tuple[float, float, list[float]]:
+        mx.clear_cache()
+        mx.reset_peak_memory()
+        before, start = mx.get_active_memory(), time.perf_counter()
+        (_, found), gradient = mx.value_and_grad(lambda x: ((y := losses_of(x)).sum(), y))(hidden)
+        mx.eval(found, gradient)
+        seconds, peak = time.perf_counter() - start, mx.get_peak_memory() - before
+        got = (np.array(x[0, :_CHECKED_TOKENS].astype(mx.float32)) for x in (found, gradient))
+        errors = list(map(relative_error, got, expected))
+        if not max(errors) < _TOLERANCE:
+            raise Skip(f"a loss or its gradient is off by {max(errors):.1e}")
+        return peak / 2**20, seconds, errors
+
+    stock = measure(lambda x: losses.cross_entropy(head.as_linear(x), targets))
+    ours = measure(lambda x: head_loss.Product(head, x).losses(targets))
+    name = f"{title}: loss and gradient of {tokens} tokens"
+    yield _row(name, "MiB", stock[0], ours[0])
+    yield _row(name, "seconds", stock[1], ours[1])
+    yield _row(f"{title}: the loss against float64", "error", stock[2][0], ours[2][0])
+    yield _row(f"{title}: its gradient against float64", "error", stock[2][1], ours[2][1])
+
+
+def _in_float64(head: Any, hidden: Array, targets: Array) -> list[HostArray]:
+    """The losses of a few tokens, and their gradients. The head is widened a piece at a time."""
+    mx, words = namespace("mlx"), len(head["weight"])
+    wide = copy.deepcopy(head)
+    wide.set_dtype(mx.float32)
+
+    def pieces() -> Iterator[tuple[slice, HostArray]]:
+        for start in range(0, words, 8192):
+            stop = min(start + 8192, words)
+            yield slice(start, stop), np.array(wide(mx.arange(start, stop)), np.float64)
+
+    x, chosen = np.array(hidden.astype(mx.float32), np.float64), np.array(targets)
+    logits = np.concatenate([x @ rows.T for _, rows in pieces()], axis=1)
+    logprobs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    signal = np.exp(logprobs) - (np.arange(words) == chosen[:, None])
+    gradient = np.sum([signal[:, columns] @ rows for columns, rows in pieces()], axis=0)
+    return [-logprobs[np.arange(len(x)), chosen], gradient]
+
+
+def _median_seconds(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """They take turns. Each has been run before, so that its step is compiled."""
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def _step_row(title: str, model: Any, length: int, rounds: int) -> Row:
+    mx, loss = namespace("mlx"), importlib.import_module(head_loss.TRAINER).default_loss
+    batch = mx.array([list(example.text().encode())[: length + 1]]), mx.array([[0, length]])
+    runs = {
+        name: functools.partial(generation.lora_trainer(model, function), *batch)
+        for name, function in (("stock", inspect.unwrap(loss)), ("ours", loss))
+    }
+    _require_alike(runs["stock"](), runs["ours"]())
+    seconds = _median_seconds(runs, rounds)
+    return _row(f"{title}: a LoRA step of {length} tokens", "seconds", *seconds.values())
+
+
+def _require_alike(expected: float, got: float) -> None:
+    if not abs(got - expected) < _TOLERANCE * expected:
+        raise Skip(f"the two sides have losses of {expected:.3f} and {got:.3f}")
+
+
+class _Records(list[dict[str, Any]]):
+    """Stands for mlx-lm's `ChatDataset`, with examples that need no tokenizer."""
+
+    def process(self, record: dict[str, Any]) -> Any:
+        return record["messages"]
+
+
+def _chats(count: int, longest: int) -> list[tuple[list[int], int]]:
+    """Examples whose lengths are log-normal, around a quarter of the longest."""
+    random, text = np.random.default_rng(0), list(example.text().encode())
+    lengths = np.clip(random.lognormal(np.log(longest / 4), 0.8, count), 8, longest).astype(int)
+    starts = random.integers(len(text) - longest, size=count)
+    return [
+        (text[start : start + length], 0) for start, length in zip(starts, lengths, strict=True)
+    ]
+
+
+def _packing_row(model: Any, length: int, count: int) -> Row:
+    """One pass over the same examples, in the form in which mlx-lm holds a chat file."""
+    trainer, datasets = map(importlib.import_module, (head_loss.TRAINER, "mlx_lm.tuner.datasets"))
+    chats = _chats(max(count // _ROWS, 1) * _ROWS, length)
+    records = _Records([{"messages": chat} for chat in chats])
+    sides = {
+        "padded": (trainer.default_loss, trainer.iterate_batches),
+        "packed": (packed_model.loss, batches.iterate_batches),
+    }
+
+    def one_pass(step: Callable[..., float], all_batches: Sequence[Any]) -> float:
+        return statistics.mean(step(*batch) for batch in all_batches)
+
+    with packed_model.hooks():
+        runs = {
+            name: functools.partial(
+                one_pass,
+                generation.lora_trainer(model, loss),
+                list(iterate(datasets.CacheDataset(records), _ROWS, length, seed=0)),
+            )
+            for name, (loss, iterate) in sides.items()
+        }
+        first_losses = [run() for run in runs.values()]
+        _require_alike(*first_losses)
+        seconds = _median_seconds(runs, 1)
+    tokens = sum(len(tokens) - 1 for tokens, _ in chats)
+    name = f"4 bits: padded and packed, {len(chats)} chats"
+    return _row(name, "tokens a second", *(tokens / x for x in seconds.values()))
+
+
+def _show(rows: list[Row], console: Console) -> None:
+    table = Table(Column("", no_wrap=True), "", box=None, pad_edge=False)
+    for heading in ("mlx-lm's way", "ours", "ratio"):
+        table.add_column(heading, justify="right")
+    for row in rows:
+        figures = row["baseline"], row["ours"], row["ours"] / row["baseline"]
+        table.add_row(row["name"], row["unit"], *(f"{x:.4g}" for x in figures))
+    console.print()
+    console.print(table)
+    console.print()
+
+
+SUITE = Suite(
+    {"layers": 4, "words": 248320, "row": 512, "examples": 32},
+    cases=lambda settings: [],
+    rows=_rows,
+    show_rows=_show,
+)

@@ -1,0 +1,150 @@
+"""Runs one of mlx-lm's models on packed rows, so that nothing crosses an example's edge.
+
+The patched recurrent layers read the offsets by themselves. Here attention and RoPE learn of them.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+from unittest import mock
+
+from mlxkernels.algorithms.attention import OP as ATTENTION
+from mlxkernels.algorithms.attention_inputs import Inputs, Options
+from mlxkernels.algorithms.key_ranges import Window
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core.errors import UnsupportedError
+from mlxkernels.lm import patch_targets
+from mlxkernels.lm.dense.functions import with_sinks
+from mlxkernels.lm.training import head_loss
+from mlxkernels.lm.training.batches import Batch
+from mlxkernels.rollback.recording import packed_offsets
+from mlxkernels.runtime import dispatch
+from mlxkernels.runtime.call import Call
+
+_CAUSAL, _WINDOW = "causal", "causal within "  # and then the keys that a query sees
+
+
+class _Packing(NamedTuple):
+    offsets: Array
+    positions: Array  # [rows, length]: of each token within its example
+
+
+_packing: ContextVar[_Packing | None] = ContextVar("packing", default=None)
+
+
+def loss(model: Any, inputs: Array, targets: Array, offsets: Array) -> tuple[Array, Array]:
+    """The mean loss of a `Batch`, and its number of targets. It needs `hooks`."""
+    with reading(Batch(inputs, targets, offsets)):
+        losses = head_loss.token_losses(model, inputs, targets)
+    count = (targets >= 0).sum()
+    return losses.sum() / count, count
+
+
+def reading(batch: Batch) -> contextlib.AbstractContextManager[None]:
+    mx, places = namespace("mlx"), namespace("mlx").arange(batch.inputs.size)
+    is_start = mx.zeros(batch.inputs.size + 1, mx.int32).at[batch.offsets].add(1)[:-1] > 0
+    positions = places - mx.cummax(mx.where(is_start, places, 0))
+    return _within(_Packing(batch.offsets, positions.reshape(batch.inputs.shape)))
+
+
+@contextlib.contextmanager
+def _within(packing: _Packing | None) -> Iterator[None]:
+    own, of_layers = _packing.set(packing), packed_offsets.set(packing and packing.offsets)
+    try:
+        yield
+    finally:
+        _packing.reset(own)
+        packed_offsets.reset(of_layers)
+
+
+@contextlib.contextmanager
+def hooks() -> Iterator[None]:
+    """Outside `reading`, what these replace stays as it was."""
+    fast, base = namespace("mlx").fast, patch_targets.module("models.base")
+    changes = [
+        (fast, "rope", _rope(fast.rope)),
+        (fast, "scaled_dot_product_attention", _attention(fast.scaled_dot_product_attention)),
+        *patch_targets.in_place(base, "create_attention_mask", _mask),
+    ]
+    with patch_targets.applied(changes):
+        yield
+
+
+def checkpointing(block: type) -> contextlib.AbstractContextManager[object]:
+    """As mlx-lm's `grad_checkpoint`. A block's second run comes after `loss` has returned, so it
+    takes the packing along.
+    """
+    stock, mx = block.__call__, namespace("mlx")
+
+    def checkpointed(self: Any, *args: Any, **kwargs: Any) -> Any:
+        packing = _packing.get()
+
+        def run(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            self.update(parameters)
+            with _within(packing):
+                return stock(self, *args, **kwargs)
+
+        return mx.checkpoint(run)(self.trainable_parameters(), *args, **kwargs)
+
+    return mock.patch.object(block, "__call__", checkpointed)
+
+
+def _mask(
+    stock: Callable[..., Any],
+    h: Array,
+    cache: Any = None,
+    window_size: int | None = None,
+    return_array: bool = False,
+) -> Any:
+    if _packing.get() is None:
+        return stock(h, cache, window_size, return_array)
+    if return_array:
+        raise UnsupportedError("its attention needs a mask for every pair of tokens")
+    return f"{_WINDOW}{window_size}" if window_size else _CAUSAL
+
+
+def _rope(stock: Callable[..., Array]) -> Callable[..., Array]:
+    def rope(x: Array, *args: Any, **kwargs: Any) -> Array:
+        if (packing := _packing.get()) is None:
+            return stock(x, *args, **kwargs)
+        (B, T), mx = packing.positions.shape, namespace("mlx")
+        if x.ndim != 4 or (len(x), x.shape[2]) != (B, T):
+            raise UnsupportedError("it applies RoPE in a layout of its own")
+        # Each token becomes a row, since a row can have an offset of its own.
+        kwargs["offset"] = packing.positions.reshape(B * T) + kwargs.get("offset", 0)
+        turned = stock(mx.flatten(x.swapaxes(1, 2), 0, 1)[:, :, None], *args, **kwargs)
+        return turned.reshape(B, T, x.shape[1], x.shape[3]).swapaxes(1, 2)
+
+    return rope
+
+
+def _attention(stock: Callable[..., Array]) -> Callable[..., Array]:
+    def attend(q: Array, k: Array, v: Array, **options: Any) -> Array:
+        if (packing := _packing.get()) is None:
+            return stock(q, k, v, **options)
+        return _packed_attention(packing.positions, q, k, v, **options)
+
+    return attend
+
+
+def _packed_attention(
+    positions: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    scale: float,
+    mask: Any = None,
+    sinks: Array | None = None,
+) -> Array:
+    mx, (B, T) = namespace("mlx"), positions.shape
+    if not isinstance(mask, str) or any((len(x), x.shape[2]) != (B, T) for x in (q, k)):
+        raise UnsupportedError("its attention has a mask or a layout of its own")
+    left = None if mask == _CAUSAL else int(mask.removeprefix(_WINDOW)) - 1
+    places = mx.broadcast_to(mx.arange(T), (B, T))
+    earlier = positions if left is None else mx.minimum(positions, left)
+    ranges = mx.stack([places - earlier, places + 1], axis=2).astype(mx.int32)
+    inputs = Inputs(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), ranges=ranges)
+    options = Options(scale, Window(left, 0), traced_ranges=True, ends_in_window=True)
+    y, lse = dispatch.run(Call(ATTENTION, inputs, options))
+    return with_sinks(y, lse, sinks).swapaxes(1, 2)
