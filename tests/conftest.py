@@ -30,7 +30,7 @@ from mlxkernels.portable.cuda import nvrtc  # noqa: E402
 from mlxkernels.runtime import first_use, plans, race, registry  # noqa: E402
 from tests import executions, gpu_features  # noqa: E402
 from tests.contract.targets import targets_of  # noqa: E402
-from tests.gpu import Gpu  # noqa: E402
+from tests.gpu import Gpu, stock_kernels  # noqa: E402
 
 executions.install()
 
@@ -230,13 +230,11 @@ def gpu(monkeypatch):
 
 @pytest.fixture
 def mac(gpu, monkeypatch, tmp_path):
-    """The stand-in GPU, with mlx-lm's own kernels on it, and races that nobody has run yet."""
-    stock_delta, stock_ssm = (import_module(f"mlx_lm.models.{x}") for x in ("gated_delta", "ssm"))
+    """The stand-in GPU, with the libraries' kernels on it, and races that nobody has run yet."""
+    import_module("mlx_lm.models.gated_delta"), import_module("mlx_lm.models.ssm")
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
-    for name, suffix in [("", ""), ("_masked", "m"), ("_vec", "v"), ("_vec_masked", "mv")]:
-        kernel = stock_delta._make_gated_delta_kernel("m" in suffix, "v" in suffix)
-        monkeypatch.setattr(stock_delta, f"_gated_delta_kernel{name}", kernel)
-    monkeypatch.setattr(stock_ssm, "_ssm_kernel", stock_ssm.make_ssm_kernel())
+    for module, name, kernel in stock_kernels():
+        monkeypatch.setattr(module, name, kernel)
     monkeypatch.setenv("MLXKERNELS_AUTOTUNE", "1")
     monkeypatch.setattr(race, "perf_counter", lambda: gpu.clock)
     monkeypatch.setattr(race, "_file", lambda key: tmp_path / key)

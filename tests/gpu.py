@@ -1,6 +1,9 @@
 """The real "metal" back end, with the simulator in the place of `mx.fast.metal_kernel`."""
 
+import ast
+import inspect
 import re
+import sys
 
 import mlx.core as mx
 
@@ -17,6 +20,17 @@ FAULTS = {
     "wrong": (_forgetting_its_state, "disagrees"),
     "broken": (lambda source: source + "no_such_function();", "does not build"),
 }
+
+
+def stock_kernels():
+    """Builds again the kernels that the loaded libraries left as None, for want of Metal."""
+    for title, module in list(sys.modules.items()):
+        if not re.fullmatch(r"mlx_v?lm\.models\..*(gated_delta|ssm)", title):
+            continue
+        for statement in ast.parse(inspect.getsource(module)).body:
+            name, _, value = ast.unparse(statement).partition(" = ")
+            if re.fullmatch(r"_?make_\w+_kernel\(.*", value) and "packed" not in name:
+                yield module, name, eval(value, vars(module))
 
 
 def _for_kernel(name, by_ending):

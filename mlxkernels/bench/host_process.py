@@ -86,7 +86,6 @@ def _as_on_a_mac(stock_wins: bool) -> Iterator[None]:
     changes: list[tuple[object, str, object]] = [(probe, "marked", probe.ordinary)]
     changes += [(first_use, "fault", lambda kernel, signature: None)]
     changes += [(trial, "require_same", lambda stock, ours: None)]
-    changes += [(trial, "keeping_random_state", contextlib.nullcontext)]
     changes += [(race, "winner", _stock_row if stock_wins else lambda *arguments: None)]
     if not mx.metal.is_available():
         gpu = mx.Device(mx.gpu)

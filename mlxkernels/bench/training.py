@@ -40,7 +40,7 @@ def _rows(settings: Settings, rounds: int) -> list[Row]:
     if not (_CHECKED_TOKENS <= tokens <= 8192 and 64 <= sizes["row"] <= 2048):
         raise ValueError("the training suite takes 8 to 8192 tokens, and rows of 64 to 2048.")
     with patch():
-        rows = []
+        rows: list[Row] = []
         for title in ("bfloat16", "4 bits"):
             model = example.real_qwen(sizes["layers"], title == "4 bits", sizes["words"])
             rows += _loss_rows(title, model.language_model.model.embed_tokens, tokens)

@@ -10,7 +10,7 @@ from mlxkernels.lm import patch_targets
 from mlxkernels.lm.speculation import unfinished
 from mlxkernels.lm.speculation.load_mtp import load_mtp
 from mlxkernels.lm.speculation.mtp_files import NoHead
-from mlxkernels.lm.speculation.speculate import speculate
+from mlxkernels.lm.speculation.speculate import is_drafter, speculate
 
 NAMES = ("lookup", "mtp")
 _SOURCE, _HEAD = "_mlxkernels_source", "_mlxkernels_head"  # attributes of a loaded model
@@ -28,7 +28,7 @@ class _Wish(NamedTuple):
 
 
 def checked_draft(check: Checker, given: object) -> object:
-    if given is None or (given in NAMES if isinstance(given, str) else hasattr(given, "layers")):
+    if given is None or (given in NAMES if isinstance(given, str) else is_drafter(given)):
         return given
     found = repr(given) if isinstance(given, str) else f"a {type(given).__name__}"
     raise check.value_error(f'draft is {found}; expected None, "lookup", "mtp", a head or a model.')

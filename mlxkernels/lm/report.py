@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.core.op import IN_PARTS
 from mlxkernels.lm import patch_targets
@@ -128,7 +128,8 @@ def _family_of(module: Any) -> Family | None:
 
 
 def _is_in_nn(module: Any) -> bool:
-    return any(owner.__module__.startswith("mlxkernels.nn") for owner in type(module).__mro__)
+    is_ours = any(owner.__module__.startswith("mlxkernels.nn") for owner in type(module).__mro__)
+    return is_ours and hasattr(module, "make_cache")
 
 
 def _is_whole(module: Any) -> bool:
@@ -158,7 +159,7 @@ def _judged(layer: _Layer, state: State) -> tuple[str, str, Sequence[Use]]:
     if (family := _family_of(module)) is not None:
         why = state.problems.get(family.finder, "its class is not the one that was patched")
         why = patched_families.why_stock(module) or why
-        return _PARTLY if uses else _STOCK, why, uses or ()
+        return _UNKNOWN if uses is None else _PARTLY if uses else _STOCK, why, uses or ()
     ops = {use.op for use in uses or ()}
     if ops - {"attention"}:
         return _PARTLY, "its own code runs around ops of ours", uses or ()
@@ -232,11 +233,18 @@ def _is_a_mixing_op(use: Use) -> bool:
 
 
 def _like_its_input(layer: _Layer) -> Array | None:
-    """An array with the size and the dtype of one token: the weight of the block's first norm."""
+    """An array with the size and the dtype of one token, from its last projection or a norm."""
     if _is_in_nn(layer.module):
-        linear = layer.module.get("out_proj", layer.module.get("o_proj"))
-        column: Array = linear.get("scales", linear["weight"])[:, 0]
-        return column
+        mx, flatten = namespace("mlx"), importlib.import_module("mlx.utils").tree_flatten
+        dtypes = [x.dtype for _, x in flatten(layer.module.parameters()) if x.ndim > 1]
+        token: Array = mx.zeros(layer.module._dims, next(x for x in dtypes if x != mx.uint32))
+        return token
+    if (projection := layer.module.get("out_proj", layer.module.get("o_proj"))) is not None:
+        projection = projection.get("linear", projection)  # under an adapter
+        floats = projection.get("scales", projection.get("weight"))
+        if floats is not None and "float" in dtype_name(floats):
+            column: Array = floats[:, 0]
+            return column
     norms = [child for name, child in _children(layer.parent) if "norm" in name or "ln" in name]
     return next((norm["weight"] for norm in norms if "weight" in norm), None)
 

@@ -1,14 +1,16 @@
 """Judging a library's code by what it does: it and ours take the same tiny inputs."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from mlxkernels.core import hardware
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.lm.patch_targets import Changed
+from mlxkernels.lm.patch_targets import Change, Changed, applied
 from mlxkernels.rollback.recording import on_trial
 
 _TOLERANCE = 1e-4
@@ -20,7 +22,7 @@ def trying(title: str) -> Iterator[np.random.Generator]:
     """Surrounds a trial, and gives it random numbers. An error means that the code has changed."""
     token = on_trial.set(True)
     try:
-        with keeping_random_state(), mlx_probe().uncompiled():
+        with mlx_probe().uncompiled(), applied(_with_own_keys()):
             yield np.random.default_rng(0)
     except Changed as change:
         raise Changed(f"{title} {change}") from None
@@ -31,15 +33,15 @@ def trying(title: str) -> Iterator[np.random.Generator]:
         on_trial.reset(token)
 
 
-@contextlib.contextmanager
-def keeping_random_state() -> Iterator[None]:
-    """A new layer draws on MLX's random state, which the user may have seeded."""
+def _with_own_keys() -> list[Change]:
+    """Keeps a new layer from drawing on MLX's random state, which the user may have seeded."""
     random = namespace("mlx").random
-    high, low = random.state[0].tolist()
-    try:
-        yield
-    finally:
-        random.seed(high << 32 | low)
+
+    def draw(stock: Callable[..., Array], *args: Any, **kwargs: Any) -> Array:
+        return stock(*args, **{"key": random.key(0)} | kwargs if on_trial.get() else kwargs)
+
+    names = "uniform", "normal"
+    return [(random, name, functools.partial(draw, getattr(random, name))) for name in names]
 
 
 def noise(random: np.random.Generator, *shape: int) -> Array:

@@ -104,6 +104,18 @@ CHANGES = {
         "def __call__(self, x, cache, scale=1):",
         "takes (cache, scale), not (cache)",
     ),
+    "the first layer alone": (
+        "lfm2",
+        "y = C * conv_out",
+        "y = C * conv_out * (0.5 if self.layer_idx == 0 else 1)",
+        "computes something else",
+    ),
+    "sliding layers alone": (
+        "baichuan_m1",
+        "q = self.rope(q, offset=offset)",
+        "q = q if self.is_swa else self.rope(q, offset=offset)",
+        "computes something else",
+    ),
     "decoding alone": (
         "gear",
         "cache[cache_idx] = mx.contiguous(conv_input[:, -n_keep:, :])",

@@ -4,6 +4,7 @@ import copy
 import sys
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx_lm.models import gated_delta as stock
@@ -176,6 +177,30 @@ def test_a_subclass_keeps_what_it_changed(subclass, verdict):
     with mk.patch() as patch:
         assert relative_rms(logits(model), expected) < 1e-5
         assert f"{subclass.__name__} x 1: {verdict}" in patch.report(model)
+
+
+def test_a_layer_keeps_a_convolution_that_was_swapped_in():
+    class Halved(nn.Conv1d):
+        def __call__(self, x):
+            return super().__call__(x) / 2
+
+    model = models.build("lfm2")
+    model.layers[0].conv.conv = Halved(32, 32, 3, groups=32)
+    expected = logits(model)
+    with mk.patch(dense=False) as patch:
+        assert relative_rms(logits(model), expected) < 1e-5
+        assert "ShortConv x 1: stock, since its conv is not" in patch.report(model)
+
+
+def test_it_patches_inside_a_trace_that_holds_the_random_state():
+    family._verdict.cache_clear()
+
+    def traced(x):
+        with mk.patch() as patch:
+            assert "jamba" in patch.models
+        return x
+
+    mx.compile(traced, inputs=mx.random.state, outputs=mx.random.state)(TOKENS)
 
 
 def test_the_trials_leave_seeded_numbers_and_compilation_as_they_were():

@@ -4,6 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.tuner.lora import LoRALinear
 
 import mlxkernels as mk
 from mlxkernels.cli import main
@@ -66,6 +67,11 @@ def test_it_takes_any_module_and_nothing_else(patch):
     text = patch.report(nn.Sequential(mk.nn.Mamba(32), nn.LayerNorm(32)))
     assert verdicts(text) == {"Mamba x 1": "ours", "Linear x 4": "ours", "LayerNorm x 1": "stock"}
     assert "selective_scan on jax/native" in text
+    layers = nn.Sequential(mk.nn.KimiDeltaAttention(32, 1, head_dim=32), mk.nn.Attention(32, 2))
+    layers.layers[0].o_proj = LoRALinear.from_base(layers.layers[0].o_proj)
+    text = patch.report(layers)
+    assert verdicts(text).items() > {("KimiDeltaAttention x 1", "ours"), ("Attention x 1", "ours")}
+    assert "in decoding, delta_layer_apart on jax/native" in text
     with pytest.raises(TypeError, match=r"model is a tuple; expected an mlx\.nn\.Module"):
         patch.report((models.build("mamba"), "a tokenizer"))
 

@@ -12,6 +12,8 @@ from mlx.utils import tree_flatten
 
 import mlxkernels as mk
 from mlxkernels.cli import main
+from mlxkernels.lm.families.family import _verdict
+from mlxkernels.lm.families.table import FAMILIES
 from tests import models, processes, vision
 from tests.oracle import relative_rms
 
@@ -25,7 +27,10 @@ RECURRENCE_ALONE = ["qwen3_next", "kimi_linear"]
 
 @pytest.fixture(scope="module")
 def vlm():
-    return pytest.importorskip("mlx_vlm")
+    package = pytest.importorskip("mlx_vlm")
+    for family in FAMILIES:
+        importlib.import_module(family.module)
+    return package
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +147,17 @@ def test_a_batch_of_prompts_gets_stocks_answers(vlm, qwen):
     assert len(set(expected)) == 3
 
 
+@pytest.mark.parametrize("name", ["bailing_moe_linear", "lfm2", "mamba", "nemotron_h"])
+def test_padded_rows_equal_those_rows_alone(vlm, name):
+    model, rows = language_model(name), [TOKENS[:, :9], TOKENS[:, 20:34]]
+    expected = mx.concatenate([model(row).logits[:, -3:] for row in rows])
+    batch = mx.concatenate([mx.pad(rows[0], [(0, 0), (5, 0)]), rows[1]])
+    with mk.patch():
+        cache = importlib.import_module("mlx_vlm.generate.ar")._make_cache(model, [5, 0])
+        got = [model(piece, cache=cache).logits for piece in mx.split(batch, [12, 13], axis=1)]
+    assert relative_rms(mx.concatenate(got, axis=1)[:, -3:], expected) < 1e-5
+
+
 def test_on_metal_its_layers_run_on_our_kernels(vlm, qwen, gpu, calls):
     layer = vlm.load(str(qwen))[0].language_model.layers[0].linear_attn
     x, cache = mx.random.normal((1, 12, 64)), vlm.models.cache.ArraysCache(2)
@@ -157,8 +173,6 @@ def test_on_metal_its_own_kernel_keeps_the_calls_at_which_it_is_faster(
     vlm, qwen, mac, calls, monkeypatch, seconds, variant
 ):
     layer = vlm.load(str(qwen))[0].language_model.layers[0].linear_attn
-    stock = importlib.import_module("mlx_vlm.models.qwen3_5.gated_delta")
-    monkeypatch.setattr(stock, "_gated_delta_kernel", stock._make_gated_delta_kernel())
     mac.seconds = {"gated_delta_step": seconds, "": 1e-3}
     x, cache = mx.random.normal((1, 3, 64)), vlm.models.cache.ArraysCache(2)
     expected = layer(x)
@@ -166,6 +180,14 @@ def test_on_metal_its_own_kernel_keeps_the_calls_at_which_it_is_faster(
         got = [layer(x[:, t : t + 1], cache=cache) for t in range(3)]
     assert relative_rms(mx.concatenate(got, axis=1), expected) < 1e-5
     assert calls[-1].variant == variant
+
+
+def test_every_family_passes_its_trial_beside_the_libraries_metal_kernels(vlm, mac, monkeypatch):
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+    _verdict.cache_clear()
+    with mk.patch() as patch:  # a warning would be an error
+        assert str(patch).count("runs on mlxkernels.") >= len(FAMILIES)
+    assert {"gated_delta_step", "gated_delta_step_vec_mask", "ssm_kernel"} <= set(mac.launched)
 
 
 def test_the_command_generates_and_says_what_runs(qwen, image, capsys, calls):

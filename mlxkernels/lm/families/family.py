@@ -36,7 +36,10 @@ class Family:
     convolves: bool = True
     attends: bool = False  # its cache is a pair, whose second half holds keys and values
     heeds_padding: bool = True  # so the trial may pad. Otherwise only ours gets such rows right
-    more_settings: Sequence[Mapping[str, object]] = ()  # besides all flags on, and all off
+    more_settings: Sequence[
+        Mapping[str, object]
+    ] = ()  # besides those that every family is tried with
+    more_changes: Callable[[ModuleType], Sequence[Change]] = lambda module: ()
 
     @property
     def is_in_vlm(self) -> bool:
@@ -61,7 +64,7 @@ class Family:
         layer = patch_targets.class_in(module, self.layer)
         verdict = _verdict(self, layer, _surroundings(module))
         changes: list[Change] = [(layer, "__call__", _either(self, layer, verdict))]
-        changes += [(layer, FAMILY, self)]
+        changes += [(layer, FAMILY, self), *self.more_changes(module)]
         changes += [(layer, RIVALS, self.library)] if verdict.trusts_kernels else []
         for model in vars(module).values():
             is_own = isinstance(model, type) and model.__module__ == module.__name__
@@ -98,7 +101,7 @@ def _verdict(family: Family, layer_class: Any, surroundings: Hashable) -> Verdic
         if found != expected:
             raise Changed(f"takes ({', '.join(found)}), not ({', '.join(expected)})")
         more = [tiny_settings.ALL_ON | dict(changes) for changes in family.more_settings]
-        for settings in (tiny_settings.ALL_ON, tiny_settings.ALL_OFF, *more):
+        for settings in (*tiny_settings.VARIANTS, *more):
             layer, x = tiny_layer.built(layer_class, settings, random), tiny_layer.inputs(random)
             results = [
                 tiny_layer.results(function, layer, x, family.new_cache(), mask, is_padded)
@@ -138,20 +141,20 @@ def _trusts_kernels(family: Family) -> bool:
 
 
 def why_stock(layer: Any) -> str | None:
-    """Why a subclass of a patched layer keeps the stock code, or None if it does not."""
-    patched = [owner for owner in type(layer).__mro__ if FAMILY in vars(owner)]
-    if not patched or type(layer) is patched[0]:
-        return None
-    return getattr(patched[0].__call__, "why_stock", lambda layer: None)(layer)
+    """Why this instance of a patched class keeps the stock code, or None if it does not."""
+    patched = next((owner for owner in type(layer).__mro__ if FAMILY in vars(owner)), None)
+    reason_of = getattr(patched and patched.__call__, "why_stock", None)
+    return reason_of(layer) if reason_of else None
 
 
 def _either(family: Family, layer_class: Any, verdict: Verdict) -> Callable[..., Any]:
     """The new `__call__`: ours, unless the stock code would do something that ours does not."""
     stock, ours, is_in_vlm = layer_class.__call__, family.replacement, family.is_in_vlm
     methods = {name for name in vars(layer_class) if not name.startswith("__")}
+    names, classes = list(verdict.parts), list(verdict.parts.values())
 
     def why_stock(layer: Any) -> str | None:
-        for name in methods:
+        for name in methods if type(layer) is not layer_class else ():
             if getattr(type(layer), name) is not getattr(layer_class, name):
                 return f"it overrides {name} of {family.layer}"
         for name, expected in verdict.parts.items():
@@ -161,7 +164,8 @@ def _either(family: Family, layer_class: Any, verdict: Verdict) -> Callable[...,
 
     @functools.wraps(stock)
     def either(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_stock = type(self) is not layer_class and why_stock(self) is not None
+        is_usual = type(self) is layer_class and list(map(type, map(self.get, names))) == classes
+        is_stock = not is_usual and why_stock(self) is not None
         if is_in_vlm and not is_stock:
             # While one of mlx-vlm's drafts is checked, its cache must be told every state.
             given = (*args, *kwargs.values())

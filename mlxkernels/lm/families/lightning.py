@@ -4,11 +4,15 @@ Its recurrence is `h = exp(slope) * h + outer(k, v); y = scale * q @ h`. That is
 step of 1 and a group for each head, in which v is x, k is B and q is C.
 """
 
+import functools
+from types import ModuleType
 from typing import Any
 
 from mlxkernels.algorithms import mamba, ssd
 from mlxkernels.algorithms.layers.common import by_head, flat
-from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core.arrays import Array, kind_of, namespace
+from mlxkernels.lm import patch_targets
+from mlxkernels.lm.patch_targets import Change
 from mlxkernels.rollback.recording import LayerCall
 from mlxkernels.rollback.replay_log import Translation
 
@@ -43,3 +47,21 @@ def bailing(
     call.finish()
     gate = namespace("mlx").sigmoid(self["g_proj"](x))
     return self["dense"](self["g_norm"](flat(y)) * gate)
+
+
+def keeping_the_offset(module: ModuleType) -> list[Change]:
+    """mlx-vlm's model hands every lightning layer the offset of an attention layer's cache. In a
+    batch that cache adds to the very array, which would shift the positions of all later layers.
+    """
+    attention = patch_targets.class_in(module, "Attention")
+    stock = attention.__call__
+
+    @functools.wraps(stock)
+    def attend(self: Any, x: Array, mask: Any = None, cache: Any = None) -> Array:
+        if kind_of(getattr(cache, "offset", None)) == "mlx":
+            cache.offset = cache.offset + 0
+        y: Array = stock(self, x, mask, cache)
+        return y
+
+    patch_targets.require_parameters(attention, "__call__", ["self", "x", "mask", "cache"])
+    return [(attention, "__call__", attend)]

@@ -67,7 +67,8 @@ _IN_VLM = (
         _DELTA,
         library=rivals.Library.VLM_QWEN,
     ),
-    *map(_as_in_lm, (*_SHARED, "bailing_moe_linear")),
+    *map(_as_in_lm, _SHARED),
+    replace(_as_in_lm("bailing_moe_linear"), more_changes=lightning.keeping_the_offset),
     replace(_as_in_lm("plamo2"), models=("plamo2vl",)),
     replace(_as_in_lm("lfm2"), replacement=convolution.in_vlm_lfm2),
 )

@@ -21,7 +21,7 @@ def built(layer_class: Any, settings: Mapping[str, object], random: np.random.Ge
     _, _, *others = patch_targets.parameter_names(layer_class.__init__)
     if others not in ([], ["layer_idx"]):
         raise patch_targets.Changed(f"is built with {', '.join(others)}")
-    layer = layer_class(Settings(settings), *[1] * len(others))
+    layer = layer_class(Settings(settings), *(settings[name] for name in others))
 
     def drawn(x: Array) -> Array:
         return trial.noise(random, *x.shape) * (x.shape[-1] ** -0.5 if x.ndim == 2 else 0.5)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from mlxkernels.lm.patch_targets import Changed
 
 WIDTH = 32
+_LAST_LAYER = 7
 
 # The libraries' Metal kernels need keys and states in multiples of 32.
 _FIXED: dict[str, object] = {
@@ -31,7 +32,7 @@ _FIXED: dict[str, object] = {
     "mamba_dt_rank": 3,
     "mamba_expand": 2,
     "mamba_chunk_size": 256,
-    "num_hidden_layers": 8,
+    "num_hidden_layers": _LAST_LAYER + 1,
     "rms_norm_eps": 0.003,
     "layer_norm_epsilon": 0.005,
     "mixer_rms_eps": 0.007,
@@ -41,7 +42,7 @@ _FIXED: dict[str, object] = {
     "rope_scaling": None,
     "partial_rotary_factor": 0.5,
     "max_position_embeddings": 64,
-    "sliding_window_layers": [],
+    "sliding_window_layers": [_LAST_LAYER],
     "num_swa_attention_heads": None,
     "num_swa_key_value_heads": None,
     "no_kda_lora": True,
@@ -80,5 +81,6 @@ def _unknown(name: str) -> NoReturn:
     raise Changed(f"reads a setting that we do not know, {name}")
 
 
-ALL_ON = _FIXED | dict.fromkeys(_FLAGS, True) | {"gate_lower_bound": -4.0}
-ALL_OFF = _FIXED | dict.fromkeys(_FLAGS, False) | {"gate_lower_bound": None}
+ALL_ON = _FIXED | dict.fromkeys(_FLAGS, True) | {"gate_lower_bound": -4.0, "layer_idx": 2}
+ALL_OFF = _FIXED | dict.fromkeys(_FLAGS, False) | {"gate_lower_bound": None, "layer_idx": 0}
+VARIANTS = ALL_ON, ALL_OFF, ALL_ON | {"layer_idx": _LAST_LAYER}

@@ -118,6 +118,10 @@ def is_head(draft: object) -> bool:
     return isinstance(draft, importlib.import_module("mlxkernels.lm.speculation.mtp_head").MtpHead)
 
 
+def is_drafter(draft: object) -> bool:
+    return is_head(draft) or _is_model(draft)
+
+
 def _is_model(draft: object) -> bool:
     return callable(draft) and hasattr(draft, "layers") and not is_head(draft)
 
