@@ -16,9 +16,11 @@ import numpy as np
 from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Suite
 from mlxkernels.core.arrays import HostArray
-from mlxkernels.merging import folders, tensors
-from mlxkernels.merging.checkpoint import INDEX, Checkpoint
+from mlxkernels.merging import tensors
+from mlxkernels.merging.checkpoint import Checkpoint
+from mlxkernels.merging.json_files import write_json
 from mlxkernels.merging.merge import merge_adapter
+from mlxkernels.merging.shards import INDEX
 
 _RANK, _ALPHA, _SHARD_BYTES = 16, 32, 10**9
 _CHECKED = "model.layers.0.mlp.down_proj"
@@ -76,7 +78,7 @@ class _Files:
         }
         for file in set(files.values()):
             _save(self.base / file, {n: shapes[n[:-7]] for n in files if files[n] == file}, "BF16")
-        folders.write_json(self.base / INDEX, {"metadata": {}, "weight_map": files})
+        write_json(self.base / INDEX, {"metadata": {}, "weight_map": files})
         config = {
             "model_type": "llama",
             "hidden_size": sizes["hidden"],
@@ -87,7 +89,7 @@ class _Files:
             "vocab_size": sizes["vocab"],
             "num_attention_heads": 1,
         }
-        folders.write_json(
+        write_json(
             self.base / "config.json", config | {"tie_word_embeddings": False, "dtype": "bfloat16"}
         )
 
@@ -105,7 +107,7 @@ class _Files:
             "lora_alpha": _ALPHA,
             "target_modules": ".*_proj",
         }
-        folders.write_json(self.adapter / "adapter_config.json", options)
+        write_json(self.adapter / "adapter_config.json", options)
 
     @contextlib.contextmanager
     def without_output(self) -> Iterator[None]:

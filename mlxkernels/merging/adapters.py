@@ -3,16 +3,23 @@
 from pathlib import Path
 
 from mlxkernels.core.errors import MergeError
-from mlxkernels.merging import folders, mlx_adapter, peft_adapter, tensors
+from mlxkernels.merging import mlx_adapter, peft_adapter, tensors
+from mlxkernels.merging.json_files import Json, read_json
 from mlxkernels.merging.updates import Adapter
 
 
-def read(folder: Path) -> Adapter:
-    config = folders.read_json(folder / "adapter_config.json")
+def read_config(folder: Path) -> Json:
+    return read_json(folder / "adapter_config.json")
+
+
+def read(folder: Path, config: Json) -> Adapter:
     is_peft = "peft_type" in config or "lora_alpha" in config
     path = folder / ("adapter_model.safetensors" if is_peft else "adapters.safetensors")
     if not path.exists():
-        raise MergeError(f"{path} is missing. Pickled adapters are never read.")
+        raise MergeError(
+            f"{path} is missing. Pickled adapters are never read: "
+            "load one in PEFT, and save it with save_pretrained."
+        )
     if not (stored := tensors.scan(path)[0]):
         raise MergeError(f"{path} holds no tensors.")
     for name, x in stored.items():

@@ -68,8 +68,18 @@ def dequantized(
     return result.reshape(*parts[0].shape[:-1], -1)
 
 
+def read_packed(weight: Weight) -> list[HostArray]:
+    """A quantized weight's parts, as `mx.dequantize` takes them."""
+    packed, *others = (part.read() for part in weight.parts.values())
+    if weight.in_blocks:
+        packed = packed.reshape(*packed.shape[:2], -1).view(np.uint32)
+    return [packed, *others]
+
+
 def quantized_entries(weight: Weight, shape: tuple[int, ...]) -> dict[str, tensors.Entry]:
-    """Of its parts, if its rows are now those of `shape`."""
+    """The entries of a quantized weight's parts, if its rows are now those of `shape`."""
+    if weight.in_blocks:
+        return {name: x.entry for name, x in weight.parts.items()}
     return {
         name: tensors.Entry.of(x.entry.dtype, (*shape[:-1], x.shape[-1]))
         for name, x in weight.parts.items()
@@ -77,11 +87,14 @@ def quantized_entries(weight: Weight, shape: tuple[int, ...]) -> dict[str, tenso
 
 
 def quantized(x: HostArray, weight: Weight, scheme: Quantization) -> list[HostArray]:
+    """`x` is [..., out, in]. The parts are as `mx.quantize` gives them."""
     mx, flat = namespace("mlx"), x.reshape(-1, x.shape[-1])
-    entries = quantized_entries(weight, x.shape).values()
-    parts = [np.empty(entry.shape, tensors.DTYPES[entry.dtype]) for entry in entries]
+    packed, groups = x.shape[-1] * scheme.bits // 32, x.shape[-1] // scheme.group_size
+    parts = [np.empty((*x.shape[:-1], packed), np.uint32)]
+    for part in list(weight.parts.values())[1:]:
+        parts.append(np.empty((*x.shape[:-1], groups), tensors.DTYPES[part.entry.dtype]))
     for rows in slabs(flat):
         narrow = convert(flat[rows].astype(tensors.DTYPES[weight.entry.dtype]), "mlx")
-        for part, piece in zip(parts, mx.quantize(narrow, **scheme._asdict()), strict=True):
-            part.reshape(len(flat), -1)[rows] = to_numpy(piece)
+        for result, piece in zip(parts, mx.quantize(narrow, **scheme._asdict()), strict=True):
+            result.reshape(len(flat), -1)[rows] = to_numpy(piece)
     return parts

@@ -1,14 +1,13 @@
-"""The base model's folder."""
+"""The base model's config and weights."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlxkernels.core.arrays import missing
 from mlxkernels.core.errors import MergeError
-from mlxkernels.merging import folders, tensors
+from mlxkernels.merging import tensors
+from mlxkernels.merging.json_files import read_json, sections
+from mlxkernels.merging.shards import Shards
 from mlxkernels.merging.tensors import Entry, Stored
-
-INDEX = "model.safetensors.index.json"
 
 
 class Quantization(NamedTuple):
@@ -19,12 +18,19 @@ class Quantization(NamedTuple):
     mode: str
 
 
+_MXFP4 = Quantization(32, 4, "mxfp4")
+_SCHEMES = [_MXFP4, Quantization(32, 8, "mxfp8"), Quantization(16, 4, "nvfp4")]
+_SCHEMES += [Quantization(n, bits, "affine") for n in (32, 64, 128) for bits in (2, 3, 4, 5, 6, 8)]
+
+
 class Weight(NamedTuple):
     """A tensor as the model sees it, which a quantized checkpoint stores in two or three."""
 
     entry: Entry
     parts: dict[str, Stored]  # by name: the weight, and any scales and biases
     quantization: Quantization | None = None
+    # gpt-oss packs [E, out, in] as bytes [E, out, in / 32, 16], and its model holds [E, in, out].
+    in_blocks: bool = False
 
     @property
     def path(self) -> Path:
@@ -33,81 +39,80 @@ class Weight(NamedTuple):
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.config = folder, folders.read_json(folder / "config.json")
-        self.metadata: dict[Path, dict[str, str]] = {}  # of each shard
-        stored = self._scan()
+        self.folder, self.config = folder, read_json(folder / "config.json")
+        self.shards = Shards(folder)
+        stored = self.shards.stored
         self.weights = {name: Weight(x.entry, {name: x}) for name, x in stored.items()}
+        self.is_saved_by_mlx = any(x.get("format") == "mlx" for x in self.shards.metadata.values())
+        for key, kind in [("tie_word_embeddings", bool | int), ("quantization", dict)]:
+            if not isinstance(value := self.setting(key), kind | None):
+                expected = "an object" if kind is dict else "true or false"
+                raise MergeError(f"the base's {key} is {value!r}; expected {expected}.")
+        # Another library's scheme. Its tensors are copied, and only MXFP4 can also be changed.
+        self.foreign_quantization: str | None = None
         if isinstance(self.config.get("quantization"), dict):
-            self._group_quantized(stored)
+            for name in stored:
+                if name.endswith(".scales"):
+                    self._group_quantized(name.removesuffix(".scales"))
         elif scheme := self.setting("quantization_config"):
-            method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
-            raise MergeError(
-                f"the base is quantized with {method}; only MLX's quantization can be read."
-            )
-
-    @property
-    def sections(self) -> list[dict[str, Any]]:
-        """A model with several modalities keeps the language model's settings apart."""
-        return [x for x in (self.config.get("text_config"), self.config) if isinstance(x, dict)]
+            method = scheme.get("quant_method") if isinstance(scheme, dict) else None
+            self.foreign_quantization = str(method or "an unnamed method")
+            for name in stored:
+                if method == "mxfp4" and name.endswith("_blocks"):
+                    self._group_blocks(name.removesuffix("_blocks"))
 
     def setting(self, name: str) -> Any:
-        return next((section[name] for section in self.sections if name in section), None)
+        return next((part[name] for part in sections(self.config) if name in part), None)
 
-    def _scan(self) -> dict[str, Stored]:
-        listed: Any = {}
-        files = sorted(path.name for path in self.folder.glob("model*.safetensors"))
-        if (index := self.folder / INDEX).exists():
-            listed = folders.read_json(index).get("weight_map")
-            if not isinstance(listed, dict):
-                raise MergeError(f"{index} has no weight_map.")
-            for file in listed.values():
-                if (
-                    not isinstance(file, str)
-                    or Path(file).name != file
-                    or not file.endswith(".safetensors")
-                ):
-                    raise MergeError(
-                        f"{index} names the shard {file!r}; "
-                        "expected a safetensors file in its own folder."
-                    )
-            files = sorted(set(listed.values()))
-        if not files:
+    def _group_quantized(self, module: str) -> None:
+        default, stored = self.config["quantization"], self.shards.stored
+        own = default[module] if isinstance(default.get(module), dict) else default
+        given = Quantization(own.get("group_size"), own.get("bits"), own.get("mode", "affine"))
+        if given not in _SCHEMES:
+            raise MergeError(f"the base's config.json has {given}, which MLX does not know.")
+        scheme = _SCHEMES[_SCHEMES.index(given)]  # with integers, where the config may have 4.0
+        is_affine = scheme.mode == "affine"
+        ends = ("weight", "scales", "biases") if is_affine else ("weight", "scales")
+        parts = {name: stored[name] for end in ends if (name := f"{module}.{end}") in stored}
+        packed, *others = parts.values()
+        scales = stored[f"{module}.scales"]
+        if (
+            len(parts) != len(ends)
+            or f"{module}.global_scale" in stored
+            or packed.entry.dtype != "U32"
+            or len(packed.shape) < 2
+            or any(x.entry.dtype not in (tensors.FLOATS if is_affine else ("U8",)) for x in others)
+            or any(x.shape != scales.shape for x in others)
+            or scales.shape[:-1] != packed.shape[:-1]
+            or packed.shape[-1] * 32 != scales.shape[-1] * scheme.group_size * scheme.bits
+        ):
             raise MergeError(
-                f"{self.folder} has no model*.safetensors. Pickled weights are never read."
+                f"{module} is not stored as the config's {scheme} says. "
+                "Merge into the unquantized model instead."
             )
-        stored: dict[str, Stored] = {}
-        for path in (self.folder / file for file in files):
-            found, self.metadata[path] = tensors.scan(path)
-            for name in found.keys() & stored.keys():
-                raise MergeError(f"{name} is in both {stored[name].path} and {path}.")
-            stored |= found
-        for name in listed.keys() - stored.keys():
-            raise MergeError(f"{index} lists {name}, which no shard holds.")
-        return stored
+        shape = (*packed.shape[:-1], scales.shape[-1] * scheme.group_size)
+        entry = Entry.of(scales.entry.dtype if is_affine else "BF16", shape)
+        self._group(f"{module}.weight", Weight(entry, parts, scheme))
 
-    def _group_quantized(self, stored: dict[str, Stored]) -> None:
-        if reason := missing("mlx"):
-            raise MergeError(f"a quantized base needs MLX, and {reason}.")
-        default = self.config["quantization"]
-        for module in (name.removesuffix(".scales") for name in stored if name.endswith(".scales")):
-            names = [
-                name
-                for end in ("weight", "scales", "biases")
-                if (name := f"{module}.{end}") in stored
-            ]
-            own = default[module] if isinstance(default.get(module), dict) else default
-            scheme = Quantization(own.get("group_size"), own.get("bits"), own.get("mode", "affine"))
-            packed, scales = stored[names[0]], stored[f"{module}.scales"]
-            if (
-                packed.entry.dtype != "U32"
-                or f"{module}.global_scale" in stored
-                or not all(isinstance(n, int) for n in scheme[:2])
-                or len(packed.shape) < 2
-                or packed.shape[-1] * 32 != scales.shape[-1] * scheme.group_size * scheme.bits
-            ):
-                raise MergeError(f"{module} is not stored as the config's {scheme} says.")
-            dtype = scales.entry.dtype if scales.entry.dtype in tensors.FLOATS else "BF16"
-            entry = Entry.of(dtype, (*packed.shape[:-1], scales.shape[-1] * scheme.group_size))
-            self.weights[names[0]] = Weight(entry, {name: stored[name] for name in names}, scheme)
-            for name in names[1:]:
-                del self.weights[name]
+    def _group_blocks(self, name: str) -> None:
+        blocks, scales = (self.shards.stored.get(f"{name}_{end}") for end in ("blocks", "scales"))
+        if (
+            blocks is None
+            or scales is None
+            or len(scales.shape) != 3
+            or blocks.shape != (*scales.shape, 16)
+            or {blocks.entry.dtype, scales.entry.dtype} != {"U8"}
+        ):
+            raise MergeError(
+                f"{name} is not stored as MXFP4's blocks and scales. "
+                "Merge into the unquantized model instead."
+            )
+        experts, rows, groups = scales.shape
+        entry = Entry.of("BF16", (experts, groups * _MXFP4.group_size, rows))
+        parts = {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        self._group(name, Weight(entry, parts, _MXFP4, in_blocks=True))
+
+    def _group(self, name: str, weight: Weight) -> None:
+        self.weights[name] = weight
+        for part in weight.parts.keys() - {name}:
+            del self.weights[part]

@@ -1,48 +1,28 @@
-"""Where a tensor that an adapter names lies in the base.
+"""Where a weight that an adapter names lies in the base, and which way round.
 
-transformers' modules, its files and mlx-lm's files name the same weight differently, and they split
-or stack projections and experts differently. Names are reduced to one spelling, and the rest is
-composed from blocks of rows.
+transformers and mlx-lm split, stack and transpose projections and experts differently. Here every
+weight is a matrix [out, in] for each expert, composed from blocks of rows of the base's tensors.
 """
 
 import functools
+import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from mlxkernels.core.arrays import HostArray
 from mlxkernels.core.errors import MergeError
+from mlxkernels.merging import names
 from mlxkernels.merging.checkpoint import Checkpoint
+from mlxkernels.merging.json_files import sections
 
-_EXPERT = r"(?P<experts>\.experts(\.\d+)?)"
-_SPELLINGS = {
-    r"^((language_model|model|backbone|transformer)\.)+|\.weight$": "",
-    r"\.block_sparse_moe\.": ".mlp.",
-    r"\.switch_mlp\.": ".experts.",
-    r"\.forget_gate\.": ".",
-    r"\.router\.layer$": ".router",
-    r"_conv\.conv$": "_conv1d",
-    r"\.mlp\.input_linear$": ".mlp.experts.gate_up_proj",
-    r"\.mlp\.output_linear$": ".mlp.experts.down_proj",
-    rf"{_EXPERT}\.w1$": r"\g<experts>.gate_proj",
-    rf"{_EXPERT}\.(w3|fc1)$": r"\g<experts>.up_proj",
-    rf"{_EXPERT}\.(w2|fc2)$": r"\g<experts>.down_proj",
-}
-_DENSE_GRANITE = {
-    r"\.shared_mlp\.input_linear$": ".mlp.gate_up_proj",
-    r"\.shared_mlp\.output_linear$": ".mlp.down_proj",
-}
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj")}
 _FUSED_IN_KIMI_K3 = {"qkv_proj": ("q_proj", "k_proj", "v_proj")}
-# Their stacked experts are [E, in, out], and are never split.
-STORED_TRANSPOSED = ("gpt_oss", "llama4", "llama4_text")
-_EMBEDDING = re.compile(r"(embed_tokens|embeddings?|word_embeddings|embed_in|wte|wpe)(\.weight)?$")
-
-
-def is_embedding(name: str) -> bool:
-    return bool(_EMBEDDING.search(name))
+# transformers holds these families' experts as [E, in, out].
+_TRANSPOSED_EXPERTS = {"aria_text", "ergo", "gpt_oss", "llama4_text", "openai_privacy_filter"}
+# These modules are transformers' Conv1D, which holds [in, out], in GPT-2 and its relatives.
+_CONV1D = re.compile(r"(?P<layer>.*\.\d+\.).*\b(c_attn|q_attn|c_proj|c_fc)")
+_ONLY_IN_MLX_LM = re.compile(r"\.(switch_mlp|embed_q)\.|\.experts\.(gate|up)_proj\.weight")
 
 
 class Block(NamedTuple):
@@ -54,27 +34,47 @@ class Block(NamedTuple):
     rows: int
     columns: int
     transposed: bool = False
+    step: int = 1  # from one of its rows to the next, in the base
+    place: slice | None = None  # its rows in the weight, if it does not follow the block before
 
     def of(self, x: HostArray) -> HostArray:
-        """A view."""
-        matrix = x if self.expert is None else x[self.expert]
-        return (matrix.T if self.transposed else matrix)[self.first : self.first + self.rows]
+        """Returns a view. A convolution's axes after the first become one."""
+        matrix = x.reshape(len(x), -1) if self.expert is None else x[self.expert]
+        return (matrix.T if self.transposed else matrix)[self.first :: self.step][: self.rows]
 
 
 Matrix = list[Block]  # one below the other
 
 
+def transposed(block: Block) -> Block:
+    """The transpose of a block that is a whole matrix."""
+    return block._replace(rows=block.columns, columns=block.rows, transposed=not block.transposed)
+
+
+def shape_of(matrix: Matrix) -> tuple[int, int]:
+    return sum(block.rows for block in matrix), matrix[0].columns
+
+
 class Layout:
     def __init__(self, base: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self._base, self.shapes, self.model_type = base, shapes, str(base.config.get("model_type"))
-        is_dense = self.model_type == "granitemoehybrid" and not base.setting("num_local_experts")
-        self._spellings = _SPELLINGS | (_DENSE_GRANITE if is_dense else {})
+        self.base, self.shapes, self.model_type = base, shapes, str(base.config.get("model_type"))
+        self.families = {str(section.get("model_type")) for section in sections(base.config)}
+        if self.model_type in ("aria", "llama4"):  # their text_config may have no model_type
+            self.families.add(f"{self.model_type}_text")
+        if "granitemoehybrid" in self.families and not base.setting("num_local_experts"):
+            self.families.add("dense_granite")
+        self._rules = names.rules(self.families)
+        self._spellings: dict[str, str] = {}  # a model with experts has tens of thousands of names
         self._fused = _FUSED | (_FUSED_IN_KIMI_K3 if self.model_type == "kimi_k3" else {})
-        if self.model_type in STORED_TRANSPOSED:
-            self._fused = {}
         self._names: dict[str, list[str]] = {}
-        for name in shapes:
-            self._names.setdefault(self.spelled(name), []).append(name)
+        # For each layer with a c_attn, whether it is [in, out]. It has more outputs than inputs.
+        self._conv1d_layers: dict[str, bool] = {}
+        for name, shape in shapes.items():
+            spelled = self.spelled(name)
+            self._names.setdefault(spelled, []).append(name)
+            found = _CONV1D.fullmatch(spelled)
+            if found and spelled.endswith("c_attn") and len(shape) == 2:
+                self._conv1d_layers[found["layer"]] = shape[0] < shape[1]
         # transformers leaves the setting out of a config where it is the default.
         tied = base.setting("tie_word_embeddings")
         self.is_tied = "lm_head" not in self._names if tied is None else bool(tied)
@@ -83,15 +83,21 @@ class Layout:
         self._names[spelled] = [tensor]
 
     def spelled(self, name: str) -> str:
-        for pattern, replacement in self._spellings.items():
-            name = re.sub(pattern, replacement, name)
-        return name
+        if name not in self._spellings:
+            spelled = name
+            for pattern, replacement in self._rules.items():
+                spelled = re.sub(pattern, replacement, spelled)
+            self._spellings[name] = spelled
+        return self._spellings[name]
 
     def tensor(self, name: str) -> str | None:
         """The base's name for a tensor that it holds whole."""
         found = [name] if name in self.shapes else self._names.get(self.spelled(name), [])
         if len(found) > 1:
-            raise MergeError(f"{name} could be {' or '.join(found)}.")
+            raise MergeError(
+                f"{name} could be {' or '.join(found)}. "
+                "Merge with the library that trained the adapter."
+            )
         return found[0] if found else None
 
     def matrices(self, name: str) -> list[Matrix]:
@@ -101,29 +107,44 @@ class Layout:
         module, _, last = self.spelled(name).rpartition(".")
         for fused, parts in self._fused.items():
             if last == fused and all(
-                each := [self._across_experts(f"{module}.{p}") for p in parts]
+                each := [self._across_experts(f"{module}.{part}") for part in parts]
             ):
-                return [
-                    [block for matrix in one for block in matrix]
-                    for one in zip(*each, strict=False)
-                ]
+                return [self._joined(one) for one in zip(*each, strict=False)]
             if last in parts and (whole := self._across_experts(f"{module}.{fused}")):
-                size = whole[0][0].rows // len(parts)
-                return [
-                    [block._replace(first=size * parts.index(last), rows=size)]
-                    for (block,) in whole
-                ]
+                return [[self._part(block, parts.index(last), len(parts))] for (block,) in whole]
         if last == "kv_b_proj":  # mlx-lm splits latent attention's projection by head
             keys, values = (self._whole(f"{module}.{part}") for part in ("embed_q", "unembed_out"))
             pairs = zip(keys, values, strict=False)
             return [[block for (k,), (v,) in pairs for block in (transposed(k), v)]] if keys else []
         return []
 
+    def convolution(self, name: str) -> list[Matrix]:
+        """A convolution's weight as one matrix, with a row for each output channel."""
+        if (tensor := self.tensor(name)) is None:
+            return []
+        rows, *others = self.shapes[tensor]
+        return [[Block(tensor, None, 0, rows, math.prod(others))]]
+
+    def _joined(self, parts: tuple[Matrix, ...]) -> Matrix:
+        blocks = [block for matrix in parts for block in matrix]
+        if "gpt_oss" not in self.families:
+            return blocks
+        # Its gate and up projections take turns, row by row.
+        return [block._replace(place=slice(i, None, len(blocks))) for i, block in enumerate(blocks)]
+
+    def _part(self, whole: Block, index: int, count: int) -> Block:
+        rows = whole.rows // count
+        if "gpt_oss" in self.families:
+            return whole._replace(first=index, rows=rows, step=count)
+        return whole._replace(first=rows * index, rows=rows)
+
     def _whole(self, name: str) -> list[Matrix]:
         if (tensor := self.tensor(name)) is None or len(shape := self.shapes[tensor]) not in (2, 3):
             return []
         experts: list[int | None] = [None] if len(shape) == 2 else list(range(shape[0]))
-        return [[Block(tensor, expert, 0, shape[-2], shape[-1])] for expert in experts]
+        blocks = [Block(tensor, expert, 0, shape[-2], shape[-1]) for expert in experts]
+        is_transposed = self.is_stored_transposed(tensor)
+        return [[transposed(block) if is_transposed else block] for block in blocks]
 
     def _across_experts(self, name: str) -> list[Matrix]:
         if found := self._whole(name):
@@ -136,44 +157,79 @@ class Layout:
             found += one
         return found
 
+    def is_stored_transposed(self, tensor: str) -> bool:
+        """Whether the base holds it as [in, out]. Its own shape is never the evidence."""
+        spelled, axes = self.spelled(tensor), len(self.shapes[tensor])
+        if axes == 2 and (found := _CONV1D.fullmatch(spelled)):
+            return self._conv1d_layers.get(found["layer"], self.model_type == "clvp")
+        module = spelled.rpartition(".")[0]
+        if axes != 3 or not module.endswith(".experts"):
+            return False
+        gate_up, down = (self.tensor(f"{module}.{end}") for end in ("gate_up_proj", "down_proj"))
+        if gate_up and down:  # [E, D, 2 H] and [E, H, D] cannot also be [E, 2 H, D] and [E, D, H]
+            hidden, width = self.shapes[down][-2:]
+            return self.shapes[gate_up][1:] == (width, 2 * hidden)
+        return self.has_transposed_experts and not tensor.endswith(".weight")
+
+    @property
+    def has_transposed_experts(self) -> bool:
+        """Whether transformers' module holds them as [E, in, out], however the base stores them."""
+        return bool(self.families & _TRANSPOSED_EXPERTS)
+
+    def is_beside_c_attn(self, name: str) -> bool:
+        """Whether this is a module of GPT-2's kind, in a layer whose orientation is known."""
+        found = _CONV1D.fullmatch(self.spelled(name))
+        return found is not None and found["layer"] in self._conv1d_layers
+
+    def is_transposed_in_transformers(self, name: str, axes: int) -> bool:
+        if axes == 3:
+            return self.has_transposed_experts and ".experts." in name
+        if axes != 2 or not (tensor := self.tensor(name)):
+            return False
+        is_conv1d = self.model_type == "gpt2" and self.is_beside_c_attn(name)
+        return is_conv1d or self.is_stored_transposed(tensor)
+
+    def has_channels_last(self, name: str, in_torch: tuple[int, ...]) -> bool:
+        """Whether the base holds this convolution as MLX does, and not in the shape `in_torch`."""
+        if (tensor := self.tensor(name)) is None:
+            return False
+        shape, in_mlx = self.shapes[tensor], (in_torch[0], *in_torch[2:], in_torch[1])
+        if shape not in (in_torch, in_mlx):
+            raise MergeError(
+                f"the adapter's {name} has shape {in_torch}, and the base's has {shape}. "
+                "Check that this is the model that the adapter was trained on."
+            )
+        return shape == in_mlx and (shape != in_torch or self.base.is_saved_by_mlx)
+
+    def advice(self) -> str:
+        """What to do about a weight of the adapter's that the base lacks, or holds otherwise."""
+        if self.base.foreign_quantization:
+            return (
+                f"The base is quantized with {self.base.foreign_quantization}, and such weights "
+                "cannot be changed. Merge into the unquantized model instead."
+            )
+        check = "Check that this is the model that the adapter was trained on."
+        if self.is_for_mlx_only:
+            return f"{check} If it is, merge into the original: mlx-lm renames and drops weights."
+        return (
+            f"{check} If it is, load it in transformers, save it with "
+            "save_pretrained(folder, save_original_format=False), and merge into that folder. "
+            "Failing that, merge with the library that trained the adapter."
+        )
+
     @functools.cached_property
     def is_converted(self) -> bool:
-        """Whether mlx-lm has rewritten this hybrid, which shows in its convolutions."""
+        """Whether mlx-lm has rewritten this hybrid, which shows in its depthwise convolutions."""
         return any(
-            "conv" in name and len(shape) == 3 and shape[2] == 1
+            re.search(r"conv1d|conv\.conv", name) and len(shape) == 3 and shape[1] > shape[2] == 1
             for name, shape in self.shapes.items()
         )
 
-    def conversion(self, name: str) -> tuple[HostArray | float, float]:
-        """The factor, for all rows or for each, and the shift that mlx-lm gives this weight."""
-        name = self.spelled(name)
-        if self.model_type.startswith(("qwen3_5", "qwen3_next")):
-            return 1.0, float(
-                bool(re.search(r"(^norm|(input|attention)_layernorm|\.[qk]_norm)$", name))
-            )
-        if self.model_type == "falcon_h1":
-            return np.asarray(self._falcon_factor(name.rpartition(".")[2]), np.float32), 0.0
-        return 1.0, 0.0
-
-    def _falcon_factor(self, last: str) -> HostArray | float:
-        def setting(key: str) -> HostArray:
-            if (value := self._base.setting(key)) is None:
-                raise MergeError(f"the base's config.json has no {key}.")
-            return value
-
-        if last == "in_proj":
-            states = setting("mamba_n_groups") * setting("mamba_d_state")
-            sizes = [setting("mamba_d_ssm")] * 2 + [states] * 2 + [setting("mamba_n_heads")]
-            return (
-                setting("ssm_in_multiplier") * np.repeat(setting("ssm_multipliers"), sizes)[:, None]
-            )
-        if last in ("gate_proj", "down_proj"):
-            return setting("mlp_multipliers")[last == "down_proj"]
-        keys = {"embed_tokens": "embedding", "lm_head": "lm_head", "out_proj": "ssm_out"}
-        keys |= {"q_proj": "attention_in", "k_proj": "attention_in", "o_proj": "attention_out"}
-        return setting(f"{keys[last]}_multiplier") if last in keys else 1.0
-
-
-def transposed(block: Block) -> Block:
-    """Of a block that is a whole matrix."""
-    return block._replace(rows=block.columns, columns=block.rows, transposed=not block.transposed)
+    @functools.cached_property
+    def is_for_mlx_only(self) -> bool:
+        """Whether it has names or shapes that transformers does not know."""
+        if self.is_converted or any(map(_ONLY_IN_MLX_LM.search, self.shapes)):
+            return True
+        # mlx-lm puts a prefix before the text model of a vision model, and before GPT-2.
+        prefixes = ("language_model.", "model.h.")
+        return self.base.is_saved_by_mlx and any(name.startswith(prefixes) for name in self.shapes)

@@ -2,16 +2,18 @@
 
 import errno
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
 from mlxkernels.core.errors import MergeError
-from mlxkernels.merging import adapters, folders
-from mlxkernels.merging import gguf as converter
+from mlxkernels.merging import adapters, folders, libraries, sources
 from mlxkernels.merging.checkpoint import Checkpoint
+from mlxkernels.merging.gguf import Converter
+from mlxkernels.merging.other_files import OtherFiles
 from mlxkernels.merging.plan import Plan
 from mlxkernels.merging.writing import Writer
 
@@ -25,12 +27,18 @@ class MergeReport:
     survived: float | None  # after requantizing: the stored update's projection on the exact one
     gguf: Path | None
     notes: tuple[str, ...]
+    libraries: tuple[str, ...] = ()  # of transformers and mlx-lm, those that read its layout
 
     def __str__(self) -> str:
         lines = [f"Merged {len(self.changed)} tensors into {self.folder}", *self.notes]
         if self.survived is not None:
             lines.append(f"{self.survived:.0%} of the update survived requantization.")
-        return "\n".join(lines + [f"Wrote {self.gguf}"] * (self.gguf is not None))
+        if self.libraries:
+            names = " and in ".join(self.libraries)
+            lines.append(f"It loads in {names}, if the base does.")
+        if self.gguf is not None:
+            lines.append(f"Wrote {self.gguf}")
+        return "\n".join(lines)
 
 
 def merge_adapter(
@@ -43,11 +51,13 @@ def merge_adapter(
     llama_cpp: str | os.PathLike[str] | None = None,
     force: bool = False,
     progress: bool = True,
+    llama_cpp_python: str | os.PathLike[str] | None = None,
+    gguf_flags: Sequence[str] = (),
 ) -> MergeReport:
     """Merge an mlx-lm or PEFT adapter into a model, and write that to a new folder.
 
     Args:
-        base: A folder or a Hugging Face name.
+        base: A folder, or a Hugging Face name as `OWNER/NAME[/SUBFOLDER][@REVISION]`.
         adapter: The same.
         out: The folder to make. It appears whole or not at all.
         requantize: Keep a quantized base quantized. By default it is dequantized.
@@ -55,58 +65,70 @@ def merge_adapter(
         llama_cpp: That converter, or its folder. By default `MLXKERNELS_LLAMA_CPP`.
         force: Replace `out` if it is a model folder.
         progress: Show a bar if standard error is a terminal.
+        llama_cpp_python: The Python that runs the converter. By default
+            `MLXKERNELS_LLAMA_CPP_PYTHON`, or else this one.
+        gguf_flags: More arguments for the converter, such as `["--outtype", "q8_0"]`.
 
     Raises:
-        MergeError: With the cause. Nothing has then been changed.
+        MergeError: With the cause. Nothing has then been changed, unless the merge was finished
+            and a later step failed. The message then says where the merge is kept.
     """
+    if gguf and requantize:
+        raise MergeError("llama.cpp's converter cannot read MLX's quantization; do not requantize.")
+    if not gguf and (gguf_flags or llama_cpp_python):
+        raise MergeError("the converter's Python and flags are for GGUF. Add --gguf, or gguf=True.")
     try:
-        if gguf and requantize:
-            raise MergeError(
-                "llama.cpp's converter cannot read MLX's quantization; do not requantize."
-            )
-        script, target = (
-            converter.find(llama_cpp) if gguf else None,
-            Path(out).expanduser().resolve(),
+        converter = Converter(llama_cpp, llama_cpp_python, gguf_flags) if gguf else None
+        target, adapter_folder = folders.resolve_output(out), sources.find_adapter(adapter)
+        config = adapters.read_config(adapter_folder)
+        updates = adapters.read(adapter_folder, config)
+        base_folder, notes = sources.find_base(
+            base, config.get("base_model_name_or_path"), config.get("revision")
         )
-        inputs = folders.locate(base, "base"), folders.locate(adapter, "adapter")
-        folders.check_output(target, inputs, force)
-        return _merge(*inputs, target, requantize, script, force, progress)
+        folders.check_output(target, [base_folder, adapter_folder], force)
+        plan = Plan(Checkpoint(base_folder), updates)
+        report = _merge(plan, adapter_folder, target, requantize, converter, force, progress)
+        return replace(report, notes=(*notes, *report.notes))
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         raise MergeError(f"the disk is full: {error}" if is_full else str(error)) from error
 
 
 def _merge(
-    base: Path,
+    plan: Plan,
     adapter: Path,
     out: Path,
     requantize: bool,
-    script: Path | None,
+    converter: Converter | None,
     force: bool,
     progress: bool,
 ) -> MergeReport:
-    checkpoint = Checkpoint(base)
-    plan = Plan(checkpoint, adapters.read(adapter))
-    if requantize and not any(weight.quantization for weight in checkpoint.weights.values()):
-        raise MergeError("the base is not quantized, so there is nothing to requantize.")
-    if script and plan.layout.is_converted:
+    if converter and plan.layout.is_for_mlx_only:
         raise MergeError(
-            "llama.cpp's converter needs Hugging Face's layout, and mlx-lm has rewritten this base."
+            "llama.cpp's converter needs Hugging Face's layout, and mlx-lm has rewritten this "
+            "base. Merge the same adapter into the original model."
         )
-    writer, console = Writer(checkpoint, plan, requantize), Console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    with (
-        folders.staged(out, writer.nbytes * (2 if script else 1), force) as folder,
-        Progress(
-            *columns,
-            console=console,
-            transient=True,
-            disable=not (progress and console.is_terminal),
-        ) as bar,
-    ):
+    writer = Writer(plan.layout.base, plan, requantize)
+    others = OtherFiles(plan.layout.base, adapter, writer.dequantizes)
+    nbytes = others.nbytes + writer.nbytes * (2 if converter else 1)
+    with _progress_bar(progress) as bar:
         task = bar.add_task("Merging", total=writer.nbytes)
-        writer.write_weights(folder, lambda nbytes: bar.advance(task, nbytes))
-        writer.write_others(folder, adapter)
-        bar.update(task, description="Converting" if script else "Flushing")
-        file = script and out / converter.convert(script, folder, out.name)
-    return MergeReport(out, tuple(plan.edits), writer.survived, file, tuple(plan.notes))
+        with folders.staged(out, nbytes, force) as folder:
+            writer.write_weights(folder, lambda written: bar.advance(task, written))
+            others.write(folder, writer.config())
+            bar.update(task, description="Flushing")
+        bar.update(task, description="Converting")
+        file = converter.convert(out, plan.layout) if converter else None
+    obstacles = libraries.obstacles(plan, writer.is_quantized)
+    notes = plan.notes + others.notes
+    notes += [f"{name} will not load the result: {why}." for name, why in obstacles.items()]
+    return MergeReport(
+        out, tuple(plan.edits), writer.survived, file, tuple(notes), libraries.loaders(obstacles)
+    )
+
+
+def _progress_bar(is_wanted: bool) -> Progress:
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    is_shown = is_wanted and console.is_terminal
+    return Progress(*columns, console=console, transient=True, disable=not is_shown)

@@ -5,10 +5,11 @@ from typing import Any
 
 from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import tensors
-from mlxkernels.merging.layout import is_embedding
+from mlxkernels.merging.names import is_embedding
 from mlxkernels.merging.reading import MATHEMATICAL, Parts, grouped, misfit, number, require_parts
 from mlxkernels.merging.updates import Adapter, Factors, LowRank, Whole
 
+_KNOWN = {"rank", "scale", "dropout", "keys", "alpha"}  # mlx-lm ignores alpha
 _PART = re.compile(r"(.+)\.(lora_a|lora_b|m)")
 
 
@@ -21,20 +22,15 @@ def read(config: dict[str, Any], stored: Parts) -> Adapter:
             f"the adapter's fine_tune_type is {kind!r}; "
             "expected lora or dora with lora_parameters, or full."
         )
-    for name in options.keys() - {
-        "rank",
-        "scale",
-        "dropout",
-        "keys",
-        "alpha",
-    }:  # mlx-lm ignores alpha
+    for name in options.keys() - _KNOWN:
         if options[name] and MATHEMATICAL.search(name):
             raise MergeError(
-                f"the adapter's option {name} is unknown, and may change the mathematics."
+                f"the adapter's option {name} is unknown, and may change the mathematics. "
+                "If it does not, remove it from adapter_config.json."
             )
     modules, others = grouped(stored, _PART)
     for name in others:
-        raise MergeError(f"the adapter's {name} is no part of a {kind} layer.")
+        raise MergeError(f"the adapter's {name} is no part of a {kind} layer. Use mlx_lm.fuse.")
     scale = number("scale", options.get("scale"))
     updates = [_layer(module, parts, kind == "dora", scale) for module, parts in modules.items()]
     return Adapter(True, [], lambda _: updates)

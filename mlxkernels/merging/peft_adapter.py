@@ -1,12 +1,17 @@
 """Reads an adapter that PEFT trained."""
 
-import functools
+import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from mlxkernels.core.arrays import HostArray
 from mlxkernels.core.errors import MergeError
-from mlxkernels.merging.layout import STORED_TRANSPOSED, Layout, is_embedding
+from mlxkernels.merging import orientation
+from mlxkernels.merging.layout import Layout
+from mlxkernels.merging.names import is_embedding
 from mlxkernels.merging.reading import MATHEMATICAL, Parts, grouped, misfit, number, require_parts
 from mlxkernels.merging.updates import Adapter, Added, Factors, LowRank, Rows, Whole
 
@@ -14,11 +19,16 @@ from mlxkernels.merging.updates import Adapter, Added, Factors, LowRank, Rows, W
 _KNOWN = """
     alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config
     exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern
-    layers_to_transform lora_alpha lora_bias lora_dropout megatron_core modules_to_save peft_type
-    peft_version qalora_group_size r rank_pattern revision runtime_config target_modules
+    layers_to_transform lora_alpha lora_bias lora_dropout megatron_core modules_to_save
+    monteclora_config velora_config peft_type peft_version
+    qalora_group_size r rank_pattern revision runtime_config target_modules
     target_parameters task_type trainable_token_indices use_dora use_rslora
 """
-_HARMLESS_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # others rewrite the base
+# The other initialisations rewrite the base.
+_HARMLESS_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+# These serve only in training, and the last is the frozen twin of a module that was saved whole.
+_UNUSED = re.compile(r"\.(lora_monteclora_sampler|lora_velora_\w+|original_module)\b")
+_INSTEAD = "Merge it with PEFT's merge_and_unload."
 _PART = re.compile(
     r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector(?:\.weight)?"
     r"|token_adapter\.trainable_tokens_delta)"
@@ -29,11 +39,18 @@ def read(config: dict[str, Any], stored: Parts) -> Adapter:
     return _Peft(config, stored).adapter()
 
 
+class _Layer(NamedTuple):
+    key: str  # what PEFT's patterns are matched against
+    name: str  # of the weight
+    parts: Parts
+
+
 class _Peft:
     def __init__(self, config: dict[str, Any], stored: Parts) -> None:
         self.config = config
         named = {name.removeprefix("base_model.model."): x for name, x in stored.items()}
-        self.modules, self.whole = grouped(named, _PART)
+        used = {name: x for name, x in named.items() if not _UNUSED.search(name)}
+        self.modules, self.whole = grouped(used, _PART)
 
     def option(self, name: str, kind: type) -> Any:
         if not isinstance(value := self.config.get(name) or kind(), kind):
@@ -42,18 +59,21 @@ class _Peft:
 
     def adapter(self) -> Adapter:
         if (kind := self.config.get("peft_type", "LORA")) != "LORA":
-            raise MergeError(f"the adapter's peft_type is {kind}; only LORA can be merged.")
-        if (start := self.config.get("init_lora_weights")) not in _HARMLESS_STARTS:
+            raise MergeError(f"the adapter's peft_type is {kind!r}; expected 'LORA'. {_INSTEAD}")
+        start = self.config.get("init_lora_weights")
+        if (start.lower() if isinstance(start, str) else start) not in _HARMLESS_STARTS:
             raise MergeError(
                 f"the adapter's init_lora_weights={start!r} changes the base's weights. "
-                "Have PEFT save it as a plain LoRA first."
+                "Have PEFT save it as a plain LoRA first, with the argument "
+                "path_initial_model_for_weight_conversion."
             )
         unknown = [
             name for name, value in self.config.items() if value and name not in _KNOWN.split()
         ]
         for name in filter(MATHEMATICAL.search, unknown):
             raise MergeError(
-                f"the adapter's option {name} is unknown, and may change the mathematics."
+                f"the adapter's option {name} is unknown, and may change the mathematics. "
+                f"{_INSTEAD}"
             )
         copies = (
             [] if self.option("ensure_weight_tying", bool) else self.option("modules_to_save", list)
@@ -65,7 +85,6 @@ class _Peft:
                 any(f"{m}." in name for m in copies),
             )
             for name, x in self.whole.items()
-            if ".original_module." not in name  # the frozen twin of a module that was saved whole
         ]
         notes = [
             f"The adapter's config has an extra key, {name}, which was ignored." for name in unknown
@@ -73,22 +92,47 @@ class _Peft:
         return Adapter(False, whole, lambda layout: list(self.updates(layout)), notes)
 
     def updates(self, layout: Layout) -> Iterator[LowRank | Rows | Added]:
+        layers = []
         for wrapper, parts in self.modules.items():
             module = wrapper.replace(".base_layer", "")
             if value := parts.get("token_adapter.trainable_tokens_delta"):
                 yield Rows(f"{module}.weight", self.token_indices(module), value)
             elif parameters := self.parameters(module, layout):
-                # PEFT wraps a module once for each parameter, and the first ends up innermost.
-                if len(parameters) != sum(
-                    m.replace(".base_layer", "") == module for m in self.modules
-                ):
-                    raise MergeError(
-                        f"the adapters on {module} do not match {', '.join(parameters)}."
-                    )
-                name = f"{module}.{parameters[-1 - wrapper.count('.base_layer')]}"
-                yield from self.layer(name, name, parts, layout)
+                name = f"{module}.{self.wrapped(wrapper, module, parameters, layout)}"
+                layers.append(_Layer(name, name, parts))
             elif not (self.config.get("ensure_weight_tying") and self.is_tied_copy(module, layout)):
-                yield from self.layer(module, f"{module}.weight", parts, layout)
+                layers.append(_Layer(module, f"{module}.weight", parts))
+        flipped = self.flipped(layers, layout)
+        for layer in layers:
+            yield from self.layer(layer, layer.name in flipped, layout)
+
+    def wrapped(self, wrapper: str, module: str, parameters: list[str], layout: Layout) -> str:
+        """PEFT wraps a module once for each parameter, and the first ends up innermost."""
+        wrappers = [name for name in self.modules if name.replace(".base_layer", "") == module]
+        depth = wrapper.count(".base_layer")
+        if len(parameters) != len(wrappers) or depth >= len(parameters):
+            raise MergeError(
+                f"the {len(wrappers)} adapters on {module} do not match the base's "
+                f"{', '.join(parameters)}. {layout.advice()}"
+            )
+        return parameters[-1 - depth]
+
+    def flipped(self, layers: list[_Layer], layout: Layout) -> set[str]:
+        """The weights whose B A is the transpose of the layout's matrix."""
+        names, stacks = set(), {}
+        for key, name, parts in layers:
+            a, b, count = parts.get("lora_A"), parts.get("lora_B"), len(layout.matrices(name))
+            if "lora_embedding_A" in parts:
+                names.add(name)
+            elif not (a and b and count and len(a.shape) == len(b.shape) == 2):
+                continue  # `layer` and the plan say what is wrong, if anything is
+            elif count > 1:
+                stacks[name] = b.shape[0], a.shape[1]
+            elif key == name:  # for one of `target_parameters`, B A lies as the parameter does
+                names |= {name} if layout.is_transposed_in_transformers(name, 2) else set()
+            elif orientation.is_dense_flipped(name, (b.shape[0], a.shape[1]), self.config, layout):
+                names.add(name)
+        return names | orientation.flipped_experts(stacks, self.config, layout)
 
     def is_tied_copy(self, module: str, layout: Layout) -> bool:
         """The head's factors are then the embedding's, which must count once."""
@@ -130,61 +174,41 @@ class _Peft:
                 ) from None
         return number(default, self.config.get(default))
 
-    def layer(self, key: str, name: str, parts: Parts, layout: Layout) -> Iterator[LowRank | Added]:
-        is_dora, is_lookup = self.option("use_dora", bool), "lora_embedding_A" in parts
-        names = [f"lora_{'embedding_' * is_lookup}{x}" for x in "AB"] + [
-            "lora_magnitude_vector"
-        ] * is_dora
-        a, b, *rest = require_parts(
-            key, parts, *names, *["lora_B.bias"] * self.option("lora_bias", bool)
-        )
-        rank, alpha = (
-            self.for_module("rank_pattern", "r", key),
-            self.for_module("alpha_pattern", "lora_alpha", key),
-        )
-        if len(a.shape) != 2 or len(b.shape) != 2:
-            raise MergeError(f"{key} has a convolution's adapter, which cannot be merged.")
-        matrices, norms, r = layout.matrices(name), rest[:is_dora], int(rank)
-        E, (rows, columns) = max(len(matrices), 1), (b.shape[0], a.shape[1])
-        if matrices and (
-            r < 1
-            or {a.shape[0], b.shape[1]} != {E * rank}
-            or any(x.shape != (rows,) for x in norms)
-        ):
+    def layer(self, layer: _Layer, is_flipped: bool, layout: Layout) -> Iterator[LowRank | Added]:
+        key, name, parts = layer
+        is_dora = self.option("use_dora", bool)
+        stem = "lora_embedding_" if "lora_embedding_A" in parts else "lora_"
+        names = [f"{stem}A", f"{stem}B"]
+        if is_dora:
+            names.append("lora_magnitude_vector")
+        if self.option("lora_bias", bool):
+            names.append("lora_B.bias")
+        a, b, *rest = require_parts(key, parts, *names)
+        norms = rest[:1] if is_dora else []
+        rank = self.for_module("rank_pattern", "r", key)
+        alpha = self.for_module("alpha_pattern", "lora_alpha", key)
+        if min(len(a.shape), len(b.shape)) < 2 or rank < 1:
+            raise misfit(key, parts, rank)
+        is_convolution = len(a.shape) > 2
+        matrices = layout.convolution(name) if is_convolution else layout.matrices(name)
+        E, r, rows, columns = max(len(matrices), 1), int(rank), b.shape[0], math.prod(a.shape[1:])
+        ranks = {a.shape[0], math.prod(b.shape[1:])}
+        if matrices and (ranks != {E * rank} or any(math.prod(x.shape) != rows for x in norms)):
             raise misfit(key, parts, rank if E == 1 else f"{rank} for {E} experts")
-        scale = alpha / (max(rank, 1) ** 0.5 if self.option("use_rslora", bool) else max(rank, 1))
+        scale = alpha / (math.sqrt(rank) if self.option("use_rslora", bool) else rank)
+        # A stack may lie in several blocks, so its factors are turned instead of the blocks.
+        swapped = is_flipped and E > 1
+        channels_last = is_convolution and layout.has_channels_last(name, (rows, *a.shape[1:]))
 
-        def load(swapped: bool) -> Factors:
+        def load() -> Factors:
+            right: HostArray = np.moveaxis(a.read(), 1, -1) if channels_last else a.read()
             # A's rows run expert by expert, and B's columns rank by rank.
-            left, right = (
-                b.read().reshape(rows, r, E).transpose(2, 0, 1),
-                a.read().reshape(E, r, columns),
-            )
-            return Factors(
-                *((left.mT, right.mT) if swapped else (right, left)), *(x.read() for x in norms)
-            )
+            right = right.reshape(E, r, columns)
+            left = b.read().reshape(rows, r, E).transpose(2, 0, 1)
+            pair = (left.mT, right.mT) if swapped else (right, left)
+            return Factors(*pair, *(x.read().reshape(-1) for x in norms))
 
-        flipped = is_lookup or (
-            bool(matrices) and self.is_flipped((rows, columns), matrices[0], E > 1, layout)
-        )
-        swapped = (
-            flipped and E > 1
-        )  # stacked experts may lie in several blocks, so the factors turn
         shape = (E, columns, rows) if swapped else (E, rows, columns)
-        yield LowRank(
-            name, shape, functools.partial(load, swapped), scale, is_dora, flipped and not swapped
-        )
+        yield LowRank(name, shape, load, scale, is_dora, is_flipped and E == 1, is_convolution)
         if "lora_B.bias" in parts:
             yield Added(f"{key}.bias", rest[-1], scale)
-
-    def is_flipped(
-        self, shape: tuple[int, int], matrix: Any, stacked: bool, layout: Layout
-    ) -> bool:
-        """Whether B A is the transpose of the update. The shapes tell, unless they are square."""
-        if shape[0] != shape[1]:
-            allowed = stacked or self.option("fan_in_fan_out", bool)
-            return allowed and shape == (matrix[0].columns, sum(block.rows for block in matrix))
-        if not stacked:
-            return self.option("fan_in_fan_out", bool)
-        version = tuple(map(int, re.findall(r"\d+", str(self.config.get("peft_version")))[:2]))
-        return version < (0, 19) or layout.model_type in STORED_TRANSPOSED

@@ -4,29 +4,20 @@ import copy
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from mlxkernels.core.arrays import HostArray
 from mlxkernels.core.errors import MergeError
-from mlxkernels.merging import arithmetic, tensors
+from mlxkernels.merging import arithmetic, conversions, tensors
 from mlxkernels.merging.checkpoint import Checkpoint
-from mlxkernels.merging.layout import Block, Layout, Matrix, is_embedding, transposed
+from mlxkernels.merging.conversions import Conversion
+from mlxkernels.merging.json_files import sections
+from mlxkernels.merging.layout import Block, Layout, Matrix, shape_of, transposed
+from mlxkernels.merging.names import is_embedding
 from mlxkernels.merging.updates import Adapter, Added, Factors, LowRank, Rows, Whole
 
 Edit = Callable[[HostArray], None]  # changes one of the base's tensors in place
-
-
-class _Conversion(NamedTuple):
-    """From the adapter's conventions to the base's."""
-
-    factor: HostArray | float = 1.0
-    shift: float = 0.0
-
-    def __call__(self, x: HostArray) -> HostArray:
-        is_plain = self.shift == 0 and np.all(self.factor == 1)
-        return x if is_plain else x.astype(np.float32) * self.factor + self.shift
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:
@@ -34,16 +25,12 @@ def _squeezed(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _is_by_token(name: str) -> bool:
-    return is_embedding(name) or "lm_head" in name
-
-
 class Plan:
     def __init__(self, base: Checkpoint, adapter: Adapter) -> None:
         self.weights, self.config = dict(base.weights), copy.deepcopy(base.config)
         self.shapes = {name: weight.entry.shape for name, weight in self.weights.items()}
         self.edits: dict[str, list[Edit]] = {}
-        self.notes = list(adapter.notes)
+        self.notes = [*base.shards.notes, *adapter.notes]
         self._is_mlx, self.layout = adapter.is_mlx, Layout(base, self.shapes)
         # Experts that lie in many tensors share one pair of factors.
         self._load = functools.lru_cache(maxsize=2)(lambda load: load())
@@ -62,15 +49,14 @@ class Plan:
     def _tie(self, whole: Sequence[Whole]) -> list[str]:
         """The tensors that hold the tied embedding. If the adapter parts them, a head is added."""
         layout = self.layout
-        embeddings = [
-            name
-            for name in self.shapes
-            if is_embedding(name) and re.fullmatch(r"\w+(?<!wpe)", layout.spelled(name))
-        ]
+        embeddings = self._token_embeddings()
         if len(embeddings) != 1 or not layout.is_tied:
             layout.is_tied = False
             return []
         (embedding,), head = embeddings, layout.tensor("lm_head.weight")
+        if head is not None and not self._are_tied(embedding, head):
+            layout.is_tied = False
+            return []
         saved = [
             x for x in whole if layout.spelled(x.name) in ("lm_head", layout.spelled(embedding))
         ]
@@ -80,7 +66,7 @@ class Plan:
                 layout.alias("lm_head", embedding)
             return [embedding, *filter(None, [head])]
         if head is None:
-            head = "language_model." * embedding.startswith("language_model.") + "lm_head.weight"
+            head = self._name_for_head(embedding, [x.name for x in saved])
             weight = self.weights[embedding]
             stems = embedding.removesuffix("weight"), head.removesuffix("weight")
             self.weights[head] = weight._replace(
@@ -95,39 +81,79 @@ class Plan:
         )
         return []
 
+    def _are_tied(self, embedding: str, head: str) -> bool:
+        """Whatever the config says, transformers keeps apart two stored tensors that differ."""
+        if self._is_mlx:
+            return self.shapes[embedding] == self.shapes[head]
+        ours, theirs = (self.weights[name].parts.values() for name in (embedding, head))
+        return all(x.equals(y) for x, y in zip(ours, theirs, strict=False))
+
+    def _token_embeddings(self) -> list[str]:
+        """The tensors that may be the language model's embedding. It should be just one."""
+        found = [
+            name
+            for name, shape in self.shapes.items()
+            if len(shape) == 2
+            and is_embedding(self.layout.spelled(name))
+            and not re.search(r"pos|wpe|type", name)
+        ]
+        outermost = [name for name in found if "." not in self.layout.spelled(name)]
+        size = self.layout.base.setting("vocab_size")
+        return outermost or [name for name in found if self.shapes[name][0] == size]
+
+    def _name_for_head(self, embedding: str, saved: Sequence[str]) -> str:
+        if embedding.startswith("language_model."):
+            return "language_model.lm_head.weight"
+        if embedding.endswith("embed_in.weight"):
+            return "embed_out.weight"
+        heads = (name for name in saved if self.layout.spelled(name) == "lm_head")
+        return next(heads, "lm_head.weight")
+
+    def _is_by_token(self, name: str) -> bool:
+        spelled = self.layout.spelled(name)
+        return is_embedding(spelled) or spelled in ("lm_head", "lm_head.bias")
+
     def _set(self, key: str, value: object) -> None:
-        for section in (self.config, self.config.get("text_config")):
-            if isinstance(section, dict) and key in section:
+        for section in sections(self.config):
+            if key in section:
                 section[key] = value
 
     def _edit(self, tensor: str, edit: Edit) -> None:
         if (dtype := self.weights[tensor].entry.dtype) not in tensors.FLOATS:
-            raise MergeError(f"the base's {tensor} has dtype {dtype}, which cannot be changed.")
+            raise MergeError(
+                f"the base's {tensor} has dtype {dtype}, which cannot be changed. "
+                "Merge into the unquantized model instead."
+            )
         for name in self._tied if tensor in self._tied else [tensor]:
             self.edits.setdefault(name, []).append(edit)
 
-    def _conversion(self, name: str) -> _Conversion:
+    def _conversion(self, name: str) -> Conversion:
+        """From the adapter's conventions to the base's."""
         if self._is_mlx == self.layout.is_converted:
-            return _Conversion()
-        factor, shift = self.layout.conversion(name)
-        return _Conversion(1 / factor, -shift) if self._is_mlx else _Conversion(factor, shift)
+            return Conversion()
+        conversion = conversions.to_mlx_lm(self.layout.base, self.layout.spelled(name))
+        return conversion.inverse() if self._is_mlx else conversion
 
-    def _matrices(self, name: str, shape: Sequence[int], flip: bool = False) -> list[Matrix]:
-        """Checked against `shape`, which is [E, rows, columns]."""
-        if not (matrices := self.layout.matrices(name)):
-            raise MergeError(f"the adapter's {name} has no match in the base.")
-        if flip and all(len(matrix) == 1 for matrix in matrices):
-            matrices = [[transposed(block)] for (block,) in matrices]
+    def _unmatched(self, name: str) -> MergeError:
+        return MergeError(f"the adapter's {name} has no match in the base. {self.layout.advice()}")
+
+    def _misshapen(self, name: str, ours: Sequence[int], theirs: Sequence[int]) -> MergeError:
+        advice = self.layout.advice()
+        if self._is_by_token(name):
+            advice = "If the vocabulary grew, the adapter must hold the grown embedding."
+        return MergeError(
+            f"the adapter's {name} has shape {ours}, and the base's has {theirs}. {advice}"
+        )
+
+    def _check(self, name: str, matrices: Sequence[Matrix], shape: Sequence[int]) -> None:
+        """`shape` is [E, rows, columns]."""
+        if not matrices:
+            raise self._unmatched(name)
         for matrix in matrices:
-            found = len(matrices), sum(block.rows for block in matrix), matrix[0].columns
+            found = len(matrices), *shape_of(matrix)
             if found != tuple(shape) or any(block.columns != shape[2] for block in matrix):
-                ours, theirs = (tuple(s[s[0] == 1 :]) for s in (shape, found))
-                hint = " If the vocabulary grew, the adapter must hold the grown embedding."
-                hint = hint if _is_by_token(name) else ""
-                raise MergeError(
-                    f"the adapter's {name} has shape {ours}, and the base's has {theirs}.{hint}"
-                )
-        return matrices
+                ours, theirs = (tuple(s[1:] if s[0] == 1 else s) for s in (shape, found))
+                raise self._misshapen(name, ours, theirs)
 
     def _each_block(
         self, matrices: Sequence[Matrix], change: Callable[[HostArray, int, slice], None]
@@ -135,7 +161,7 @@ class Plan:
         """`change` gets a view of a block, its expert, and its rows in the adapter's tensor."""
 
         def edit(block: Block, expert: int, first: int, x: HostArray) -> None:
-            change(block.of(x), expert, slice(first, first + block.rows))
+            change(block.of(x), expert, block.place or slice(first, first + block.rows))
 
         for expert, matrix in enumerate(matrices):
             first = 0
@@ -145,39 +171,63 @@ class Plan:
 
     def _replace(self, update: Whole) -> None:
         name, value, convert = update.name, update.value, self._conversion(update.name)
-        if (tensor := self.layout.tensor(name)) is None:
-            shape = (1, 1, 1, *value.shape)[-3:]
-
-            def change(block: HostArray, expert: int, rows: slice) -> None:
-                block[:] = convert(self._load(value.read)).reshape(shape)[expert, rows]
-
-            self._each_block(self._matrices(name, shape), change)
+        layout, axes = self.layout, len(value.shape)
+        is_transposed = not self._is_mlx and layout.is_transposed_in_transformers(name, axes)
+        tensor = layout.tensor(name)
+        if tensor is None or is_transposed != layout.is_stored_transposed(tensor):
+            self._replace_blocks(update, is_transposed)
             return
         shape = self.shapes[tensor]
-        if _is_by_token(name) and shape[1:] == value.shape[1:]:
+        is_convolution = axes > 2 and ".experts." not in layout.spelled(name)
+        channels_last = (
+            is_convolution and not self._is_mlx and layout.has_channels_last(name, value.shape)
+        )
+        if self._is_by_token(name) and shape[1:] == value.shape[1:]:
             self.shapes |= dict.fromkeys(
                 self._tied if tensor in self._tied else [tensor], value.shape
             )
-        elif _squeezed(shape) != _squeezed(value.shape):
-            raise MergeError(
-                f"the adapter's {name} has shape {value.shape}, and the base's has {shape}."
-            )
-        self._edit(tensor, lambda x: np.copyto(x, convert(value.read()).reshape(x.shape), "unsafe"))
+        elif not channels_last and _squeezed(shape) != _squeezed(value.shape):
+            raise self._misshapen(name, value.shape, shape)
+
+        def edit(x: HostArray) -> None:
+            new = np.moveaxis(value.read(), 1, -1) if channels_last else value.read()
+            np.copyto(x, convert(new).reshape(x.shape), "unsafe")
+
+        self._edit(tensor, edit)
+
+    def _replace_blocks(self, update: Whole, is_transposed: bool) -> None:
+        """Replaces a weight that the base splits, fuses or transposes."""
+        name, value, convert = update.name, update.value, self._conversion(update.name)
+        experts, rows, columns = (1, 1, 1, *value.shape)[-3:]
+
+        def change(block: HostArray, expert: int, part: slice) -> None:
+            matrix = self._load(value.read).reshape(experts, rows, columns)[expert]
+            block[:] = convert(matrix.T if is_transposed else matrix)[part]
+
+        matrices = self.layout.matrices(name) if len(value.shape) in (2, 3) else []
+        shape = (experts, columns, rows) if is_transposed else (experts, rows, columns)
+        self._check(name, matrices, shape)
+        self._each_block(matrices, change)
 
     def _resize_vocabulary(self) -> None:
         before = {name: weight.entry.shape for name, weight in self.weights.items()}
         for name in (name for name, shape in self.shapes.items() if shape != before[name]):
             old, new = before[name][0], self.shapes[name][0]
             for other, shape in self.shapes.items():
-                if _is_by_token(other) and before[other][0] == old and shape[0] != new:
+                if self._is_by_token(other) and before[other][0] == old and shape[0] != new:
                     raise MergeError(
-                        f"the adapter gives {name} {new} tokens, but {other} has {shape[0]}."
+                        f"the adapter gives {name} {new} tokens, but {other} has {shape[0]}. "
+                        "Save the adapter with save_embedding_layers=True."
                     )
             self._set("vocab_size", new)
 
     def _add_low_rank(self, update: LowRank) -> None:
         convert = self._conversion(update.name)
-        matrices = self._matrices(update.name, update.shape, update.transposed)
+        find = self.layout.convolution if update.is_convolution else self.layout.matrices
+        matrices = find(update.name)
+        if update.transposed and all(len(matrix) == 1 for matrix in matrices):
+            matrices = [[transposed(block)] for (block,) in matrices]
+        self._check(update.name, matrices, update.shape)
         if matrices[0][0].tensor in self._tied and not self._is_mlx:
             self.notes.append(
                 f"{update.name} is tied, so the head and the embedding both change, as in PEFT."
@@ -195,7 +245,7 @@ class Plan:
 
     def _tensor(self, name: str) -> str:
         if (tensor := self.layout.tensor(name)) is None:
-            raise MergeError(f"the adapter's {name} has no match in the base.")
+            raise self._unmatched(name)
         return tensor
 
     def _set_rows(self, update: Rows) -> None:
@@ -211,10 +261,7 @@ class Plan:
     def _add(self, update: Added) -> None:
         tensor, (name, value, scale) = self._tensor(update.name), update
         if value.shape != self.shapes[tensor]:
-            raise MergeError(
-                f"the adapter's {name} has shape {value.shape}, "
-                f"and the base's has {self.shapes[tensor]}."
-            )
+            raise self._misshapen(name, value.shape, self.shapes[tensor])
         self._edit(
             tensor, lambda x: np.copyto(x, x + scale * value.read().astype(np.float32), "unsafe")
         )

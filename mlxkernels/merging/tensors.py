@@ -60,6 +60,15 @@ class Stored(NamedTuple):
                 size = min(left, _COPY_BYTES)
                 self._require(output.write(file.read(size)) == size)
 
+    def equals(self, other: "Stored") -> bool:
+        if self.entry != other.entry:
+            return False
+        with self.path.open("rb") as ours, other.path.open("rb") as theirs:
+            ours.seek(self.start)
+            theirs.seek(other.start)
+            sizes = (min(left, _COPY_BYTES) for left in range(self.entry.nbytes, 0, -_COPY_BYTES))
+            return all(ours.read(size) == theirs.read(size) for size in sizes)
+
     def _require(self, is_whole: bool) -> None:
         if not is_whole:
             raise MergeError(f"{self.path} was truncated while it was being read.")
@@ -68,13 +77,15 @@ class Stored(NamedTuple):
 def scan(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     """A file's tensors in the order in which they lie, and its metadata."""
     if not path.is_file():
-        raise MergeError(f"{path} is missing.")
+        raise MergeError(f"{path} is missing. Download or copy it again.")
     try:
         with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(size))
     except safetensors.SafetensorError as error:
-        raise MergeError(f"{path} is truncated, or is no safetensors file ({error}).") from None
+        raise MergeError(
+            f"{path} is truncated, or is no safetensors file ({error}). Download or copy it again."
+        ) from None
     metadata, tensors = header.pop("__metadata__", None) or {}, {}
     for name, item in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
         start, stop = item["data_offsets"]

@@ -19,7 +19,8 @@ class LowRank(NamedTuple):
     load: Callable[[], Factors]
     scale: float
     is_dora: bool = False
-    transposed: bool = False  # the weight is [in, out]
+    transposed: bool = False  # the factors' product is the transpose of the layout's matrix
+    is_convolution: bool = False
 
 
 class Whole(NamedTuple):

@@ -1,7 +1,6 @@
-"""Writes a planned merge into a folder, one tensor at a time."""
+"""Writes the weights of a planned merge into a folder, one tensor at a time."""
 
-import codecs
-import shutil
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
@@ -9,45 +8,33 @@ from typing import BinaryIO
 import numpy as np
 
 from mlxkernels import device
-from mlxkernels.core.arrays import HostArray
+from mlxkernels.core.arrays import HostArray, missing
 from mlxkernels.core.errors import MergeError
-from mlxkernels.merging import arithmetic, folders, tensors
-from mlxkernels.merging.checkpoint import INDEX, Checkpoint
+from mlxkernels.merging import arithmetic, tensors
+from mlxkernels.merging.checkpoint import Checkpoint
+from mlxkernels.merging.json_files import Json, sections, write_json
 from mlxkernels.merging.plan import Plan
+from mlxkernels.merging.shards import INDEX
 from mlxkernels.merging.tensors import Entry
-
-# Weights in any other form would be those from before the merge.
-_WEIGHTS = (
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".gguf",
-    ".onnx",
-    ".h5",
-    ".msgpack",
-    ".npz",
-    ".index.json",
-)
-_TEMPLATES = "additional_chat_templates"
-_TOKENIZER = (
-    "tokenizer",
-    "special_tokens_map",
-    "added_tokens",
-    "vocab",
-    "merges",
-    "chat_template",
-    _TEMPLATES,
-)
 
 
 class Writer:
     def __init__(self, base: Checkpoint, plan: Plan, requantize: bool) -> None:
-        self._base, self._plan, self._requantize = base, plan, requantize
-        self._overlap = self._energy = (
-            0.0  # of the stored update with the exact one, and of that with itself
-        )
+        self._base, self._plan = base, plan
+        packed = {name for name, weight in plan.weights.items() if weight.quantization}
+        is_changed = bool(packed & plan.edits.keys())
+        if requantize and not packed and not base.foreign_quantization:
+            raise MergeError("the base is not quantized. Merge without --requantize.")
+        # Another library's quantization stays unless the adapter changes what it packs.
+        self.is_quantized = requantize or (bool(base.foreign_quantization) and not is_changed)
+        self.dequantizes = bool(packed) and not self.is_quantized
+        if (is_changed or self.dequantizes) and (reason := missing("mlx")):
+            raise MergeError(
+                f"a quantized base needs MLX, and {reason}. "
+                "Install it, or merge into the unquantized model."
+            )
+        self._overlap = 0.0  # the product of the stored update with the exact one
+        self._energy = 0.0  # the product of the exact update with itself
         self.entries = {name: self._entries(name) for name in plan.weights}
         self.nbytes = sum(x.nbytes for parts in self.entries.values() for x in parts.values())
 
@@ -57,7 +44,7 @@ class Writer:
 
     def write_weights(self, folder: Path, advance: Callable[[int], None]) -> None:
         files: dict[str, str] = {}
-        for path, metadata in self._base.metadata.items():
+        for path, metadata in self._base.shards.metadata.items():
             names = [name for name, weight in self._plan.weights.items() if weight.path == path]
             entries = {part: entry for name in names for part, entry in self.entries[name].items()}
             files |= dict.fromkeys(entries, path.name)
@@ -68,34 +55,19 @@ class Writer:
                     advance(sum(entry.nbytes for entry in self.entries[name].values()))
             device.empty_cache()
         index = {"metadata": {"total_size": self.nbytes}, "weight_map": dict(sorted(files.items()))}
-        folders.write_json(folder / INDEX, index)
+        write_json(folder / INDEX, index)
 
-    def write_others(self, folder: Path, adapter: Path) -> None:
-        """The config, and the base's other files. A tokenizer saved with the adapter wins."""
-        files = {path.name: path for path in self._base.folder.iterdir()}
-        files |= {path.name: path for path in adapter.iterdir() if path.name.startswith(_TOKENIZER)}
-        for name, path in files.items():
-            if name == _TEMPLATES:
-                shutil.copytree(path, folder / name)
-            elif (
-                not path.is_file() or name.startswith((".", "adapter_")) or name.endswith(_WEIGHTS)
-            ):
-                continue
-            elif name.endswith(".json"):
-                (folder / name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-            else:
-                shutil.copyfile(path, folder / name)
-        dropped = () if self._requantize else ("quantization", "quantization_config")
-        config = {key: value for key, value in self._plan.config.items() if key not in dropped}
-        if isinstance(section := config.get("text_config"), dict):
-            config["text_config"] = {
-                key: value for key, value in section.items() if key not in dropped
-            }
-        folders.write_json(folder / "config.json", config)
+    def config(self) -> Json:
+        config = copy.deepcopy(self._plan.config)
+        if not self.is_quantized:
+            for section in sections(config):
+                section.pop("quantization", None)
+                section.pop("quantization_config", None)
+        return config
 
     def _entries(self, name: str) -> dict[str, Entry]:
         weight, shape = self._plan.weights[name], self._plan.shapes[name]
-        if weight.quantization and self._requantize:
+        if weight.quantization and self.is_quantized:
             return arithmetic.quantized_entries(weight, shape)
         return {
             name: weight.entry
@@ -106,7 +78,7 @@ class Writer:
     def _write(self, name: str, output: BinaryIO) -> None:
         weight, edits = self._plan.weights[name], self._plan.edits.get(name, [])
         scheme = weight.quantization
-        if not edits and (self._requantize or not scheme):
+        if not edits and (self.is_quantized or not scheme):
             for part in weight.parts.values():
                 part.copy_to(output)
             return
@@ -120,25 +92,30 @@ class Writer:
                 edit(x)
             rounded = x.astype(dtype, copy=False)
         if not arithmetic.is_finite(rounded):
-            raise MergeError(f"the merged {name} is not finite in {dtype}.")
-        if not (scheme and self._requantize):
+            raise MergeError(
+                f"the merged {name} is not finite in {dtype}. Check the adapter's scale."
+            )
+        if not (scheme and self.is_quantized):
             tensors.write(output, rounded)
             return
         del rounded
+        is_resized = x.shape != weight.entry.shape
+        x = x.mT if weight.in_blocks else x
         parts = arithmetic.quantized(x, weight, scheme)
         for piece in parts:
             tensors.write(output, piece)
-        if x.shape == weight.entry.shape:
-            self._compare(x, [stored.read() for stored in weight.parts.values()], parts, name)
+        if not is_resized:
+            self._compare(x, arithmetic.read_packed(weight), parts, name)
 
     def _read(self, name: str, dtype: np.dtype[np.generic]) -> HostArray:
         weight, shape = self._plan.weights[name], self._plan.shapes[name]
         if shape != weight.entry.shape:
             return np.zeros(shape, dtype)  # the adapter holds all of it
-        parts = [part.read() for part in weight.parts.values()]
         if weight.quantization:
-            return arithmetic.dequantized(parts, weight.quantization, dtype)
-        return parts[0].astype(dtype, copy=False)
+            x = arithmetic.dequantized(arithmetic.read_packed(weight), weight.quantization, dtype)
+            return x.mT if weight.in_blocks else x
+        (stored,) = weight.parts.values()
+        return stored.read().astype(dtype, copy=False)
 
     def _compare(
         self, merged: HostArray, before: list[HostArray], after: list[HostArray], name: str

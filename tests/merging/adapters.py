@@ -5,10 +5,12 @@ import json
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+import pytest
 from mlx.utils import tree_flatten, tree_map
 from mlx_lm import load
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
+import mlxkernels as mk
 from tests import models
 
 TOKENS = mx.array([list(b"Merged, it must say the same.")])
@@ -16,6 +18,17 @@ TOKENS = mx.array([list(b"Merged, it must say the same.")])
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def assert_refused(files, message, **options):
+    before = contents(files.root)
+    with pytest.raises(mk.MergeError, match=message):
+        mk.merge_adapter(files.base, files.adapter, files.out, **options)
+    assert contents(files.root) == before
 
 
 def quantize(base, **scheme):

@@ -117,6 +117,36 @@ def test_merged_weights_equal_peft_s(tmp_path, kind):
     assert_equal_to_peft(tmp_path, adapted(tmp_path, *KINDS[kind]))
 
 
+@pytest.mark.libraries
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_lora_weights": "mica"},
+        {"init_lora_weights": "nora"},
+        {"velora_config": {"num_groups": 2}},
+        {"monteclora_config": {"num_samples": 2}},
+    ],
+    ids=str,
+)
+def test_ways_of_training_that_leave_a_plain_lora(tmp_path, options):
+    assert_equal_to_peft(tmp_path, adapted(tmp_path, "llama", {}, PROJECTIONS | options))
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("saved", [["norm"], ["lm_head"]])
+def test_the_report_says_whether_mlx_lm_loads_gemma_2(tmp_path, saved):
+    adapted(tmp_path, "gemma2", TIED, {"modules_to_save": saved})
+    report = mk.merge_adapter(tmp_path / "base", tmp_path / "adapter", tmp_path / "out")
+    if saved == ["norm"]:
+        load_model(report.folder)
+        assert "It loads in transformers and in mlx-lm" in str(report)
+    else:
+        with pytest.raises(ValueError, match="lm_head"):
+            load_model(report.folder)
+        assert report.libraries == ("transformers",)
+        assert "mlx-lm will not load the result" in str(report)
+
+
 def test_a_head_and_an_embedding_that_differ_are_both_kept(tmp_path):
     model = adapted(tmp_path, "llama", TIED, {"modules_to_save": ["embed_tokens", "lm_head"]})
     edit_json(tmp_path / "adapter" / "adapter_config.json", modules_to_save=None)

@@ -16,7 +16,7 @@ import mlxkernels as mk
 from mlxkernels.cli import main
 from mlxkernels.merging import folders, tensors
 from tests import processes
-from tests.merging.adapters import edit_json, logits, pair
+from tests.merging.adapters import assert_refused, logits, pair
 from tests.oracle import relative_rms
 
 MODULE = "language_model.model.layers.0.mlp.up_proj"
@@ -28,17 +28,6 @@ def files(tmp_path):
     return types.SimpleNamespace(
         base=base, adapter=adapter, out=tmp_path / "the output", root=tmp_path
     )
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
-def assert_refused(files, message, **options):
-    before = contents(files.root)
-    with pytest.raises(mk.MergeError, match=message):
-        mk.merge_adapter(files.base, files.adapter, files.out, **options)
-    assert contents(files.root) == before
 
 
 def change_tensors(path, **changes):
@@ -92,7 +81,7 @@ def test_a_sum_that_overflows_float16(files):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"peft_type": "IA3"}, "peft_type is IA3"),
+        ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"use_qalora": True}, "option use_qalora is unknown"),
         ({"layer_replication": [[0, 1]]}, "option layer_replication is unknown"),
         ({"use_next_years_trick": True}, "may change the mathematics"),
@@ -127,19 +116,12 @@ def test_a_pickle_is_never_read(files):
         ("../an adapter/adapters.safetensors", "in its own folder"),
         ("{}/an adapter/adapters.safetensors", "in its own folder"),
         ("config.json", "expected a safetensors file"),
-        ("model-2.safetensors", "is missing"),
-        ("model.safetensors", "lists x, which no shard holds"),
     ],
 )
 def test_a_bad_index(files, shard, message):
     index = {"weight_map": {"x": shard.format(files.root)}}
     (files.base / "model.safetensors.index.json").write_text(json.dumps(index))
     assert_refused(files, message)
-
-
-def test_another_library_s_quantization(files):
-    edit_json(files.base / "config.json", quantization_config={"quant_method": "gptq"})
-    assert_refused(files, "quantized with gptq")
 
 
 def test_configs_as_people_save_them(files):
@@ -225,21 +207,3 @@ def test_a_killed_merge_leaves_no_output_and_the_next_one_tidies(files):
 def test_two_merges_cannot_share_an_output(files):
     with folders.staged(files.out, 0, force=False):
         assert_refused(files, "another merge is writing")
-
-
-def test_the_converter_is_checked_first_and_its_failure_leaves_nothing(files, monkeypatch):
-    monkeypatch.delenv("MLXKERNELS_LLAMA_CPP", raising=False)
-    assert_refused(files, "Name its folder with --llama-cpp", gguf=True)
-    assert_refused(files, "converter is not at", gguf=True, llama_cpp=files.root)
-    script = files.root / "convert_hf_to_gguf.py"
-    script.write_text("import no_such_module")
-    assert_refused(files, "No module named 'no_such_module'", gguf=True, llama_cpp=script)
-    script.write_text("import sys; sys.exit(0 if '--help' in sys.argv else 'unknown architecture')")
-    monkeypatch.setenv("MLXKERNELS_LLAMA_CPP", str(files.root))
-    assert_refused(files, "needs Hugging Face's layout", gguf=True)
-    conv = "language_model.model.layers.0.linear_attn.conv1d.weight"
-    change_tensors(files.base / "model.safetensors", **{conv: None})
-    assert_refused(files, "unknown architecture", gguf=True)
-    script.write_text("import sys; len(sys.argv) > 2 and open(sys.argv[3], 'w').write(sys.argv[5])")
-    report = mk.merge_adapter(files.base, files.adapter, files.out, gguf=True)
-    assert report.gguf == files.out / f"model-{report.gguf.read_text()}.gguf"

@@ -1,0 +1,31 @@
+"""Tells which libraries load a merged model."""
+
+from mlxkernels.merging.plan import Plan
+
+# mlx-lm's models of these types have no head but the embedding.
+_ALWAYS_TIED_IN_MLX_LM = {
+    *("cohere", "cohere2", "gemma", "gemma2", "gemma3n", "gpt2"),
+    *("hunyuan", "lfm2", "lfm2_moe", "olmo", "phi3small"),
+}
+
+
+def obstacles(plan: Plan, is_quantized: bool) -> dict[str, str]:
+    """For each library that will not load the result, the reason and what to do about it."""
+    layout, found = plan.layout, {}
+    if layout.is_for_mlx_only:
+        found["transformers"] = "it has mlx-lm's layout. For that, merge into the original model"
+    elif is_quantized and not layout.base.foreign_quantization:
+        found["transformers"] = "it has MLX's quantization. For that, merge without --requantize"
+    has_own_head = not layout.is_tied and layout.tensor("lm_head.weight")
+    if has_own_head and layout.model_type in _ALWAYS_TIED_IN_MLX_LM:
+        found["mlx-lm"] = f"it has a head of its own, and mlx-lm's {layout.model_type} is tied"
+    elif layout.model_type == "gpt_oss" and not layout.is_for_mlx_only and not is_quantized:
+        found["mlx-lm"] = (
+            "it reads gpt-oss's original layout only in MXFP4. For that, merge into an MXFP4 base "
+            "with --requantize, or into a base that mlx-lm has converted"
+        )
+    return found
+
+
+def loaders(obstacles: dict[str, str]) -> tuple[str, ...]:
+    return tuple(name for name in ("transformers", "mlx-lm") if name not in obstacles)

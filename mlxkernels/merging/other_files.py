@@ -1,0 +1,76 @@
+"""Decides what becomes of every file that is not one of the base's shards."""
+
+import codecs
+import re
+import shutil
+from pathlib import Path
+
+from mlxkernels.merging import tensors, tokenizer
+from mlxkernels.merging.checkpoint import Checkpoint
+from mlxkernels.merging.json_files import Json, read_json, write_json
+from mlxkernels.merging.shards import INDEX
+
+# Files like these would hold the weights from before the merge.
+_OLD_WEIGHTS = re.compile(
+    r".*\.(bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|npz|index\.json)"
+    r"|(model|pytorch_model|consolidated).*\.safetensors"
+)
+_GENERATION = "generation_config.json"
+
+
+class OtherFiles:
+    def __init__(self, base: Checkpoint, adapter: Path, dequantizes: bool) -> None:
+        self._base, self._dequantizes = base, dequantizes
+        from_adapter = tokenizer.files_in(adapter)
+        self._outdated = tokenizer.outdated(base.folder, adapter)
+        self._copies: dict[str, Path] = {}
+        left_out: dict[str, list[str]] = {}
+        written = {"config.json", INDEX, *(path.name for path in base.shards.metadata)}
+        for path in sorted(base.folder.iterdir()):
+            if path.name in written or path.name in from_adapter:
+                continue
+            if reason := self._reason_to_leave_out(path):
+                left_out.setdefault(reason, []).append(path.name + ("/" if path.is_dir() else ""))
+            else:
+                self._copies[path.name] = path
+        self.notes = [f"Left out, {why}: {', '.join(names)}." for why, names in left_out.items()]
+        if weights := [name for name in self._copies if name.endswith(".safetensors")]:
+            self.notes.append(f"Copied unchanged: {', '.join(weights)}.")
+        if from_adapter:
+            self.notes.append(f"Taken from the adapter: {', '.join(from_adapter)}.")
+        self._copies |= from_adapter
+        self._end_token = tokenizer.new_end_token(base.folder, adapter, self._copies)
+        if self._end_token is not None:
+            self.notes.append(f"Generation now stops at the adapter's token {self._end_token}.")
+        self.nbytes = sum(path.stat().st_size for path in self._copies.values())
+
+    def _reason_to_leave_out(self, path: Path) -> str | None:
+        if path.name in self._outdated:
+            return "since the adapter has its own tokenizer or chat template"
+        if path.name == tokenizer.TEMPLATE_FOLDER and path.is_dir():
+            return None
+        if not path.is_file() or path.name.startswith((".", "adapter_", "adapters.")):
+            return "as no part of the model"
+        is_safetensors = path.suffix == ".safetensors" and not _OLD_WEIGHTS.fullmatch(path.name)
+        names = tensors.scan(path)[0].keys() if is_safetensors else set()
+        if _OLD_WEIGHTS.fullmatch(path.name) or names & self._base.shards.stored.keys():
+            return "as weights from before the merge"
+        if self._dequantizes and any(name.endswith(".scales") for name in names):
+            return "as quantized weights, which only --requantize keeps"
+        return None
+
+    def write(self, folder: Path, config: Json) -> None:
+        for name, path in self._copies.items():
+            if path.is_dir():
+                shutil.copytree(path, folder / name)
+            elif name.endswith(".json"):  # the libraries cannot read a byte-order mark
+                (folder / name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                shutil.copyfile(path, folder / name)
+        if self._end_token is not None:
+            tokenizer.set_end_token(config, self._end_token)
+            if _GENERATION in self._copies:
+                generation = read_json(self._copies[_GENERATION])
+                tokenizer.add_stop_token(generation, self._end_token)
+                write_json(folder / _GENERATION, generation)
+        write_json(folder / "config.json", config)
