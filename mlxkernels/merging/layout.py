@@ -226,9 +226,14 @@ class Layout:
         )
 
     @functools.cached_property
+    def is_rewritten(self) -> bool:
+        """Whether mlx-lm has reshaped, split or stacked any of its weights."""
+        return self.is_converted or any(map(_ONLY_IN_MLX_LM.search, self.shapes))
+
+    @functools.cached_property
     def is_for_mlx_only(self) -> bool:
         """Whether it has names or shapes that transformers does not know."""
-        if self.is_converted or any(map(_ONLY_IN_MLX_LM.search, self.shapes)):
+        if self.is_rewritten:
             return True
         # mlx-lm puts a prefix before the text model of a vision model, and before GPT-2.
         prefixes = ("language_model.", "model.h.")

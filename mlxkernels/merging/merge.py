@@ -103,7 +103,7 @@ def _merge(
     force: bool,
     progress: bool,
 ) -> MergeReport:
-    if converter and plan.layout.is_for_mlx_only:
+    if converter and plan.layout.is_rewritten:
         raise MergeError(
             "llama.cpp's converter needs Hugging Face's layout, and mlx-lm has rewritten this "
             "base. Merge the same adapter into the original model."
