@@ -37,6 +37,7 @@ class Options(NamedTuple):
     layout: Layout | None = None  # None for a dense weight
     transposed: bool = False  # the weight is [K, N], and a quantized one has its groups along N
     dtype: str | None = None  # of the result, where that does not follow from the inputs
+    rough: bool = False  # a float32 result need be no more exact than one in the dtype of x
 
 
 Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]

@@ -157,7 +157,7 @@ def _backward(call: AnyCall, cotangent: Array) -> Results:
 
 
 def _product(settings: Settings, x: Array, block: Head, transposed: bool) -> Array:
-    options = linear.Options(settings.layout, transposed, "float32")
+    options = linear.Options(settings.layout, transposed, "float32", rough=True)
     (y,) = dispatch.run(_call(settings, linear.OP, linear.Inputs(x, *block), options))
     return y
 

@@ -117,6 +117,16 @@ def test_a_quantized_head(library, options):
     assert_close(got, [loss, by_hidden, by_weight.reshape(*rest[0].shape, -1).sum(axis=2)])
 
 
+def test_a_quantized_head_with_16_bit_activations_beats_rounded_logits():
+    hidden, weight, targets, factors = make("bfloat16")
+    codes, *rest = mx.quantize(weight)
+    exact = mx.dequantize(codes, *(x.astype(mx.float32) for x in rest))
+    wanted = expected(hidden, exact, targets, factors)
+    loss, gradient = ours("mlx", [hidden, codes, targets, *rest], factors, (0,))
+    assert relative_rms(loss, wanted[0]) < 1e-4
+    assert relative_rms(wide(gradient), wanted[1]) < 4e-3
+
+
 def test_mlxs_own_products_take_it_on_a_gpu(gpu, calls):
     hidden, weight, targets, factors = make()
     codes, *rest = mx.quantize(weight)

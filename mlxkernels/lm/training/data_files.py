@@ -9,6 +9,8 @@ from typing import Any
 
 from mlxkernels.lm import patch_targets
 
+_FORMS = ("prompt", "completion"), ("messages",), ("text",)  # in the order that mlx-lm tries them
+
 
 class BadData(ValueError):
     """The examples cannot be trained on. The message names the cause."""
@@ -42,8 +44,18 @@ def _records(path: Path) -> list[dict[str, Any]]:
             record = json.loads(line)
         except json.JSONDecodeError as error:
             cause = f"is not JSON ({error.msg}, at column {error.colno})"
-            raise BadData(f"line {number} of {path} {cause}.") from None
+            raise BadData(
+                f"line {number} of {path} {cause}. Each line holds one example."
+            ) from None
         if not isinstance(record, dict):
             raise BadData(f"line {number} of {path} is not a JSON object; expected one example.")
+        first = records[0] if records else record
+        if lacking := [key for key in _form_of(first) if record.get(key) is None]:
+            raise BadData(f"line {number} of {path} has no {lacking[0]!r}.")
         records.append(record)
     return records
+
+
+def _form_of(record: dict[str, Any]) -> tuple[str, ...]:
+    """The fields that mlx-lm reads from every line of a file that starts with this one."""
+    return next((fields for fields in _FORMS if record.keys() >= set(fields)), ())

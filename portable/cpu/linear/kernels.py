@@ -16,7 +16,7 @@ from mlxkernels.portable.cpu.schema import Schema, integers, tensors
 
 _FOLDER = Path(__file__).parent
 _FIELDS = [
-    *integers("B T N K experts group threads transposed"),
+    *integers("B T N K experts group threads transposed rough"),
     *tensors("x weight scales biases bias indices residual y"),
 ]
 DENSE = Schema("linear", _FOLDER / "dense.cpp", _FIELDS)
@@ -57,6 +57,7 @@ def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
         "group": 0 if options.layout is None else options.layout.group,
         "threads": environment.threads(),
         "transposed": options.transposed,
+        "rough": options.rough,
     }
     work = y.size * scalars["K"] // 8  # its multiply-adds are that much faster than a recurrence's
     schema = _schema_of(options)

@@ -14,6 +14,7 @@ namespace mk {
 struct Linear {
   int64_t B, T, N, K, experts, group, threads;
   int64_t transposed;  // the weight is [K, N] instead, and a quantized one is grouped along N
+  int64_t rough;       // the result need be no more exact than one in the dtype of x
   Tensor x, weight, scales, biases, bias, indices, residual, y;
 };
 

@@ -84,6 +84,8 @@ std::unique_ptr<Product> coded(const Job& job) {
   return std::make_unique<Panels<CodedForm<Math>>>(job);
 }
 
+Dtype precision_of(const Linear& a) { return a.rough ? a.x.dtype : a.y.dtype; }
+
 std::unique_ptr<Product> choose(const Job& job) {
   const Linear& a = job.a;
   if (job.care == Care::kDequantized) return std::make_unique<DequantizedDots>(job);
@@ -92,7 +94,7 @@ std::unique_ptr<Product> choose(const Job& job) {
   }
   // Rounding the weights to bfloat16 adds some error, and saves time only in a large product.
   const bool is_large = job.count > kFewTokens && a.K >= kDepthUnit;
-  if (is_large && a.x.dtype == Dtype::kBfloat16 && a.y.dtype == Dtype::kBfloat16) {
+  if (is_large && a.x.dtype == Dtype::kBfloat16 && precision_of(a) == Dtype::kBfloat16) {
     return std::make_unique<Panels<PlainForm<BfloatMath, Dequantized>>>(job);
   }
   return std::make_unique<Panels<PlainForm<FloatMath, Dequantized>>>(job);
@@ -103,7 +105,7 @@ bool run_kernel(const Linear& a) {
   std::vector<Care> cares(tokens, Care::kFloats);
   if (!a.transposed) {
     const auto judge = [&](int64_t token, int64_t) {
-      const Care care = care_for(token_of(a, token), a.K, a.group, a.y.dtype);
+      const Care care = care_for(token_of(a, token), a.K, a.group, precision_of(a));
       cares[token] = IntegerMath::kInWord == 2 ? care : std::max(care, Care::kFloats);
     };
     if (!Pool::run(tokens, tokens > kFewTokens ? a.threads : 1, judge)) return false;
