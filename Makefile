@@ -20,7 +20,7 @@ test: .venv/.dev
 test-kernels: .venv/.dev $(if $(ON_LINUX),.venv/.nvrtc)
 	$(PYTEST) -m "not full and all_kernels" $(if $(ON_LINUX),--require-nvrtc) $(ARGS)
 
-# The patch on mlx-vlm, and on other code than today's mlx-lm.
+# The longer tests beside mlx-vlm, mlx-lm and PEFT.
 test-libraries: .venv/.dev .venv/.vlm
 	$(PYTEST) -m "not full and libraries" $(ARGS)
 

@@ -12,7 +12,7 @@ import pytest
 from tests import vision
 
 pytestmark = [
-    pytest.mark.libraries,
+    pytest.mark.full,
     pytest.mark.skipif(
         not os.environ.get("MLXKERNELS_LLAMA_CPP"),
         reason="needs MLXKERNELS_LLAMA_CPP to name llama.cpp's source",
@@ -26,6 +26,7 @@ def run(*arguments):
     command = [sys.executable, "-m", "mlxkernels", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def save_original(folder):
@@ -72,9 +73,12 @@ def test_quantize_fine_tune_merge_and_export(tmp_path):
     run("lm", "convert", "--hf-path", original, "--mlx-path", quantized, "-q")
     run(
         *("lm", "lora", "--train", "--model", quantized, "--data", data, "--adapter-path", adapter),
-        *("--mask-prompt", "--num-layers", 4, "--batch-size", 2, "--val-batches", 1),
+        *("--pack", "--mask-prompt", "--num-layers", 4, "--batch-size", 2, "--val-batches", 1),
         *("--iters", 20, "--learning-rate", 2e-3),
     )
+    question, answer = next(iter(ANSWERS.items()))
+    tuned = "--model", quantized, "--adapter-path", adapter
+    assert answer in run("lm", "generate", *tuned, "--prompt", question, "--max-tokens", 1)
     run("merge", original, adapter, out, "--gguf")
 
     before, after = map(transformers.AutoModelForImageTextToText.from_pretrained, (original, out))

@@ -33,7 +33,11 @@ jobs:
       - if: runner.os == 'Linux' && startsWith(matrix.target, 'test-full')
         run: sudo apt-get update -qq && sudo apt-get install -y -qq qemu-user g++-aarch64-linux-gnu
       - if: startsWith(matrix.target, 'test-full')
-        run: make .venv/.bench
+        run: |
+          make .venv/.bench
+          .venv/bin/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$RUNNER_TEMP" llama-cpp-python
+          tar -xzf "$RUNNER_TEMP"/llama_cpp_python-*.tar.gz -C "$RUNNER_TEMP" --strip-components 1
+          echo "MLXKERNELS_LLAMA_CPP=$RUNNER_TEMP/vendor/llama.cpp" >> "$GITHUB_ENV"
       - run: make ${{ matrix.target }}
 
   # Every runner is a virtual machine, and the Mac's GPU is virtual too. The names say so.

@@ -10,7 +10,7 @@ class UnsupportedError(RuntimeError):
 
 
 class MergeError(RuntimeError):
-    """A merge cannot be done exactly and whole. Nothing has been changed."""
+    """A merge cannot be done exactly and whole. No input has been changed."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(cause)
