@@ -17,6 +17,9 @@ _BODY_MARK = re.compile(r"^// ---- Kernel body\..*\n", re.MULTILINE)
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _FOR_READERS = re.compile(r" *//.*|^ +", re.MULTILINE)
 
+# MLX gives an input with fewer elements another address space, and so compiles another kernel.
+LEAST_DEVICE_SIZE = 8
+
 
 class Field(NamedTuple):
     """A buffer that holds one of the op's inputs."""

@@ -11,6 +11,7 @@ from mlxkernels.core.kernel import AnySignature
 from mlxkernels.core.op import Results
 from mlxkernels.metal.gpu import Launcher
 from mlxkernels.metal.launch import (
+    LEAST_DEVICE_SIZE,
     SIMD_WIDTH,
     Absent,
     Buffer,
@@ -21,8 +22,6 @@ from mlxkernels.metal.launch import (
     bits_of_float,
     source_of,
 )
-
-_PLACEHOLDER_SIZE = 8  # MLX gives a smaller input another address space, and so another signature
 
 _Buffers: TypeAlias = dict[str, Buffer | mx.array]
 
@@ -107,9 +106,9 @@ def _sort_buffers(
     constants: dict[str, mx.array] = {}
     for name, buffer in buffers.items():
         if isinstance(buffer, Absent):
-            constants[name] = mx.array([0] * _PLACEHOLDER_SIZE, dtype_in(mx, buffer.dtype))
+            constants[name] = mx.array([0] * LEAST_DEVICE_SIZE, dtype_in(mx, buffer.dtype))
         elif isinstance(buffer, Integers):
-            constants[name] = mx.array([*buffer.values, *[0] * _PLACEHOLDER_SIZE], mx.int32)
+            constants[name] = mx.array([*buffer.values, *[0] * LEAST_DEVICE_SIZE], mx.int32)
         elif isinstance(buffer, mx.array):
             constants[name] = buffer
     passed = [name for name, buffer in buffers.items() if isinstance(buffer, Passed)]

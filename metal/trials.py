@@ -5,13 +5,14 @@ from collections.abc import Hashable
 from mlxkernels.core.arrays import Spec
 from mlxkernels.core.kernel import AnySignature, Trial
 from mlxkernels.core.op import Role
+from mlxkernels.metal.launch import LEAST_DEVICE_SIZE
 
 _TOKENS = 19  # two chunks of eight, and a ragged tail
 
 
 def is_small(spec: Spec | None) -> bool:
     """MLX passes such an input in another address space, and compiles the kernel again."""
-    return spec is not None and spec.size < 8
+    return spec is not None and spec.size < LEAST_DEVICE_SIZE
 
 
 def recurrent_trial(signature: AnySignature, options: Hashable) -> Trial:

@@ -18,7 +18,7 @@ from mlxkernels.kv.layer_cache import AttentionCache
 from mlxkernels.kv.rope import Rope, require_fit
 from mlxkernels.ops.attention import attention
 from mlxkernels.rollback import caches
-from mlxkernels.rollback.recording import LayerCall, taps_of
+from mlxkernels.rollback.layer_call import LayerCall, taps_of
 
 __all__ = ["Attention", "GatedDeltaNet", "KimiDeltaAttention", "Mamba", "Mamba2"]
 

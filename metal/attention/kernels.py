@@ -14,9 +14,9 @@ from mlxkernels.core.arrays import Array, Spec
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
 from mlxkernels.core.op import Results, Role
 from mlxkernels.metal.attention import launches
-from mlxkernels.metal.attention.launches import LEAST_DEVICE_SIZE, MAX_WIDTH
+from mlxkernels.metal.attention.launches import MAX_WIDTH
 from mlxkernels.metal.gpu import Gpu, Launcher
-from mlxkernels.metal.launch import MAX_COUNT
+from mlxkernels.metal.launch import LEAST_DEVICE_SIZE, MAX_COUNT
 from mlxkernels.metal.trials import is_small
 
 

@@ -12,6 +12,7 @@ from mlxkernels.algorithms.attention_inputs import (
 )
 from mlxkernels.core.arrays import Spec
 from mlxkernels.metal.launch import (
+    LEAST_DEVICE_SIZE,
     Buffer,
     Field,
     Launch,
@@ -25,7 +26,6 @@ from mlxkernels.metal.launch import (
 MAX_WIDTH = 256  # of a head
 _THREADGROUPS = 512  # wanted in a launch, to fill a large GPU
 _QUERY_BYTES = 16384  # of threadgroup memory
-LEAST_DEVICE_SIZE = 8  # MLX compiles another kernel for a smaller input
 _MERGED_CHANNELS = 16  # by one simdgroup
 
 

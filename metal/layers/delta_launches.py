@@ -33,7 +33,9 @@ def _buffers(specs: Inputs[Spec], options: Options) -> dict[str, Buffer]:
 def _aliases(specs: Inputs[Spec], options: Options, outputs: Sequence[str]) -> dict[str, str]:
     """The kernels are written for q, k and v apart. `outputs` prefix the windows that they give."""
     aliases = {"a": "b", "z": "x"} if options.interleaved else {}
-    for stream in "" if isinstance(specs, Apart) else "qkv":
+    if isinstance(specs, Apart):
+        return aliases
+    for stream in "qkv":
         aliases |= {stream: "x", f"{stream}_weight": "weight", f"{stream}_window": "window"}
         aliases |= {f"{output}_{stream}_window": f"{output}_window" for output in outputs}
     return aliases

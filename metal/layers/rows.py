@@ -7,13 +7,12 @@ from mlxkernels.algorithms.layers.common import Convolution
 from mlxkernels.core.arrays import Spec
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Kernel, Trial
 from mlxkernels.core.op import AnyOp, Role
-from mlxkernels.metal.launch import MAX_COUNT
+from mlxkernels.metal.launch import LEAST_DEVICE_SIZE, MAX_COUNT
 from mlxkernels.metal.layers.launches import RUN, STEP_TOKENS
 from mlxkernels.metal.trials import is_small
 
 _MOST_TAPS = 8  # they and the window live in registers, for four channels
 _SHARED_FLOATS = 8192  # in the 32 KiB of a threadgroup
-_LEAST_BUFFER = 8  # MLX gives a smaller input another address space, and so another signature
 # Stages hand one another 16-bit arrays, whose rounding reaches even the float32 state.
 _ROUNDING = {"float16": 2e-3, "bfloat16": 1e-2}
 
@@ -75,7 +74,7 @@ def _trial(
         changes = {name: Spec((B, *x.shape[1:]), x.dtype) for name, x in states.items()}
         for name, x in op.given(like, Role.TOKENS).items():
             changes[name] = Spec((B, T, *x.shape[2:]), x.dtype)
-        if like.mask is not None or B * T >= _LEAST_BUFFER:
+        if like.mask is not None or B * T >= LEAST_DEVICE_SIZE:
             changes["mask"] = Spec((B, T), "bool")
         specs = like._replace(**changes)
         if list(map(is_small, specs)) == list(map(is_small, like)):

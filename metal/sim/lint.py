@@ -55,7 +55,7 @@ def _scope_problems(code: str) -> Iterator[str]:
             scopes = scopes[:-1] or ["namespace"]
             continue
         if text.startswith("namespace"):
-            scopes += ["namespace"] * (end == "{")
+            scopes += ["namespace"] if end == "{" else []
             continue
         if here == "namespace" and is_variable and not re.search(r"\bconstant\b", text):
             yield f"a program-scope variable must be constant: {text}"

@@ -36,7 +36,7 @@ class _Blocks:
     ) -> None:
         self.xp, self.inputs, self.options = xp, inputs, options
         self.sizes = B, Tq, H, _, Hk, _, _, positions = sizes_of(inputs, options)
-        self.size = Tq if whole else -(-Tq // -(-Tq // _QUERY_BLOCK))
+        self.size = Tq if whole else math.ceil(Tq / math.ceil(Tq / _QUERY_BLOCK))
         most = positions if whole else min(max(_SCORES // (B * H * self.size), 128), 2048)
         self.key_count = -(-positions // most)
         self.count, self.key_size = -(-Tq // self.size), -(-positions // self.key_count)

@@ -24,6 +24,10 @@ class Skip(Exception):
     """A contender cannot take this workload."""
 
 
+class Wrong(Exception):
+    """One of our own results failed its check, so nothing is timed."""
+
+
 def require(module: str) -> Any:
     try:
         return importlib.import_module(module)

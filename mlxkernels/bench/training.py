@@ -18,7 +18,7 @@ from rich.table import Column, Table
 
 from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.bench import example, generation
-from mlxkernels.bench.harness import Settings, Skip, Suite, require
+from mlxkernels.bench.harness import Settings, Suite, Wrong, require
 from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.lm import patch
 from mlxkernels.lm.training import batches, head_loss, packed_model
@@ -71,7 +71,7 @@ def _loss_rows(title: str, head: Any, tokens: int) -> Iterator[Row]:
         got = (np.array(x[0, :_CHECKED_TOKENS].astype(mx.float32)) for x in (found, gradient))
         errors = list(map(relative_error, got, expected))
         if not max(errors) < _TOLERANCE:
-            raise Skip(f"a loss or its gradient is off by {max(errors):.1e}")
+            raise Wrong(f"a loss or its gradient is off by {max(errors):.1e}")
         return peak / 2**20, seconds, errors
 
     stock = measure(lambda x: losses.cross_entropy(head.as_linear(x), targets))
@@ -127,7 +127,7 @@ def _step_row(title: str, model: Any, length: int, rounds: int) -> Row:
 
 def _require_alike(expected: float, got: float) -> None:
     if not abs(got - expected) < _TOLERANCE * expected:
-        raise Skip(f"the two sides have losses of {expected:.3f} and {got:.3f}")
+        raise Wrong(f"the two sides have losses of {expected:.3f} and {got:.3f}")
 
 
 class _Records(list[dict[str, Any]]):

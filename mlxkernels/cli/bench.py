@@ -61,12 +61,14 @@ def _spelled(sizes: dict[str, int]) -> str:
 
 def run(arguments: argparse.Namespace) -> int:
     suites = _suites()
-    fitting = [name for name, suite in suites.items() if suite.has_backward >= arguments.backward]
+    fitting = [name for name in suites if suites[name].has_backward or not arguments.backward]
     names = arguments.suites or fitting
-    for name in set(names) - set(fitting):
-        raise CommandError(f"there is no suite {name!r} here; choose from {', '.join(fitting)}.")
-    for size in dict(arguments.size).keys() - {s for name in names for s in suites[name].sizes}:
-        raise CommandError(f"--size: {' and '.join(names)} take no {size!r}.")
+    if unknown := [name for name in names if name not in fitting]:
+        choices = ", ".join(fitting)
+        raise CommandError(f"there is no suite {unknown[0]!r} here; choose from {choices}.")
+    sizes = {size for name in names for size in suites[name].sizes}
+    if unknown := [size for size, _ in arguments.size if size not in sizes]:
+        raise CommandError(f"--size: {' and '.join(names)} take no {unknown[0]!r}.")
     if arguments.model and not set(names) <= {"model", "speculation"}:
         raise CommandError("--model is for `bench model` and `bench speculation` alone.")
     summaries = []
@@ -98,7 +100,7 @@ def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
         if arguments.suites:
             raise CommandError(f"{name} cannot run: {reason}") from None
         return report.summarise({"suite": name}, [], {"skipped": str(reason)})
-    except (ValueError, MemoryError) as error:
+    except (ValueError, MemoryError, harness.Wrong) as error:
         raise CommandError(str(error)) from None
     if rows is not None:
         return report.summarise({"suite": name, **sizes}, [], {}) | {"rows": rows}

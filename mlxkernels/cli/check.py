@@ -135,8 +135,10 @@ def _with_a_masked_token(sample: Sample) -> Sample:
 def _beyond_kernels(route: Route) -> Iterator[_Check]:
     """The public functions that do arithmetic of their own, or join several kernels."""
     for format in _ROUND_TRIPS if variants.has_attention(route) else ():
-        error = functools.partial(_cache_error, route, format)
-        yield _Check(route.backend, f"KVCache {format} append and attend", _limit(route), error)
+        stored = functools.partial(_round_trip_error, route, format)
+        yield _Check(route.backend, f"KVCache {format} append", _ROUND_TRIPS[format], stored)
+        attended = functools.partial(_cache_error, route, format)
+        yield _Check(route.backend, f"KVCache {format} attend", _limit(route), attended)
     if route.backend == route.kind:
         error = functools.partial(_merge_error, route)
         yield _Check(route.backend, "merge_lora", _limit(route), error)
@@ -147,15 +149,23 @@ def _noise(*shapes: Sequence[int]) -> list[HostArray]:
     return [random.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def _cache_error(route: Route, format: str) -> float:
-    """That of attention on what was stored, or that of the round trip if the format allows less."""
-    q, k, v = _noise((_ROWS, 9, 4, 64), *[(_ROWS, _TOKENS, 2, 64)] * 2)
+def _filled_cache(route: Route, format: str) -> tuple[mk.KVCache, HostArray, HostArray]:
+    """A cache, the keys and values that it was given, and those that it holds."""
+    k, v = _noise(*[(_ROWS, _TOKENS, 2, 64)] * 2)
     cache = mk.KVCache(_ROWS, 2, 64, format=format, page_size=16, backend=route.backend)
     cache.append(convert(k, route.kind), convert(v, route.kind))
-    keys, values = (x.astype(np.float64) for x in read_all(cache.dequantize()))
-    stored = relative_error(np.stack([keys, values]), np.stack([k, v]))
-    if not stored < _ROUND_TRIPS[format]:
-        return stored
+    return cache, np.stack([k, v]), np.stack(read_all(cache.dequantize())).astype(np.float64)
+
+
+def _round_trip_error(route: Route, format: str) -> float:
+    _, given, held = _filled_cache(route, format)
+    return relative_error(held, given)
+
+
+def _cache_error(route: Route, format: str) -> float:
+    """That of attention on what was stored."""
+    cache, _, (keys, values) = _filled_cache(route, format)
+    (q,) = _noise((_ROWS, 9, 4, 64))
     dense = attention.Inputs(q.astype(np.float64), keys, values)
     wanted, _ = attention.reference(dense, attention.Options(None))
     got: Any = cache.attend(convert(q, route.kind), num_splits=3)

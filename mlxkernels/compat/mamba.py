@@ -151,5 +151,6 @@ def mamba_chunk_scan_combined(
         cu_seqlens=offsets,
     )
     final = states if offsets is None else states[xp.array(starts.sum(axis=1).cumsum() - 1)]
-    wanted = [final] * bool(return_final_states) + [states] * bool(return_varlen_states)
+    wanted = [final] if return_final_states else []
+    wanted += [states] if return_varlen_states else []
     return (y.reshape(x.shape), *wanted) if wanted else y.reshape(x.shape)

@@ -125,6 +125,7 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
     # The op as calls of others, which give its states in their order. Such an op is private, and a
     # back end that has no kernel for it runs these.
     parts: Callable[[Namespace, RunPart, ArraysT, OptionsT], Results] | None = None
+    token_axis: int = 1  # of its first input. The table of plans tells long calls by it
     falls_back: bool = False  # a named back end that has no kernel for it hands it to "mlx"
     # Brings checked inputs into the one form that kernels take. It leaves that form as it is.
     standardise: Callable[[Namespace, ArraysT, OptionsT], tuple[ArraysT, OptionsT]] | None = None

@@ -53,12 +53,8 @@ class Rope:
         _CHECK.number("xpos_offset", self.xpos_offset)
         if self.dims is not None and _CHECK.count("dims", self.dims, least=2) % 2:
             raise _CHECK.value_error(f"dims is {self.dims}; expected an even number.")
-        for name in (
-            "base",
-            "scale",
-            "xpos_gamma",
-            *["xpos_scale_base"] * (self.xpos_scale_base is not None),
-        ):
+        optional = [] if self.xpos_scale_base is None else ["xpos_scale_base"]
+        for name in ("base", "scale", "xpos_gamma", *optional):
             if _CHECK.number(name, getattr(self, name)) <= 0:
                 raise _CHECK.value_error(f"{name} is {getattr(self, name)}; expected above 0.")
         if (given := self.periods) is not None:
@@ -226,7 +222,8 @@ def require_range(
     rows = [
         (start, start + count - 1) for start, count in zip(starts, counts, strict=True) if count
     ]
-    least, most = (_log_factor(rope, find(map(find, rows))) for find in (min, max))
+    least = _log_factor(rope, min(first for first, _ in rows))
+    most = _log_factor(rope, max(last for _, last in rows))
     fits = max(-least, most) < math.log(_WIDEST_FACTOR)
     if fits and format == "float16":
         fits = least > math.log(_FLOAT16.smallest_normal)

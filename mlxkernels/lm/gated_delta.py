@@ -13,7 +13,7 @@ from mlxkernels.core.arrays import namespace
 from mlxkernels.core.op import Role
 from mlxkernels.lm import patch_targets, rivals, trial
 from mlxkernels.lm.patch_targets import Finder, Site
-from mlxkernels.rollback.recording import on_trial
+from mlxkernels.rollback.modes import on_trial
 from mlxkernels.runtime import dispatch, plans
 from mlxkernels.runtime.call import Call
 

@@ -12,8 +12,8 @@ from mlxkernels.lm import (
     drafting,
     gated_delta,
     paged_files,
+    prompt_store,
     server,
-    serving,
     ssd,
 )
 from mlxkernels.lm import dense as dense_parts
@@ -29,7 +29,7 @@ from mlxkernels.rollback import caches
 from mlxkernels.rollback.replay_log import Options
 
 _FINDERS = [*gated_delta.FINDERS, *ssd.FINDERS, *(family.finder for family in FAMILIES)]
-_FINDERS += [Finder(MLX_LM, part.find) for part in (serving, attention, drafting, paged_files)]
+_FINDERS += [Finder(MLX_LM, part.find) for part in (prompt_store, attention, drafting, paged_files)]
 _FINDERS += [Finder(f"{MLX_LM}.server", server.find), Finder(head_loss.TRAINER, head_loss.find)]
 _MAX_COUNT = 4096
 _FAST_ENOUGH = "MLX has good kernels for it on a GPU or a Mac"
@@ -107,7 +107,7 @@ class Patch:
 
 
 def _follow_the_latest() -> None:
-    latest = next(reversed(_live), Patch)
+    latest = next(reversed(_live)) if _live else Patch()  # a new one has the settings of stock
     caches.defaults, standing_in.is_on = latest._options, latest._dense is not None
     drafting.draft = latest._draft
 

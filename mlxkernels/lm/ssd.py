@@ -14,7 +14,8 @@ from mlxkernels.core.op import Results
 from mlxkernels.lm import patch_targets, rivals, trial
 from mlxkernels.lm.patch_targets import Finder, Site
 from mlxkernels.ops.ssd import checked_limits
-from mlxkernels.rollback.recording import on_trial, within_lengths
+from mlxkernels.rollback.layer_call import within_lengths
+from mlxkernels.rollback.modes import on_trial
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 

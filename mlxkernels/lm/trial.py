@@ -11,7 +11,7 @@ from mlxkernels.core import hardware
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.lm.patch_targets import Change, Changed, applied
-from mlxkernels.rollback.recording import on_trial
+from mlxkernels.rollback.modes import on_trial
 
 _TOLERANCE = 1e-4
 _GPU_TOLERANCE = 5e-3  # there MLX may round the operands of a float32 product to 11 bits

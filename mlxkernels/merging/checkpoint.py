@@ -18,9 +18,10 @@ class Quantization(NamedTuple):
     mode: str
 
 
+_WIDTHS = 1, 2, 3, 4, 5, 6, 8
 _MXFP4 = Quantization(32, 4, "mxfp4")
 _SCHEMES = [_MXFP4, Quantization(32, 8, "mxfp8"), Quantization(16, 4, "nvfp4")]
-_SCHEMES += [Quantization(n, bits, "affine") for n in (32, 64, 128) for bits in (2, 3, 4, 5, 6, 8)]
+_SCHEMES += [Quantization(n, bits, "affine") for n in (32, 64, 128) for bits in _WIDTHS]
 
 
 class Weight(NamedTuple):

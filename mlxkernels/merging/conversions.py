@@ -50,6 +50,7 @@ def _falcon_factor(base: Checkpoint, last: str) -> HostArray | float:
         return setting("ssm_in_multiplier") * np.repeat(setting("ssm_multipliers"), sizes)[:, None]
     if last in ("gate_proj", "down_proj"):
         return setting("mlp_multipliers")[last == "down_proj"]
+    # mlx-lm folds no `key_multiplier` into k_proj, so none is listed for it.
     keys = {"embed_tokens": "embedding", "lm_head": "lm_head", "out_proj": "ssm_out"}
     keys |= {"q_proj": "attention_in", "k_proj": "attention_in", "o_proj": "attention_out"}
     return setting(f"{keys[last]}_multiplier") if last in keys else 1.0

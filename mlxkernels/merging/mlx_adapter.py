@@ -37,7 +37,8 @@ def read(config: dict[str, Any], stored: Parts) -> Adapter:
 
 
 def _layer(module: str, parts: Parts, is_dora: bool, scale: float) -> LowRank:
-    a, b, *norms = require_parts(module, parts, "lora_a", "lora_b", *["m"] * is_dora)
+    names = ["lora_a", "lora_b", "m"] if is_dora else ["lora_a", "lora_b"]
+    a, b, *norms = require_parts(module, parts, *names)
 
     def arranged(a: Any, b: Any) -> tuple[Any, Any]:
         if a.ndim == 3:
@@ -55,4 +56,4 @@ def _layer(module: str, parts: Parts, is_dora: bool, scale: float) -> LowRank:
     def load() -> Factors:
         return Factors(*arranged(a.read(), b.read()), *(x.read() for x in norms))
 
-    return LowRank(f"{module}.weight", (E, rows, columns), load, scale, is_dora)
+    return LowRank(f"{module}.weight", (E, rows, columns), load, scale)

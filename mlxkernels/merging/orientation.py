@@ -31,7 +31,11 @@ def flipped_experts(
                 f"and mlx-lm read such a tensor differently, so no merge suits both. {_INSTEAD}"
             )
         evidence = set(oblong.values())
-        if evidence.pop() if len(evidence) == 1 else _is_flipped_by_version(name, config, layout):
+        if len(evidence) == 1:
+            (is_flipped,) = evidence
+        else:
+            is_flipped = _is_flipped_by_version(name, config, layout)
+        if is_flipped:
             flipped.add(name)
     return flipped
 

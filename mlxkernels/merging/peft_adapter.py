@@ -209,6 +209,6 @@ class _Peft:
             return Factors(*pair, *(x.read().reshape(-1) for x in norms))
 
         shape = (E, columns, rows) if swapped else (E, rows, columns)
-        yield LowRank(name, shape, load, scale, is_dora, is_flipped and E == 1, is_convolution)
+        yield LowRank(name, shape, load, scale, is_flipped and E == 1, is_convolution)
         if "lora_B.bias" in parts:
             yield Added(f"{key}.bias", rest[-1], scale)

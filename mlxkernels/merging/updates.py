@@ -18,7 +18,6 @@ class LowRank(NamedTuple):
     shape: tuple[int, int, int]  # E, out and in. E is 1 for a dense weight
     load: Callable[[], Factors]
     scale: float
-    is_dora: bool = False
     transposed: bool = False  # the factors' product is the transpose of the layout's matrix
     is_convolution: bool = False
 

@@ -29,7 +29,7 @@ def merge_lora(weight: ArrayT, a: ArrayT, b: ArrayT, scale: float) -> ArrayT:
     """
     arrays, sizes = {"weight": weight, "a": a, "b": b}, dict[str, int]()
     kind, scale = _CHECK.kind(arrays, {}), _CHECK.number("scale", scale)
-    lead = "E " * (weight.ndim > 2)
+    lead = "E " if weight.ndim > 2 else ""
     for (name, x), layout in zip(arrays.items(), ("out in", "r in", "out r"), strict=True):
         _CHECK.shape(name, x, sizes, lead + layout)
         _CHECK.dtype(name, x, FLOATS)

@@ -191,9 +191,8 @@ class History:
         (row,) = self._rows or [_Row(0, True, {})]
         if position >= row.start:
             return position
-        return max(
-            (p for p in [*row.snapshots, *[0] * row.from_empty] if p <= position), default=None
-        )
+        known = [*row.snapshots, 0] if row.from_empty else row.snapshots
+        return max((p for p in known if p <= position), default=None)
 
     def reaches(self, targets: HostArray) -> bool:
         if len(self._rows) == 1:

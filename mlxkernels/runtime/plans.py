@@ -115,7 +115,7 @@ def forget() -> None:
 
 def _keep(key: Hashable, plan: Plan) -> None:
     signature = plan.signature
-    T = signature.op.first(signature.specs, Role.TOKENS).shape[1]
+    T = signature.op.first(signature.specs, Role.TOKENS).shape[signature.op.token_axis]
     is_short = T <= _SHORT_TOKENS and signature.direction == "forward"
     with _lock:
         keys = _oldest_first[signature.op, signature.direction, is_short]

@@ -170,7 +170,7 @@ def _blank_inputs(signature: AnySignature) -> Any:
 
 
 def _key(kernels: Sequence[AnyKernel], signature: AnySignature) -> str:
-    """Names the chip, the code, the candidates and the kind of call."""
+    """Names the chip, the libraries' versions, the candidates and the kind of call."""
     op, specs = signature.op, signature.specs
     tokens = op.given(specs, Role.TOKENS)
     B, T = op.first(specs, Role.TOKENS).shape[:2]

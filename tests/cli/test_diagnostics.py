@@ -10,7 +10,7 @@ from mlx_lm.models import gated_delta as stock
 import mlxkernels as mk
 from mlxkernels import algorithms
 from mlxkernels.bench import harness, limits, variants
-from mlxkernels.cli import main
+from mlxkernels.cli import check, main
 from mlxkernels.runtime import plans, registry, tuning
 from tests import arrays, executions, models
 from tests.contract.delta_cases import OP, make
@@ -30,7 +30,17 @@ def test_doctor(capsys, monkeypatch):
 def test_check_on_plain_mlx(capsys, monkeypatch):
     monkeypatch.setattr(variants, "routes", lambda simulator: [variants.Route("mlx", "mlx")])
     assert main(["check"]) == 0
-    assert "44 of 44 checks passed" in capsys.readouterr().out
+    assert "49 of 49 checks passed" in capsys.readouterr().out
+
+
+def test_check_fails_a_cache_that_stores_badly_even_where_products_are_rough(capsys, monkeypatch):
+    stored = mk.KVCache.dequantize
+    monkeypatch.setattr(mk.KVCache, "dequantize", lambda self: [1.015 * x for x in stored(self)])
+    monkeypatch.setattr(check, "_limit", lambda route: 2e-2)
+    monkeypatch.setattr(registry, "OPS", [])
+    monkeypatch.setattr(variants, "routes", lambda simulator: [variants.Route("mlx", "mlx")])
+    assert main(["check"]) == 1
+    assert re.search(r"^FAIL mlx +KVCache int8 append", capsys.readouterr().out, re.M)
 
 
 @pytest.mark.full
@@ -50,7 +60,7 @@ def test_check_names_a_bad_kernel_and_fails(gpu, capsys, monkeypatch, fault):
         r"^FAIL metal/spans +causal_conv1d \w+ (\w+)", output := capsys.readouterr().out, re.M
     )
     assert failed == ["backward"] * 2 * bool(fault)
-    assert f"{9 - len(failed)} of 9 checks passed" in output
+    assert f"{14 - len(failed)} of 14 checks passed" in output
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from mlx_lm.tuner.trainer import default_loss
 
 import mlxkernels as mk
 from mlxkernels.lm import digests
+from mlxkernels.runtime import plans
 from tests import models, pretrained
 from tests.contract.cases import full
 from tests.oracle import relative_rms
@@ -302,3 +303,11 @@ def test_training_the_codes_of_a_weight_is_refused_as_in_stock():
     layer.unfreeze()
     with mk.patch(), pytest.raises(RuntimeError, match="no gradient wrt the quantized weights"):
         nn.value_and_grad(layer, lambda: layer(mx.ones((1, 2, 64))).sum())()
+
+
+def test_prompts_of_many_lengths_push_out_no_plan_for_decoding(patch):
+    rope = nn.RoPE(8)
+    with plans.watched() as found:
+        for T in [1, *range(9, 40), 1]:
+            rope(mx.zeros((1, 16, T, 8)))
+    assert found[0][0] is found[-1][0]

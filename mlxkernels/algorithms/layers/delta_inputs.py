@@ -79,9 +79,8 @@ class Options(NamedTuple):
     eps: float  # of the output's norm
     silu_gate: bool = True  # or else the gate is a sigmoid
     beta_scale: float = 1.0
-    lower_bound: float | None = (
-        None  # the log decay is this, times sigmoid(exp(A_log) (a + dt_bias))
-    )
+    # With it, the log decay is this bound times sigmoid(exp(A_log) (a + dt_bias)).
+    lower_bound: float | None = None
     # As in Qwen3-Next, there is no z and no a. For each key head in turn x holds its q, k, v and z,
     # and b holds its b and a.
     interleaved: bool = False

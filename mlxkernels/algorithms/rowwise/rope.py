@@ -72,6 +72,7 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
         "periods": Input(Role.CONSTANT, "pairs", ACTIVATIONS, optional=True),
     },
     check=check,
+    token_axis=2,
     results=lambda specs, options: [spec_of(specs.x)],
     array_form=stateless.array_form,
     definition=definition,

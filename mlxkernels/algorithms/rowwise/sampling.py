@@ -22,9 +22,8 @@ class Top(NamedTuple):
     """Which logits stay. The others become minus infinity."""
 
     number: int = 0  # the largest so many, and of equal ones the first
-    mass: float = (
-        0.0  # without a number: those above which lies less than this share of probability
-    )
+    # Without a number: those above which lies less than this share of probability.
+    mass: float = 0.0
 
 
 class Draws(NamedTuple, Generic[ShapedT]):

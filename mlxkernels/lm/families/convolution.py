@@ -7,7 +7,7 @@ from mlxkernels.algorithms.causal_conv1d import OP, Inputs, Options
 from mlxkernels.algorithms.layers.common import by_head, flat
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm import patch_targets
-from mlxkernels.rollback.recording import LayerCall, taps_of
+from mlxkernels.rollback.layer_call import LayerCall, taps_of
 from mlxkernels.rollback.replay_log import Translation
 
 _NO_ACTIVATION = Options(silu=False)

@@ -11,7 +11,7 @@ from mlxkernels.algorithms.layers import delta
 from mlxkernels.algorithms.layers.delta_inputs import Options
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.op import AnyOp
-from mlxkernels.rollback.recording import LayerCall, taps_of
+from mlxkernels.rollback.layer_call import LayerCall, taps_of
 from mlxkernels.rollback.replay_log import Operands
 
 

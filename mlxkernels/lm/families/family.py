@@ -12,7 +12,7 @@ from mlxkernels.lm import gated_delta, patch_targets, rivals, ssd, trial
 from mlxkernels.lm.families import tiny_layer, tiny_settings
 from mlxkernels.lm.patch_targets import Change, Changed, Finder, Site
 from mlxkernels.rollback import caches
-from mlxkernels.rollback.recording import RIVALS
+from mlxkernels.rollback.layer_call import RIVALS
 
 FAMILY = "_mlxkernels_family"  # an attribute of a patched layer's class
 

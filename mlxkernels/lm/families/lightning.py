@@ -13,7 +13,7 @@ from mlxkernels.algorithms.layers.common import by_head, flat
 from mlxkernels.core.arrays import Array, kind_of, namespace
 from mlxkernels.lm import patch_targets
 from mlxkernels.lm.patch_targets import Change
-from mlxkernels.rollback.recording import LayerCall
+from mlxkernels.rollback.layer_call import LayerCall
 from mlxkernels.rollback.replay_log import Translation
 
 _OPTIONS = mamba.Options()

@@ -7,7 +7,7 @@ from mlxkernels.algorithms.layers import mamba2 as mamba2_layer
 from mlxkernels.algorithms.layers import mamba_convolution, mamba_scan
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm import ssd
-from mlxkernels.rollback.recording import LayerCall, taps_of
+from mlxkernels.rollback.layer_call import LayerCall, taps_of
 
 _X_THEN_Z = mamba_convolution.Options()
 

@@ -18,7 +18,7 @@ from mlxkernels.lm import patch_targets
 from mlxkernels.lm.dense.functions import with_sinks
 from mlxkernels.lm.training import head_loss
 from mlxkernels.lm.training.batches import Batch
-from mlxkernels.rollback.recording import packed_offsets
+from mlxkernels.rollback.modes import packed_offsets
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Hashable
-from contextvars import ContextVar
 from typing import Any
 
 from mlxkernels.algorithms.layers import parts_of_layer
@@ -11,6 +10,7 @@ from mlxkernels.core.kernel import DIRECTIONS
 from mlxkernels.core.op import IN_PARTS, AnyOp, Results, Role
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.rollback import caches
+from mlxkernels.rollback.modes import on_trial, packed_offsets
 from mlxkernels.rollback.replay_log import Feed, Operands, Replay, Translation, settle
 from mlxkernels.rollback.routine import Routine, routines_of
 from mlxkernels.runtime import dispatch, plans
@@ -18,13 +18,6 @@ from mlxkernels.runtime.call import Call, Request
 from mlxkernels.runtime.plans import Plan
 
 RIVALS = "_mlxkernels_rivals"  # an attribute of a layer's class: its library's own way to run an op
-
-# While the patch compares a library's code with ours, no kernel is built or run. Stock code stays
-# stock, and our layers use their ops' definitions.
-on_trial = ContextVar("on_trial", default=False)
-
-# While a model reads packed examples: where each starts, with all rows laid end to end.
-packed_offsets: ContextVar[Array | None] = ContextVar("packed_offsets", default=None)
 
 # The gradient of a fused kernel would have to run the op's parts a second time.
 _FOR_TRAINING = Request(IN_PARTS, "training", binding=True)

@@ -1,0 +1,12 @@
+"""Two modes that change how every recurrent layer runs. Each holds for one thread."""
+
+from contextvars import ContextVar
+
+from mlxkernels.core.arrays import Array
+
+# While the patch compares a library's code with ours, no kernel is built or run. Stock code stays
+# stock, and our layers use their ops' definitions.
+on_trial = ContextVar("on_trial", default=False)
+
+# While a model reads packed examples: where each starts, with all rows laid end to end.
+packed_offsets: ContextVar[Array | None] = ContextVar("packed_offsets", default=None)
