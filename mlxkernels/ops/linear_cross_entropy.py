@@ -62,12 +62,14 @@ def linear_cross_entropy(
 
     if dtype_name(weight) == "float64":
         head = head._replace(weight=cast(xp, weight, "float32"))
-    given = cast(xp, targets, "int32").reshape(1, tokens)
+    given = targets.reshape(1, tokens)
+    if dtype_name(given) not in ("int64", "uint64", "uint32"):
+        given = cast(xp, given, "int32")  # in which the number of words fits
     is_counted = given >= 0
     # A token that does not count may hold anything, NaN included.
     x = xp.where(is_counted[..., None], x, xp.zeros((), x.dtype))
     settings = Settings(kind, layout, backend)
-    loss = head_gradients.loss(settings, x, xp.clip(given, 0, words - 1), head)
+    loss = head_gradients.loss(settings, x, cast(xp, xp.clip(given, 0, words - 1), "int32"), head)
     loss = xp.where(given < words, xp.where(is_counted, loss, 0.0), math.nan)
     return loss.reshape(targets.shape)
 

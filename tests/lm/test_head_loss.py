@@ -4,6 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
+from mlx_lm.tuner import trainer
 from mlx_lm.tuner.lora import LoRALinear
 from mlx_lm.tuner.trainer import default_loss
 
@@ -66,3 +67,22 @@ def test_it_equals_stocks_and_holds_no_logits_where_the_head_is_a_plain_product(
     for (key, x), (_, y) in zip(tree_flatten(expected), tree_flatten(got), strict=True):
         if mx.abs(x).max() > 1e-7:
             assert relative_rms(y, x) < 1e-4, key
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda step, **state: step, mx.compile], ids=["eager", "compiled"]
+)
+def test_a_checkpointed_block_has_the_gradient_of_the_masks_that_it_drew(patch, transform):
+    class Block(nn.Module):
+        def __call__(self, x):
+            return nn.Dropout(0.5)(x), nn.Dropout(0.5)(x)
+
+    def outputs_and_gradient(x):
+        outputs, (gradient,) = mx.vjp(block, [x], [x, 3 * x])
+        return *outputs, gradient
+
+    trainer.grad_checkpoint(block := Block())
+    step = transform(outputs_and_gradient, inputs=mx.random.state, outputs=mx.random.state)
+    first, second, gradient = step(mx.ones(100))
+    assert gradient.tolist() == (first + 3 * second).tolist()
+    assert first.tolist() not in (second.tolist(), step(mx.ones(100))[0].tolist())

@@ -5,6 +5,7 @@ import itertools
 import json
 import types
 from collections import Counter
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -16,6 +17,7 @@ import mlxkernels as mk
 from mlxkernels.cli import main
 from mlxkernels.lm.training import batches, head_loss, packed_model
 from mlxkernels.lm.training.batches import Example
+from mlxkernels.lm.training.checkpoints import checkpointed
 from mlxkernels.lm.training.packing_trial import require_packable
 from tests import lora, models, vision
 from tests.oracle import relative_rms
@@ -57,7 +59,8 @@ def check_against_each_alone(name, checkpoint=False, transform=lambda function: 
     with mk.patch(), packed_model.hooks(), contextlib.ExitStack() as stack:
         require_packable(model, 48)
         if checkpoint:
-            stack.enter_context(packed_model.checkpointing(type(model.layers[0])))
+            block = type(model.layers[0])
+            stack.enter_context(mock.patch.object(block, "__call__", checkpointed(block.__call__)))
         (_, losses), gradients = transform(nn.value_and_grad(model, packed))(*batch)
     got = np.array(losses)[np.array(batch.targets >= 0)]
     np.testing.assert_allclose(got, mx.concatenate(expected), rtol=1e-4)
@@ -100,7 +103,7 @@ def test_positions_start_anew_in_each_example():
     ("name", "cause"),
     [
         ("rwkv7", "carries an example over into the next"),
-        ("gpt2", "depend on where in the row"),
+        ("gpt2", "depend on an example's place"),
         *((name, "its attention") for name in LATENT),
     ],
 )
@@ -109,6 +112,16 @@ def test_a_model_that_cannot_be_packed_is_refused(patch, name, cause):
     model.apply(lambda x: x + 0.1 * mx.random.normal(x.shape))  # a new RWKV has no memory
     with packed_model.hooks(), pytest.raises(mk.UnsupportedError, match=cause):
         require_packable(model, 32)
+
+
+def test_16_bits_hide_no_dependence_on_the_rows_length(patch):
+    dynamic = {"rope_scaling": {"type": "dynamic", "factor": 4.0}, "max_position_embeddings": 32}
+    model = models.build("llama", **dynamic)
+    model.set_dtype(mx.bfloat16)
+    with packed_model.hooks():
+        require_packable(model, 32)
+        with pytest.raises(mk.UnsupportedError, match="or on the row's length"):
+            require_packable(model, 64)
 
 
 def unpacked(batch):
@@ -164,10 +177,11 @@ def command(tmp_path, name, *flags):
 @pytest.mark.libraries
 def test_the_command_trains_and_checkpoints_change_nothing(tmp_path, monkeypatch):
     curves = []
-    for flags in ([], ["--grad-checkpoint"]):
+    (tmp_path / "settings.yaml").write_text("pack: true\ngrad_checkpoint: true")
+    for flags in (["--pack"], ["--config", tmp_path / "settings.yaml"]):
         log = lora.Log()
         monkeypatch.setattr("mlx_lm.lora.get_reporting_callbacks", lambda *a, log=log, **k: log)
-        more = "--pack", "--mask-prompt", "--iters", 20, "--learning-rate", 1e-3, *flags
+        more = "--mask-prompt", "--iters", 20, "--learning-rate", 1e-3, *flags
         assert command(tmp_path, "qwen3_5", *more) == 0
         curves.append(log.losses)
     np.testing.assert_allclose(*curves, rtol=1e-4)

@@ -208,3 +208,10 @@ def test_mistakes():
             mk.linear_cross_entropy(*arguments)
     traced = mx.vmap(lambda x, t: mk.linear_cross_entropy(x, weight, t))(hidden, targets + 1)
     assert (mx.isnan(traced) == (targets == 199)).all()
+
+
+def test_wide_targets_do_not_wrap():
+    hidden, weight, _, _ = make()
+    targets = mx.array(np.array([[-(2**32), 2**32 + 1, 1]]))
+    (losses,) = mx.vmap(lambda x, t: mk.linear_cross_entropy(x, weight, t))(hidden[:1, :3], targets)
+    assert (losses[0].item(), mx.isnan(losses[1]).item(), losses[2].item() > 0) == (0, True, True)

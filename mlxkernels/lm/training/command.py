@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.lm import patch_targets
-from mlxkernels.lm.training import batches, data_files, packed_model
+from mlxkernels.lm.training import batches, packed_model
+from mlxkernels.lm.training.checkpoints import checkpointed
+from mlxkernels.lm.training.data_files import load_local_dataset
 from mlxkernels.lm.training.packing_trial import require_packable
 
 
@@ -15,12 +18,10 @@ from mlxkernels.lm.training.packing_trial import require_packable
 def fine_tuning(pack: bool) -> Iterator[None]:
     lora, datasets = (patch_targets.module(name) for name in ("lora", "tuner.datasets"))
     try:
-        changes = patch_targets.in_place(
-            datasets, "load_local_dataset", data_files.load_local_dataset
+        changes = patch_targets.in_place(datasets, "load_local_dataset", load_local_dataset)
+        changes += patch_targets.in_place(
+            lora, "train_model", functools.partial(_train_model, pack)
         )
-        if pack:
-            changes += patch_targets.in_place(lora, "train_model", _train_model)
-            changes += patch_targets.in_place(lora, "train", _train)
     except patch_targets.Changed as change:
         raise UnsupportedError(
             f"This mlx-lm's trainer is not one that we know: {change}."
@@ -29,17 +30,21 @@ def fine_tuning(pack: bool) -> Iterator[None]:
         yield
 
 
-def _train_model(stock: Callable[..., Any], args: Any, model: Any, *rest: Any) -> Any:
+def _train_model(pack: bool, stock: Callable[..., Any], args: Any, model: Any, *rest: Any) -> Any:
     """The trial comes before mlx-lm writes anything into the adapter's folder."""
-    with packed_model.hooks():
+    if not pack and not getattr(args, "pack", False):  # a configuration file may ask for it too
+        return stock(args, model, *rest)
+    args.pack = True  # which mlx-lm records beside the adapter
+    changes = patch_targets.in_place(patch_targets.module("lora"), "train", _train_packed)
+    with packed_model.hooks(), patch_targets.applied(changes):
         require_packable(model, args.max_seq_length)
         return stock(args, model, *rest)
 
 
-def _train(stock: Callable[..., Any], model: Any, args: Any, **others: Any) -> Any:
-    with contextlib.ExitStack() as stack:
-        if args.grad_checkpoint:
-            stack.enter_context(packed_model.checkpointing(type(model.layers[0])))
-        args = dataclasses.replace(args, grad_checkpoint=False)
-        others |= {"loss": packed_model.loss, "iterate_batches": batches.iterate_batches}
-        return stock(model=model, args=args, **others)
+def _train_packed(stock: Callable[..., Any], model: Any, args: Any, **others: Any) -> Any:
+    """It checkpoints by itself, since mlx-lm's way would lose the packing."""
+    block = type(model.layers[0])
+    changes = [(block, "__call__", checkpointed(block.__call__))] if args.grad_checkpoint else []
+    others |= {"loss": packed_model.loss, "iterate_batches": batches.iterate_batches}
+    with patch_targets.applied(changes):
+        return stock(model=model, args=dataclasses.replace(args, grad_checkpoint=False), **others)

@@ -6,8 +6,7 @@ The patched recurrent layers read the offsets by themselves. Here attention and 
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import Any
 
 from mlxkernels.algorithms.attention import OP as ATTENTION
 from mlxkernels.algorithms.attention_inputs import Inputs, Options
@@ -25,12 +24,8 @@ from mlxkernels.runtime.call import Call
 _CAUSAL, _WINDOW = "causal", "causal within "  # and then the keys that a query sees
 
 
-class _Packing(NamedTuple):
-    offsets: Array
-    positions: Array  # [rows, length]: of each token within its example
-
-
-_packing: ContextVar[_Packing | None] = ContextVar("packing", default=None)
+# [rows, length]: the position of each token within its example.
+_positions: ContextVar[Array | None] = ContextVar("positions", default=None)
 
 
 def loss(model: Any, inputs: Array, targets: Array, offsets: Array) -> tuple[Array, Array]:
@@ -41,20 +36,17 @@ def loss(model: Any, inputs: Array, targets: Array, offsets: Array) -> tuple[Arr
     return losses.sum() / count, count
 
 
-def reading(batch: Batch) -> contextlib.AbstractContextManager[None]:
-    mx, places = namespace("mlx"), namespace("mlx").arange(batch.inputs.size)
-    is_start = mx.zeros(batch.inputs.size + 1, mx.int32).at[batch.offsets].add(1)[:-1] > 0
-    positions = places - mx.cummax(mx.where(is_start, places, 0))
-    return _within(_Packing(batch.offsets, positions.reshape(batch.inputs.shape)))
-
-
 @contextlib.contextmanager
-def _within(packing: _Packing | None) -> Iterator[None]:
-    own, of_layers = _packing.set(packing), packed_offsets.set(packing and packing.offsets)
+def reading(batch: Batch) -> Iterator[None]:
+    mx, size = namespace("mlx"), batch.inputs.size
+    is_start = mx.zeros(size + 1, mx.int32).at[batch.offsets].add(1)[:-1] > 0
+    positions = mx.arange(size) - mx.cummax(mx.where(is_start, mx.arange(size), 0))
+    own = _positions.set(positions.reshape(batch.inputs.shape))
+    of_layers = packed_offsets.set(batch.offsets)
     try:
         yield
     finally:
-        _packing.reset(own)
+        _positions.reset(own)
         packed_offsets.reset(of_layers)
 
 
@@ -71,25 +63,6 @@ def hooks() -> Iterator[None]:
         yield
 
 
-def checkpointing(block: type) -> contextlib.AbstractContextManager[object]:
-    """As mlx-lm's `grad_checkpoint`. A block's second run comes after `loss` has returned, so it
-    takes the packing along.
-    """
-    stock, mx = block.__call__, namespace("mlx")
-
-    def checkpointed(self: Any, *args: Any, **kwargs: Any) -> Any:
-        packing = _packing.get()
-
-        def run(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            self.update(parameters)
-            with _within(packing):
-                return stock(self, *args, **kwargs)
-
-        return mx.checkpoint(run)(self.trainable_parameters(), *args, **kwargs)
-
-    return mock.patch.object(block, "__call__", checkpointed)
-
-
 def _mask(
     stock: Callable[..., Any],
     h: Array,
@@ -97,7 +70,7 @@ def _mask(
     window_size: int | None = None,
     return_array: bool = False,
 ) -> Any:
-    if _packing.get() is None:
+    if _positions.get() is None:
         return stock(h, cache, window_size, return_array)
     if return_array:
         raise UnsupportedError("its attention needs a mask for every pair of tokens")
@@ -106,13 +79,13 @@ def _mask(
 
 def _rope(stock: Callable[..., Array]) -> Callable[..., Array]:
     def rope(x: Array, *args: Any, **kwargs: Any) -> Array:
-        if (packing := _packing.get()) is None:
+        if (positions := _positions.get()) is None:
             return stock(x, *args, **kwargs)
-        (B, T), mx = packing.positions.shape, namespace("mlx")
+        (B, T), mx = positions.shape, namespace("mlx")
         if x.ndim != 4 or (len(x), x.shape[2]) != (B, T):
             raise UnsupportedError("it applies RoPE in a layout of its own")
         # Each token becomes a row, since a row can have an offset of its own.
-        kwargs["offset"] = packing.positions.reshape(B * T) + kwargs.get("offset", 0)
+        kwargs["offset"] = positions.reshape(B * T) + kwargs.get("offset", 0)
         turned = stock(mx.flatten(x.swapaxes(1, 2), 0, 1)[:, :, None], *args, **kwargs)
         return turned.reshape(B, T, x.shape[1], x.shape[3]).swapaxes(1, 2)
 
@@ -121,9 +94,9 @@ def _rope(stock: Callable[..., Array]) -> Callable[..., Array]:
 
 def _attention(stock: Callable[..., Array]) -> Callable[..., Array]:
     def attend(q: Array, k: Array, v: Array, **options: Any) -> Array:
-        if (packing := _packing.get()) is None:
+        if (positions := _positions.get()) is None:
             return stock(q, k, v, **options)
-        return _packed_attention(packing.positions, q, k, v, **options)
+        return _packed_attention(positions, q, k, v, **options)
 
     return attend
 

@@ -1,19 +1,26 @@
 """Finds out, on the user's own model and before any training, whether it can be packed."""
 
+import importlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mlxkernels.algorithms.samples import relative_error
+from mlxkernels.core import hardware
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.errors import UnsupportedError
+from mlxkernels.lm import patch_targets
+from mlxkernels.lm.patch_targets import Change
 from mlxkernels.lm.training import head_loss, packed_model
 from mlxkernels.lm.training.batches import Example, batch_of
 
 _TOKENS = 8  # of the example that is watched
 _WORDS = 100  # every vocabulary has so many
 _LEAK = 1e-5
-_APART, _APART_IN_16_BITS = 1e-3, 0.15  # rounding moves a deep model's outputs by up to a tenth
+# How far an example's outputs may lie from those that it has alone. A GPU may round the operands of
+# a float32 product to 11 bits, and a model that returns to 16 bits moves by up to a tenth.
+_APART, _APART_ON_A_GPU, _APART_IN_16_BITS = 2e-4, 1e-2, 0.15
 
 
 def require_packable(model: Any, length: int) -> None:
@@ -23,13 +30,24 @@ def require_packable(model: Any, length: int) -> None:
         UnsupportedError: The message says why the model cannot be packed.
     """
     try:
-        _try_out(model, max(length, 2 * _TOKENS))
+        with patch_targets.applied(_in_float32()):
+            _try_out(model, max(length, 2 * _TOKENS))
     except (UnsupportedError, TypeError, ValueError, AttributeError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         if not isinstance(error, UnsupportedError):
             cause = f"it attends in a way of its own ({cause})"
         message = f"This model cannot be packed: {cause}. Train it without --pack."
         raise UnsupportedError(message) from None
+
+
+def _in_float32() -> list[Change]:
+    """Widens what the embeddings give, and so all that follows. Rounding would hide a fault."""
+    nn = importlib.import_module("mlx.nn")
+
+    def widened(stock: Callable[..., Array]) -> Callable[..., Array]:
+        return lambda self, tokens: stock(self, tokens).astype(namespace("mlx").float32)
+
+    return [(x, "__call__", widened(x.__call__)) for x in (nn.Embedding, nn.QuantizedEmbedding)]
 
 
 def _try_out(model: Any, length: int) -> None:
@@ -42,14 +60,17 @@ def _try_out(model: Any, length: int) -> None:
     with packed_model.reading(batch):
         packed = _outputs(model, batch.inputs)[:, -_TOKENS:]
     alone = _outputs(model, mx.array([watched.tokens[:-1]]))
-    tolerance = _APART if alone.dtype == mx.float32 else _APART_IN_16_BITS
+    tolerance = _APART if hardware.mlx_platform() == "cpu" else _APART_ON_A_GPU
+    tolerance = tolerance if alone.dtype == mx.float32 else _APART_IN_16_BITS
     first, second, by_itself = (
         np.array(x.astype(mx.float32)) for x in (packed[0], packed[1], alone[0])
     )
     if not relative_error(first, second) <= _LEAK:
         raise UnsupportedError("one of its layers carries an example over into the next")
     if not relative_error(first, by_itself) <= tolerance:
-        raise UnsupportedError("its outputs depend on where in the row an example lies")
+        raise UnsupportedError(
+            "its outputs depend on an example's place in its row, or on the row's length"
+        )
 
 
 def _outputs(model: Any, inputs: Array) -> Array:

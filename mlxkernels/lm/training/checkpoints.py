@@ -1,0 +1,58 @@
+"""Gradient checkpointing in which a block's second run repeats its first.
+
+mlx-lm's own draws new dropout masks for that run, and so gives the gradients of another function.
+"""
+
+import contextlib
+import contextvars
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.lm import digests, patch_targets
+from mlxkernels.lm.patch_targets import Site
+from mlxkernels.lm.training.head_loss import TRAINER
+
+
+def checkpointed(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """For a block's `__call__`. The second run comes after the loss function has returned, so it
+    takes along that function's context, which holds any packing.
+    """
+    mx = namespace("mlx")
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        context, key = contextvars.copy_context(), mx.random.randint(0, 2**31 - 1, (2,), mx.uint32)
+
+        def run(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            self.update(parameters)
+            with _dropout_from(key):
+                return context.copy().run(stock, self, *args, **kwargs)
+
+        return mx.checkpoint(run)(self.trainable_parameters(), *args, **kwargs)
+
+    return call
+
+
+def _dropout_from(key: Array) -> contextlib.AbstractContextManager[None]:
+    random = namespace("mlx").random
+    stock = random.bernoulli
+
+    def bernoulli(*args: Any, **kwargs: Any) -> Any:
+        nonlocal key
+        key, own = random.split(key)
+        return stock(*args, **{"key": own} | kwargs)
+
+    return patch_targets.applied([(random, "bernoulli", bernoulli)])
+
+
+def _grad_checkpoint(stock: Callable[[Any], None], layer: Any) -> None:
+    block = type(layer)
+    block.__call__ = checkpointed(block.__call__)
+
+
+def find() -> Site:
+    trainer = importlib.import_module(TRAINER)
+    digests.require_source(trainer, "grad_checkpoint", "20e35540")
+    changes = patch_targets.in_place(trainer, "grad_checkpoint", _grad_checkpoint)
+    return Site("a checkpointed block keeps its dropout masks", changes)
