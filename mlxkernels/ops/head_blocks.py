@@ -23,7 +23,7 @@ from mlxkernels.runtime.call import AnyCall, Call
 TITLE = "linear_cross_entropy"
 _BLOCK_LOGITS = 2**23  # 32 MiB
 _LEAST_WORDS = 2048  # in a block, so that its products outweigh the update of m
-_ABSENT = -1e30  # the logit that takes a target's place among the others
+_ABSENT = -1e30  # added to a target's logit, to take it out from among the others
 
 _StateT = TypeVar("_StateT")
 
@@ -44,11 +44,8 @@ class Settings(NamedTuple):
 
 
 class _Running(NamedTuple):
-    """Each is [1, tokens], and the mean [1, tokens, width]."""
-
-    target: Array
-    rest: Array
-    mean: Array | None
+    rest: Array  # [1, tokens]
+    mean: Array | None  # [1, tokens, width]
 
 
 class Forward(NamedTuple):
@@ -61,13 +58,12 @@ class Forward(NamedTuple):
 def forward(settings: Settings, x: Array, targets: Array, head: Head, with_slope: bool) -> Forward:
     """`x` is [1, tokens, width], and every target lies in the vocabulary."""
     xp = namespace(settings.kind)
-    share_dtype = (
-        "bfloat16" if dtype_name(x) == "bfloat16" else "float32"
-    )  # float16 would underflow
+    # In float16 the shares would underflow.
+    share_dtype = "bfloat16" if dtype_name(x) == "bfloat16" else "float32"
 
     def step(running: _Running | None, start: Any, block: Head) -> _Running:
         source = x if running is None else _after(settings, x, present(running))
-        logits, target = _other_logits(settings, source, targets - start, block)
+        logits = _other_logits(settings, source, targets - start, block)
         (rest,) = dispatch.run(_call(settings, logsumexp.OP, logsumexp.Inputs(logits), None))
         total = rest if running is None else xp.logaddexp(running.rest, rest)
         mean = None
@@ -75,16 +71,15 @@ def forward(settings: Settings, x: Array, targets: Array, head: Head, with_slope
             shares = cast(xp, _softmax(settings, logits, xp.exp(rest - total)), share_dtype)
             mean = _product(settings, shares, block, transposed=True)
         if running is None:
-            return _Running(target, total, mean)
+            return _Running(total, mean)
         if mean is not None:
             mean = mean + running.mean * xp.exp(running.rest - total)[..., None]
-        return _Running(running.target + target, total, mean)
+        return _Running(total, mean)
 
-    target, rest, mean = _fold(settings, step, head, x.shape[1])
-    slope = None
-    if mean is not None:
-        rows = _as_floats(settings, head.map(lambda array: array[targets[0]]))
-        slope = sigmoid(xp, rest - target)[..., None] * (mean - rows)
+    rest, mean = _fold(settings, step, head, x.shape[1])
+    rows = _as_floats(settings, head.map(lambda array: array[targets[0]]))
+    target = (cast(xp, x, "float32") * rows).sum(axis=-1)
+    slope = None if mean is None else sigmoid(xp, rest - target)[..., None] * (mean - rows)
     return Forward(xp.logaddexp(rest - target, 0.0), target, rest, slope)
 
 
@@ -98,10 +93,10 @@ def head_gradients(
 
     def step(buffers: list[Array] | None, start: Any, block: Head) -> list[Array]:
         source, columns = _after(settings, x, buffers or []), targets - start
-        logits, _ = _other_logits(settings, source, columns, block)
+        logits = _other_logits(settings, source, columns, block)
         (rest,) = dispatch.run(_call(settings, logsumexp.OP, logsumexp.Inputs(logits), None))
         signal = _softmax(settings, logits, dy * xp.exp(rest - total))
-        signal, _ = _exchanged(settings, signal, columns, on_target)
+        signal = _plus_at(settings, signal, columns, on_target)
         options = linear.Options(settings.layout, dtype="float32")
         call = _call(settings, linear.OP, linear.Inputs(source, *block), options)
         _, *gradients = _backward(call, signal)
@@ -162,19 +157,24 @@ def _product(settings: Settings, x: Array, block: Head, transposed: bool) -> Arr
     return y
 
 
-def _other_logits(settings: Settings, x: Array, columns: Array, block: Head) -> tuple[Array, Array]:
-    """A block's logits without the targets', and each target's, or zero if it is elsewhere."""
-    return _exchanged(settings, _product(settings, x, block, transposed=False), columns, _ABSENT)
+def _other_logits(settings: Settings, x: Array, columns: Array, block: Head) -> Array:
+    """A block's logits without the targets'."""
+    return _plus_at(settings, _product(settings, x, block, transposed=False), columns, _ABSENT)
 
 
-def _exchanged(settings: Settings, rows: Array, columns: Array, new: Any) -> tuple[Array, Array]:
-    """Puts `new` in each token's column, if the block has that. Also gives what was there."""
+def _plus_at(settings: Settings, rows: Array, columns: Array, amounts: Any) -> Array:
+    """Adds to each token's column, if the block has that.
+
+    Nothing else reads `rows`, so MLX changes it in place. A copy would cost a tenth of the time.
+    """
     xp, (_, tokens, words) = namespace(settings.kind), rows.shape
-    is_inside = ((columns >= 0) & (columns < words))[0]
-    rows, index = rows[0], (xp.arange(tokens), xp.clip(columns[0], 0, words - 1))
-    old = rows[index]
-    changed = with_entries(rows, index, xp.where(is_inside, new, old).reshape(tokens))
-    return changed[None], xp.where(is_inside, old, 0.0)[None]
+    added = xp.where((columns >= 0) & (columns < words), amounts, 0.0).reshape(tokens)
+    rows = rows.reshape(tokens, words)
+    index = xp.arange(tokens), xp.clip(columns[0], 0, words - 1)
+    if settings.kind == "numpy":
+        return with_entries(rows, index, rows[index] + added)[None]
+    changed: Array = rows.at[index].add(added).reshape(1, tokens, words)
+    return changed
 
 
 def _softmax(settings: Settings, logits: Array, factors: Array) -> Array:
