@@ -9,7 +9,7 @@ import importlib
 import inspect
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,12 +39,16 @@ def _rows(settings: Settings, rounds: int) -> list[Row]:
     tokens = max(settings.tokens, default=4096)
     if not (_CHECKED_TOKENS <= tokens <= 8192 and 64 <= sizes["row"] <= 2048):
         raise ValueError("the training suite takes 8 to 8192 tokens, and rows of 64 to 2048.")
+    note = Console(stderr=True, highlight=False, markup=False).print
     with patch():
         rows: list[Row] = []
         for title in ("bfloat16", "4 bits"):
             model = example.real_qwen(sizes["layers"], title == "4 bits", sizes["words"])
+            note(f"measuring the loss in {title}")
             rows += _loss_rows(title, model.language_model.model.embed_tokens, tokens)
+            note(f"timing LoRA steps in {title}")
             rows.append(_step_row(title, model, sizes["row"], rounds))
+        note("timing padded and packed batches")
         return [*rows, _packing_row(model, sizes["row"], sizes["examples"])]
 
 
@@ -102,27 +106,27 @@ def _in_float64(head: Any, hidden: Array, targets: Array) -> list[HostArray]:
     return [-logprobs[np.arange(len(x)), chosen], gradient]
 
 
-def _median_seconds(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """They take turns. Each has been run before, so that its step is compiled."""
-    seconds: dict[str, list[float]] = {name: [] for name in runs}
+def _median_seconds(runs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """They take turns. Each has been run before, so that its kernels are compiled."""
+    seconds: list[list[float]] = [[] for _ in runs]
     for _ in range(rounds):
-        for name, run in runs.items():
+        for times, run in zip(seconds, runs, strict=True):
             start = time.perf_counter()
             run()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times) for name, times in seconds.items()}
+            times.append(time.perf_counter() - start)
+    return [statistics.median(times) for times in seconds]
 
 
 def _step_row(title: str, model: Any, length: int, rounds: int) -> Row:
     mx, loss = namespace("mlx"), importlib.import_module(head_loss.TRAINER).default_loss
     batch = mx.array([list(example.text().encode())[: length + 1]]), mx.array([[0, length]])
-    runs = {
-        name: functools.partial(generation.lora_trainer(model, function), *batch)
-        for name, function in (("stock", inspect.unwrap(loss)), ("ours", loss))
-    }
-    _require_alike(runs["stock"](), runs["ours"]())
-    seconds = _median_seconds(runs, rounds)
-    return _row(f"{title}: a LoRA step of {length} tokens", "seconds", *seconds.values())
+    stock, ours = (
+        functools.partial(generation.lora_trainer(model, function), *batch)
+        for function in (inspect.unwrap(loss), loss)
+    )
+    _require_alike(stock(), ours())
+    seconds = _median_seconds([stock, ours], rounds)
+    return _row(f"{title}: a LoRA step of {length} tokens", "seconds", *seconds)
 
 
 def _require_alike(expected: float, got: float) -> None:
@@ -151,30 +155,28 @@ def _packing_row(model: Any, length: int, count: int) -> Row:
     """One pass over the same examples, in the form in which mlx-lm holds a chat file."""
     trainer, datasets = map(importlib.import_module, (head_loss.TRAINER, "mlx_lm.tuner.datasets"))
     chats = _chats(max(count // _ROWS, 1) * _ROWS, length)
-    records = _Records([{"messages": chat} for chat in chats])
-    sides = {
-        "padded": (trainer.default_loss, trainer.iterate_batches),
-        "packed": (packed_model.loss, batches.iterate_batches),
-    }
+    sides = [
+        (trainer.default_loss, trainer.iterate_batches),
+        (packed_model.loss, batches.iterate_batches),
+    ]
 
-    def one_pass(step: Callable[..., float], all_batches: Sequence[Any]) -> float:
-        return statistics.mean(step(*batch) for batch in all_batches)
+    def one_pass(step: Callable[..., float], iterate: Callable[..., Any], size: int) -> list[float]:
+        records = _Records([{"messages": chat} for chat in chats[:size]])
+        all_batches = iterate(datasets.CacheDataset(records), _ROWS, length, seed=0)
+        return [step(*batch) for batch in all_batches]
 
     with packed_model.hooks():
-        runs = {
-            name: functools.partial(
-                one_pass,
-                generation.lora_trainer(model, loss),
-                list(iterate(datasets.CacheDataset(records), _ROWS, length, seed=0)),
-            )
-            for name, (loss, iterate) in sides.items()
-        }
-        first_losses = [run() for run in runs.values()]
-        _require_alike(*first_losses)
-        seconds = _median_seconds(runs, 1)
+        passes = [
+            functools.partial(one_pass, generation.lora_trainer(model, loss), iterate)
+            for loss, iterate in sides
+        ]
+        # Only a first step's loss can be compared: after it, the two sides train on other batches.
+        (padded,), (packed,) = (run(_ROWS) for run in passes)
+        _require_alike(padded, packed)
+        seconds = _median_seconds([functools.partial(run, len(chats)) for run in passes], 1)
     tokens = sum(len(tokens) - 1 for tokens, _ in chats)
     name = f"4 bits: padded and packed, {len(chats)} chats"
-    return _row(name, "tokens a second", *(tokens / x for x in seconds.values()))
+    return _row(name, "tokens a second", *(tokens / x for x in seconds))
 
 
 def _show(rows: list[Row], console: Console) -> None:
