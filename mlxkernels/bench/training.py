@@ -80,11 +80,11 @@ def _loss_rows(title: str, head: Any, tokens: int) -> Iterator[Row]:
 
     stock = measure(lambda x: losses.cross_entropy(head.as_linear(x), targets))
     ours = measure(lambda x: head_loss.Product(head, x).losses(targets))
-    name = f"{title}: loss and gradient of {tokens} tokens"
+    name = f"{title}: the loss of {tokens} tokens"
     yield _row(name, "MiB", stock[0], ours[0])
     yield _row(name, "seconds", stock[1], ours[1])
-    yield _row(f"{title}: the loss against float64", "error", stock[2][0], ours[2][0])
-    yield _row(f"{title}: its gradient against float64", "error", stock[2][1], ours[2][1])
+    yield _row(f"{title}: that loss against float64", "error", stock[2][0], ours[2][0])
+    yield _row(f"{title}: its gradient, likewise", "error", stock[2][1], ours[2][1])
 
 
 def _in_float64(head: Any, hidden: Array, targets: Array) -> list[HostArray]:
@@ -173,19 +173,28 @@ def _packing_row(model: Any, length: int, count: int) -> Row:
         # Only a first step's loss can be compared: after it, the two sides train on other batches.
         (padded,), (packed,) = (run(_ROWS) for run in passes)
         _require_alike(padded, packed)
-        seconds = _median_seconds([functools.partial(run, len(chats)) for run in passes], 1)
+        whole_passes = [functools.partial(run, len(chats)) for run in passes]
+        for run in whole_passes:
+            run()  # MLX compiles a step for each shape, and padded batches have many
+        seconds = _median_seconds(whole_passes, 1)
     tokens = sum(len(tokens) - 1 for tokens, _ in chats)
-    name = f"4 bits: padded and packed, {len(chats)} chats"
-    return _row(name, "tokens a second", *(tokens / x for x in seconds))
+    name = f"4 bits: {len(chats)} chats, padded or packed"
+    return _row(name, "tokens/s", *(tokens / x for x in seconds))
+
+
+def _rounded(figure: float) -> str:
+    if figure < 0.01:
+        return f"{figure:.1e}"
+    return f"{figure:.3g}" if figure < 100 else f"{figure:,.0f}"
 
 
 def _show(rows: list[Row], console: Console) -> None:
     table = Table(Column("", no_wrap=True), "", box=None, pad_edge=False)
-    for heading in ("mlx-lm's way", "ours", "ratio"):
-        table.add_column(heading, justify="right")
+    for heading in ("mlx-lm", "ours", "ratio"):
+        table.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
         figures = row["baseline"], row["ours"], row["ours"] / row["baseline"]
-        table.add_row(row["name"], row["unit"], *(f"{x:.4g}" for x in figures))
+        table.add_row(row["name"], row["unit"], *map(_rounded, figures))
     console.print()
     console.print(table)
     console.print()
