@@ -1,5 +1,6 @@
 """`mlxkernels doctor`, `check` and `tune`. Times are made up here, and never measured."""
 
+import inspect
 import json
 import re
 
@@ -94,15 +95,18 @@ def variant(**sizes):
     return mk.explain(OP, **arrays.all_to("mlx", make(**sizes))).variant
 
 
+launches = []
+
+
+def stock_kernel(q, k, v, g, beta, state=None, mask=None):
+    """Stands for mlx-lm's. The patch would take a closure for another library's wrapper."""
+    launches.append(q.shape[1])
+    return inspect.unwrap(stock.gated_delta_ops)(q, k, v, g, beta, state, mask)
+
+
 @pytest.mark.full
 def test_tune_on_metal_steers_the_choice_and_the_patch(gpu, file, monkeypatch):
-    launches, plain = [], stock.gated_delta_ops
-
-    def kernel(q, k, v, g, beta, state=None, mask=None):
-        launches.append(q.shape[1])
-        return plain(q, k, v, g, beta, state, mask)
-
-    monkeypatch.setattr(stock, "gated_delta_kernel", kernel)
+    monkeypatch.setattr(stock, "gated_delta_kernel", stock_kernel)
     costs = {
         8: {"mlx-lm": 3, "nax": 1, "simdgroup": 2, "sequential": 4},
         40: {"mlx-lm": 1, "sequential": 2},
