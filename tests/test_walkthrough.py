@@ -74,7 +74,7 @@ def test_quantize_fine_tune_merge_and_export(tmp_path):
     run(
         *("lm", "lora", "--train", "--model", quantized, "--data", data, "--adapter-path", adapter),
         *("--pack", "--mask-prompt", "--num-layers", 4, "--batch-size", 2, "--val-batches", 1),
-        *("--iters", 20, "--learning-rate", 2e-3),
+        *("--iters", 30, "--learning-rate", 5e-4),
     )
     question, answer = next(iter(ANSWERS.items()))
     tuned = "--model", quantized, "--adapter-path", adapter

@@ -15,6 +15,7 @@ from mlxkernels.cli import check, main
 from mlxkernels.runtime import plans, registry, tuning
 from tests import arrays, executions, models
 from tests.contract.delta_cases import OP, make
+from tests.gpu import stock_kernels
 from tests.rollback.running import TEXT, assert_holds, filled
 
 
@@ -121,6 +122,8 @@ def test_tune_on_metal_steers_the_choice_and_the_patch(gpu, file, monkeypatch):
 
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     monkeypatch.setattr(mx, "default_device", lambda: mx.gpu)
+    for module, name, kernel in stock_kernels():
+        monkeypatch.setattr(module, name, kernel)
     monkeypatch.setattr(registry, "OPS", algorithms.OPS)
     model = models.build("qwen3_5")
     with mk.patch():
