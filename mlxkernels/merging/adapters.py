@@ -9,11 +9,16 @@ from mlxkernels.merging.updates import Adapter
 
 
 def read_config(folder: Path) -> Json:
-    return read_json(folder / "adapter_config.json")
+    if not (path := folder / "adapter_config.json").exists():
+        raise MergeError(
+            f"{path} is missing. Name the base first, and then the very folder that holds that "
+            "file, which may be one like checkpoint-500."
+        )
+    return read_json(path)
 
 
 def read(folder: Path, config: Json) -> Adapter:
-    is_peft = "peft_type" in config or "lora_alpha" in config
+    is_peft = "peft_type" in config or ("lora_alpha" in config and "lora_parameters" not in config)
     path = folder / ("adapter_model.safetensors" if is_peft else "adapters.safetensors")
     if not path.exists():
         raise MergeError(
@@ -24,5 +29,8 @@ def read(folder: Path, config: Json) -> Adapter:
         raise MergeError(f"{path} holds no tensors.")
     for name, x in stored.items():
         if x.entry.dtype not in tensors.FLOATS:
-            raise MergeError(f"the adapter's {name} has dtype {x.entry.dtype}; expected floats.")
+            raise MergeError(
+                f"the adapter's {name} has dtype {x.entry.dtype}; expected floats. "
+                "Merge it with the library that trained it."
+            )
     return (peft_adapter if is_peft else mlx_adapter).read(config, stored)

@@ -9,7 +9,8 @@ import numpy as np
 from mlxkernels import device
 from mlxkernels.core.arrays import HostArray, Kind, cast, convert, missing, namespace, to_numpy
 from mlxkernels.merging import tensors
-from mlxkernels.merging.checkpoint import Quantization, Weight
+from mlxkernels.merging.checkpoint import Weight
+from mlxkernels.merging.schemes import Quantization
 from mlxkernels.merging.updates import Factors
 from mlxkernels.ops.merge_lora import merge_lora
 

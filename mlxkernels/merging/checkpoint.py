@@ -4,24 +4,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlxkernels.core.errors import MergeError
-from mlxkernels.merging import tensors
+from mlxkernels.merging import schemes, tensors
 from mlxkernels.merging.json_files import read_json, sections
+from mlxkernels.merging.schemes import MXFP4, Quantization
 from mlxkernels.merging.shards import Shards
 from mlxkernels.merging.tensors import Entry, Stored
-
-
-class Quantization(NamedTuple):
-    """The keywords of `mx.quantize`."""
-
-    group_size: int
-    bits: int
-    mode: str
-
-
-_WIDTHS = 1, 2, 3, 4, 5, 6, 8
-_MXFP4 = Quantization(32, 4, "mxfp4")
-_SCHEMES = [_MXFP4, Quantization(32, 8, "mxfp8"), Quantization(16, 4, "nvfp4")]
-_SCHEMES += [Quantization(n, bits, "affine") for n in (32, 64, 128) for bits in _WIDTHS]
 
 
 class Weight(NamedTuple):
@@ -51,11 +38,12 @@ class Checkpoint:
                 raise MergeError(f"the base's {key} is {value!r}; expected {expected}.")
         # Another library's scheme. Its tensors are copied, and only MXFP4 can also be changed.
         self.foreign_quantization: str | None = None
-        if isinstance(self.config.get("quantization"), dict):
-            for name in stored:
-                if name.endswith(".scales"):
-                    self._group_quantized(name.removesuffix(".scales"))
-        elif scheme := self.setting("quantization_config"):
+        scaled = [name.removesuffix(".scales") for name in stored if name.endswith(".scales")]
+        quantized = schemes.of_modules(folder, self.config, scaled)
+        for module, own in quantized.items():
+            self._group_quantized(module, own)
+        is_mlx = self.config.get("quantization") is not None or bool(quantized)
+        if not is_mlx and (scheme := self.setting("quantization_config")):
             method = scheme.get("quant_method") if isinstance(scheme, dict) else None
             self.foreign_quantization = str(method or "an unnamed method")
             for name in stored:
@@ -65,14 +53,8 @@ class Checkpoint:
     def setting(self, name: str) -> Any:
         return next((part[name] for part in sections(self.config) if name in part), None)
 
-    def _group_quantized(self, module: str) -> None:
-        default, stored = self.config["quantization"], self.shards.stored
-        own = default[module] if isinstance(default.get(module), dict) else default
-        given = Quantization(own.get("group_size"), own.get("bits"), own.get("mode", "affine"))
-        if given not in _SCHEMES:
-            raise MergeError(f"the base's config.json has {given}, which MLX does not know.")
-        scheme = _SCHEMES[_SCHEMES.index(given)]  # with integers, where the config may have 4.0
-        is_affine = scheme.mode == "affine"
+    def _group_quantized(self, module: str, scheme: Quantization) -> None:
+        stored, is_affine = self.shards.stored, scheme.mode == "affine"
         ends = ("weight", "scales", "biases") if is_affine else ("weight", "scales")
         parts = {name: stored[name] for end in ends if (name := f"{module}.{end}") in stored}
         packed, *others = parts.values()
@@ -109,9 +91,9 @@ class Checkpoint:
                 "Merge into the unquantized model instead."
             )
         experts, rows, groups = scales.shape
-        entry = Entry.of("BF16", (experts, groups * _MXFP4.group_size, rows))
+        entry = Entry.of("BF16", (experts, groups * MXFP4.group_size, rows))
         parts = {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        self._group(name, Weight(entry, parts, _MXFP4, in_blocks=True))
+        self._group(name, Weight(entry, parts, MXFP4, in_blocks=True))
 
     def _group(self, name: str, weight: Weight) -> None:
         self.weights[name] = weight

@@ -75,9 +75,11 @@ class Layout:
             found = _CONV1D.fullmatch(spelled)
             if found and spelled.endswith("c_attn") and len(shape) == 2:
                 self._conv1d_layers[found["layer"]] = shape[0] < shape[1]
-        # transformers leaves the setting out of a config where it is the default.
-        tied = base.setting("tie_word_embeddings")
-        self.is_tied = "lm_head" not in self._names if tied is None else bool(tied)
+        # transformers leaves the setting out where it is the default, and in a vision model it
+        # follows the outer config. A base without a head is therefore tied unless that denies it.
+        may_be_tied = base.config.get("tie_word_embeddings") in (None, True)
+        lacks_head = "lm_head" not in self._names
+        self.is_tied = bool(base.setting("tie_word_embeddings")) or (lacks_head and may_be_tied)
 
     def alias(self, spelled: str, tensor: str) -> None:
         self._names[spelled] = [tensor]
@@ -212,7 +214,8 @@ class Layout:
         if self.is_for_mlx_only:
             return f"{check} If it is, merge into the original: mlx-lm renames and drops weights."
         return (
-            f"{check} If it is, load it in transformers, save it with "
+            f"{check} If it is, load it in transformers with the class that was trained, such as "
+            "AutoModelForSequenceClassification for a classifier, save it with "
             "save_pretrained(folder, save_original_format=False), and merge into that folder. "
             "Failing that, merge with the library that trained the adapter."
         )

@@ -16,9 +16,14 @@ def obstacles(plan: Plan, is_quantized: bool) -> dict[str, str]:
         found["transformers"] = "it has mlx-lm's layout. For that, merge into the original model"
     elif is_quantized and not layout.base.foreign_quantization:
         found["transformers"] = "it has MLX's quantization. For that, merge without --requantize"
-    has_own_head = not layout.is_tied and layout.tensor("lm_head.weight")
-    if has_own_head and layout.model_type in _ALWAYS_TIED_IN_MLX_LM:
+    own_head = None if layout.is_tied else layout.tensor("lm_head.weight")
+    if own_head and (layout.families & _ALWAYS_TIED_IN_MLX_LM):
         found["mlx-lm"] = f"it has a head of its own, and mlx-lm's {layout.model_type} is tied"
+    elif own_head == "lm_head.weight" and layout.model_type == "gemma4":
+        found["mlx-lm"] = (
+            "it does not find Gemma 4's own head in the original layout. "
+            "For that, merge into a base that mlx-lm has converted"
+        )
     elif layout.model_type == "gpt_oss" and not layout.is_for_mlx_only and not is_quantized:
         found["mlx-lm"] = (
             "it reads gpt-oss's original layout only in MXFP4. For that, merge into an MXFP4 base "

@@ -109,13 +109,13 @@ def _merge(
             "base. Merge the same adapter into the original model."
         )
     writer = Writer(plan.layout.base, plan, requantize)
-    others = OtherFiles(plan.layout.base, adapter, writer.dequantizes)
+    others = OtherFiles(plan.layout.base, adapter, writer.config(), writer.dequantizes)
     nbytes = others.nbytes + writer.nbytes * (2 if converter else 1)
     with _progress_bar(progress) as bar:
         task = bar.add_task("Merging", total=writer.nbytes)
         with folders.staged(out, nbytes, force) as folder:
             writer.write_weights(folder, lambda written: bar.advance(task, written))
-            others.write(folder, writer.config())
+            others.write(folder)
             bar.update(task, description="Flushing")
         bar.update(task, description="Converting")
         file = converter.convert(out, plan.layout) if converter else None

@@ -9,6 +9,7 @@ import re
 _EXPERT = r"(?P<experts>\.experts(\.\d+)?)"
 _EVERY_FAMILY = {
     r"^((language_model|text_model|model|backbone|transformer|thinker)\.)+|\.weight$": "",
+    r"^(bert|roberta|distilbert|deberta|electra|mpnet)\.": "",
     r"^(vision|image|video)_tower\.vision_model\.": r"\1_tower.",
     r"^(embed_out|output_projection|proj_out|lm_head\.decoder)\b": "lm_head",
     r"^(text_decoder\.)?cls\.predictions\.decoder\b": "lm_head",
@@ -93,7 +94,9 @@ _ONE_FAMILY = {
     "paddleocr_vl": {r"^mlp_AR\.": "projector."},
     "phimoe": {r"\.mlp\.gate$": ".mlp.router"},
 }
-_EMBEDDING = re.compile(r"(embed_tokens|embeddings?|word_embeddings|embed_in|wte|wpe)(\.weight)?$")
+_EMBEDDING = re.compile(
+    r"(embed_tokens|embeddings?|word_embeddings|embed_in|wte|wpe|^shared)(\.weight)?$"
+)
 
 
 def is_embedding(name: str) -> bool:

@@ -7,22 +7,24 @@ from pathlib import Path
 
 from mlxkernels.merging import tensors, tokenizer
 from mlxkernels.merging.checkpoint import Checkpoint
-from mlxkernels.merging.json_files import Json, read_json, write_json
+from mlxkernels.merging.json_files import Json, sections, write_json
 from mlxkernels.merging.shards import INDEX
+from mlxkernels.merging.special_tokens import SpecialTokens
 
 # Files like these would hold the weights from before the merge.
 _OLD_WEIGHTS = re.compile(
     r".*\.(bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|npz|index\.json)"
     r"|(model|pytorch_model|consolidated).*\.safetensors"
 )
-_GENERATION = "generation_config.json"
 
 
 class OtherFiles:
-    def __init__(self, base: Checkpoint, adapter: Path, dequantizes: bool) -> None:
-        self._base, self._dequantizes = base, dequantizes
-        from_adapter = tokenizer.files_in(adapter)
-        self._outdated = tokenizer.outdated(base.folder, adapter)
+    def __init__(self, base: Checkpoint, adapter: Path, config: Json, dequantizes: bool) -> None:
+        """`config` is that of the merged model."""
+        self._base, self._config, self._dequantizes = base, config, dequantizes
+        from_base, from_adapter = tokenizer.files_in(base.folder), tokenizer.files_in(adapter)
+        self._outdated = tokenizer.outdated(from_base, from_adapter)
+        self._rewritten = tokenizer.combined(from_base, from_adapter)
         self._copies: dict[str, Path] = {}
         left_out: dict[str, list[str]] = {}
         written = {"config.json", INDEX, *(path.name for path in base.shards.metadata)}
@@ -38,10 +40,16 @@ class OtherFiles:
             self.notes.append(f"Copied unchanged: {', '.join(weights)}.")
         if from_adapter:
             self.notes.append(f"Taken from the adapter: {', '.join(from_adapter)}.")
+        if (adapter / "config.json").exists():
+            self.notes.append("The config.json beside the adapter was ignored.")
         self._copies |= from_adapter
-        self._end_token = tokenizer.new_end_token(base.folder, adapter, self._copies)
-        if self._end_token is not None:
-            self.notes.append(f"Generation now stops at the adapter's token {self._end_token}.")
+        rows = next((x["vocab_size"] for x in sections(config) if "vocab_size" in x), None)
+        tokens = SpecialTokens(from_base, from_adapter, self._copies, rows)
+        tokens.update_model_config(config)
+        if tokens.changed and tokenizer.GENERATION in self._copies:
+            generation = tokenizer.read(self._copies, tokenizer.GENERATION)
+            self._rewritten[tokenizer.GENERATION] = tokens.in_generation_config(generation)
+        self.notes += tokens.notes
         self.nbytes = sum(path.stat().st_size for path in self._copies.values())
 
     def _reason_to_leave_out(self, path: Path) -> str | None:
@@ -59,7 +67,7 @@ class OtherFiles:
             return "as quantized weights, which only --requantize keeps"
         return None
 
-    def write(self, folder: Path, config: Json) -> None:
+    def write(self, folder: Path) -> None:
         for name, path in self._copies.items():
             if path.is_dir():
                 shutil.copytree(path, folder / name)
@@ -67,10 +75,9 @@ class OtherFiles:
                 (folder / name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
             else:
                 shutil.copyfile(path, folder / name)
-        if self._end_token is not None:
-            tokenizer.set_end_token(config, self._end_token)
-            if _GENERATION in self._copies:
-                generation = read_json(self._copies[_GENERATION])
-                tokenizer.add_stop_token(generation, self._end_token)
-                write_json(folder / _GENERATION, generation)
-        write_json(folder / "config.json", config)
+        for name, content in self._rewritten.items():
+            if isinstance(content, str):
+                (folder / name).write_text(content, encoding="utf-8")
+            else:
+                write_json(folder / name, content)
+        write_json(folder / "config.json", self._config)

@@ -2,20 +2,21 @@
 
 import copy
 import functools
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from mlxkernels.core.arrays import HostArray
 from mlxkernels.core.errors import MergeError
-from mlxkernels.merging import arithmetic, conversions, tensors
+from mlxkernels.merging import arithmetic, conversions, tensors, tying
 from mlxkernels.merging.checkpoint import Checkpoint
 from mlxkernels.merging.conversions import Conversion
 from mlxkernels.merging.json_files import sections
 from mlxkernels.merging.layout import Block, Layout, Matrix, shape_of, transposed
 from mlxkernels.merging.names import is_embedding
 from mlxkernels.merging.updates import Adapter, Added, Factors, LowRank, Rows, Whole
+
+_LOGITS_BIAS = "final_logits_bias"  # of BART and its relatives
 
 Edit = Callable[[HostArray], None]  # changes one of the base's tensors in place
 
@@ -34,7 +35,10 @@ class Plan:
         self._is_mlx, self.layout = adapter.is_mlx, Layout(base, self.shapes)
         # Experts that lie in many tensors share one pair of factors.
         self._load = functools.lru_cache(maxsize=2)(lambda load: load())
-        self._tied = self._tie(adapter.whole)
+        self._tied, is_parted, new_head = tying.settle(self.layout, adapter)
+        self._tied_updates = 0
+        if is_parted:
+            self._untie(new_head)
         for whole in adapter.whole:
             self._replace(whole)
         self._resize_vocabulary()
@@ -46,68 +50,23 @@ class Plan:
             else:
                 self._add(update)
 
-    def _tie(self, whole: Sequence[Whole]) -> list[str]:
-        """The tensors that hold the tied embedding. If the adapter parts them, a head is added."""
-        layout = self.layout
-        embeddings = self._token_embeddings()
-        if len(embeddings) != 1 or not layout.is_tied:
-            layout.is_tied = False
-            return []
-        (embedding,), head = embeddings, layout.tensor("lm_head.weight")
-        if head is not None and not self._are_tied(embedding, head):
-            layout.is_tied = False
-            return []
-        saved = [
-            x for x in whole if layout.spelled(x.name) in ("lm_head", layout.spelled(embedding))
-        ]
-        differ = len(saved) > 1 and not np.array_equal(saved[0].value.read(), saved[1].value.read())
-        if not differ and not any(x.unties for x in saved):
-            if head is None:
-                layout.alias("lm_head", embedding)
-            return [embedding, *filter(None, [head])]
-        if head is None:
-            head = self._name_for_head(embedding, [x.name for x in saved])
-            weight = self.weights[embedding]
-            stems = embedding.removesuffix("weight"), head.removesuffix("weight")
-            self.weights[head] = weight._replace(
-                parts={name.replace(*stems): x for name, x in weight.parts.items()}
-            )
-            self.shapes[head] = self.shapes[embedding]
-            layout.alias("lm_head", head)
+    def _untie(self, new_head: tuple[str, str] | None) -> None:
         self._set("tie_word_embeddings", False)
-        self.config["tie_word_embeddings"] = layout.is_tied = False
+        self.config["tie_word_embeddings"] = False
         self.notes.append(
             "The adapter trained the head apart from the embedding, so they are untied."
         )
-        return []
-
-    def _are_tied(self, embedding: str, head: str) -> bool:
-        """Whatever the config says, transformers keeps apart two stored tensors that differ."""
-        if self._is_mlx:
-            return self.shapes[embedding] == self.shapes[head]
-        ours, theirs = (self.weights[name].parts.values() for name in (embedding, head))
-        return all(x.equals(y) for x, y in zip(ours, theirs, strict=False))
-
-    def _token_embeddings(self) -> list[str]:
-        """The tensors that may be the language model's embedding. It should be just one."""
-        found = [
-            name
-            for name, shape in self.shapes.items()
-            if len(shape) == 2
-            and is_embedding(self.layout.spelled(name))
-            and not re.search(r"pos|wpe|type", name)
-        ]
-        outermost = [name for name in found if "." not in self.layout.spelled(name)]
-        size = self.layout.base.setting("vocab_size")
-        return outermost or [name for name in found if self.shapes[name][0] == size]
-
-    def _name_for_head(self, embedding: str, saved: Sequence[str]) -> str:
-        if embedding.startswith("language_model."):
-            return "language_model.lm_head.weight"
-        if embedding.endswith("embed_in.weight"):
-            return "embed_out.weight"
-        heads = (name for name in saved if self.layout.spelled(name) == "lm_head")
-        return next(heads, "lm_head.weight")
+        if new_head is None:
+            return
+        embedding, head = new_head
+        weight = self.weights[embedding]
+        stems = embedding.removesuffix("weight"), head.removesuffix("weight")
+        self.weights[head] = weight._replace(
+            parts={name.replace(*stems): x for name, x in weight.parts.items()}
+        )
+        self.shapes[head] = self.shapes[embedding]
+        if weight.quantization and (schemes := self.config.get("quantization")):
+            schemes[head.removesuffix(".weight")] = weight.quantization._asdict()
 
     def _is_by_token(self, name: str) -> bool:
         spelled = self.layout.spelled(name)
@@ -211,7 +170,7 @@ class Plan:
 
     def _resize_vocabulary(self) -> None:
         before = {name: weight.entry.shape for name, weight in self.weights.items()}
-        for name in (name for name, shape in self.shapes.items() if shape != before[name]):
+        for name in [name for name, shape in self.shapes.items() if shape != before[name]]:
             old, new = before[name][0], self.shapes[name][0]
             for other, shape in self.shapes.items():
                 if self._is_by_token(other) and before[other][0] == old and shape[0] != new:
@@ -220,6 +179,14 @@ class Plan:
                         "Save the adapter with save_embedding_layers=True."
                     )
             self._set("vocab_size", new)
+            if self.shapes.get(_LOGITS_BIAS) == (1, old):
+                self._resize_logits_bias(new)
+
+    def _resize_logits_bias(self, size: int) -> None:
+        """It is no parameter, so no adapter holds it. transformers pads it with zeros."""
+        (stored,) = self.weights[_LOGITS_BIAS].parts.values()
+        self.shapes[_LOGITS_BIAS], kept = (1, size), min(size, stored.shape[1])
+        self._edit(_LOGITS_BIAS, lambda x: np.copyto(x[:, :kept], stored.read()[:, :kept]))
 
     def _add_low_rank(self, update: LowRank) -> None:
         convert = self._conversion(update.name)
@@ -229,9 +196,7 @@ class Plan:
             matrices = [[transposed(block)] for (block,) in matrices]
         self._check(update.name, matrices, update.shape)
         if matrices[0][0].tensor in self._tied and not self._is_mlx:
-            self.notes.append(
-                f"{update.name} is tied, so the head and the embedding both change, as in PEFT."
-            )
+            self._note_tied(update)
 
         def change(block: HostArray, expert: int, rows: slice) -> None:
             a, b, magnitudes = self._load(update.load)
@@ -242,6 +207,18 @@ class Plan:
             )
 
         self._each_block(matrices, change)
+
+    def _note_tied(self, update: LowRank) -> None:
+        self._tied_updates += 1
+        if self._tied_updates > 1 and self._load(update.load).magnitudes is not None:
+            raise MergeError(
+                "the adapter has DoRA on both the head and the embedding, which are one tied "
+                "weight and cannot take two sets of norms. Keep the adapter unmerged."
+            )
+        self.notes.append(
+            f"{update.name} is tied, so the head and the embedding both change. In training only "
+            "one of them did, unless ensure_weight_tying was set."
+        )
 
     def _tensor(self, name: str) -> str:
         if (tensor := self.layout.tensor(name)) is None:

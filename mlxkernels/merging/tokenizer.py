@@ -1,4 +1,4 @@
-"""A tokenizer or a chat template that was saved with the adapter replaces the base's.
+"""A tokenizer, template or processor that was saved with the adapter replaces the base's.
 
 transformers combines several files into one tokenizer, so a file that only the base has can
 override the adapter's settings. The files are therefore replaced in groups.
@@ -8,90 +8,104 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from mlxkernels.core.errors import MergeError
-from mlxkernels.merging.json_files import Json, read_json, sections
+from mlxkernels.merging.json_files import Json, read_json
 
-TEMPLATE_FOLDER = "additional_chat_templates"
+TEMPLATE_FOLDER, GENERATION = "additional_chat_templates", "generation_config.json"
 _CONFIG, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
-_PROCESSOR_TEMPLATE = "chat_template.json"
-_TEMPLATES = {"chat_template.jinja", _PROCESSOR_TEMPLATE, TEMPLATE_FOLDER}
+_ADDED_TOKENS, _PROCESSOR = "added_tokens.json", "processor_config.json"
+_TEMPLATE, _PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
+_TEMPLATES = {_TEMPLATE, _PROCESSOR_TEMPLATE, TEMPLATE_FOLDER}
 _VOCABULARY = re.compile(
     r"tokenizer(\.[\d.]+)?\.json|tokenizer\.model.*|tekken\.json|vocab\.(json|txt)|merges\.txt"
     r"|.*\.(model|tiktoken)"
 )
-_OTHERS = re.compile(r"added_tokens\.json|tokenization_.*\.py|\w*processor_config\.json")
+_OTHERS = re.compile(r"tokenization_.*\.py|\w*processor_config\.json")
+# A section of the processor's config comes before the file that holds the same settings.
+_PROCESSOR_SECTIONS = {
+    "image_processor": "preprocessor_config.json",
+    "feature_extractor": "preprocessor_config.json",
+    "video_processor": "video_preprocessor_config.json",
+}
+
+Files = Mapping[str, Path]
 
 
-def files_in(adapter: Path) -> dict[str, Path]:
+def files_in(folder: Path) -> dict[str, Path]:
     return {
         path.name: path
-        for path in sorted(adapter.iterdir())
-        if path.name in (_CONFIG, _SPECIAL_TOKENS, *_TEMPLATES)
+        for path in sorted(folder.iterdir())
+        if path.name in (_CONFIG, _SPECIAL_TOKENS, _ADDED_TOKENS, GENERATION, *_TEMPLATES)
         or _VOCABULARY.fullmatch(path.name)
         or _OTHERS.fullmatch(path.name)
     }
 
 
-def outdated(base: Path, adapter: Path) -> set[str]:
+def outdated(base: Files, adapter: Files) -> set[str]:
     """The names of the base's files that would change how the adapter's tokenizer behaves."""
-    theirs, names = files_in(adapter), set()
-    if _CONFIG in theirs:
-        names.add(_SPECIAL_TOKENS)
-    if any(map(_VOCABULARY.fullmatch, theirs)):
-        names |= {"added_tokens.json", *filter(_VOCABULARY.fullmatch, files_in(base))}
-        if _CONFIG in theirs:  # it is a whole tokenizer, even if it has no template
+    names = {_SPECIAL_TOKENS} if _CONFIG in adapter else set()
+    if _has_vocabulary(adapter):
+        names |= {_ADDED_TOKENS, *filter(_VOCABULARY.fullmatch, base)}
+        if _keeps_sentencepiece(base, adapter):
+            names -= {"tokenizer.model", _ADDED_TOKENS}
+        if _CONFIG in adapter:  # it is a whole tokenizer, even if it has no template
             names |= _TEMPLATES - {_PROCESSOR_TEMPLATE}
-    if theirs.keys() & _TEMPLATES or _read(theirs, _CONFIG).get("chat_template"):
+    if adapter.keys() & _TEMPLATES or read(adapter, _CONFIG).get("chat_template"):
         names |= _TEMPLATES
     return names
 
 
-def new_end_token(base: Path, adapter: Path, merged: Mapping[str, Path]) -> int | None:
-    """The number of the adapter's end-of-text token, if that is not the base's."""
-    text = _end_token(files_in(adapter))
-    if text is None or text == _end_token(files_in(base)):
-        return None
+def combined(base: Files, adapter: Files) -> dict[str, Json | str]:
+    """The files that cannot be copied from either folder, with their contents."""
+    found: dict[str, Json | str] = {}
+    config = read(adapter, _CONFIG)
+    if _CONFIG in adapter and not _has_vocabulary(adapter):  # it may hold only what has changed
+        found[_CONFIG] = settings(base) | config
+    if _TEMPLATE not in adapter and not config.get("chat_template"):
+        template = read(adapter, _PROCESSOR_TEMPLATE).get("chat_template")
+        if isinstance(template, str):  # only a processor reads that file
+            found[_TEMPLATE] = template
+    hiding = {section for section, name in _PROCESSOR_SECTIONS.items() if name in adapter}
+    if hiding and _PROCESSOR in base and _PROCESSOR not in adapter:
+        sections = read(base, _PROCESSOR).items()
+        found[_PROCESSOR] = {name: x for name, x in sections if name not in hiding}
+    return found
+
+
+def settings(files: Files) -> Json:
+    config = read(files, _CONFIG)
+    if "added_tokens_decoder" not in config:  # only then does transformers read the older file
+        config |= read(files, _SPECIAL_TOKENS)
+    return config
+
+
+def vocabulary(files: Files) -> dict[str, int]:
+    """The number of each token, as far as the JSON files tell."""
     try:
-        described = _read(merged, "tokenizer.json")
-        vocabulary = described.get("model", {}).get("vocab") or _read(merged, "vocab.json")
-        if isinstance(vocabulary, list):  # a unigram model lists pairs of a token and its score
-            vocabulary = {token: number for number, (token, _) in enumerate(vocabulary)}
-        numbers = vocabulary | _read(merged, "added_tokens.json")
-        for number, token in _read(merged, _CONFIG).get("added_tokens_decoder", {}).items():
+        described = read(files, "tokenizer.json")
+        numbers = described.get("model", {}).get("vocab") or read(files, "vocab.json")
+        if isinstance(numbers, list):  # a unigram model lists pairs of a token and its score
+            numbers = {token: number for number, (token, _) in enumerate(numbers)}
+        numbers |= read(files, _ADDED_TOKENS)
+        for number, token in read(files, _CONFIG).get("added_tokens_decoder", {}).items():
             numbers[token["content"]] = number
         for token in described.get("added_tokens", []):
             numbers[token["content"]] = token["id"]
-        return int(numbers[str(text)])
+        return {token: int(number) for token, number in numbers.items()}
     except (AttributeError, KeyError, TypeError, ValueError):
-        raise MergeError(
-            f"the adapter's eos_token {text!r} is not in its tokenizer's files. "
-            f"Save the whole tokenizer in {adapter} with save_pretrained."
-        ) from None
+        return {}
 
 
-def set_end_token(config: Json, token: int) -> None:
-    """Changes the model's config, which llama.cpp reads too."""
-    for section in sections(config):
-        if isinstance(section.get("eos_token_id"), list):
-            add_stop_token(section, token)
-        else:
-            section["eos_token_id"] = token
-
-
-def add_stop_token(config: Json, token: int) -> None:
-    """The old tokens stay, since the model may still produce them."""
-    old = config.get("eos_token_id")
-    others = [x for x in (old if isinstance(old, list) else [old]) if x not in (None, token)]
-    config["eos_token_id"] = [token, *others]
-
-
-def _end_token(files: Mapping[str, Path]) -> object:
-    config = _read(files, _CONFIG)
-    if "added_tokens_decoder" not in config:  # only then does transformers read the older file
-        config |= _read(files, _SPECIAL_TOKENS)
-    token = config.get("eos_token")
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _read(files: Mapping[str, Path], name: str) -> Json:
+def read(files: Files, name: str) -> Json:
     return read_json(files[name]) if name in files else {}
+
+
+def _has_vocabulary(files: Files) -> bool:
+    return any(map(_VOCABULARY.fullmatch, files))
+
+
+def _keeps_sentencepiece(base: Files, adapter: Files) -> bool:
+    """transformers no longer saves that model, and llama.cpp's converter needs it for Gemma."""
+    if "tokenizer.model" not in base or "tokenizer.json" not in adapter:
+        return False
+    old = vocabulary(base)
+    return bool(old) and old == vocabulary(adapter)

@@ -1,11 +1,10 @@
-"""What becomes of each file: shards, tokenizers, the output's folder, and models on the hub."""
+"""What becomes of each file: shards, the output's folder, and models on the hub."""
 
 import errno
 import fnmatch
 import json
 import os
 import shutil
-import types
 from pathlib import Path
 
 import huggingface_hub
@@ -17,40 +16,12 @@ import mlxkernels as mk
 from mlxkernels.cli import main
 from mlxkernels.merging import folders
 from tests.merging.adapters import assert_refused, edit_json
-
-WEIGHT, INDEX = "model.layers.0.mlp.up_proj.weight", "model.safetensors.index.json"
-
-
-def save_base(folder, value=1.0):
-    folder.mkdir(parents=True)
-    (folder / "config.json").write_text('{"model_type": "llama"}')
-    save_file({WEIGHT: np.full((3, 32), value, np.float32)}, folder / "model.safetensors")
-    return folder
+from tests.merging.one_weight import INDEX, WEIGHT, assert_merged, merge, save_base, save_files
 
 
 @pytest.fixture
 def files(tmp_path):
-    """The adapter adds 2 to each element of the base's only weight, which is 1."""
-    (adapter := tmp_path / "adapter").mkdir()
-    factors = {"lora_A": np.ones((1, 32), np.float32), "lora_B": np.ones((3, 1), np.float32)}
-    save_file(
-        {WEIGHT.replace("weight", f"{name}.weight"): x for name, x in factors.items()},
-        adapter / "adapter_model.safetensors",
-    )
-    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 2}')
-    base = save_base(tmp_path / "base")
-    return types.SimpleNamespace(base=base, adapter=adapter, out=tmp_path / "out", root=tmp_path)
-
-
-def merge(files, expected=3.0, **options):
-    report = mk.merge_adapter(files.base, files.adapter, files.out, **options)
-    assert_merged(files, expected)
-    return str(report)
-
-
-def assert_merged(files, expected=3.0):
-    shard = json.loads((files.out / INDEX).read_text())["weight_map"][WEIGHT]
-    assert (load_file(files.out / shard)[WEIGHT] == expected).all()
+    return save_files(tmp_path)
 
 
 def write_index(files, weight_map):
@@ -290,41 +261,6 @@ def test_the_converter_s_arguments(files, converter, model_type, tensor, is_told
     assert ("--no-mtp" in arguments) == is_told
 
 
-def save_tokenizer(folder, **options):
-    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
-    words = {word: number for number, word in enumerate(["?", "hello", "<old>", "<new>"])}
-    raw = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=raw, **options).save_pretrained(folder)
-    return lambda folder: transformers.AutoTokenizer.from_pretrained(folder)
-
-
-@pytest.mark.libraries
-@pytest.mark.parametrize("template", ["in its own file", "in the config", None])
-def test_the_tokenizer_behaves_as_the_adapter_s(files, template):
-    load = save_tokenizer(
-        files.base, eos_token="<old>", chat_template={"default": "old", "tools": "older"}
-    )
-    (files.base / "special_tokens_map.json").write_text('{"eos_token": "<old>", "pad_token": "?"}')
-    (files.base / "added_tokens.json").write_text('{"<stale>": 4}')
-    (files.base / "generation_config.json").write_text('{"eos_token_id": 2}')
-    save_tokenizer(files.adapter, eos_token="<new>")
-    if template == "in its own file":
-        (files.adapter / "chat_template.jinja").write_text("new")
-    elif template:
-        edit_json(files.adapter / "tokenizer_config.json", chat_template="new")
-    assert "special_tokens_map.json" in merge(files)
-    got, expected = load(files.out), load(files.adapter)
-    assert got.eos_token == "<new>"
-    assert got.special_tokens_map == expected.special_tokens_map
-    assert got.get_vocab() == expected.get_vocab()
-    assert got.chat_template == expected.chat_template
-    assert json.loads((files.out / "generation_config.json").read_text())["eos_token_id"] == [3, 2]
-    assert json.loads((files.out / "config.json").read_text())["eos_token_id"] == 3
-
-
-@pytest.mark.libraries
-def test_a_template_alone_replaces_only_the_templates(files):
-    load = save_tokenizer(files.base, eos_token="<old>", chat_template={"default": "a", "b": "c"})
-    (files.adapter / "chat_template.jinja").write_text("new")
-    merge(files)
-    assert (load(files.out).eos_token, load(files.out).chat_template) == ("<old>", "new")
+def test_a_base_and_an_adapter_in_the_wrong_order(files):
+    files.base, files.adapter = files.adapter, files.base
+    assert_refused(files, "adapter_config.json is missing. Name the base first")

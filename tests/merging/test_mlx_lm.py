@@ -11,7 +11,7 @@ import mlxkernels as mk
 from mlxkernels.cli import main
 from mlxkernels.merging import arithmetic
 from tests import models
-from tests.merging.adapters import logits, make_adapter, pair, quantize
+from tests.merging.adapters import edit_json, logits, make_adapter, pair, quantize
 from tests.oracle import relative_rms
 
 
@@ -102,6 +102,27 @@ def test_a_quantized_base_is_dequantized(tmp_path, scheme):
     assert "quantization" not in (tmp_path / "out" / "config.json").read_text()
     limit = 5e-2 if "mode" in scheme else 1e-4  # that mode is bfloat16
     assert relative_rms(logits(tmp_path / "out"), logits(base, adapter)) < limit
+
+
+@pytest.mark.parametrize("bits", [8, 6], ids=["same-shapes", "other-shapes"])
+def test_layers_that_differ_from_the_config_s_default_without_an_entry(tmp_path, bits):
+    base = models.save("qwen3_5", tmp_path / "base")
+    quantize(base, group_size=32, bits=bits)
+    edit_json(base / "config.json", quantization={"group_size": 64, "bits": 4})
+    adapter = make_adapter(base, tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", lora_alpha=16)  # mlx-lm ignores it
+    mk.merge_adapter(base, adapter, tmp_path / "out")
+    assert relative_rms(logits(tmp_path / "out"), logits(base, adapter)) < 1e-4
+
+
+def test_a_base_that_names_only_its_method(tmp_path):
+    base = models.save("qwen3_5", tmp_path / "base")
+    quantize(base, group_size=32, bits=4, mode="mxfp4")
+    older = {"quantization": None, "quantization_config": {"quant_method": "mxfp4"}}
+    edit_json(base / "config.json", **older)
+    adapter = make_adapter(base, tmp_path / "adapter")
+    mk.merge_adapter(base, adapter, tmp_path / "out")
+    assert relative_rms(logits(tmp_path / "out"), logits(base, adapter)) < 5e-2
 
 
 @pytest.mark.parametrize(("size", "least", "most"), [(0.01, 0.0, 0.6), (0.2, 0.95, 1.05)])

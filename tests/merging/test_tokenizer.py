@@ -1,0 +1,116 @@
+"""What the adapter's tokenizer, templates and generation settings do to the result."""
+
+import json
+
+import pytest
+
+from tests.merging.adapters import assert_refused, edit_json
+from tests.merging.one_weight import merge, save_files
+
+pytestmark = pytest.mark.libraries
+
+
+@pytest.fixture
+def files(tmp_path):
+    return save_files(tmp_path)
+
+
+def save_tokenizer(folder, words=("?", "hello", "<old>", "<new>"), **options):
+    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
+    numbers = {word: number for number, word in enumerate(words)}
+    raw = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=raw, **options).save_pretrained(folder)
+    return lambda folder: transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("template", ["in its own file", "in the config", None])
+def test_the_tokenizer_behaves_as_the_adapter_s(files, template):
+    load = save_tokenizer(
+        files.base, eos_token="<old>", chat_template={"default": "old", "tools": "older"}
+    )
+    (files.base / "special_tokens_map.json").write_text('{"eos_token": "<old>", "pad_token": "?"}')
+    (files.base / "added_tokens.json").write_text('{"<stale>": 4}')
+    (files.base / "generation_config.json").write_text('{"eos_token_id": 2}')
+    save_tokenizer(files.adapter, eos_token="<new>")
+    if template == "in its own file":
+        (files.adapter / "chat_template.jinja").write_text("new")
+    elif template:
+        edit_json(files.adapter / "tokenizer_config.json", chat_template="new")
+    assert "special_tokens_map.json" in merge(files)
+    got, expected = load(files.out), load(files.adapter)
+    assert got.eos_token == "<new>"
+    assert got.special_tokens_map == expected.special_tokens_map
+    assert got.get_vocab() == expected.get_vocab()
+    assert got.chat_template == expected.chat_template
+    assert json.loads((files.out / "generation_config.json").read_text())["eos_token_id"] == [3, 2]
+    assert json.loads((files.out / "config.json").read_text())["eos_token_id"] == 3
+
+
+def test_a_template_alone_replaces_only_the_templates(files):
+    load = save_tokenizer(files.base, eos_token="<old>", chat_template={"default": "a", "b": "c"})
+    (files.adapter / "chat_template.jinja").write_text("new")
+    merge(files)
+    assert (load(files.out).eos_token, load(files.out).chat_template) == ("<old>", "new")
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "tokenizer_config.json"])
+def test_a_template_alone_in_a_json_file(files, name):
+    load = save_tokenizer(files.base, eos_token="<old>", chat_template="old")
+    (files.adapter / name).write_text('{"chat_template": "new"}')
+    merge(files)
+    assert (load(files.out).eos_token, load(files.out).chat_template) == ("<old>", "new")
+
+
+def generation_config(files):
+    return json.loads((files.out / "generation_config.json").read_text())
+
+
+def test_special_tokens_that_keep_their_text_and_change_their_numbers(files):
+    special = {"eos_token": "<old>", "pad_token": "<new>"}
+    save_tokenizer(files.base, **special)
+    save_tokenizer(files.adapter, ["?", "<old>", "<new>", "hello"], **special)
+    (files.base / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
+    merge(files)
+    assert generation_config(files) == {"eos_token_id": [1, 0], "pad_token_id": 2}
+
+
+def test_the_adapter_s_generation_config_is_taken_and_its_model_config_is_named(files):
+    (files.base / "generation_config.json").write_text('{"eos_token_id": 2}')
+    (files.adapter / "generation_config.json").write_text('{"eos_token_id": [2, 3]}')
+    (files.adapter / "config.json").write_text("{}")
+    assert "config.json beside the adapter was ignored" in merge(files)
+    assert generation_config(files) == {"eos_token_id": [2, 3]}
+
+
+def test_tokens_that_the_model_has_no_rows_for(files):
+    edit_json(files.base / "config.json", vocab_size=4)
+    save_tokenizer(files.base, eos_token="<old>")
+    save_tokenizer(files.adapter, eos_token="<fifth>")
+    report = merge(files)
+    assert "cannot read or write 1 of the adapter's, such as <fifth>" in report
+    assert "Generation now stops" not in report
+
+
+def test_an_end_token_that_no_file_numbers(files):
+    save_tokenizer(files.base, eos_token="<old>")
+    (files.adapter / "tokenizer_config.json").write_text('{"eos_token": "<unknown>"}')
+    assert_refused(files, "'<unknown>' is not in its tokenizer's files")
+
+
+@pytest.mark.parametrize(("end", "is_kept"), [("<new>", True), ("<fifth>", False)])
+def test_the_sentencepiece_model_stays_while_the_vocabulary_does(files, end, is_kept):
+    save_tokenizer(files.base, eos_token="<old>")
+    (files.base / "tokenizer.model").write_text("pieces")
+    save_tokenizer(files.adapter, eos_token=end)
+    merge(files)
+    assert (files.out / "tokenizer.model").exists() == is_kept
+
+
+def test_the_base_s_processor_does_not_hide_the_adapter_s_image_settings(files):
+    transformers = pytest.importorskip("transformers")
+    sections = {"image_processor": {"size": 224}, "patch_size": 14}
+    (files.base / "processor_config.json").write_text(json.dumps(sections))
+    (files.adapter / "preprocessor_config.json").write_text('{"size": 448}')
+    merge(files)
+    assert transformers.ImageProcessingMixin.get_image_processor_dict(files.out)[0]["size"] == 448
+    assert json.loads((files.out / "processor_config.json").read_text()) == {"patch_size": 14}
