@@ -23,9 +23,10 @@ from tests.oracle import relative_rms
     ],
 )
 def test_lora_follows_the_stock_loss_curve(name, mode, tmp_path, calls):
-    stock = lora.train(tmp_path / "stock", name, "stock", tokens=33).losses
+    options = {"tokens": 33, "flags": ["--num-layers", -1]}  # all, so that each model learns
+    stock = lora.train(tmp_path / "stock", name, "stock", **options).losses
     assert not calls
-    patched = lora.train(tmp_path / "patched", name, mode, tokens=33).losses
+    patched = lora.train(tmp_path / "patched", name, mode, **options).losses
     assert any(call.direction == "backward" for call in calls)
     assert len(patched) == 30
     np.testing.assert_allclose(patched, stock, rtol=1e-5)
