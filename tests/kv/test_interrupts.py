@@ -12,6 +12,14 @@ from tests import arrays
 from tests.contract.cases import full
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c():
+    """A job that a shell script starts in the background would ignore the signal."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 def interrupted(function, at):
     """Sends SIGINT before that line of the cache's code. False if the function ends earlier."""
     lines = itertools.count()
