@@ -29,7 +29,8 @@ MLX_LM := mlx-lm
 test-release: .venv/.dev
 	rm -rf .venv/release
 	$(BIN)/python -m pip install --quiet --no-deps --target .venv/release "$(MLX_LM)"
-	PYTHONPATH=.venv/release $(PYTEST) -m "not full and not libraries" tests/lm tests/rollback tests/speculation $(ARGS)
+	PYTHONPATH=.venv/release $(PYTEST) -m "not full and not libraries" tests/lm $(ARGS)
+	PYTHONPATH=.venv/release $(PYTEST) -m "not full" tests/rollback tests/speculation $(ARGS)
 
 test-full: .venv/.dev .venv/.vlm
 	$(PYTEST) $(ARGS)

@@ -48,6 +48,7 @@ def narrow(monkeypatch):
     monkeypatch.setattr(example, "REAL_SHAPE", example.REAL_SHAPE | sizes | heads)
 
 
+@pytest.mark.libraries
 def test_demo(narrow, capsys):
     assert main(["demo", "--tokens", "24"]) == 0
     output = capsys.readouterr().out
@@ -208,6 +209,7 @@ def test_bench_attention(capsys):
     assert summary["facts"]["int4 bytes over bfloat16's"] <= 0.3
 
 
+@pytest.mark.libraries
 def test_bench_host(capsys):
     assert main(["bench", "host", "--rounds", "1", "--json"]) == 0
     (summary,) = json.loads(capsys.readouterr().out)

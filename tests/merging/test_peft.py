@@ -290,6 +290,7 @@ def as_mlx_lm_reads(folder):
 
 
 @pytest.mark.parametrize(("name", "sizes", "options"), HYBRIDS, ids=[x[0] for x in HYBRIDS])
+@pytest.mark.libraries
 def test_hybrids_in_both_layouts(tmp_path, name, sizes, options):
     """Merging into the converted base must give what converting the merged one gives."""
     assert_equal_to_peft(tmp_path, adapted(tmp_path, name, sizes, ALL | options))

@@ -16,7 +16,7 @@ import mlxkernels as mk
 from mlxkernels.core import build_cache, environment, hardware, progress
 from mlxkernels.core.build_cache import Library, Unit
 from mlxkernels.portable.cpu import library
-from mlxkernels.rollback import recording
+from mlxkernels.rollback import layer_call
 from tests import arrays, models, processes
 from tests.contract.cases import CONV
 from tests.contract.targets import NATIVE
@@ -34,7 +34,7 @@ def cache(tmp_path, monkeypatch):
 def rebuilt():
     """Makes this process forget its kernels, before the test and after."""
     library.forget()
-    recording._get_ready.cache_clear()
+    layer_call._get_ready.cache_clear()
     with mx.stream(mx.cpu):
         yield
     library.forget()

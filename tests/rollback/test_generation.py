@@ -95,6 +95,7 @@ def test_the_draft_model_flag(tmp_path, capsys):
 
 
 @every_family
+@pytest.mark.libraries
 def test_batch_generate_gives_each_prompt_its_solo_result(patch, name):
     model, prompts = models.build(name), [TEXT[:1], TEXT[10:13], TEXT[100:150], TEXT[200:208]]
     tokenizer = types.SimpleNamespace(eos_token_ids=[], decode=str)
@@ -108,6 +109,7 @@ def test_batch_generate_gives_each_prompt_its_solo_result(patch, name):
 
 @every_family
 @pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.libraries
 def test_padded_rows_equal_those_rows_alone(patch, name, side):
     model, lengths = models.build(name), [0, 2, 70]
     rows, pads = [TEXT[n : 2 * n] for n in lengths], [70 - n for n in lengths]

@@ -102,6 +102,7 @@ def server(log, before, after):
         pytest.param("kimi_linear", True, True, marks=pytest.mark.full),
     ],
 )
+@pytest.mark.libraries
 def test_the_server_answers_diverging_requests_as_from_cold(tmp_path, name, snapshots, drafts):
     folder = str(models.save(name, tmp_path / "model"))
     text = bytes(TEXT[:300]).decode()

@@ -129,6 +129,7 @@ def test_a_cache_passes_in_and_out_of_the_patch(name):
 
 
 @every_family
+@pytest.mark.libraries
 def test_files_pass_both_ways(name, tmp_path):
     model, file = models.build(name), str(tmp_path / "cache.safetensors")
     stock.save_prompt_cache(file, filled(model, TEXT[:10]))

@@ -25,6 +25,7 @@ NAMES = ["qwen3_5", "falcon_h1", "llama", "gemma3_text", "rwkv7"]
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("drafts", [None, 0, 5])
+@pytest.mark.libraries
 def test_lookup_gives_greedy_tokens(patch, name, drafts):
     model = models.build(name)
     expected = plain(model, PROMPT, 40)
@@ -61,6 +62,7 @@ MIXES = [
 
 @pytest.mark.parametrize("seed", [0, *map(full, range(1, 8))])
 @pytest.mark.parametrize(("name", "drafter", "kind"), MIXES)
+@pytest.mark.libraries
 def test_a_random_conversation_equals_plain_decoding(monkeypatch, name, drafter, kind, seed):
     """Turns end anywhere, go back to a stored prefix, and outlive their patch."""
     draw, model, answer = random.Random(f"{name}{drafter}{kind}{seed}"), models.build(name), []

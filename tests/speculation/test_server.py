@@ -33,6 +33,7 @@ ONLY_LETTERS = {str(token): -100.0 for token in range(256) if not 64 <= token < 
 
 
 @pytest.mark.parametrize("setup", ["pages", "lookup", *map(full, list(SETUPS)[2:])])
+@pytest.mark.libraries
 def test_each_turn_is_answered_as_from_cold(tmp_path, setup):
     folder, flags = save_with_head(tmp_path / "model"), SETUPS[setup]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
