@@ -31,7 +31,7 @@ def _open(schema: Schema, buffers: library.Buffers) -> library.Invoke:
             if not view.flags.aligned:  # as a field of a record array may be
                 view = views[index] = view.copy()
             if view.size:
-                strides = (*view.strides, 0, 0, 0)[:4]
+                strides = (*view.strides, 0, 0, 0, 0)[:4]  # a scalar has none of its own
                 address, code = view.ctypes.data, _CODES[view.dtype]
                 TENSOR.pack_into(arguments, offsets[index], address, code, *strides)
         run = functools.partial(entry, arguments)
