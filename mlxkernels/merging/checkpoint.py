@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import schemes, tensors
-from mlxkernels.merging.json_files import read_json, sections
+from mlxkernels.merging.json_files import read_json, setting
 from mlxkernels.merging.schemes import MXFP4, Quantization
 from mlxkernels.merging.shards import Shards
 from mlxkernels.merging.tensors import Entry, Stored
@@ -51,7 +51,7 @@ class Checkpoint:
                     self._group_blocks(name.removesuffix("_blocks"))
 
     def setting(self, name: str) -> Any:
-        return next((part[name] for part in sections(self.config) if name in part), None)
+        return setting(self.config, name)
 
     def _group_quantized(self, module: str, scheme: Quantization) -> None:
         stored, is_affine = self.shards.stored, scheme.mode == "affine"

@@ -28,3 +28,7 @@ def write_json(path: Path, content: Json) -> None:
 def sections(config: Json) -> list[Json]:
     """A model with several modalities keeps the language model's settings apart."""
     return [x for x in (config.get("text_config"), config) if isinstance(x, dict)]
+
+
+def setting(config: Json, name: str) -> Any:
+    return next((section[name] for section in sections(config) if name in section), None)

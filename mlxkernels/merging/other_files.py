@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlxkernels.merging import tensors, tokenizer
 from mlxkernels.merging.checkpoint import Checkpoint
-from mlxkernels.merging.json_files import Json, sections, write_json
+from mlxkernels.merging.json_files import Json, setting, write_json
 from mlxkernels.merging.shards import INDEX
 from mlxkernels.merging.special_tokens import SpecialTokens
 
@@ -43,7 +43,7 @@ class OtherFiles:
         if (adapter / "config.json").exists():
             self.notes.append("The config.json beside the adapter was ignored.")
         self._copies |= from_adapter
-        rows = next((x["vocab_size"] for x in sections(config) if "vocab_size" in x), None)
+        rows = setting(config, "vocab_size")
         tokens = SpecialTokens(from_base, from_adapter, self._copies, rows)
         tokens.update_model_config(config)
         if tokens.changed and tokenizer.GENERATION in self._copies:
