@@ -201,6 +201,7 @@ OTHERS = {
     "rwkv7": {"norm_eps": 1e-5, "head_dim": 16}
     | {f"{name}_low_rank_dim": 8 for name in ("a", "v", "gate", "decay")},
     "qwen2": {},
+    "mixtral": {"num_local_experts": 2},
     "gemma3_text": {"sliding_window": 12, "sliding_window_pattern": 2, "head_dim": 32},
     "gpt_oss": {"sliding_window": 12, "num_local_experts": 2, "head_dim": 32},
     "gemma4_text": {

@@ -14,7 +14,6 @@ from mlxkernels.core.arrays import HostArray
 from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import names
 from mlxkernels.merging.checkpoint import Checkpoint
-from mlxkernels.merging.json_files import sections
 
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj")}
 _FUSED_IN_KIMI_K3 = {"qkv_proj": ("q_proj", "k_proj", "v_proj")}
@@ -58,13 +57,7 @@ def shape_of(matrix: Matrix) -> tuple[int, int]:
 class Layout:
     def __init__(self, base: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self.base, self.shapes, self.model_type = base, shapes, str(base.config.get("model_type"))
-        self.families = {str(section.get("model_type")) for section in sections(base.config)}
-        if self.model_type in ("aria", "llama4"):  # their text_config may have no model_type
-            self.families.add(f"{self.model_type}_text")
-        if "granitemoehybrid" in self.families and not base.setting("num_local_experts"):
-            self.families.add("dense_granite")
-        self._rules = names.rules(self.families)
-        self._spellings: dict[str, str] = {}  # a model with experts has tens of thousands of names
+        self.families, self.spelled = names.families(base.config), names.speller(base.config)
         self._fused = _FUSED | (_FUSED_IN_KIMI_K3 if self.model_type == "kimi_k3" else {})
         self._names: dict[str, list[str]] = {}
         # For each layer with a c_attn, whether it is [in, out]. It has more outputs than inputs.
@@ -83,14 +76,6 @@ class Layout:
 
     def alias(self, spelled: str, tensor: str) -> None:
         self._names[spelled] = [tensor]
-
-    def spelled(self, name: str) -> str:
-        if name not in self._spellings:
-            spelled = name
-            for pattern, replacement in self._rules.items():
-                spelled = re.sub(pattern, replacement, spelled)
-            self._spellings[name] = spelled
-        return self._spellings[name]
 
     def tensor(self, name: str) -> str | None:
         """The base's name for a tensor that it holds whole."""

@@ -7,7 +7,7 @@ from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import tensors
 from mlxkernels.merging.names import is_embedding
 from mlxkernels.merging.reading import MATHEMATICAL, Parts, grouped, misfit, number, require_parts
-from mlxkernels.merging.updates import Adapter, Factors, LowRank, Whole
+from mlxkernels.merging.updates import Adapter, Factors, LowRank, Training, Whole
 
 _KNOWN = {"rank", "scale", "dropout", "keys", "alpha"}  # mlx-lm ignores alpha
 _PART = re.compile(r"(.+)\.(lora_a|lora_b|m)")
@@ -33,7 +33,7 @@ def read(config: dict[str, Any], stored: Parts) -> Adapter:
         raise MergeError(f"the adapter's {name} is no part of a {kind} layer. Use mlx_lm.fuse.")
     scale = number("scale", options.get("scale"))
     updates = [_layer(module, parts, kind == "dora", scale) for module, parts in modules.items()]
-    return Adapter(True, [], lambda _: updates)
+    return Adapter(True, [], lambda _: updates, training=Training(list(modules)))
 
 
 def _layer(module: str, parts: Parts, is_dora: bool, scale: float) -> LowRank:

@@ -4,7 +4,11 @@ An adapter names transformers' or mlx-lm's modules. A checkpoint often has other
 library changes as it loads. Both names pass through the same rules, and are then compared.
 """
 
+import functools
 import re
+from collections.abc import Callable
+
+from mlxkernels.merging.json_files import Json, sections, setting
 
 _EXPERT = r"(?P<experts>\.experts(\.\d+)?)"
 _EVERY_FAMILY = {
@@ -103,8 +107,25 @@ def is_embedding(name: str) -> bool:
     return bool(_EMBEDDING.search(name))
 
 
-def rules(families: set[str]) -> dict[str, str]:
-    found = dict(_EVERY_FAMILY)
-    for family in sorted(families):
-        found |= _ONE_FAMILY.get(family, {})
+def families(config: Json) -> set[str]:
+    """The model types whose rules apply to a model."""
+    found = {str(section.get("model_type")) for section in sections(config)}
+    if (outer := config.get("model_type")) in ("aria", "llama4"):
+        found.add(f"{outer}_text")  # their text_config may have no model_type
+    if "granitemoehybrid" in found and not setting(config, "num_local_experts"):
+        found.add("dense_granite")
     return found
+
+
+def speller(config: Json) -> Callable[[str], str]:
+    rules = dict(_EVERY_FAMILY)
+    for family in sorted(families(config)):
+        rules |= _ONE_FAMILY.get(family, {})
+
+    @functools.cache  # a model with experts has tens of thousands of names
+    def spelled(name: str) -> str:
+        for pattern, replacement in rules.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    return spelled

@@ -46,9 +46,8 @@ class OtherFiles:
         rows = setting(config, "vocab_size")
         tokens = SpecialTokens(from_base, from_adapter, self._copies, rows)
         tokens.update_model_config(config)
-        if tokens.changed and tokenizer.GENERATION in self._copies:
-            generation = tokenizer.read(self._copies, tokenizer.GENERATION)
-            self._rewritten[tokenizer.GENERATION] = tokens.in_generation_config(generation)
+        if (generation := tokens.generation_config()) is not None:
+            self._rewritten[tokenizer.GENERATION] = generation
         self.notes += tokens.notes
         self.nbytes = sum(path.stat().st_size for path in self._copies.values())
 

@@ -11,9 +11,8 @@ from mlxkernels.core.arrays import HostArray
 from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import orientation
 from mlxkernels.merging.layout import Layout
-from mlxkernels.merging.names import is_embedding
 from mlxkernels.merging.reading import MATHEMATICAL, Parts, grouped, misfit, number, require_parts
-from mlxkernels.merging.updates import Adapter, Added, Factors, LowRank, Rows, Whole
+from mlxkernels.merging.updates import Adapter, Added, Factors, LowRank, Rows, Training, Whole
 
 # PEFT options that are applied here, or that do not bear on the merged weights.
 _KNOWN = """
@@ -75,9 +74,7 @@ class _Peft:
                 f"the adapter's option {name} is unknown, and may change the mathematics. "
                 f"{_INSTEAD}"
             )
-        copies = (
-            [] if self.option("ensure_weight_tying", bool) else self.option("modules_to_save", list)
-        )
+        copies = self.option("modules_to_save", list)
         whole = [
             Whole(
                 re.sub(r"\.(base_layer|token_adapter|modules_to_save)(?=\.)", "", name),
@@ -89,7 +86,22 @@ class _Peft:
         notes = [
             f"The adapter's config has an extra key, {name}, which was ignored." for name in unknown
         ]
-        return Adapter(False, whole, lambda layout: list(self.updates(layout)), notes)
+        return Adapter(
+            False, whole, lambda layout: list(self.updates(layout)), notes, self.training()
+        )
+
+    def training(self) -> Training:
+        asks_for_tying = self.option("ensure_weight_tying", bool)
+        copies = {str(name).rpartition(".")[2] for name in self.option("modules_to_save", list)}
+        model_class = self.option("auto_mapping", dict).get("base_model_class")
+        return Training(
+            modules=list(self.modules),
+            task=str(self.config.get("task_type") or model_class or ""),
+            has_token_rows=bool(self.config.get("trainable_token_indices")),
+            asks_for_tying=asks_for_tying,
+            # PEFT passes over that request for an embedding of another name, such as Mamba's.
+            ties_copies=asks_for_tying and bool(copies & {"embed_tokens", "lm_head"}),
+        )
 
     def updates(self, layout: Layout) -> Iterator[LowRank | Rows | Added]:
         layers = []
@@ -100,7 +112,9 @@ class _Peft:
             elif parameters := self.parameters(module, layout):
                 name = f"{module}.{self.wrapped(wrapper, module, parameters, layout)}"
                 layers.append(_Layer(name, name, parts))
-            elif not (self.config.get("ensure_weight_tying") and self.is_tied_copy(module, layout)):
+            elif not (
+                self.config.get("ensure_weight_tying") and self.is_tied_copy(wrapper, layout)
+            ):
                 layers.append(_Layer(module, f"{module}.weight", parts))
         flipped = self.flipped(layers, layout)
         for layer in layers:
@@ -135,12 +149,12 @@ class _Peft:
         return names | orientation.flipped_experts(stacks, self.config, layout)
 
     def is_tied_copy(self, module: str, layout: Layout) -> bool:
-        """The head's factors are then the embedding's, which must count once."""
-        return (
-            layout.is_tied
-            and layout.spelled(module) == "lm_head"
-            and any(map(is_embedding, self.modules))
-        )
+        """Whether these are the embedding's factors again, on the head. They must count once."""
+        head = self.modules[module].get("lora_B")
+        if not layout.is_tied or layout.spelled(module) != "lm_head" or head is None:
+            return False
+        factors = (parts.get("lora_embedding_A") for parts in self.modules.values())
+        return any(np.array_equal(x.read().T, head.read()) for x in factors if x)
 
     def token_indices(self, module: str) -> list[int]:
         indices = self.config.get("trainable_token_indices")

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlxkernels.core.arrays import HostArray
 from mlxkernels.core.errors import MergeError
-from mlxkernels.merging import arithmetic, conversions, tensors, tying
+from mlxkernels.merging import arithmetic, conversions, shared_embedding, tensors, tying
 from mlxkernels.merging.checkpoint import Checkpoint
 from mlxkernels.merging.conversions import Conversion
 from mlxkernels.merging.json_files import sections
@@ -35,7 +35,8 @@ class Plan:
         self._is_mlx, self.layout = adapter.is_mlx, Layout(base, self.shapes)
         # Experts that lie in many tensors share one pair of factors.
         self._load = functools.lru_cache(maxsize=2)(lambda load: load())
-        self._tied, is_parted, new_head = tying.settle(self.layout, adapter)
+        settle = shared_embedding.settle if shared_embedding.is_in(self.layout) else tying.settle
+        self._tied, is_parted, new_head = settle(self.layout, adapter)
         self._tied_updates = 0
         if is_parted:
             self._untie(new_head)
@@ -51,8 +52,8 @@ class Plan:
                 self._add(update)
 
     def _untie(self, new_head: tuple[str, str] | None) -> None:
-        self._set("tie_word_embeddings", False)
-        self.config["tie_word_embeddings"] = False
+        for section in sections(self.config):  # where it is absent, a library may default to tied
+            section["tie_word_embeddings"] = False
         self.notes.append(
             "The adapter trained the head apart from the embedding, so they are untied."
         )
@@ -216,8 +217,8 @@ class Plan:
                 "weight and cannot take two sets of norms. Keep the adapter unmerged."
             )
         self.notes.append(
-            f"{update.name} is tied, so the head and the embedding both change. In training only "
-            "one of them did, unless ensure_weight_tying was set."
+            f"{update.name} is tied, so every use of that weight changes. In training only "
+            "one of them did, unless ensure_weight_tying tied them."
         )
 
     def _tensor(self, name: str) -> str:

@@ -1,10 +1,12 @@
 """Tells how MLX has quantized each module of a base."""
 
 import importlib
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from mlxkernels.core.errors import MergeError
+from mlxkernels.merging import names
 from mlxkernels.merging.json_files import Json
 
 
@@ -26,11 +28,18 @@ def of_modules(folder: Path, config: Json, modules: list[str]) -> dict[str, Quan
     """`modules` are those that have scales. The result is empty if the scheme is not MLX's."""
     if not modules or (default := _default(config)) is None:
         return {}
-    found = _as_mlx_lm_reads(folder, config) | default
-    return {
-        module: _known(found[module] if isinstance(found.get(module), dict) else default)
-        for module in modules
-    }
+    spelled = names.speller(config)
+
+    def key(module: str) -> str:
+        """mlx-lm renames modules as it loads them, stacks experts and splits fused projections."""
+        name = re.sub(r"\.experts\.\d+\.", ".experts.", spelled(module))
+        return name.replace(".experts.gate_up_proj", ".experts.gate_proj")
+
+    entries = {name: x for name, x in default.items() if isinstance(x, dict)}
+    named = _as_mlx_lm_reads(folder, config) | entries
+    by_key = {key(name): settings for name, settings in named.items()}
+    found = {module: named.get(module) or by_key.get(key(module)) for module in modules}
+    return {module: _known(settings or default) for module, settings in found.items()}
 
 
 def _default(config: Json) -> Json | None:

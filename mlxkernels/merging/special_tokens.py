@@ -3,27 +3,29 @@
 from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import tokenizer
 from mlxkernels.merging.json_files import Json, sections
-from mlxkernels.merging.tokenizer import Files
+from mlxkernels.merging.tokenizer import GENERATION, Files
 
-_END = "eos_token_id"
+_END, _PADDING = "eos_token_id", "pad_token_id"
 
 
 class SpecialTokens:
     def __init__(self, base: Files, adapter: Files, merged: Files, rows: object) -> None:
         """`rows` is the size of the merged model's vocabulary, as its config gives it."""
         self.notes: list[str] = []
-        self.changed: dict[str, int] = {}  # by the configs' key
-        self._reused: set[int] = set()  # numbers that now stand for other tokens
+        self._base, self._adapter = base, adapter
+        self._changed: dict[str, int] = {}  # by the configs' key
+        self._moved: dict[int, int | None] = {}  # a token's new number, or None if it is gone
         if not adapter:
             return
         old, new = tokenizer.vocabulary(base), tokenizer.vocabulary(merged)
-        self._reused = {number for text, number in old.items() if new.get(text) != number}
+        self._moved = _moves(old, new)
         added = {text: number for text, number in new.items() if old.get(text) != number}
         beyond = [text for text, n in added.items() if isinstance(rows, int) and n >= rows]
         if beyond:
             self.notes.append(
                 f"The model has {rows} tokens, and cannot read or write {len(beyond)} of the "
-                f"adapter's, such as {beyond[0]}. Resize its embeddings before you train."
+                f"adapter's, such as {beyond[0]}. Resize its embeddings before you train, and "
+                "save the adapter with save_embedding_layers=True."
             )
         before, after = tokenizer.settings(base), tokenizer.settings(adapter)
         for role in ("eos_token", "bos_token", "pad_token"):
@@ -33,32 +35,71 @@ class SpecialTokens:
             if text == _text(before.get(role)) and not (text in old and text in added):
                 continue
             if text in new:
-                self.changed[f"{role}_id"] = new[text]
+                self._changed[f"{role}_id"] = new[text]
             elif role == "eos_token":
                 raise MergeError(
                     f"the adapter's eos_token {text!r} is not in its tokenizer's files. "
                     "Save the whole tokenizer in the adapter's folder with save_pretrained."
                 )
-        if _END in self.changed:
-            self.notes.append(f"Generation now stops at the adapter's token {self.changed[_END]}.")
+        if _END in self._changed:
+            self.notes.append(f"Generation now stops at the adapter's token {self._changed[_END]}.")
 
     def update_model_config(self, config: Json) -> None:
         """llama.cpp reads it too. Its padding token stays, since some models count from that."""
-        if _END not in self.changed:
-            return
         for section in sections(config):
-            old = section.get(_END)
-            section[_END] = self._stop_tokens(old) if isinstance(old, list) else self.changed[_END]
+            tokens = self._renumbered(section)
+            tokens.pop(_PADDING, None)
+            section |= tokens
+            if _END in self._changed:
+                old = section.get(_END)
+                is_a_list = isinstance(old, list)
+                section[_END] = self._stop_tokens(old) if is_a_list else self._changed[_END]
 
-    def in_generation_config(self, config: Json) -> Json:
-        stops = {_END: self._stop_tokens(config.get(_END))} if _END in self.changed else {}
-        return config | self.changed | stops
+    def generation_config(self) -> Json | None:
+        """The merged model's, or None if the base's file holds, or there is none."""
+        if GENERATION in self._adapter:
+            # It numbers tokens as the adapter does, and may hold only the settings for sampling.
+            own = tokenizer.read(self._adapter, GENERATION)
+            inherited = self._renumbered(tokenizer.read(self._base, GENERATION))
+            config = own | {key: x for key, x in inherited.items() if own.get(key) is None}
+        elif GENERATION in self._base and (self._changed or self._moved):
+            config = tokenizer.read(self._base, GENERATION)
+            config |= self._renumbered(config)
+        else:
+            return None
+        stops = {_END: self._stop_tokens(config.get(_END))} if _END in self._changed else {}
+        return config | self._changed | stops
+
+    def _renumbered(self, config: Json) -> Json:
+        """The tokens that one of the base's configs names, by their numbers after the merge."""
+        found: Json = {}
+        for key, value in config.items():
+            if key.endswith("_token_id") and isinstance(value, list):
+                numbers = (self._moved.get(x, x) for x in value if isinstance(x, int))
+                found[key] = [number for number in numbers if number is not None]
+                if not found[key] and key not in self._changed:  # generation must still stop
+                    found[key] = value
+            elif key.endswith("_token_id") and isinstance(value, int):
+                number = self._moved.get(value, value)
+                # A token that is gone keeps its number, unless the adapter names another.
+                found[key] = self._changed.get(key, value) if number is None else number
+        return found
 
     def _stop_tokens(self, old: object) -> list[object]:
         """The old tokens stay, since the model may still produce them."""
-        new = self.changed[_END]
+        new = self._changed[_END]
         listed = old if isinstance(old, list) else [old]
-        return [new, *(x for x in listed if x not in (None, new, *self._reused))]
+        return [new, *(x for x in listed if x not in (None, new))]
+
+
+def _moves(old: dict[str, int], new: dict[str, int]) -> dict[int, int | None]:
+    """The files may not list every token, so one is gone only if another has its number."""
+    taken = set(new.values())
+    return {
+        number: new.get(text)
+        for text, number in old.items()
+        if new.get(text) != number and (text in new or number in taken)
+    }
 
 
 def _text(token: object) -> str | None:

@@ -58,8 +58,9 @@ def combined(base: Files, adapter: Files) -> dict[str, Json | str]:
     """The files that cannot be copied from either folder, with their contents."""
     found: dict[str, Json | str] = {}
     config = read(adapter, _CONFIG)
-    if _CONFIG in adapter and not _has_vocabulary(adapter):  # it may hold only what has changed
-        found[_CONFIG] = settings(base) | config
+    is_whole = _CONFIG in adapter and _has_vocabulary(adapter)
+    if adapter.keys() & {_CONFIG, _SPECIAL_TOKENS} and not is_whole:  # they hold what has changed
+        found[_CONFIG] = settings(base) | settings(adapter)
     if _TEMPLATE not in adapter and not config.get("chat_template"):
         template = read(adapter, _PROCESSOR_TEMPLATE).get("chat_template")
         if isinstance(template, str):  # only a processor reads that file
@@ -74,8 +75,17 @@ def combined(base: Files, adapter: Files) -> dict[str, Json | str]:
 def settings(files: Files) -> Json:
     config = read(files, _CONFIG)
     if "added_tokens_decoder" not in config:  # only then does transformers read the older file
-        config |= read(files, _SPECIAL_TOKENS)
+        config |= {name: _as_in_a_config(x) for name, x in read(files, _SPECIAL_TOKENS).items()}
     return config
+
+
+def _as_in_a_config(token: object) -> object:
+    """The older file describes a token with the same fields, but does not name their class."""
+    if isinstance(token, list):
+        return list(map(_as_in_a_config, token))
+    if isinstance(token, dict) and "content" in token:
+        return {"__type": "AddedToken"} | token
+    return token
 
 
 def vocabulary(files: Files) -> dict[str, int]:

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mlxkernels.core.errors import MergeError
+from mlxkernels.merging import heads
 from mlxkernels.merging.layout import Layout
 from mlxkernels.merging.names import is_embedding
-from mlxkernels.merging.updates import Adapter
+from mlxkernels.merging.updates import Adapter, Whole
 
-_ALSO_SHARED = "encoder.embed_tokens", "decoder.embed_tokens"  # in T5, BART and their relatives
+# mlx-lm gives these families a head of their own if one is stored, whatever the config says.
+_UNTIED_BY_A_STORED_HEAD = {"gemma3", "gemma3_text", "recurrent_gemma"}
 
 
 class Tying(NamedTuple):
@@ -23,33 +25,55 @@ class Tying(NamedTuple):
 def settle(layout: Layout, adapter: Adapter) -> Tying:
     """Also tells the layout the outcome, and where each name of a tied weight leads."""
     embeddings, was_tied, layout.is_tied = _token_embeddings(layout), layout.is_tied, False
-    if len(embeddings) != 1 or not was_tied:
+    if not was_tied:
         return Tying()
-    (embedding,), head = embeddings, layout.tensor("lm_head.weight")
-    if head is not None and not _are_tied(layout, embedding, head, adapter.is_mlx):
+    head = layout.tensor("lm_head.weight")
+    if len(embeddings) != 1:
+        _refuse_an_unknown_embedding(layout, adapter, head)
         return Tying()
-    is_shared = layout.spelled(embedding) == "shared"
-    twins = ["lm_head", *(_ALSO_SHARED if is_shared else ())]
-    names = layout.spelled(embedding), *twins
+    (embedding,) = embeddings
+    if head is not None and not _are_tied(layout, embedding, head, adapter):
+        refuse_token_rows(adapter)
+        return Tying()
+    names = layout.spelled(embedding), "lm_head"
     saved = [x for x in adapter.whole if layout.spelled(x.name) in names]
-    differ = any(not np.array_equal(saved[0].value.read(), x.value.read()) for x in saved[1:])
-    if not differ and not any(x.unties for x in saved):
-        stored = {name: layout.tensor(name) for name in twins}
-        for name in twins:
-            layout.alias(name, stored[name] or embedding)
-        layout.is_tied = True
-        return Tying([embedding, *filter(None, stored.values())])
-    if is_shared:
+    if _were_trained_apart(layout, saved, adapter):
+        name = head or heads.name_beside(layout, embedding, [x.name for x in saved])
+        if name is not None and heads.keeps_its_bias(layout, name):
+            layout.alias("lm_head", name)
+            return Tying(is_parted=True, new_head=None if head else (embedding, name))
+        if heads.is_stored_under_another_name(layout, embedding):
+            return Tying(is_parted=True)
+        if heads.took_part_in_training(layout, adapter):
+            raise _cannot_untie(saved[0])
+    layout.alias("lm_head", head or embedding)
+    layout.is_tied = True
+    return Tying([embedding, head] if head else [embedding])
+
+
+def differ(saved: Sequence[Whole]) -> bool:
+    return any(not np.array_equal(saved[0].value.read(), x.value.read()) for x in saved[1:])
+
+
+def are_equal(layout: Layout, first: str, second: str) -> bool:
+    """Whatever the config says, transformers keeps apart two stored tensors that differ."""
+    ours, theirs = (layout.base.weights[name].parts.values() for name in (first, second))
+    return all(x.equals(y) for x, y in zip(ours, theirs, strict=False))
+
+
+def refuse_token_rows(adapter: Adapter) -> None:
+    """For a base whose head differs from its embedding, although PEFT may take them as tied."""
+    if adapter.training.has_token_rows:
         raise MergeError(
-            f"the adapter trained {saved[0].name} apart from the embedding that the encoder, "
-            "the decoder and the head share, and this model's config cannot untie them. "
-            "Keep the adapter unmerged."
+            "the base's head differs from its embedding, and the adapter does not tell whether "
+            "its trainable_token_indices changed both. Merge it with PEFT's merge_and_unload."
         )
-    if head is not None:
-        return Tying(is_parted=True)
-    head = _name_for_head(layout, embedding, [x.name for x in saved])
-    layout.alias("lm_head", head)
-    return Tying(is_parted=True, new_head=(embedding, head))
+
+
+def _were_trained_apart(layout: Layout, saved: Sequence[Whole], adapter: Adapter) -> bool:
+    if len({layout.spelled(x.name) for x in saved}) > 1:  # the adapter holds both ends
+        return differ(saved)
+    return any(x.is_a_copy for x in saved) and not adapter.training.ties_copies
 
 
 def _token_embeddings(layout: Layout) -> list[str]:
@@ -66,18 +90,30 @@ def _token_embeddings(layout: Layout) -> list[str]:
     return outermost or [name for name in found if layout.shapes[name][0] == size]
 
 
-def _are_tied(layout: Layout, embedding: str, head: str, is_mlx: bool) -> bool:
-    """Whatever the config says, transformers keeps apart two stored tensors that differ."""
-    if is_mlx:
-        return layout.shapes[embedding] == layout.shapes[head]
-    ours, theirs = (layout.base.weights[name].parts.values() for name in (embedding, head))
-    return all(x.equals(y) for x, y in zip(ours, theirs, strict=False))
+def _refuse_an_unknown_embedding(layout: Layout, adapter: Adapter, head: str | None) -> None:
+    """A trained copy of an embedding would also change a head that may be tied to it."""
+    if head is not None or not heads.took_part_in_training(layout, adapter):
+        return
+    size = layout.base.setting("vocab_size")
+    for x in adapter.whole:
+        has_a_row_for_each_token = "emb" in x.name and x.value.shape[:-1] == (size,)
+        tensor = layout.tensor(x.name) if x.is_a_copy and has_a_row_for_each_token else None
+        if tensor and not heads.is_stored_under_another_name(layout, tensor):
+            raise _cannot_untie(x)
 
 
-def _name_for_head(layout: Layout, embedding: str, saved: Sequence[str]) -> str:
-    if embedding.startswith("language_model."):
-        return "language_model.lm_head.weight"
-    if embedding.endswith("embed_in.weight"):
-        return "embed_out.weight"
-    heads = (name for name in saved if layout.spelled(name) == "lm_head")
-    return next(heads, "lm_head.weight")
+def _are_tied(layout: Layout, embedding: str, head: str, adapter: Adapter) -> bool:
+    if not adapter.is_mlx:
+        return are_equal(layout, embedding, head)
+    is_adapted = "lm_head" in map(layout.spelled, adapter.training.modules)
+    if is_adapted or layout.families & _UNTIED_BY_A_STORED_HEAD:
+        return False
+    return layout.shapes[embedding] == layout.shapes[head]
+
+
+def _cannot_untie(saved: Whole) -> MergeError:
+    return MergeError(
+        f"the adapter trained {saved.name} apart from the weight that it is tied to, and the "
+        "merge cannot write an untied head for this architecture. "
+        "Merge it with PEFT's merge_and_unload."
+    )

@@ -25,7 +25,7 @@ class LowRank(NamedTuple):
 class Whole(NamedTuple):
     name: str
     value: Stored
-    unties: bool = False  # it was trained as a copy, apart from any weight that it was tied to
+    is_a_copy: bool = False  # it was trained as a copy, apart from any weight that it was tied to
 
 
 class Rows(NamedTuple):
@@ -42,9 +42,20 @@ class Added(NamedTuple):
     scale: float
 
 
+class Training(NamedTuple):
+    """What decides whether the embedding and the head stayed tied while the adapter was trained."""
+
+    modules: Sequence[str] = ()  # those with factors or with trained tokens
+    task: str = ""  # PEFT's task type, or else the model's class
+    has_token_rows: bool = False
+    asks_for_tying: bool = False
+    ties_copies: bool = False  # PEFT has granted that for the modules that were saved whole
+
+
 class Adapter(NamedTuple):
     is_mlx: bool
     whole: Sequence[Whole]
     # It takes the layout, since only the base tells how many experts share a pair of factors.
     others: Callable[..., Sequence[LowRank | Rows | Added]]
     notes: Sequence[str] = ()
+    training: Training = Training()

@@ -115,6 +115,29 @@ def test_layers_that_differ_from_the_config_s_default_without_an_entry(tmp_path,
     assert relative_rms(logits(tmp_path / "out"), logits(base, adapter)) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", "mixtral"])
+def test_such_layers_under_names_that_mlx_lm_changes_as_it_loads(tmp_path, name):
+    def renamed(weights):
+        result = {}
+        for key, x in weights.items():
+            key = key.replace("language_model.model", "model.language_model")
+            if "switch_mlp" in key:
+                key = key.replace("gate_proj", "w1").replace("down_proj", "w2")
+                key = key.replace("up_proj", "w3")
+                result |= {key.replace("switch_mlp", f"experts.{e}"): x[e] for e in range(len(x))}
+            else:
+                result[key] = x
+        return result
+
+    base = models.save(name, tmp_path / "base")
+    quantize(base, group_size=32, bits=8)
+    edit_json(base / "config.json", quantization={"group_size": 64, "bits": 4})
+    rewrite(base, renamed)
+    adapter = make_adapter(base, tmp_path / "adapter")
+    mk.merge_adapter(base, adapter, tmp_path / "out")
+    assert relative_rms(logits(tmp_path / "out"), logits(base, adapter)) < 1e-4
+
+
 def test_a_base_that_names_only_its_method(tmp_path):
     base = models.save("qwen3_5", tmp_path / "base")
     quantize(base, group_size=32, bits=4, mode="mxfp4")
@@ -123,6 +146,13 @@ def test_a_base_that_names_only_its_method(tmp_path):
     adapter = make_adapter(base, tmp_path / "adapter")
     mk.merge_adapter(base, adapter, tmp_path / "out")
     assert relative_rms(logits(tmp_path / "out"), logits(base, adapter)) < 5e-2
+
+
+@pytest.mark.parametrize("module", ["lm_head", "model.embed_tokens"])
+def test_a_stored_head_unties_gemma_3_whatever_its_config_says(tmp_path, module):
+    base = models.save("gemma3_text", tmp_path / "base", tie_word_embeddings=True)
+    rewrite(base, lambda x: x | {"lm_head.weight": x["model.embed_tokens.weight"]})
+    assert_merges(base, make_adapter(base, tmp_path / "adapter", keys=[module]), tmp_path / "out")
 
 
 @pytest.mark.parametrize(("size", "least", "most"), [(0.01, 0.0, 0.6), (0.2, 0.95, 1.05)])

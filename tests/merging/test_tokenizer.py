@@ -74,6 +74,47 @@ def test_special_tokens_that_keep_their_text_and_change_their_numbers(files):
     assert generation_config(files) == {"eos_token_id": [1, 0], "pad_token_id": 2}
 
 
+def test_a_stop_token_is_followed_to_its_new_number(files):
+    save_tokenizer(files.base, eos_token="<old>")
+    save_tokenizer(files.adapter, ["?", "<new>", "<old>", "hello"], eos_token="<old>")
+    (files.base / "generation_config.json").write_text('{"eos_token_id": [2, 3]}')
+    edit_json(files.base / "config.json", eos_token_id=[2, 3], bos_token_id=3)
+    merge(files)
+    assert generation_config(files) == {"eos_token_id": [2, 1]}
+    config = json.loads((files.out / "config.json").read_text())
+    assert (config["eos_token_id"], config["bos_token_id"]) == ([2, 1], 1)
+
+
+def test_the_adapter_s_own_stop_tokens_are_not_renumbered(files):
+    save_tokenizer(files.base, eos_token="<old>")
+    save_tokenizer(files.adapter, ["?", "<tool>", "<old>", "<end>"], eos_token="<end>")
+    (files.adapter / "generation_config.json").write_text('{"eos_token_id": [3, 1]}')
+    merge(files)
+    assert generation_config(files) == {"eos_token_id": [3, 1]}
+
+
+def test_settings_for_sampling_alone_keep_the_base_s_stop_tokens(files):
+    (files.base / "generation_config.json").write_text('{"eos_token_id": [2, 3], "top_k": 5}')
+    (files.adapter / "generation_config.json").write_text('{"max_new_tokens": 64}')
+    merge(files)
+    assert generation_config(files) == {"max_new_tokens": 64, "eos_token_id": [2, 3]}
+
+
+def test_a_truncated_generation_config(files):
+    (files.adapter / "generation_config.json").write_text('{"eos_token_id": [2,')
+    assert_refused(files, "generation_config.json is not valid JSON")
+
+
+@pytest.mark.parametrize("token", ["<new>", {"content": "<new>", "lstrip": False}], ids=str)
+def test_a_map_of_special_tokens_alone(files, token):
+    load = save_tokenizer(files.base, eos_token="<old>")
+    added = {"2": {"content": "<old>", "special": True}}
+    edit_json(files.base / "tokenizer_config.json", added_tokens_decoder=added)
+    (files.adapter / "special_tokens_map.json").write_text(json.dumps({"eos_token": token}))
+    merge(files)
+    assert load(files.out).eos_token == "<new>"
+
+
 def test_the_adapter_s_generation_config_is_taken_and_its_model_config_is_named(files):
     (files.base / "generation_config.json").write_text('{"eos_token_id": 2}')
     (files.adapter / "generation_config.json").write_text('{"eos_token_id": [2, 3]}')

@@ -1,14 +1,17 @@
-"""Tied weights outside the plain language model: vision models, T5, BART and BERT."""
+"""Tied weights outside the plain Llama: vision models, Mamba, T5, BART, Whisper and BERT."""
+
+import json
 
 import pytest
 from mlx_lm.utils import load_model
 
 import mlxkernels as mk
 from tests.merging.adapters import edit_json
-from tests.merging.test_peft import SMALL, TIED, adapted, trained
+from tests.merging.test_peft import SMALL, TIED, Auto, adapted, assert_equal_to_peft, trained
 from tests.oracle import relative_rms
 
 torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+safetensors = pytest.importorskip("safetensors.torch")
 pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 Vision, Translator = transformers.AutoModelForImageTextToText, transformers.AutoModelForSeq2SeqLM
 TOKENS = torch.arange(3, 9)[None]
@@ -27,14 +30,36 @@ def saved(folder, auto, model_type, **sizes):
     return auto.from_pretrained(folder / "base")
 
 
+def translator(folder, layout):
+    """A base that stores the shared embedding in one of the ways that published ones do."""
+    family, _, variant = layout.partition(" ")
+    saved(folder, Translator, family, vocab_size=50, **TRANSLATORS[family])
+    path, prefix = folder / "base" / "model.safetensors", "model." if family == "bart" else ""
+    weights = safetensors.load_file(path)
+    shared = weights[f"{prefix}shared.weight"]
+    if "copies" in variant:
+        for name in (f"{prefix}encoder.embed_tokens", f"{prefix}decoder.embed_tokens", "lm_head"):
+            weights[f"{name}.weight"] = shared.clone()
+    if "own head" in variant:
+        weights["lm_head.weight"] = torch.randn_like(shared)
+        edit_json(folder / "base" / "config.json", tie_word_embeddings=False)
+    if "decoder" in variant:
+        weights["model.decoder.embed_tokens.weight"] = weights.pop("model.shared.weight")
+    safetensors.save_file(weights, path, {"format": "pt"})
+    return Translator.from_pretrained(folder / "base")
+
+
 def merge(folder):
     return mk.merge_adapter(folder / "base", folder / "adapter", folder / "out")
 
 
 def assert_as_trained(folder, auto, model, **inputs):
-    merged = auto.from_pretrained(merge(folder).folder)
+    merged, problems = auto.from_pretrained(merge(folder).folder, output_loading_info=True)
+    assert not problems["missing_keys"]
+    if "input_features" not in inputs:
+        inputs["input_ids"] = TOKENS
     with torch.no_grad():
-        got, expected = (m(input_ids=TOKENS, **inputs)[0] for m in (merged, model))
+        got, expected = (m(**inputs)[0] for m in (merged, model))
     assert relative_rms(got, expected) < 1e-5
 
 
@@ -58,20 +83,98 @@ def test_mlx_lm_does_not_load_an_untied_gemma_4(tmp_path):
     assert report.libraries == ("transformers",)
 
 
-@pytest.mark.parametrize("size", [44, 57])
-@pytest.mark.parametrize("name", TRANSLATORS)
-def test_a_translator_with_a_resized_vocabulary(tmp_path, name, size):
-    model = saved(tmp_path, Translator, name, vocab_size=50, **TRANSLATORS[name])
+def test_mlx_lm_loads_an_untied_model_whose_text_config_does_not_mention_tying(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    sizes = {"text_config": SMALL | {"rope_parameters": rope}, "vision_config": tower}
+    model = saved(tmp_path, Vision, "qwen2_5_vl", **sizes | TIED)
+    path = tmp_path / "base" / "config.json"
+    text = json.loads(path.read_text())["text_config"]
+    text.pop("tie_word_embeddings", None)
+    edit_json(path, text_config=text)
+    model = trained(model, tmp_path, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]})
+    head = load_model(merge(tmp_path).folder)[0].language_model.lm_head.weight
+    assert relative_rms(head, model.merge_and_unload().lm_head.weight.detach()) < 1e-6
+
+
+@pytest.mark.parametrize("modules", [["embeddings"], ["embeddings", "lm_head"]], ids=str)
+def test_peft_grants_a_request_for_tying_only_by_certain_names(tmp_path, modules):
+    options = {"target_modules": ["in_proj"], "modules_to_save": modules}
+    model = adapted(tmp_path, "mamba", TIED, options | {"ensure_weight_tying": True})
+    assert_as_trained(tmp_path, Auto, model)
+
+
+def test_factors_on_both_ends_that_peft_did_not_tie(tmp_path):
+    options = {"target_modules": ["word_embeddings", "decoder"], "ensure_weight_tying": True}
+    assert_equal_to_peft(tmp_path, adapted(tmp_path, "bert", TIED | {"is_decoder": True}, options))
+
+
+def test_an_untied_head_gets_its_architecture_s_name(tmp_path):
+    auto = transformers.AutoModelForSpeechSeq2Seq
+    sizes = TRANSLATORS["bart"] | {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    sizes |= {"vocab_size": 50, "pad_token_id": 0, "num_mel_bins": 4, "max_source_positions": 5}
+    options = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}
+    model = trained(saved(tmp_path, auto, "whisper", **sizes), tmp_path, options)
+    sound = torch.randn(1, 4, 10)
+    assert_as_trained(tmp_path, auto, model, input_features=sound, decoder_input_ids=TOKENS)
+
+
+@pytest.mark.parametrize("module", ["word_embeddings", "cls.predictions.decoder"])
+def test_a_head_whose_name_or_bias_is_unknown_is_not_untied(tmp_path, module):
+    model = saved(tmp_path, transformers.AutoModelForMaskedLM, "bert", **SMALL | TIED)
+    trained(model, tmp_path, {"target_modules": ["query"], "modules_to_save": [module]})
+    with pytest.raises(mk.MergeError, match="cannot write an untied head"):
+        merge(tmp_path)
+
+
+def test_a_classifier_gains_no_head(tmp_path):
+    auto = transformers.AutoModelForSequenceClassification
+    options = {"target_modules": ["query"], "modules_to_save": ["word_embeddings"]}
+    model = trained(saved(tmp_path, auto, "bert", **SMALL | TIED), tmp_path, options)
+    assert_as_trained(tmp_path, auto, model)
+    assert "lm_head.weight" not in safetensors.load_file(tmp_path / "out" / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("layout", "size"),
+    [
+        *((name, size) for name in TRANSLATORS for size in (44, 57)),
+        ("t5 with copies and its own head", 57),
+        ("bart under the decoder's name", 57),
+    ],
+)
+def test_a_translator_with_a_resized_vocabulary(tmp_path, layout, size):
+    model = translator(tmp_path, layout)
     model.resize_token_embeddings(size, mean_resizing=False)
     model = trained(model, tmp_path, {"target_modules": ["q", "q_proj"]})
     assert_as_trained(tmp_path, Translator, model, decoder_input_ids=TOKENS)
 
 
 @pytest.mark.parametrize("module", ["shared", "lm_head"])
-def test_a_translator_cannot_be_untied(tmp_path, module):
-    model = saved(tmp_path, Translator, "t5", vocab_size=50, **TRANSLATORS["t5"])
-    trained(model, tmp_path, {"target_modules": ["q"], "modules_to_save": [module]})
-    with pytest.raises(mk.MergeError, match="cannot untie them"):
+def test_a_translator_that_stores_every_copy_is_parted(tmp_path, module):
+    options = {"target_modules": ["q_proj"], "modules_to_save": [module]}
+    model = trained(translator(tmp_path, "bart with copies"), tmp_path, options)
+    assert_as_trained(tmp_path, Translator, model, decoder_input_ids=TOKENS)
+
+
+ASKS_FOR_TYING = {"ensure_weight_tying": True}
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "cause"),
+    [
+        ("t5", {"modules_to_save": ["shared"]}, "cannot untie them"),
+        ("t5", {"modules_to_save": ["lm_head"]}, "cannot untie them"),
+        ("t5", {"modules_to_save": ["shared"]} | ASKS_FOR_TYING, "cannot untie them"),
+        ("t5", {"target_modules": ["embed_tokens"]} | ASKS_FOR_TYING, "cannot take each update"),
+        ("t5 with its own head", {"modules_to_save": ["shared"]}, "cannot untie them"),
+        ("t5 with its own head", {"trainable_token_indices": [4, 5]}, "changed both"),
+        ("bart under the decoder's name", {"modules_to_save": ["lm_head"]}, "cannot untie them"),
+    ],
+)
+def test_what_a_translator_s_one_weight_cannot_hold(tmp_path, layout, options, cause):
+    trained(translator(tmp_path, layout), tmp_path, {"target_modules": ["q", "q_proj"]} | options)
+    with pytest.raises(mk.MergeError, match=cause):
         merge(tmp_path)
 
 

@@ -1,0 +1,69 @@
+"""Tying in T5, BART and their relatives, whose encoder and decoder share the embedding too."""
+
+from mlxkernels.core.errors import MergeError
+from mlxkernels.merging import heads, tying
+from mlxkernels.merging.layout import Layout
+from mlxkernels.merging.tying import Tying
+from mlxkernels.merging.updates import Adapter
+
+_SHARED, _ENCODER, _DECODER = "shared", "encoder.embed_tokens", "decoder.embed_tokens"
+_HEAD = "lm_head"
+
+
+def is_in(layout: Layout) -> bool:
+    """A checkpoint may store that weight under any of its names."""
+    if layout.tensor(_SHARED):
+        return True
+    has_both_halves = layout.base.config.get("is_encoder_decoder")
+    is_stored = layout.tensor(_ENCODER) or layout.tensor(_DECODER)
+    return bool(has_both_halves and is_stored) and layout.model_type not in heads.RENAMED
+
+
+def settle(layout: Layout, adapter: Adapter) -> Tying:
+    """Does for these models what `tying.settle` does for the others."""
+    was_tied, layout.is_tied = layout.is_tied, False
+    stored = _uses(layout, was_tied)
+    # transformers 5 tells PEFT that every T5 is tied, and transformers 4 does not.
+    if _HEAD not in stored and (was_tied or layout.model_type.endswith("t5")):
+        tying.refuse_token_rows(adapter)
+    embedding, *copies = filter(None, stored.values())
+    saved = [x for x in adapter.whole if layout.spelled(x.name) in stored]
+    adapted = [name for name in adapter.training.modules if layout.spelled(name) in stored]
+    has_copies = tying.differ(saved) or any(x.is_a_copy for x in saved)
+    has_tied_factors = adapter.training.asks_for_tying and len(adapted) > 1
+    is_resized = any(x.value.shape != layout.shapes[embedding] for x in saved)
+    has_own_head = _HEAD not in stored
+    can_part = all(stored.values()) and not is_resized and not adapter.training.has_token_rows
+    if can_part and (has_copies or has_tied_factors or has_own_head):
+        return Tying()  # each use has a tensor of its own, which takes its own update
+    if has_copies:
+        raise MergeError(
+            f"the adapter trained {saved[0].name} apart from the embedding that the encoder, "
+            "the decoder and the head share, and this model's config cannot untie them. "
+            "Keep the adapter unmerged."
+        )
+    if has_tied_factors:
+        raise MergeError(
+            f"the adapter has ensure_weight_tying and factors for {' and '.join(adapted)}, which "
+            "are one weight that cannot take each update. Keep the adapter unmerged."
+        )
+    for name, tensor in stored.items():
+        layout.alias(name, tensor or embedding)
+    layout.is_tied = not has_own_head
+    return Tying([embedding, *copies])
+
+
+def _uses(layout: Layout, has_tied_head: bool) -> dict[str, str | None]:
+    """Each name of the one weight, with the base's tensor of that name if there is one."""
+    stored = {name: layout.tensor(name) for name in (_SHARED, _DECODER, _ENCODER, _HEAD)}
+    first = next(filter(None, stored.values()))
+    uses = {
+        name: tensor
+        for name, tensor in stored.items()
+        if tensor in (None, first) or tying.are_equal(layout, first, str(tensor))
+    }
+    if not has_tied_head:
+        uses.pop(_HEAD, None)
+    if _ENCODER not in uses and not uses[_SHARED]:  # each half has its own, as in T5Gemma
+        del uses[_SHARED]
+    return uses
