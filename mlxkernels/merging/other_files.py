@@ -46,7 +46,7 @@ class OtherFiles:
         rows = setting(config, "vocab_size")
         tokens = SpecialTokens(from_base, from_adapter, self._copies, rows)
         tokens.update_model_config(config)
-        if (generation := tokens.generation_config()) is not None:
+        if (generation := tokens.generation_config(config)) is not None:
             self._rewritten[tokenizer.GENERATION] = generation
         self.notes += tokens.notes
         self.nbytes = sum(path.stat().st_size for path in self._copies.values())

@@ -104,7 +104,7 @@ class _Peft:
         )
 
     def updates(self, layout: Layout) -> Iterator[LowRank | Rows | Added]:
-        layers = []
+        layers, tied = [], self.tied_modules(layout)
         for wrapper, parts in self.modules.items():
             module = wrapper.replace(".base_layer", "")
             if value := parts.get("token_adapter.trainable_tokens_delta"):
@@ -112,13 +112,14 @@ class _Peft:
             elif parameters := self.parameters(module, layout):
                 name = f"{module}.{self.wrapped(wrapper, module, parameters, layout)}"
                 layers.append(_Layer(name, name, parts))
-            elif not (
-                self.config.get("ensure_weight_tying") and self.is_tied_copy(wrapper, layout)
-            ):
+            elif module not in tied.values():
                 layers.append(_Layer(module, f"{module}.weight", parts))
         flipped = self.flipped(layers, layout)
         for layer in layers:
-            yield from self.layer(layer, layer.name in flipped, layout)
+            for update in self.layer(layer, layer.name in flipped, layout):
+                if isinstance(update, LowRank) and layer.key in tied:
+                    update = update._replace(served_both_ends=True)
+                yield update
 
     def wrapped(self, wrapper: str, module: str, parameters: list[str], layout: Layout) -> str:
         """PEFT wraps a module once for each parameter, and the first ends up innermost."""
@@ -148,13 +149,26 @@ class _Peft:
                 names.add(name)
         return names | orientation.flipped_experts(stacks, self.config, layout)
 
-    def is_tied_copy(self, module: str, layout: Layout) -> bool:
-        """Whether these are the embedding's factors again, on the head. They must count once."""
-        head = self.modules[module].get("lora_B")
-        if not layout.is_tied or layout.spelled(module) != "lm_head" or head is None:
-            return False
-        factors = (parts.get("lora_embedding_A") for parts in self.modules.values())
-        return any(np.array_equal(x.read().T, head.read()) for x in factors if x)
+    def tied_modules(self, layout: Layout) -> dict[str, str]:
+        """For an embedding, the head that repeats its update, which must count only once."""
+        if not layout.is_tied or not self.config.get("ensure_weight_tying"):
+            return {}
+        return {
+            embedding: head
+            for head in self.modules
+            if layout.spelled(head) == "lm_head"
+            for embedding in self.modules
+            if self.repeats(head, embedding)
+        }
+
+    def repeats(self, head: str, embedding: str) -> bool:
+        """In a 16-bit model the two may drift apart, and each has its own scale and norms."""
+        for ours, theirs in [("lora_A", "lora_embedding_B"), ("lora_B", "lora_embedding_A")]:
+            x, y = self.modules[head].get(ours), self.modules[embedding].get(theirs)
+            if x is None or y is None or not np.array_equal(x.read(), y.read().T):
+                return False
+        alphas = {self.for_module("alpha_pattern", "lora_alpha", key) for key in (head, embedding)}
+        return len(alphas) == 1 and not self.option("use_dora", bool)
 
     def token_indices(self, module: str) -> list[int]:
         indices = self.config.get("trainable_token_indices")

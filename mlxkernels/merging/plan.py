@@ -36,7 +36,7 @@ class Plan:
         # Experts that lie in many tensors share one pair of factors.
         self._load = functools.lru_cache(maxsize=2)(lambda load: load())
         settle = shared_embedding.settle if shared_embedding.is_in(self.layout) else tying.settle
-        self._tied, is_parted, new_head = settle(self.layout, adapter)
+        self._tied, is_parted, new_head, head_for_tokens = settle(self.layout, adapter)
         self._tied_updates = 0
         if is_parted:
             self._untie(new_head)
@@ -48,6 +48,8 @@ class Plan:
                 self._add_low_rank(update)
             elif isinstance(update, Rows):
                 self._set_rows(update)
+                if head_for_tokens and self._is_by_token(update.name):
+                    self._set_rows(update._replace(name=head_for_tokens))
             else:
                 self._add(update)
 
@@ -68,6 +70,16 @@ class Plan:
         self.shapes[head] = self.shapes[embedding]
         if weight.quantization and (schemes := self.config.get("quantization")):
             schemes[head.removesuffix(".weight")] = weight.quantization._asdict()
+        if self.layout.is_converted:
+            self._convert_copied_head(head)
+
+    def _convert_copied_head(self, head: str) -> None:
+        """mlx-lm may have folded a constant into the embedding, where a head needs another."""
+        as_embedding, as_head = (
+            conversions.to_mlx_lm(self.layout.base, name) for name in ("embed_tokens", "lm_head")
+        )
+        if as_embedding != as_head:
+            self._edit(head, lambda x: np.copyto(x, as_head(as_embedding.inverse()(x)), "unsafe"))
 
     def _is_by_token(self, name: str) -> bool:
         spelled = self.layout.spelled(name)
@@ -91,7 +103,10 @@ class Plan:
         """From the adapter's conventions to the base's."""
         if self._is_mlx == self.layout.is_converted:
             return Conversion()
-        conversion = conversions.to_mlx_lm(self.layout.base, self.layout.spelled(name))
+        spelled = self.layout.spelled(name)
+        if spelled == "lm_head" and self.layout.is_tied:  # it is stored as the embedding is
+            spelled = "embed_tokens"
+        conversion = conversions.to_mlx_lm(self.layout.base, spelled)
         return conversion.inverse() if self._is_mlx else conversion
 
     def _unmatched(self, name: str) -> MergeError:
@@ -196,7 +211,7 @@ class Plan:
         if update.transposed and all(len(matrix) == 1 for matrix in matrices):
             matrices = [[transposed(block)] for (block,) in matrices]
         self._check(update.name, matrices, update.shape)
-        if matrices[0][0].tensor in self._tied and not self._is_mlx:
+        if matrices[0][0].tensor in self._tied and not self._is_mlx and not update.served_both_ends:
             self._note_tied(update)
 
         def change(block: HostArray, expert: int, rows: slice) -> None:
@@ -217,8 +232,8 @@ class Plan:
                 "weight and cannot take two sets of norms. Keep the adapter unmerged."
             )
         self.notes.append(
-            f"{update.name} is tied, so every use of that weight changes. In training only "
-            "one of them did, unless ensure_weight_tying tied them."
+            f"{update.name} is tied, so its update changes every use of that weight, as in PEFT's "
+            "merge. In training it changed only one, so the result differs from what was trained."
         )
 
     def _tensor(self, name: str) -> str:

@@ -23,16 +23,20 @@ def settle(layout: Layout, adapter: Adapter) -> Tying:
     """Does for these models what `tying.settle` does for the others."""
     was_tied, layout.is_tied = layout.is_tied, False
     stored = _uses(layout, was_tied)
+    has_own_head = _HEAD not in stored
     # transformers 5 tells PEFT that every T5 is tied, and transformers 4 does not.
-    if _HEAD not in stored and (was_tied or layout.model_type.endswith("t5")):
-        tying.refuse_token_rows(adapter)
+    is_an_untied_t5 = not was_tied and layout.tensor(_HEAD) and layout.model_type.endswith("t5")
+    if is_an_untied_t5 and adapter.training.has_token_rows:
+        raise MergeError(
+            "the base's head differs from its embedding, and the adapter does not tell whether "
+            "its trainable_token_indices changed both. Merge it with PEFT's merge_and_unload."
+        )
     embedding, *copies = filter(None, stored.values())
     saved = [x for x in adapter.whole if layout.spelled(x.name) in stored]
     adapted = [name for name in adapter.training.modules if layout.spelled(name) in stored]
     has_copies = tying.differ(saved) or any(x.is_a_copy for x in saved)
     has_tied_factors = adapter.training.asks_for_tying and len(adapted) > 1
     is_resized = any(x.value.shape != layout.shapes[embedding] for x in saved)
-    has_own_head = _HEAD not in stored
     can_part = all(stored.values()) and not is_resized and not adapter.training.has_token_rows
     if can_part and (has_copies or has_tied_factors or has_own_head):
         return Tying()  # each use has a tensor of its own, which takes its own update
@@ -50,7 +54,8 @@ def settle(layout: Layout, adapter: Adapter) -> Tying:
     for name, tensor in stored.items():
         layout.alias(name, tensor or embedding)
     layout.is_tied = not has_own_head
-    return Tying([embedding, *copies])
+    head = tying.head_for_tokens(layout, adapter) if has_own_head and was_tied else None
+    return Tying([embedding, *copies], head_for_tokens=head)
 
 
 def _uses(layout: Layout, has_tied_head: bool) -> dict[str, str | None]:

@@ -1,11 +1,15 @@
 """The configs name special tokens by number, and have to follow the adapter's tokenizer."""
 
+import re
+
 from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import tokenizer
-from mlxkernels.merging.json_files import Json, sections
+from mlxkernels.merging.json_files import Json, sections, setting
 from mlxkernels.merging.tokenizer import GENERATION, Files
 
 _END, _PADDING = "eos_token_id", "pad_token_id"
+_FROM_THE_MODEL = _END, _PADDING, "bos_token_id", "decoder_start_token_id"
+_NAMES_TOKENS = re.compile(r"_token_(id|index)$|suppress_tokens$")
 
 
 class SpecialTokens:
@@ -18,7 +22,7 @@ class SpecialTokens:
         if not adapter:
             return
         old, new = tokenizer.vocabulary(base), tokenizer.vocabulary(merged)
-        self._moved = _moves(old, new)
+        self._moved = _moves(old, new, merged)
         added = {text: number for text, number in new.items() if old.get(text) != number}
         beyond = [text for text, n in added.items() if isinstance(rows, int) and n >= rows]
         if beyond:
@@ -55,13 +59,13 @@ class SpecialTokens:
                 is_a_list = isinstance(old, list)
                 section[_END] = self._stop_tokens(old) if is_a_list else self._changed[_END]
 
-    def generation_config(self) -> Json | None:
+    def generation_config(self, model_config: Json) -> Json | None:
         """The merged model's, or None if the base's file holds, or there is none."""
-        if GENERATION in self._adapter:
-            # It numbers tokens as the adapter does, and may hold only the settings for sampling.
-            own = tokenizer.read(self._adapter, GENERATION)
-            inherited = self._renumbered(tokenizer.read(self._base, GENERATION))
-            config = own | {key: x for key, x in inherited.items() if own.get(key) is None}
+        if GENERATION in self._adapter:  # it numbers tokens as the adapter does
+            config = tokenizer.read(self._adapter, GENERATION)
+            if config.get(_END) is None:  # it holds only settings, such as those for sampling
+                inherited = self._tokens_of_the_base(model_config).items()
+                config |= {key: x for key, x in inherited if config.get(key) is None}
         elif GENERATION in self._base and (self._changed or self._moved):
             config = tokenizer.read(self._base, GENERATION)
             config |= self._renumbered(config)
@@ -70,16 +74,23 @@ class SpecialTokens:
         stops = {_END: self._stop_tokens(config.get(_END))} if _END in self._changed else {}
         return config | self._changed | stops
 
+    def _tokens_of_the_base(self, model_config: Json) -> Json:
+        """Without a generation config, transformers takes them from the model's."""
+        if GENERATION in self._base:
+            return self._renumbered(tokenizer.read(self._base, GENERATION))
+        found = {key: setting(model_config, key) for key in _FROM_THE_MODEL}
+        return {key: number for key, number in found.items() if number is not None}
+
     def _renumbered(self, config: Json) -> Json:
         """The tokens that one of the base's configs names, by their numbers after the merge."""
         found: Json = {}
-        for key, value in config.items():
-            if key.endswith("_token_id") and isinstance(value, list):
+        for key in filter(_NAMES_TOKENS.search, config):
+            if isinstance(value := config[key], list):
                 numbers = (self._moved.get(x, x) for x in value if isinstance(x, int))
                 found[key] = [number for number in numbers if number is not None]
-                if not found[key] and key not in self._changed:  # generation must still stop
-                    found[key] = value
-            elif key.endswith("_token_id") and isinstance(value, int):
+                if key == _END and not found[key] and key not in self._changed:
+                    found[key] = value  # generation must still stop
+            elif isinstance(value, int):
                 number = self._moved.get(value, value)
                 # A token that is gone keeps its number, unless the adapter names another.
                 found[key] = self._changed.get(key, value) if number is None else number
@@ -92,14 +103,17 @@ class SpecialTokens:
         return [new, *(x for x in listed if x not in (None, new))]
 
 
-def _moves(old: dict[str, int], new: dict[str, int]) -> dict[int, int | None]:
-    """The files may not list every token, so one is gone only if another has its number."""
-    taken = set(new.values())
-    return {
-        number: new.get(text)
-        for text, number in old.items()
-        if new.get(text) != number and (text in new or number in taken)
-    }
+def _moves(old: dict[str, int], new: dict[str, int], merged: Files) -> dict[int, int | None]:
+    """A token is gone only if a word or an older token has its number.
+
+    A new special token in its place is a renaming, and the files may not list every token.
+    """
+    moves: dict[int, int | None] = {n: new[x] for x, n in old.items() if new.get(x, n) != n}
+    owners = {number: text for text, number in new.items()}
+    if replaced := [n for text, n in old.items() if text not in new and n in owners]:
+        renamed = tokenizer.added_tokens(merged) - old.keys()
+        moves |= {number: None for number in replaced if owners[number] not in renamed}
+    return moves
 
 
 def _text(token: object) -> str | None:

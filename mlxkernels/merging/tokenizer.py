@@ -105,6 +105,13 @@ def vocabulary(files: Files) -> dict[str, int]:
         return {}
 
 
+def added_tokens(files: Files) -> set[str]:
+    """Those that are not ordinary words. `vocabulary` must have understood the files."""
+    in_config = read(files, _CONFIG).get("added_tokens_decoder", {}).values()
+    described = [*in_config, *read(files, "tokenizer.json").get("added_tokens", [])]
+    return {*read(files, _ADDED_TOKENS), *(token["content"] for token in described)}
+
+
 def read(files: Files, name: str) -> Json:
     return read_json(files[name]) if name in files else {}
 

@@ -13,13 +13,18 @@ from mlxkernels.merging.names import is_embedding
 from mlxkernels.merging.updates import Adapter, Whole
 
 # mlx-lm gives these families a head of their own if one is stored, whatever the config says.
-_UNTIED_BY_A_STORED_HEAD = {"gemma3", "gemma3_text", "recurrent_gemma"}
+_UNTIED_BY_A_STORED_HEAD = {
+    *("Klear", "dbrx", "deepseek", "deepseek_v2", "deepseek_v3", "deepseek_v32", "gemma3"),
+    *("gemma3_text", "glm4", "gpt_oss", "gptj", "llama4", "longcat_flash", "mimo_v2_flash"),
+    *("nemotron_h", "phi", "phimoe", "qwen", "recurrent_gemma", "stablelm"),
+}
 
 
 class Tying(NamedTuple):
     tensors: Sequence[str] = ()  # those of the base that go on holding the one weight
     is_parted: bool = False  # the base is tied, and the adapter unties it
     new_head: tuple[str, str] | None = None  # the embedding, and the name for its copy
+    head_for_tokens: str | None = None  # it is apart, and still takes the trained tokens
 
 
 def settle(layout: Layout, adapter: Adapter) -> Tying:
@@ -33,8 +38,7 @@ def settle(layout: Layout, adapter: Adapter) -> Tying:
         return Tying()
     (embedding,) = embeddings
     if head is not None and not _are_tied(layout, embedding, head, adapter):
-        refuse_token_rows(adapter)
-        return Tying()
+        return Tying(head_for_tokens=head_for_tokens(layout, adapter))
     names = layout.spelled(embedding), "lm_head"
     saved = [x for x in adapter.whole if layout.spelled(x.name) in names]
     if _were_trained_apart(layout, saved, adapter):
@@ -61,13 +65,13 @@ def are_equal(layout: Layout, first: str, second: str) -> bool:
     return all(x.equals(y) for x, y in zip(ours, theirs, strict=False))
 
 
-def refuse_token_rows(adapter: Adapter) -> None:
-    """For a base whose head differs from its embedding, although PEFT may take them as tied."""
-    if adapter.training.has_token_rows:
-        raise MergeError(
-            "the base's head differs from its embedding, and the adapter does not tell whether "
-            "its trainable_token_indices changed both. Merge it with PEFT's merge_and_unload."
-        )
+def head_for_tokens(layout: Layout, adapter: Adapter) -> str | None:
+    """PEFT gives the embedding's trained tokens to a head that differs, if the config ties it."""
+    changed = [*adapter.training.modules, *(x.name for x in adapter.whole if x.is_a_copy)]
+    is_denied = layout.base.config.get("tie_word_embeddings") is False
+    if is_denied or "lm_head" in map(layout.spelled, changed):
+        return None
+    return layout.tensor("lm_head.weight")
 
 
 def _were_trained_apart(layout: Layout, saved: Sequence[Whole], adapter: Adapter) -> bool:

@@ -20,6 +20,7 @@ class LowRank(NamedTuple):
     scale: float
     transposed: bool = False  # the factors' product is the transpose of the layout's matrix
     is_convolution: bool = False
+    served_both_ends: bool = False  # in training, it changed the embedding and the tied head alike
 
 
 class Whole(NamedTuple):

@@ -148,10 +148,18 @@ def test_a_base_that_names_only_its_method(tmp_path):
     assert relative_rms(logits(tmp_path / "out"), logits(base, adapter)) < 5e-2
 
 
-@pytest.mark.parametrize("module", ["lm_head", "model.embed_tokens"])
-def test_a_stored_head_unties_gemma_3_whatever_its_config_says(tmp_path, module):
-    base = models.save("gemma3_text", tmp_path / "base", tie_word_embeddings=True)
-    rewrite(base, lambda x: x | {"lm_head.weight": x["model.embed_tokens.weight"]})
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("gemma3_text", "lm_head"),
+        ("gemma3_text", "model.embed_tokens"),
+        ("nemotron_h", "backbone.embeddings"),
+    ],
+)
+def test_a_stored_head_unties_some_families_whatever_the_config_says(tmp_path, name, module):
+    base = models.save(name, tmp_path / "base", tie_word_embeddings=True)
+    if name == "gemma3_text":
+        rewrite(base, lambda x: x | {"lm_head.weight": x["model.embed_tokens.weight"]})
     assert_merges(base, make_adapter(base, tmp_path / "adapter", keys=[module]), tmp_path / "out")
 
 

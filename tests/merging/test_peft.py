@@ -157,7 +157,7 @@ def test_tied_factors_count_once(tmp_path):
     model = adapted(
         tmp_path, "llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}
     )
-    mk.merge_adapter(tmp_path / "base", tmp_path / "adapter", tmp_path / "out")
+    assert not mk.merge_adapter(tmp_path / "base", tmp_path / "adapter", tmp_path / "out").notes
     with torch.no_grad():
         got, expected = (
             m(torch.arange(9)[None]).logits for m in (Auto.from_pretrained(tmp_path / "out"), model)

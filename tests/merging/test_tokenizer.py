@@ -78,11 +78,11 @@ def test_a_stop_token_is_followed_to_its_new_number(files):
     save_tokenizer(files.base, eos_token="<old>")
     save_tokenizer(files.adapter, ["?", "<new>", "<old>", "hello"], eos_token="<old>")
     (files.base / "generation_config.json").write_text('{"eos_token_id": [2, 3]}')
-    edit_json(files.base / "config.json", eos_token_id=[2, 3], bos_token_id=3)
+    edit_json(files.base / "config.json", eos_token_id=[2, 3], image_token_index=3)
     merge(files)
     assert generation_config(files) == {"eos_token_id": [2, 1]}
     config = json.loads((files.out / "config.json").read_text())
-    assert (config["eos_token_id"], config["bos_token_id"]) == ([2, 1], 1)
+    assert (config["eos_token_id"], config["image_token_index"]) == ([2, 1], 1)
 
 
 def test_the_adapter_s_own_stop_tokens_are_not_renumbered(files):
@@ -98,6 +98,23 @@ def test_settings_for_sampling_alone_keep_the_base_s_stop_tokens(files):
     (files.adapter / "generation_config.json").write_text('{"max_new_tokens": 64}')
     merge(files)
     assert generation_config(files) == {"max_new_tokens": 64, "eos_token_id": [2, 3]}
+
+
+def test_a_base_that_names_its_stop_token_only_in_the_model_s_config(files):
+    edit_json(files.base / "config.json", eos_token_id=2)
+    (files.adapter / "generation_config.json").write_text('{"max_new_tokens": 64}')
+    merge(files)
+    assert generation_config(files) == {"max_new_tokens": 64, "eos_token_id": 2}
+
+
+@pytest.mark.parametrize(("is_special", "stops"), [(True, [2, 3]), (False, [2])])
+def test_a_stop_token_may_be_renamed_but_does_not_become_a_word(files, is_special, stops):
+    save_tokenizer(files.base, eos_token="<old>")
+    special = {"sep_token": "other"} if is_special else {}
+    save_tokenizer(files.adapter, ["?", "hello", "<old>", "other"], eos_token="<old>", **special)
+    (files.base / "generation_config.json").write_text('{"eos_token_id": [2, 3]}')
+    merge(files)
+    assert generation_config(files) == {"eos_token_id": stops}
 
 
 def test_a_truncated_generation_config(files):

@@ -2,7 +2,9 @@
 
 import json
 
+import mlx.core as mx
 import pytest
+from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
 import mlxkernels as mk
@@ -185,8 +187,48 @@ def test_an_encoder_s_adapter_on_a_checkpoint_with_a_head(tmp_path):
     assert_as_trained(tmp_path, transformers.AutoModel, model)
 
 
-def test_two_sets_of_norms_for_one_weight_are_refused(tmp_path):
-    options = {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}
+def test_tied_factors_with_a_scale_for_each_end(tmp_path):
+    options = {"target_modules": ["embed_tokens"], "alpha_pattern": {"embed_tokens": 16}}
+    assert_equal_to_peft(tmp_path, adapted(tmp_path, "llama", TIED, options | ASKS_FOR_TYING))
+
+
+@pytest.mark.parametrize("module", ["embed_tokens", "lm_head"])
+@pytest.mark.parametrize("option", ["modules_to_save", "target_modules"])
+def test_the_ends_of_a_tied_falcon_h1_keep_their_own_multipliers(tmp_path, option, module):
+    sizes = {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 8, "mamba_chunk_size": 8}
+    sizes |= {"embedding_multiplier": 2.0, "lm_head_multiplier": 0.5, "head_dim": 16}
+    options = {"target_modules": ["q_proj"], option: [module]}
+    adapted(tmp_path, "falcon_h1", sizes | TIED, options)
+    # Hugging Face's layout has no multipliers folded in, so mlx-lm's own loading is the oracle.
+    original = mk.merge_adapter(tmp_path / "base", tmp_path / "adapter", tmp_path / "original")
+    weights = dict(tree_flatten(load_model(tmp_path / "base")[0].parameters()))
+    for path in (tmp_path / "base").glob("model*"):
+        path.unlink()
+    mx.save_safetensors(tmp_path / "base" / "model.safetensors", weights, {"format": "mlx"})
+    got, expected = (
+        load_model(x.folder)[0](mx.array(TOKENS.numpy())) for x in (merge(tmp_path), original)
+    )
+    assert relative_rms(got, expected) < 1e-5
+
+
+@pytest.mark.parametrize(("family", "is_declared"), [("llama", True), ("gemma3_text", False)])
+def test_trained_tokens_beside_a_stored_head(tmp_path, family, is_declared):
+    """The Llama's head differs although its config ties it, and the Gemma's is a tied copy."""
+    embedding = saved(tmp_path, Auto, family, **SMALL | TIED).get_input_embeddings().weight.data
+    path = tmp_path / "base" / "model.safetensors"
+    head = torch.randn_like(embedding) if is_declared else embedding.clone()
+    safetensors.save_file(safetensors.load_file(path) | {"lm_head.weight": head}, path)
+    config = json.loads(path.with_name("config.json").read_text())
+    if not is_declared:
+        del config["tie_word_embeddings"]
+    path.with_name("config.json").write_text(json.dumps(config))
+    options = {"target_modules": ["q_proj"], "trainable_token_indices": [4, 5]}
+    assert_as_trained(tmp_path, Auto, trained(Auto.from_pretrained(path.parent), tmp_path, options))
+
+
+@pytest.mark.parametrize("tying", [{}, ASKS_FOR_TYING], ids=str)
+def test_two_sets_of_norms_for_one_weight_are_refused(tmp_path, tying):
+    options = {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True} | tying
     adapted(tmp_path, "llama", TIED, options)
     with pytest.raises(mk.MergeError, match="two sets of norms"):
         merge(tmp_path)
