@@ -69,11 +69,10 @@ class Layout:
             if found and spelled.endswith("c_attn") and len(shape) == 2:
                 self._conv1d_layers[found["layer"]] = shape[0] < shape[1]
         # transformers leaves the setting out where it is the default, and in a vision model it
-        # follows the outer config. Unless that denies it, a Gemma or a base without a head is tied.
+        # follows the outer config. A base without a head is therefore tied unless that denies it.
         may_be_tied = base.config.get("tie_word_embeddings") in (None, True)
-        is_tied_by_default = "lm_head" not in self._names or self.model_type.startswith("gemma")
-        is_declared_tied = bool(base.setting("tie_word_embeddings"))
-        self.is_tied = is_declared_tied or (is_tied_by_default and may_be_tied)
+        lacks_head = "lm_head" not in self._names
+        self.is_tied = bool(base.setting("tie_word_embeddings")) or (lacks_head and may_be_tied)
 
     def alias(self, spelled: str, tensor: str) -> None:
         self._names[spelled] = [tensor]

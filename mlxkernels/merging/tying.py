@@ -31,7 +31,9 @@ def settle(layout: Layout, adapter: Adapter) -> Tying:
     """Also tells the layout the outcome, and where each name of a tied weight leads."""
     embeddings, was_tied, layout.is_tied = _token_embeddings(layout), layout.is_tied, False
     if not was_tied:
-        return Tying()
+        # A stored head takes its own updates, but transformers' Gemma is tied by default.
+        is_a_gemma = layout.model_type.startswith("gemma")
+        return Tying(head_for_tokens=head_for_tokens(layout, adapter) if is_a_gemma else None)
     head = layout.tensor("lm_head.weight")
     if len(embeddings) != 1:
         _refuse_an_unknown_embedding(layout, adapter, head)
@@ -66,7 +68,7 @@ def are_equal(layout: Layout, first: str, second: str) -> bool:
 
 
 def head_for_tokens(layout: Layout, adapter: Adapter) -> str | None:
-    """PEFT gives the embedding's trained tokens to a head that differs, if the config ties it."""
+    """PEFT gives the embedding's trained tokens to a stored head too, if the config ties it."""
     changed = [*adapter.training.modules, *(x.name for x in adapter.whole if x.is_a_copy)]
     is_denied = layout.base.config.get("tie_word_embeddings") is False
     if is_denied or "lm_head" in map(layout.spelled, changed):

@@ -211,8 +211,15 @@ def test_the_ends_of_a_tied_falcon_h1_keep_their_own_multipliers(tmp_path, optio
     assert relative_rms(got, expected) < 1e-5
 
 
-@pytest.mark.parametrize(("family", "is_declared"), [("llama", True), ("gemma3_text", False)])
-def test_trained_tokens_beside_a_stored_head(tmp_path, family, is_declared):
+@pytest.mark.parametrize(
+    ("family", "is_declared", "options"),
+    [
+        ("llama", True, {"trainable_token_indices": [4, 5]}),
+        ("gemma3_text", False, {"trainable_token_indices": [4, 5]}),
+        ("gemma3_text", False, {"target_modules": ["lm_head"]}),
+    ],
+)
+def test_a_tied_model_that_stores_a_head(tmp_path, family, is_declared, options):
     """The Llama's head differs although its config ties it, and the Gemma's is a tied copy."""
     embedding = saved(tmp_path, Auto, family, **SMALL | TIED).get_input_embeddings().weight.data
     path = tmp_path / "base" / "model.safetensors"
@@ -222,7 +229,7 @@ def test_trained_tokens_beside_a_stored_head(tmp_path, family, is_declared):
     if not is_declared:
         del config["tie_word_embeddings"]
     path.with_name("config.json").write_text(json.dumps(config))
-    options = {"target_modules": ["q_proj"], "trainable_token_indices": [4, 5]}
+    options = {"target_modules": ["q_proj"]} | options
     assert_as_trained(tmp_path, Auto, trained(Auto.from_pretrained(path.parent), tmp_path, options))
 
 
