@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
@@ -177,7 +177,9 @@ def build(libraries: Sequence[Library]) -> list[Path | BuildError]:
     workers = ThreadPoolExecutor(hardware.usable_cores(), "mlxkernels-build")
     try:
         jobs = [[workers.submit(_compiled, cache, unit) for unit in x.units] for x in libraries]
-        progress.wait_visibly({x.title: units for x, units in zip(libraries, jobs, strict=True)})
+        for library, units in zip(libraries, jobs, strict=True):
+            with progress.shown(f"compiling {library.title} for its first use"):
+                wait(units)
     finally:
         workers.shutdown(wait=False, cancel_futures=True)  # so that Ctrl-C does not wait
     files: list[Path | BuildError] = []

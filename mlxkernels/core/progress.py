@@ -1,39 +1,60 @@
-"""The line that tells a waiting user what is being compiled."""
+"""The line on standard error that tells a waiting user what is being done."""
 
+import contextlib
 import shutil
 import sys
+import threading
 import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, wait
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
-_QUIET_SECONDS = 1.0
+_QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.25
+_LOG_SECONDS = 5.0  # between two lines of a log. Later they are a quarter of the wait apart
+
+_under_way: list[Callable[[], str]] = []
 
 
-def wait_visibly(jobs: Mapping[str, Sequence[Future[Path]]]) -> None:
-    """Waits for all jobs. After a second, one line names those that are still running."""
-    start = time.monotonic()
-    everything = [job for group in jobs.values() for job in group]
-    shown = ""
+@contextlib.contextmanager
+def shown(activity: str | Callable[[], str]) -> Iterator[None]:
+    """Names the activity if it lasts. Of nested ones the innermost is named.
+
+    A terminal or a notebook gets one line, which is redrawn and then cleared. A pipe or a file gets
+    a new line now and then. The activity itself must not print.
+    """
+    describe = (lambda: activity) if isinstance(activity, str) else activity
+    ended = threading.Event()
+    reporter = threading.Thread(target=_report, args=(describe, ended), daemon=True)
+    _under_way.append(describe)
+    reporter.start()
     try:
-        while wait(everything, _REDRAW_SECONDS).not_done:
-            seconds = time.monotonic() - start
-            if seconds >= _QUIET_SECONDS and _has_audience():
-                names = [name for name, group in jobs.items() if not all(x.done() for x in group)]
-                line = f"mlxkernels: first use, {seconds:.0f} s: compiling {', '.join(names)}"
-                shown = line[: shutil.get_terminal_size().columns - 1].ljust(len(shown))
-                _draw(shown)
+        yield
     finally:
-        if shown:
-            _draw(" " * len(shown) + "\r")
+        ended.set()
+        reporter.join()
+        _under_way.remove(describe)
 
 
-def _has_audience() -> bool:
-    """Whether standard error goes to a terminal or a notebook, and not to a log."""
+def _report(describe: Callable[[], str], ended: threading.Event) -> None:
+    start, pause, drawn = time.monotonic(), _QUIET_SECONDS, ""
+    while not ended.wait(pause):
+        seconds = time.monotonic() - start
+        line = f"[mlxkernels] {seconds:.0f} s: {describe()}"
+        pause = _REDRAW_SECONDS if _can_redraw() else max(_LOG_SECONDS, seconds / 4)
+        if _under_way[-1] is not describe:
+            continue
+        if _can_redraw():
+            drawn = line[: shutil.get_terminal_size().columns - 1].ljust(len(drawn))
+            _write(f"\r{drawn}")
+        else:
+            _write(f"{line}\n")
+    if drawn:
+        _write(f"\r{' ' * len(drawn)}\r")
+
+
+def _can_redraw() -> bool:
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
     return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
 
 
-def _draw(text: str) -> None:
-    print(f"\r{text}", end="", file=sys.stderr, flush=True)
+def _write(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)

@@ -5,9 +5,10 @@ import functools
 import io
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from mlxkernels.core.arrays import Array, Kind, namespace, present
+from mlxkernels.core.errors import warn_once
 
 
 def is_traced(kind: Kind, arrays: Iterable[Array | None]) -> bool:
@@ -19,47 +20,42 @@ def is_traced(kind: Kind, arrays: Iterable[Array | None]) -> bool:
 
 
 class MlxProbe:
-    """MLX has no function for these questions, but a compiled function answers them.
+    """MLX has no Python function for these questions, but a compiled function answers them.
 
     Given an ordinary array it reuses its graph. Given a traced one it runs its Python body again,
     so that the body becomes part of the outer trace. While MLX runs a backward pass, such as the
     second run of a checkpointed function, it counts every array as traced.
     """
 
+    # MLX's own `array::is_tracer`, where the C++ link to MLX has been loaded.
+    ask_mlx: Callable[[Array], bool] | None = None
+
     def __init__(self) -> None:
         mx = self._mx = namespace("mlx")
         self._compiled = mx.compile(self._body)
         self._last_call = threading.local()
         self._lock = threading.RLock()
+        self._compile_was_on = True
         self.ordinary = mx.array(0.0)
-
-        # An array that was made in a trace and left behind counts as traced in every later one.
-        def leave_an_array_behind(x: Array) -> Array:
-            self.marked = -x
-            return x
-
-        mx.grad(leave_an_array_behind)(self.ordinary)
+        self.marked = self._left_behind()
 
     def may_be_tracing(self) -> bool:
         """False only if this thread is outside every transformation."""
-        last_call = self._last_call
-        last_call.ran_body = False
-        self._compiled(self.marked)
-        return last_call.ran_body
+        if self.ask_mlx is not None:
+            return self.ask_mlx(self.marked)
+        if self._compile_was_on:
+            last_call = self._last_call
+            last_call.ran_body = False
+            self._compiled(self.marked)
+            if not last_call.ran_body:
+                return False
+        return self._is_traced(self.marked)
 
     def is_traced(self, arrays: Iterable[Array | None]) -> bool:
         if not self.may_be_tracing():
             return False
         (joined,) = self._mx.depends([self.ordinary], [self.ordinary, *present(arrays)])
-        with self._lock:
-            if self._is_cached():
-                return not self._is_cached(joined)
-            # Without arguments nothing can be traced, so the user has turned compilation off.
-            self._mx.enable_compile()
-            try:
-                return not self._is_cached(joined)
-            finally:
-                self._mx.disable_compile()
+        return self._is_traced(joined)
 
     @contextlib.contextmanager
     def uncompiled(self) -> Iterator[None]:
@@ -79,17 +75,77 @@ class MlxProbe:
         self._mx.export_to_dot(graph, *self._mx.broadcast_arrays(self.ordinary, self.ordinary))
         return "Broadcast" in graph.getvalue()
 
+    def is_right(self) -> bool:
+        """Whether it gives the right answers here, and inside a gradient."""
+        mx, inside = self._mx, []
+
+        def ask(x: Array) -> Array:
+            inside.append(self.may_be_tracing() and self.is_traced([x]))
+            return x
+
+        mx.grad(ask)(self.ordinary)
+        try:
+            mx.async_eval(self._left_behind())  # MLX refuses this inside a transformation
+            is_outside = True
+        except ValueError:
+            is_outside = False
+        return inside == [True] and self.may_be_tracing() != is_outside
+
+    def _left_behind(self) -> Array:
+        """An array that was made in a trace, and so counts as traced in every later one."""
+        made = []
+
+        def make(x: Array) -> Array:
+            made.append(-x)
+            return x
+
+        self._mx.grad(make)(self.ordinary)
+        return made[0]
+
+    def _is_traced(self, x: Array) -> bool:
+        if self.ask_mlx is not None:
+            return self.ask_mlx(x)
+        with self._lock:
+            # Without arguments nothing can be traced, so only the user's setting runs the body.
+            self._compile_was_on = self._is_cached()
+            if self._compile_was_on:
+                return not self._is_cached(x)
+            try:
+                self._mx.enable_compile()
+                return not self._is_cached(x)
+            finally:
+                self._mx.disable_compile()
+
     def _is_cached(self, *arrays: Array) -> bool:
-        """It is asked twice, since a thread's first call runs the body whatever it is given."""
-        self._compiled(*arrays)
-        self._last_call.ran_body = False
-        self._compiled(*arrays)
-        return not self._last_call.ran_body
+        """The first call in a thread or on a stream runs the body whatever it is given."""
+        last_call = self._last_call
+        for _ in range(2):
+            last_call.ran_body = False
+            self._compiled(*arrays)
+            if not last_call.ran_body:
+                return True
+        return False
 
     def _body(self, *arrays: Array) -> None:
         self._last_call.ran_body = True
 
 
+class _CautiousProbe(MlxProbe):
+    """Takes every array as traced, which is slow but never loses a gradient."""
+
+    def may_be_tracing(self) -> bool:
+        return True
+
+    def is_traced(self, arrays: Iterable[Array | None]) -> bool:
+        return True
+
+
 @functools.cache
 def mlx_probe() -> MlxProbe:
-    return MlxProbe()
+    if (probe := MlxProbe()).is_right():
+        return probe
+    warn_once(
+        f"With MLX {namespace('mlx').__version__}, mlxkernels cannot tell whether a call is being "
+        "traced. Calls are slower, and KVCache refuses its arrays. Upgrade mlxkernels."
+    )
+    return _CautiousProbe()

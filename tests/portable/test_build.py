@@ -151,12 +151,12 @@ class Terminal(io.StringIO):
     [
         (Terminal, True, True),
         (type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"}), True, True),
-        (io.StringIO, True, False),
+        (io.StringIO, True, True),
         (Terminal, False, False),
     ],
     ids=["terminal", "notebook", "log", "quick"],
 )
-def test_a_slow_compile_shows_a_line_and_then_clears_it(
+def test_a_slow_compile_shows_a_line_which_only_a_log_keeps(
     cache, monkeypatch, stream, is_slow, is_shown
 ):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.1 if is_slow else 1e9)
@@ -166,7 +166,11 @@ def test_a_slow_compile_shows_a_line_and_then_clears_it(
     build("-DVALUE=1")
     text = sys.stderr.getvalue()
     assert ("compiling a test" in text) == is_shown
-    assert not text.rstrip("\r").rpartition("\r")[2].strip()
+    if stream is io.StringIO:
+        assert text.endswith("\n")
+        assert "\r" not in text
+    else:
+        assert not text.rstrip("\r").rpartition("\r")[2].strip()
 
 
 @pytest.mark.parametrize("kind", ["numpy", "mlx"])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
+from mlxkernels.core import tracing
 from mlxkernels.core.tracing import is_traced
 from tests import arrays
 from tests.contract.delta_cases import OP, both_decays, cotangents, make, packed
@@ -100,8 +101,50 @@ def test_xla_is_not_chosen_for_mlx_arrays_inside_a_transformation(monkeypatch, c
     assert [call.variant for call in calls] == ["xla", "ops", "ops"]
 
 
+@pytest.fixture(params=["compiled function", "link"])
+def probe(request, monkeypatch):
+    """A Mac has no C++ link to MLX, and asks a compiled function."""
+    if request.param == "link":
+        with mx.stream(mx.cpu):
+            OP(**arrays.all_to("mlx", make()))
+        assert tracing.mlx_probe().ask_mlx is not None
+    else:
+        monkeypatch.setattr(tracing.mlx_probe(), "ask_mlx", None)
+    return tracing.mlx_probe()
+
+
+def test_with_compiling_off_a_plain_call_is_not_taken_for_a_trace(probe, request):
+    request.addfinalizer(mx.enable_compile)
+    for switch in (mx.disable_compile, mx.enable_compile, mx.disable_compile):
+        switch()
+        seen = [probe.may_be_tracing()]
+        mx.grad(lambda x, seen=seen: seen.append(probe.may_be_tracing()) or x)(mx.array(1.0))
+        assert [*seen, probe.may_be_tracing()] == [False, True, False]
+
+
+@pytest.mark.parametrize("changed", [lambda body: body, lambda body: lambda *arrays: None])
+def test_a_change_in_mlx_that_fools_the_probe_is_loud(changed, monkeypatch):
+    monkeypatch.setattr(mx, "compile", changed)
+    with pytest.warns(mk.FallbackWarning, match="cannot tell whether a call is being traced"):
+        cautious = tracing.mlx_probe.__wrapped__()
+    mx.enable_compile()
+    assert cautious.may_be_tracing()
+
+
+def test_the_probe_passes_its_check_also_if_it_is_first_used_inside_a_trace():
+    verdicts = [tracing.MlxProbe().is_right()]
+
+    def function(x):
+        verdicts.append(tracing.MlxProbe().is_right())
+        return x.sum()
+
+    for transform in (mx.grad, mx.vmap, mx.compile, lambda f: mx.grad(mx.checkpoint(f))):
+        transform(function)(mx.ones((2, 2)))
+    assert verdicts == [True] * 6
+
+
 @pytest.mark.parametrize("compiles", [True, False], ids=["compile on", "compile off"])
-def test_a_trace_is_recognised_without_evaluating(compiles, request):
+def test_a_trace_is_recognised_without_evaluating(probe, compiles, request):
     if not compiles:
         mx.disable_compile()
         request.addfinalizer(mx.enable_compile)

@@ -223,4 +223,5 @@ NB_MODULE(mlxkernels_primitive, module) {
   module.def("bind", bind, nb::arg("name"), nb::arg("address"), nb::arg("offsets"),
              nb::arg("shapes"), nb::arg("dtypes"), nb::arg("donors"), nb::arg("long_work"));
   module.def("is_array", [](nb::handle x) { return nb::isinstance<mx::array>(x); });
+  module.def("is_tracer", [](const mx::array& x) { return x.is_tracer(); });
 }

@@ -10,11 +10,12 @@ from typing import Any
 
 from mlxkernels.core.arrays import dtype_in, namespace
 from mlxkernels.core.build_cache import BuildError, Library, Unit
+from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.portable.cpu import library
 from mlxkernels.portable.cpu.schema import Schema
 
 _MODULE = "mlxkernels_primitive"  # as in NB_MODULE
-_NANOBIND = "nanobind>=3.0.1,<3.2"  # those whose internals match MLX 0.32.5's
+_NANOBIND = "nanobind>=3.0.1,<3.2"  # those whose internals match the tested releases of MLX
 _extension: Any = None
 
 
@@ -67,9 +68,9 @@ def _load(path: Path) -> None:
         ours, theirs = map(importlib.metadata.version, ("nanobind", "mlx"))
         raise BuildError(
             f"nanobind {ours} does not match the one inside MLX {theirs}. Install the nanobind "
-            f'that this MLX was built with. For MLX 0.32.5, run: pip install "{_NANOBIND}"'
+            f'that this MLX was built with. For a tested MLX, run: pip install "{_NANOBIND}"'
         )
-    _extension = module
+    _extension, mlx_probe().ask_mlx = module, module.is_tracer
 
 
 def _open(schema: Schema, buffers: library.Buffers) -> library.Invoke:
