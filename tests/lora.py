@@ -41,7 +41,10 @@ class Log(TrainingCallback):
 
 
 def train(folder, name, mode, tokens, steps=30, flags=(), **changes):
-    """`mode` is "stock", "patched" for `mk.patch()`, or "command" for `mlxkernels lm`."""
+    """`mode` is "stock", "patched" for `mk.patch()`, or "command" for `mlxkernels lm`.
+
+    The rows are full, since stock would take a token of padding for a target.
+    """
     folder.mkdir()
     text = " ".join(" ".join(sorted(pydoc_data.topics.topics.values())).split())
     text = text.encode("ascii", "ignore").decode()

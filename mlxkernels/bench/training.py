@@ -157,7 +157,7 @@ def _packing_row(model: Any, length: int, count: int) -> Row:
     chats = _chats(max(count // _ROWS, 1) * _ROWS, length)
     sides = [
         (trainer.default_loss, trainer.iterate_batches),
-        (packed_model.loss, batches.iterate_batches),
+        (packed_model.loss, batches.packed_batches),
     ]
 
     def one_pass(step: Callable[..., float], iterate: Callable[..., Any], size: int) -> list[float]:

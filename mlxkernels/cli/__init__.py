@@ -1,6 +1,7 @@
 """The `mlxkernels` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ import mlxkernels
 from mlxkernels.cli import bench, check, demo, doctor, lm, merge, tune, vlm
 from mlxkernels.cli.arguments import CommandError
 from mlxkernels.core import hardware
+from mlxkernels.lm.training.updates import Diverged
 
 _COMMANDS = {
     "demo": demo,
@@ -31,9 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
     hardware.share_gpu()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The locale may lack what mlx-lm draws, and a log should get each line as it is written.
+        sys.stdout.reconfigure(errors="replace", line_buffering=True)
     try:
         return _COMMANDS[arguments.command].run(arguments)
-    except (CommandError, mlxkernels.UnsupportedError) as error:
+    except (CommandError, Diverged, mlxkernels.UnsupportedError) as error:
         print(f"mlxkernels {arguments.command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -9,18 +9,21 @@ from collections.abc import Callable, Iterator
 
 _QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.25
-_LOG_SECONDS = 5.0  # between two lines of a log. Later they are a quarter of the wait apart
+_LOG_SECONDS = 5.0, 60.0  # the lines of a log are a quarter of the wait apart, within these limits
 
 _under_way: list[Callable[[], str]] = []
 
 
 @contextlib.contextmanager
-def shown(activity: str | Callable[[], str]) -> Iterator[None]:
+def shown(activity: str | Callable[[], str], in_logs_only: bool = False) -> Iterator[None]:
     """Names the activity if it lasts. Of nested ones the innermost is named.
 
     A terminal or a notebook gets one line, which is redrawn and then cleared. A pipe or a file gets
-    a new line now and then. The activity itself must not print.
+    a new line now and then. An activity that prints, or has a bar of its own, is `in_logs_only`.
     """
+    if in_logs_only and _is_watched():
+        yield
+        return
     describe = (lambda: activity) if isinstance(activity, str) else activity
     ended = threading.Event()
     reporter = threading.Thread(target=_report, args=(describe, ended), daemon=True)
@@ -39,7 +42,8 @@ def _report(describe: Callable[[], str], ended: threading.Event) -> None:
     while not ended.wait(pause):
         seconds = time.monotonic() - start
         line = f"[mlxkernels] {seconds:.0f} s: {describe()}"
-        pause = _REDRAW_SECONDS if _can_redraw() else max(_LOG_SECONDS, seconds / 4)
+        least, most = _LOG_SECONDS
+        pause = _REDRAW_SECONDS if _can_redraw() else min(max(least, seconds / 4), most)
         if _under_way[-1] is not describe:
             continue
         if _can_redraw():
@@ -52,6 +56,12 @@ def _report(describe: Callable[[], str], ended: threading.Event) -> None:
 
 
 def _can_redraw() -> bool:
+    """While one of rich's bars is shown, whatever is written becomes a line above it."""
+    return _is_watched() and not hasattr(sys.stderr, "rich_proxied_file")
+
+
+def _is_watched() -> bool:
+    """Whether standard error goes to a terminal or a notebook, and not to a log."""
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
     return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
 

@@ -63,10 +63,11 @@ class MlxProbe:
         with self._lock:
             was_on = self._is_cached()
             self._mx.disable_compile()
-            try:
-                yield
-            finally:
-                if was_on:
+        try:
+            yield
+        finally:
+            if was_on:
+                with self._lock:
                     self._mx.enable_compile()
 
     def is_shapeless(self) -> bool:

@@ -24,14 +24,15 @@ from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM, Finder, is_installed
 from mlxkernels.lm.report import Finding, State, as_table, findings
 from mlxkernels.lm.speculation.loop import Tally
 from mlxkernels.lm.speculation.speculate import total
-from mlxkernels.lm.training import checkpoints, head_loss
+from mlxkernels.lm.training import answers, checkpoints, head_loss, loop, vlm
 from mlxkernels.rollback import caches
 from mlxkernels.rollback.replay_log import Options
 
 _FINDERS = [*gated_delta.FINDERS, *ssd.FINDERS, *(family.finder for family in FAMILIES)]
 _FINDERS += [Finder(MLX_LM, part.find) for part in (prompt_store, attention, drafting, paged_files)]
 _FINDERS += [Finder(f"{MLX_LM}.server", server.find)]
-_FINDERS += [Finder(head_loss.TRAINER, part.find) for part in (head_loss, checkpoints)]
+_FINDERS += [Finder(head_loss.TRAINER, part.find) for part in (head_loss, checkpoints, loop)]
+_FINDERS += [Finder(answers.DATASETS, answers.find), *vlm.FINDERS]
 _MAX_COUNT = 4096
 _FAST_ENOUGH = "MLX has good kernels for it on a GPU or a Mac"
 

@@ -58,7 +58,8 @@ def test_it_equals_stocks_and_holds_no_logits_where_the_head_is_a_plain_product(
         head_loss, "linear_cross_entropy", lambda *a, **k: used.append(1) or ours(*a, **k)
     )
     classes, step = list(map(type, model.modules())), nn.value_and_grad(model, default_loss)
-    (loss, count), expected = step(model, BATCH, LENGTHS)
+    # Stock takes the second number for the last target's position, though it is given the length.
+    (loss, count), expected = step(model, BATCH, LENGTHS - mx.array([0, 1]))
     with mk.patch():
         (got_loss, got_count), got = step(model, BATCH, LENGTHS)
     assert bool(used) == is_plain

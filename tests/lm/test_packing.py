@@ -16,8 +16,8 @@ from mlx.utils import tree_flatten
 import mlxkernels as mk
 from mlxkernels.cli import main
 from mlxkernels.lm.training import batches, head_loss, packed_model
-from mlxkernels.lm.training.batches import Example
 from mlxkernels.lm.training.checkpoints import checkpointed
+from mlxkernels.lm.training.examples import Example
 from mlxkernels.lm.training.packing_trial import require_packable
 from tests import lora, models, vision
 from tests.oracle import relative_rms
@@ -145,9 +145,9 @@ def test_a_pass_has_every_example_whole_in_rows_that_are_nearly_full(workers):
     found = []
     for rank in range(workers):
         group = types.SimpleNamespace(rank=lambda rank=rank: rank, size=lambda: workers)
-        found += batches.iterate_batches(data, 4, 256, seed=0, comm_group=group)
+        found += batches.packed_batches(data, 4, 256, seed=0, comm_group=group)
     got = Counter(piece for batch in found for piece in unpacked(batch))
-    assert got == expected if workers == 1 else got.keys() == expected.keys()
+    assert got == expected
     real = sum(len(inputs) * count for (inputs, _), count in got.items())
     assert real / sum(batch.inputs.size for batch in found) > 0.95
     assert len({tuple(x.shape for x in batch) for batch in found}) <= 6

@@ -1,11 +1,14 @@
 """`mk.patch()` on mlx-vlm's models, against the same models unpatched."""
 
+import functools
 import importlib
 import json
 import re
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
+import mlx.optimizers as optimizers
 import numpy as np
 import pytest
 from mlx.utils import tree_flatten
@@ -243,3 +246,40 @@ def test_doctor_reports_on_both_libraries(qwen, capsys):
     assert " GatedDeltaNet x 3: ours" in in_lm
     assert "Qwen3_5GatedDeltaNet x 3: ours" in in_vlm
     assert "LayerNorm x 3: stock" in in_vlm
+
+
+@pytest.mark.parametrize("kind", ["vlm.cross_entropy.dataset", "datasets.next_token"])
+def test_its_masked_prompt_hides_none_of_the_answer(vlm, qwen, patch, kind):
+    model, processor = vlm.load(str(qwen))
+    thinking = "assistant\n<think>\n\n</think>\n\n{% endif"
+    template = vision.TEMPLATE.replace("assistant\n{% endif", thinking)
+    processor.chat_template = processor.tokenizer.chat_template = template
+    turns = [{"role": "user", "content": "What?"}, {"role": "assistant", "content": "Only noise."}]
+    module = importlib.import_module(f"mlx_vlm.trainer.{kind}")
+    dataset = module.VisionDataset([{"messages": turns}], vars(model.config), processor)
+    dataset.train_on_completions = True
+    tokens, mask = (np.array(dataset[0][key]).ravel() for key in ("input_ids", "completion_mask"))
+    assert processor.tokenizer.decode(tokens[mask > 0]) == "Only noise.<|im_end|>\n"
+
+
+def test_its_accumulated_targets_weigh_alike_also_across_a_stop(vlm, patch, tmp_path):
+    utils, command = map(importlib.import_module, ("mlx_vlm.trainer.common.utils", "mlx_vlm.train"))
+    engine = importlib.import_module("mlx_vlm.trainer.common.engine")
+    model, rows = nn.Linear(1, 1, bias=False), [mx.full((40, 1), 1.0), mx.full((2, 1), 22.0)]
+    before, optimizer = model.weight, optimizers.SGD(1.0)
+    step = nn.value_and_grad(model, lambda model, x: (model(x).mean(), {"weight": len(x)}))
+    step_on = functools.partial(utils.apply_gradient_step, model, accumulation_steps=2)
+    settings = {"adapter_file": tmp_path / "a", "iters": 2, "gradient_accumulation_steps": 2}
+    run = mock.Mock(model=model, optimizer=optimizer, args=mock.Mock(**settings))
+    run.accumulation = engine.GradientAccumulation(step_on(None, step, rows[0], update=False)[2], 1)
+    state = command.save_trainer_state(run, 1, 0)
+    assert mx.load(str(state))["gradient.weight"].item() == pytest.approx(1.0)
+    run.task = engine.TrainingTask(loss=None, batches=None)
+    command.restore_trainer_state(run, state)
+    step_on(optimizers.SGD(1.0), step, rows[1], run.accumulation.gradients, update=True)
+    assert (before - model.weight).item() == pytest.approx((40 + 2 * 22) / 42)
+
+    model.weight = model.weight * mx.inf
+    with pytest.raises(FloatingPointError, match="weight is no longer finite"):
+        utils.save_trainable_weights(model, tmp_path / "adapters.safetensors")
+    assert not (tmp_path / "adapters.safetensors").exists()

@@ -1,29 +1,21 @@
-"""Fills the rows of a batch with whole examples."""
+"""Batches of padded or of packed examples. A pass over the data holds every example once."""
 
 import itertools
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.lm.training.data_files import BadData
+from mlxkernels.lm.training.examples import Example, Examples
 
 IGNORED = -1  # the target of a token that has no loss
 _PATIENCE = 64  # examples that may fit no row before a batch counts as full
 _LENGTH_STEP = 32
-_log = logging.getLogger("mlxkernels")
 
-
-class Example(NamedTuple):
-    tokens: Sequence[int]
-    first_target: int  # the tokens before this are the prompt
-
-    @property
-    def size(self) -> int:
-        """Its last token is only a target, and takes no place in a row."""
-        return len(self.tokens) - 1
+_Rows = list[list[Example]]
+_Pass = Callable[[Examples], Iterator[_Rows]]
 
 
 class Batch(NamedTuple):
@@ -51,7 +43,7 @@ def batch_of(rows: Sequence[Sequence[Example]], length: int) -> Batch:
     return Batch(*map(namespace("mlx").array, (inputs, targets, padded.astype(np.int32))))
 
 
-def iterate_batches(
+def packed_batches(
     dataset: Any,
     batch_size: int,
     max_seq_length: int,
@@ -59,25 +51,75 @@ def iterate_batches(
     seed: int | None = None,
     comm_group: Any = None,
 ) -> Iterator[Batch]:
-    """As mlx-lm's function of this name. Each worker of a group gets its share of the rows."""
-    rank, workers = (0, 1) if comm_group is None else (comm_group.rank(), comm_group.size())
+    """Takes the arguments of mlx-lm's `iterate_batches`, and fills each row with whole examples."""
+
+    def one_pass(examples: Examples) -> Iterator[_Rows]:
+        order = np.random.permutation(len(dataset)).tolist()
+        shuffled = (example for index in order for example in examples.at([index]))
+        return _filled(shuffled, batch_size, max_seq_length)
+
+    for rows in _own_rows(one_pass, dataset, batch_size, max_seq_length, loop, seed, comm_group):
+        longest = max(sum(example.size for example in row) for row in rows)
+        yield batch_of(rows, _rounded(longest, max_seq_length))
+
+
+def padded_batches(
+    dataset: Any,
+    batch_size: int,
+    max_seq_length: int,
+    loop: bool = False,
+    seed: int | None = None,
+    comm_group: Any = None,
+) -> Iterator[tuple[Array, Array]]:
+    """The batches of mlx-lm's `iterate_batches`, and a smaller one for the examples that it drops.
+
+    Each is the tokens, and for each row its first target's position and its length.
+    """
+    length_of = getattr(dataset, "itemlen", lambda index: len(dataset[index][0]))
+    by_length = sorted(range(len(dataset)), key=length_of)
+    groups = [by_length[start : start + batch_size] for start in range(0, len(dataset), batch_size)]
+
+    def one_pass(examples: Examples) -> Iterator[_Rows]:
+        for index in np.random.permutation(len(groups)):
+            if kept := examples.at(groups[index]):
+                yield [[example] for example in kept]
+
+    mx = namespace("mlx")
+    for rows in _own_rows(one_pass, dataset, batch_size, max_seq_length, loop, seed, comm_group):
+        own = [row[0] if row else Example([0], 1) for row in rows]
+        steps = -(-max(len(example.tokens) for example in own) // _LENGTH_STEP)
+        tokens = np.zeros((len(own), min(1 + steps * _LENGTH_STEP, max_seq_length)), np.int32)
+        for row, example in zip(tokens, own, strict=True):
+            row[: len(example.tokens)] = example.tokens
+        yield mx.array(tokens), mx.array([(x.first_target, len(x.tokens)) for x in own])
+
+
+def _own_rows(
+    one_pass: _Pass,
+    dataset: Any,
+    batch_size: int,
+    max_length: int,
+    loop: bool,
+    seed: int | None,
+    group: Any,
+) -> Iterator[_Rows]:
+    """This worker's share of each batch. If nothing is left for it, that is one empty row."""
+    rank, workers = (0, 1) if group is None else (group.rank(), group.size())
     if batch_size % workers:
         raise BadData(f"the batch size, {batch_size}, is not a multiple of the {workers} workers.")
     if seed is not None:
         np.random.seed(seed)
-    while True:
-        batches = 0
-        for rows in _filled(_shuffled(dataset, max_seq_length), batch_size, max_seq_length):
-            longest = max(sum(example.size for example in row) for row in rows)
-            length = _rounded(longest, max_seq_length)
-            # A worker whose rows were empty would divide by no tokens, so it repeats another's.
-            own = [row for row in rows[rank::workers] if row] or rows[:1]
-            batches += 1
-            yield batch_of(own, length)
-        if not batches:
-            raise BadData(f"no example has a target in its first {max_seq_length} tokens.")
-        if not loop:
-            return
+    examples = Examples(dataset, max_length, "training" if loop else "held-out")
+    report = examples.report if rank == 0 else lambda: None
+    report()
+    try:
+        while True:
+            for rows in one_pass(examples):
+                yield [row for row in rows[rank::workers] if row] or [[]]
+            if not loop:
+                return
+    finally:
+        report()
 
 
 def _rounded(longest: int, most: int) -> int:
@@ -88,24 +130,11 @@ def _rounded(longest: int, most: int) -> int:
     return length
 
 
-def _shuffled(dataset: Any, most: int) -> Iterator[Example]:
-    """One pass, in which a long example is cut as mlx-lm cuts it."""
-    has_warned = False
-    for index in np.random.permutation(len(dataset)).tolist():
-        item = dataset[index]
-        tokens, first_target = item if isinstance(item, tuple) else (item, 0)
-        if len(tokens) > most and not has_warned:
-            _log.warning("Examples are cut to %d tokens; one has %d.", most, len(tokens))
-            has_warned = True
-        if max(first_target, 1) < min(len(tokens), most):
-            yield Example(tokens[:most], first_target)
-
-
-def _filled(examples: Iterator[Example], count: int, length: int) -> Iterator[list[list[Example]]]:
+def _filled(examples: Iterator[Example], count: int, length: int) -> Iterator[_Rows]:
     """Each example goes into the first row that has room for it, or waits for the next batch."""
     waiting: list[Example] = []
     while True:
-        rows: list[list[Example]] = [[] for _ in range(count)]
+        rows: _Rows = [[] for _ in range(count)]
         room, earlier, waiting = [length] * count, iter(waiting), []
         for example in itertools.chain(earlier, examples):
             index = next((i for i, free in enumerate(room) if free >= example.size), None)

@@ -19,6 +19,8 @@ def checkpointed(stock: Callable[..., Any]) -> Callable[..., Any]:
     """For a block's `__call__`. The second run comes after the loss function has returned, so it
     takes along that function's context, which holds any packing.
     """
+    if hasattr(stock, "is_checkpointed"):
+        return stock
     mx = namespace("mlx")
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,6 +33,7 @@ def checkpointed(stock: Callable[..., Any]) -> Callable[..., Any]:
 
         return mx.checkpoint(run)(self.trainable_parameters(), *args, **kwargs)
 
+    vars(call).update(is_checkpointed=True)
     return call
 
 
@@ -46,7 +49,7 @@ def _dropout_from(key: Array) -> contextlib.AbstractContextManager[None]:
     return patch_targets.applied([(random, "bernoulli", bernoulli)])
 
 
-def _grad_checkpoint(stock: Callable[[Any], None], layer: Any) -> None:
+def grad_checkpoint(stock: Callable[[Any], None], layer: Any) -> None:
     block = type(layer)
     block.__call__ = checkpointed(block.__call__)
 
@@ -54,5 +57,5 @@ def _grad_checkpoint(stock: Callable[[Any], None], layer: Any) -> None:
 def find() -> Site:
     trainer = importlib.import_module(TRAINER)
     digests.require_source(trainer, "grad_checkpoint", "20e35540")
-    changes = patch_targets.in_place(trainer, "grad_checkpoint", _grad_checkpoint)
+    changes = patch_targets.in_place(trainer, "grad_checkpoint", grad_checkpoint)
     return Site("a checkpointed block keeps its dropout masks", changes)

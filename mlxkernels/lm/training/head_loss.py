@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm import digests, patch_targets
 from mlxkernels.lm.dense.products import would_train_codes
 from mlxkernels.lm.patch_targets import Site
+from mlxkernels.lm.training import batches
 from mlxkernels.ops.linear_cross_entropy import linear_cross_entropy
 
 TRAINER = "mlx_lm.tuner.trainer"
@@ -98,21 +99,32 @@ def _deferring_class(stock: type, method: str) -> type:
     return type(stock.__name__, (stock,), {method: lambda self, x: Product(self, x)})
 
 
-def _default_loss(
-    stock: Callable[..., tuple[Array, Array]], model: Any, batch: Array, lengths: Array
-) -> tuple[Array, Array]:
-    """A row of `lengths` holds the first and the last position whose token is a target."""
-    if (product := product_of(model, batch[:, :-1])) is None:
-        return stock(model, batch, lengths)
+def mean_loss(model: Any, inputs: Array, targets: Array) -> tuple[Array, Array]:
+    """The mean over the targets that are not negative, and their number. Without any it is 0."""
+    count = (targets >= 0).sum()
+    return token_losses(model, inputs, targets).sum() / namespace("mlx").maximum(count, 1), count
+
+
+def _default_loss(stock: object, model: Any, batch: Array, lengths: Array) -> tuple[Array, Array]:
+    """A row of `lengths` holds the first target's position and the example's length.
+
+    mlx-lm's own also takes the first token of padding as a target.
+    """
     mx = namespace("mlx")
     positions = mx.arange(1, batch.shape[1])
-    counts = (lengths[:, :1] <= positions) & (positions <= lengths[:, 1:])
-    losses = product.losses(mx.where(counts, batch[:, 1:].astype(mx.int32), -1))
-    return losses.sum() / counts.sum(), counts.sum()
+    is_target = (lengths[:, :1] <= positions) & (positions < lengths[:, 1:])
+    targets = mx.where(is_target, batch[:, 1:].astype(mx.int32), batches.IGNORED)
+    return mean_loss(model, batch[:, :-1], targets)
+
+
+def _iterate_batches(stock: object, *args: Any, **kwargs: Any) -> Iterator[tuple[Array, Array]]:
+    return batches.padded_batches(*args, **kwargs)
 
 
 def find() -> Site:
     trainer = importlib.import_module(TRAINER)
     digests.require_source(trainer, "default_loss", "844646f7")
+    digests.require_source(trainer, "iterate_batches", "f9068e85")
     changes = patch_targets.in_place(trainer, "default_loss", _default_loss)
+    changes += patch_targets.in_place(trainer, "iterate_batches", _iterate_batches)
     return Site("the trainer's loss runs on mlxkernels.linear_cross_entropy", changes)

@@ -31,9 +31,7 @@ _positions: ContextVar[Array | None] = ContextVar("positions", default=None)
 def loss(model: Any, inputs: Array, targets: Array, offsets: Array) -> tuple[Array, Array]:
     """The mean loss of a `Batch`, and its number of targets. It needs `hooks`."""
     with reading(Batch(inputs, targets, offsets)):
-        losses = head_loss.token_losses(model, inputs, targets)
-    count = (targets >= 0).sum()
-    return losses.sum() / count, count
+        return head_loss.mean_loss(model, inputs, targets)
 
 
 @contextlib.contextmanager

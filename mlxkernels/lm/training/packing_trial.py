@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from mlxkernels.algorithms.samples import relative_error
-from mlxkernels.core import hardware
-from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core import hardware, progress
+from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.lm import patch_targets
 from mlxkernels.lm.patch_targets import Change
 from mlxkernels.lm.training import head_loss, packed_model
-from mlxkernels.lm.training.batches import Example, batch_of
+from mlxkernels.lm.training.batches import batch_of
+from mlxkernels.lm.training.examples import Example
 
 _TOKENS = 8  # of the example that is watched
+_SHORT_ROW = 48
 _WORDS = 100  # every vocabulary has so many
 _LEAK = 1e-5
 # How far an example's outputs may lie from those that it has alone. A GPU may round the operands of
@@ -24,13 +26,13 @@ _APART, _APART_ON_A_GPU, _APART_IN_16_BITS = 2e-4, 1e-2, 0.15
 
 
 def require_packable(model: Any, length: int) -> None:
-    """Puts one short example at the end of two rows, after two different ones. It needs `hooks`.
+    """Puts one short example at the end of two short rows and of a full one. It needs `hooks`.
 
     Raises:
         UnsupportedError: The message says why the model cannot be packed.
     """
     try:
-        with patch_targets.applied(_in_float32()):
+        with patch_targets.applied(_in_float32()), progress.shown("trying the model on a full row"):
             _try_out(model, max(length, 2 * _TOKENS))
     except (UnsupportedError, TypeError, ValueError, AttributeError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
@@ -52,22 +54,23 @@ def _in_float32() -> list[Change]:
 
 def _try_out(model: Any, length: int) -> None:
     mx, random = namespace("mlx"), np.random.default_rng(0)
-    *others, watched = (
-        Example(random.integers(_WORDS, size=size + 1).tolist(), 0)
-        for size in (length - _TOKENS, length - _TOKENS, _TOKENS)
-    )
-    batch = batch_of([[other, watched] for other in others], length)
-    with packed_model.reading(batch):
-        packed = _outputs(model, batch.inputs)[:, -_TOKENS:]
+
+    def example(size: int) -> Example:
+        return Example(random.integers(_WORDS, size=size + 1).tolist(), 0)
+
+    def at_the_end(rows: int, length: int) -> HostArray:
+        batch = batch_of([[example(length - _TOKENS), watched] for _ in range(rows)], length)
+        with packed_model.reading(batch):
+            return np.array(_outputs(model, batch.inputs)[:, -_TOKENS:].astype(mx.float32))
+
+    watched = example(_TOKENS)
+    first, second = at_the_end(2, min(length, _SHORT_ROW))
+    if not relative_error(first, second) <= _LEAK:
+        raise UnsupportedError("one of its layers carries an example over into the next")
     alone = _outputs(model, mx.array([watched.tokens[:-1]]))
     tolerance = _APART if hardware.mlx_platform() == "cpu" else _APART_ON_A_GPU
     tolerance = tolerance if alone.dtype == mx.float32 else _APART_IN_16_BITS
-    first, second, by_itself = (
-        np.array(x.astype(mx.float32)) for x in (packed[0], packed[1], alone[0])
-    )
-    if not relative_error(first, second) <= _LEAK:
-        raise UnsupportedError("one of its layers carries an example over into the next")
-    if not relative_error(first, by_itself) <= tolerance:
+    if not relative_error(at_the_end(1, length), np.array(alone.astype(mx.float32))) <= tolerance:
         raise UnsupportedError(
             "its outputs depend on an example's place in its row, or on the row's length"
         )
