@@ -12,7 +12,7 @@ import mlx.nn as nn
 
 from mlxkernels.algorithms.key_ranges import ClosedUp
 from mlxkernels.algorithms.layers import delta, delta_inputs, mamba2, mamba_convolution, mamba_scan
-from mlxkernels.core.checks import Checker
+from mlxkernels.core.checks import Checker, nan_unless_valid
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.kv.layer_cache import AttentionCache
 from mlxkernels.kv.rope import Rope, require_fit
@@ -54,6 +54,10 @@ class _Layer(nn.Module):
             cu_seqlens: `[sequences + 1]` integers that rise from 0 to T, with `B = 1` and no
                 cache: independent sequences that are packed into one row.
         """
+        if not isinstance(x, mx.array):
+            raise self._check.type_error(
+                f"x is a {type(x).__name__}; expected an MLX array. These layers are MLX modules."
+            )
         if x.ndim != 3 or x.shape[2] != self._dims:
             raise self._check.value_error(f"x has shape {x.shape}; expected [B, T, {self._dims}].")
         if mask is None and cu_seqlens is None:
@@ -70,7 +74,9 @@ class _Layer(nn.Module):
                 "cu_seqlens cannot go with a cache, which holds one sequence in each row. "
                 "Pad the sequences to rows and give a mask instead."
             )
-        return self._forward(x, mask, None, check.packed("mlx", "cu_seqlens", cu_seqlens, sizes))
+        y = self._forward(x, mask, None, check.packed("mlx", "cu_seqlens", cu_seqlens, sizes))
+        (y,) = nan_unless_valid("mlx", cu_seqlens, x.shape[1], [y])
+        return y
 
 
 class _Recurrent(_Layer):

@@ -2,8 +2,10 @@
 
 import sys
 
+import jax.numpy as jnp
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
@@ -69,3 +71,9 @@ def test_mistakes(name):
         ours(mx.ones((3, 32)))
     with pytest.raises(ValueError, match="conv_size is 0; expected at least 1"):
         type(ours)(*[8] * (1 if name == "mamba" else 2), conv_size=0)
+
+
+@pytest.mark.parametrize("xp", [jnp, np])
+def test_an_array_of_another_library_is_refused_by_name(name, xp):
+    with pytest.raises(TypeError, match="expected an MLX array"):
+        pair(name)[0](xp.ones((1, 4, 32), "float32"))

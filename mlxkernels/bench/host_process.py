@@ -86,6 +86,7 @@ def _as_on_a_mac(stock_wins: bool) -> Iterator[None]:
     changes: list[tuple[object, str, object]] = [(probe, "marked", probe.ordinary)]
     changes += [(first_use, "fault", lambda kernel, signature: None)]
     changes += [(trial, "require_same", lambda stock, ours: None)]
+    changes += [(trial, "require_same_in_depth", lambda *arguments: None)]
     changes += [(race, "winner", _stock_row if stock_wins else lambda *arguments: None)]
     if not mx.metal.is_available():
         gpu = mx.Device(mx.gpu)

@@ -10,6 +10,7 @@ from mlxkernels.algorithms.attention_inputs import MAX_TOKENS, Inputs
 from mlxkernels.algorithms.key_ranges import batch_ranges
 from mlxkernels.compat.porting import Port
 from mlxkernels.core.arrays import Array, HostArray, with_entries
+from mlxkernels.core.checks import nan_unless_valid
 from mlxkernels.ops import attending
 from mlxkernels.ops.attention import attention
 from mlxkernels.runtime import dispatch
@@ -116,7 +117,8 @@ def flash_attn_varlen_func(
     first = np.arange(len(keys)) * table.shape[1] * k.shape[1]  # the tables are laid end to end
     ranges, options = attending.sequence_ranges(port.kind, options, len(q), queries, first, keys)
     inputs = Inputs(q[None], k, v, table=port.xp.array(table.reshape(1, -1)), ranges=ranges)
-    return dispatch.run(Call(OP, inputs, options, title=check.op))[0][0]
+    y = dispatch.run(Call(OP, inputs, options, title=check.op))[0][0]
+    return nan_unless_valid(port.kind, cu_seqlens_q, len(q), [y])[0]
 
 
 def flash_attn_varlen_kvpacked_func(

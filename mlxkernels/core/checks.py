@@ -103,7 +103,10 @@ class Checker:
         sizes["sequences"] = offsets.shape[0] - 1
 
     def offsets(self, kind: Kind, name: str, offsets: Array, T: int) -> Array:
-        """The offsets as int32. Traced ones cannot be read, so they are forced into range."""
+        """The offsets as int32. Traced ones cannot be read, so they are forced into range.
+
+        The caller then passes its results through `nan_unless_valid`.
+        """
         xp = namespace(kind)
         if is_traced(kind, [offsets]):
             return _forced_into_range(xp, offsets, T) if offsets.shape[0] > 1 else offsets
@@ -164,6 +167,16 @@ class Checker:
         if not math.isfinite(value):
             raise self.value_error(f"{name} is {value}; expected a finite number.")
         return float(value)
+
+
+def nan_unless_valid(kind: Kind, offsets: Array | None, T: int, results: Sequence[Array]) -> Any:
+    """Bad offsets that are traced can raise no error, so they make results and gradients NaN."""
+    if offsets is None or not is_traced(kind, [offsets]):
+        return tuple(results)
+    xp = namespace(kind)
+    is_valid = (offsets[0] == 0) & (offsets[-1] == T) & (offsets[1:] >= offsets[:-1]).all()
+    factor = xp.where(is_valid, 1.0, math.nan)
+    return tuple(x * factor.astype(x.dtype) for x in results)
 
 
 def _forced_into_range(xp: Namespace, offsets: Array, T: int) -> Array:

@@ -12,7 +12,7 @@ from mlxkernels.algorithms import kv_quantize
 from mlxkernels.algorithms.attention_inputs import MAX_TOKENS
 from mlxkernels.algorithms.key_ranges import as_index, sequence_of_tokens
 from mlxkernels.core.arrays import Array, ArrayT, HostArray, Kind, Namespace, kind_of, namespace
-from mlxkernels.core.checks import ACTIVATIONS, INTEGERS, Checker
+from mlxkernels.core.checks import ACTIVATIONS, INTEGERS, Checker, nan_unless_valid
 from mlxkernels.core.tracing import is_traced
 
 _CHECK = Checker("Rope")
@@ -91,7 +91,9 @@ class Rope:
         dtype, of_keys = _CHECK.dtype("x", x, ACTIVATIONS), _CHECK.flag("keys", keys)
         require_fit(_CHECK, self, sizes["D"])
         if cu_seqlens is not None:
-            cu_seqlens = _CHECK.packed(kind, "cu_seqlens", cu_seqlens, sizes)
+            _CHECK.packing("cu_seqlens", cu_seqlens, sizes)
+            (x,) = nan_unless_valid(kind, cu_seqlens, sizes["T"], [x])
+            cu_seqlens = _CHECK.offsets(kind, "cu_seqlens", cu_seqlens, sizes["T"])
         positions = _positions(kind, offset, cu_seqlens, sizes)
         if not x.size:
             return x

@@ -44,7 +44,7 @@ def _replacement(stock: Callable[..., Array]) -> Callable[..., Array]:
         if k.ndim != 4 or len(k) != len(queries):
             return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
         inputs = Inputs(queries.swapaxes(1, 2), k, v, k_scales, k_biases, v_scales, v_biases)
-        options = _options(scale, mask is not None, bits)
+        options = _options(float(scale), mask is not None, bits)
         y, _ = dispatch.run(Call(OP, inputs, options, rivals=rivals.Library.LM))
         return y.swapaxes(1, 2)
 

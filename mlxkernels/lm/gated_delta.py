@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from mlxkernels.algorithms import gated_delta as rule
-from mlxkernels.core.arrays import namespace
+from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.op import Role
 from mlxkernels.lm import patch_targets, rivals, trial
 from mlxkernels.lm.patch_targets import Finder, Site
@@ -54,15 +54,26 @@ def _require_same_rule(title: str, stock: Stock, with_steps: bool) -> None:
     """A new state layout or gate convention would keep the signature, so compare results."""
     mx = namespace("mlx")
     with trial.trying(title) as random:
-        q, k = (0.2 * trial.noise(random, 2, 3, 2, 32) for _ in range(2))
-        v, state = trial.noise(random, 2, 3, 4, 8), trial.noise(random, 2, 4, 8, 32)
-        g, beta = (mx.sigmoid(trial.noise(random, 2, 3, 4)) for _ in range(2))
-        inputs = rule.Inputs(q, k, v, g, beta, state, None)
+
+        def draw(T: int, B: int = 1) -> list[Array]:
+            q, k = (0.15 * trial.noise(random, B, T, 2, 32) for _ in range(2))
+            v, state = trial.noise(random, B, T, 4, 8), trial.noise(random, B, 4, 8, 32)
+            g, beta = (mx.sigmoid(trial.noise(random, B, T, 4) + shift) for shift in (2, 0))
+            return [q, k, v, g, beta, state]
+
+        inputs = rule.OP.record(*draw(3, 2), None)
         expected = list(rule.stepwise(mx, inputs, _OPTIONS))
         if with_steps:
             first = rule.OP.map(inputs, lambda x: x[:, :1], Role.TOKENS)
             expected.append(rule.stepwise(mx, first, _OPTIONS)[1][:, None])
         trial.require_same(stock(*inputs[:6], **{_STEPS: 1} if with_steps else {}), expected)
+        if not _is_metal(stock):
+            trial.require_same_in_depth(
+                stock,
+                lambda arrays: stock(*arrays, **{_STEPS: 1} if with_steps else {})[:2],
+                lambda arrays: rule.stepwise(mx, rule.OP.record(*arrays, None), _OPTIONS),
+                draw,
+            )
 
 
 def _find(library: rivals.Library, functions: Mapping[str, tuple[str, ...]]) -> Site:

@@ -4,7 +4,8 @@ The layers that we know are replaced whole. Replacing that function reaches any 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from mlxkernels.algorithms import ssd
 from mlxkernels.algorithms.layers.common import decay_rates
@@ -64,14 +65,19 @@ def _require_same_scan(title: str, stock: Callable[..., Results]) -> None:
     with trial.trying(title) as random:
         A_log, D = trial.noise(random, 4) - 3, trial.noise(random, 4)
         dt_bias = mx.array([-12.0, -2.0, 1.0, 150.0])  # the first and the last meet the limits
-        state = trial.noise(random, 2, 4, 8, 32)
-        for T in (1, 3):
-            x, dt = trial.noise(random, 2, T, 4, 8), trial.noise(random, 2, T, 4)
-            B, C = (trial.noise(random, 2, T, 2, 32) for _ in range(2))
-            arguments = x, A_log, B, C, D, dt, dt_bias, state
-            call = _as_call(*arguments)
-            ours = ssd.OP.definition(mx, call.inputs, call.options)
-            trial.require_same(stock(*arguments), ours)
+
+        def draw(T: int, rows: int = 1) -> list[Array]:
+            x, dt = trial.noise(random, rows, T, 4, 8), trial.noise(random, rows, T, 4)
+            B, C = (trial.noise(random, rows, T, 2, 32) for _ in range(2))
+            return [x, A_log, B, C, D, dt, dt_bias, trial.noise(random, rows, 4, 8, 32)]
+
+        def ours(arrays: Sequence[Any]) -> Results:
+            call = _as_call(*arrays)
+            return ssd.OP.definition(mx, call.inputs, call.options)
+
+        for arrays in (draw(1, 2), draw(3, 2)):
+            trial.require_same(stock(*arrays), ours(arrays))
+        trial.require_same_in_depth(stock, lambda arrays: stock(*arrays), ours, draw)
 
 
 def _find(library: rivals.Library) -> Site:

@@ -6,7 +6,7 @@ from mlxkernels.algorithms.attention import OP
 from mlxkernels.algorithms.attention_inputs import Inputs, Options
 from mlxkernels.algorithms.key_ranges import ClosedUp, batch_ranges
 from mlxkernels.core.arrays import Array, ArrayT, namespace
-from mlxkernels.core.checks import Checker
+from mlxkernels.core.checks import Checker, nan_unless_valid
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.ops.attending import check_arrays, checked_options, sequence_ranges
 from mlxkernels.ops.explain import explained_by
@@ -124,4 +124,8 @@ def attention(
     """
     options = scale, causal, window, softcap, cu_seqlens_q, cu_seqlens_k, num_splits, return_lse
     y, lse = dispatch.run(_to_call(q, k, v, *options, backend, mask))
+    if cu_seqlens_q is not None:
+        kind = _CHECK.kind({"q": q}, {})
+        for offsets, tokens in ((cu_seqlens_q, q), (cu_seqlens_k, k)):
+            y, lse = nan_unless_valid(kind, offsets, tokens.shape[1], [y, lse])
     return (y, lse.swapaxes(1, 2)) if return_lse else y

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlxkernels.core import hardware
-from mlxkernels.core.checks import Checker
+from mlxkernels.core.checks import Checker, nan_unless_valid
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.core.kernel import Direction
 from mlxkernels.core.op import AnyOp, Role
@@ -18,8 +18,13 @@ def run(call: AnyCall) -> tuple[Any, ...]:
     plan = plans.find(call)
     inputs = call.inputs if plan.prepare is None else plan.prepare(call.inputs)
     if call.states_at is None:
-        return tuple(plan.run(inputs))
-    return tuple(plan.run_with_states(inputs, _positions(call)))
+        results = tuple(plan.run(inputs))
+    else:
+        results = tuple(plan.run_with_states(inputs, _positions(call)))
+    if plan.prepare is not None:  # a packed call always has that step
+        offsets, tokens = (call.op.first(call.inputs, x) for x in (Role.OFFSETS, Role.TOKENS))
+        results = nan_unless_valid(plan.signature.kind, offsets, tokens.shape[1], results)
+    return results
 
 
 def explain(call: AnyCall) -> Explanation:

@@ -1,11 +1,12 @@
 """Lets JAX differentiate a kernel, and runs a call on explicitly sharded arrays."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
 from mlxkernels.core.arrays import present
+from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.core.jax_arrays import varying_like
 from mlxkernels.core.kernel import AnySignature, Run
 from mlxkernels.core.op import Results, Role
@@ -30,6 +31,20 @@ def differentiable(signature: AnySignature, kernel: Run[Any], again: Run[Any]) -
         return wrapped(varying_like(inputs, inputs))
 
     return run
+
+
+def without_derivative(signature: AnySignature, kernel: Run[Any]) -> Run[Any]:
+    """A compiled kernel, which JAX differentiates only in a second derivative."""
+
+    def refuse(primals: object, tangents: object) -> NoReturn:
+        raise UnsupportedError(
+            f"[{signature.op.name}] Its kernels have no second derivative in JAX. "
+            "With MLXKERNELS_NATIVE=0 it runs in XLA, which has one."
+        )
+
+    wrapped = jax.custom_jvp(lambda inputs, cotangents: tuple(kernel(inputs, cotangents)))
+    wrapped.defjvp(refuse)
+    return lambda inputs, cotangents=(): wrapped(inputs, tuple(cotangents))
 
 
 def explicit_mesh(inputs: Any) -> Any:

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from mlxkernels.core import environment, jax_arrays
+from mlxkernels.core.arrays import kind_of
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.core.kernel import AnySignature, Rivals, Run
 from mlxkernels.core.op import AnyOp, Results, Role, RunPart
@@ -83,12 +84,21 @@ def find(call: AnyCall) -> Plan:
     except (AttributeError, IndexError, TypeError, ValueError):
         key = plan = None  # some argument is malformed, and the checks will say which
     if plan is None:
+        if (numbers := _with_numbers(options)) is not options:
+            return find(call._replace(options=numbers))
         plan = _make(call)
         if key is not None:
             _keep(key, plan)
     if (found := _watcher.get()) is not None:
         found.append((plan, inputs))
     return plan
+
+
+def _with_numbers(options: Any) -> Any:
+    """An MLX array in place of a number is read at every call, since it may change in place."""
+    if not isinstance(options, tuple) or "mlx" not in map(kind_of, options):
+        return options
+    return type(options)(*(x.item() if kind_of(x) == "mlx" else x for x in options))
 
 
 @contextlib.contextmanager

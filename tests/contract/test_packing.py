@@ -5,6 +5,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import mlxkernels as mk
 from mlxkernels.algorithms import blocks
 from mlxkernels.mlx_ops.engine import ENGINE
 from tests import arrays
@@ -65,17 +66,42 @@ def test_other_mistakes():
 
 
 @pytest.mark.targets(where=lambda t: not t.is_simulated, quick=lambda t: t.variant == "native")
-def test_traced_offsets_are_forced_into_range(target):
+def test_bad_offsets_that_are_traced_give_nan(target):
     case, compile_ = packed(OFFSETS), {"jax": jax.jit, "mlx": mx.compile}[target.kind]
     function = compile_(lambda case: target.call(OP, **case))
-    for offsets, meant in (
-        (OFFSETS, OFFSETS),
-        ([5, -7, 90, 2**30, 60], [0, 0, 90, 130, 130]),
-        ([0, 70, 9, 80, 130], [0, 70, 70, 80, 130]),
-    ):
+
+    def results(offsets):
         given = arrays.all_to(target.kind, case | {"cu_seqlens": np.array(offsets, np.int32)})
-        results = list(map(arrays.to_numpy, function(given)))
-        target.assert_close(results, oracle.gated_delta(**case | {"cu_seqlens": meant}))
+        return list(map(arrays.to_numpy, function(given)))
+
+    target.assert_close(results(OFFSETS), oracle.gated_delta(**case))
+    for offsets in (
+        [5, -7, 90, 2**30, 60],
+        [0, 70, 9, 80, 130],
+        [1, 2, 3, 4, 130],
+        [0, 1, 2, 3, 4],
+    ):
+        assert all(np.isnan(x).all() for x in results(offsets))
+
+
+@pytest.mark.parametrize("name", ["attention's queries", "attention's keys", "rope", "a layer"])
+def test_so_they_do_everywhere_and_in_gradients(name):
+    x, good = mx.random.normal((1, 8, 2, 16)), mx.array([0, 1, 5, 8])
+    layer = mk.nn.Attention(32, 2)
+    function = {
+        "attention's queries": lambda x, o: mk.attention(
+            x, x, x, cu_seqlens_q=o, cu_seqlens_k=good
+        ),
+        "attention's keys": lambda x, o: mk.attention(x, x, x, cu_seqlens_q=good, cu_seqlens_k=o),
+        "rope": lambda x, o: mk.Rope()(x, cu_seqlens=o),
+        "a layer": lambda x, o: layer(x.flatten(2), cu_seqlens=o),
+    }[name]
+    step = mx.vmap(mx.value_and_grad(lambda x, o: function(x, o).sum()), (None, 0))
+    values, gradients = step(x, mx.stack([good, mx.array([0, 5, 1, 8])]))
+    assert values[0].item() == pytest.approx(function(x, good).sum().item(), abs=1e-4)
+    assert mx.isfinite(gradients[0]).all()
+    assert mx.isnan(values[1])
+    assert mx.isnan(gradients[1]).any()
 
 
 def test_sequences_are_not_padded_to_the_longest():

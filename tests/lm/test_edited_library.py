@@ -12,6 +12,7 @@ import mlx_lm
 import pytest
 
 import mlxkernels as mk
+from mlxkernels.lm import trial
 from tests import models, processes
 from tests.oracle import relative_rms
 
@@ -34,6 +35,13 @@ def edit(tmp_path, monkeypatch):
         (folder / file).write_text(text.replace(old, new, 1))
 
     replace.folder = folder
+    # The longer trials would take ten seconds for all families, so only LFM2's layer gets them.
+    in_depth = trial.require_same_in_depth
+
+    def for_lfm2(code, *rest):
+        return in_depth(code, *rest) if code.__module__.endswith(".lfm2") else None
+
+    monkeypatch.setattr(trial, "require_same_in_depth", for_lfm2)
     yield replace
     for name in loaded():
         del sys.modules[name]
@@ -115,6 +123,24 @@ CHANGES = {
         "q = self.rope(q, offset=offset)",
         "q = q if self.is_swa else self.rope(q, offset=offset)",
         "computes something else",
+    ),
+    "long sequences alone": (
+        "lfm2",
+        "y = C * conv_out",
+        "y = C * conv_out * (mx.arange(x.shape[1]) < 512)[:, None]",
+        "computes something else than ours in a long sequence",
+    ),
+    "bfloat16 alone": (
+        "lfm2",
+        "y = C * conv_out",
+        "y = (B if x.dtype == mx.bfloat16 else C) * conv_out",
+        "computes something else than ours in bfloat16",
+    ),
+    "gradients alone": (
+        "lfm2",
+        "y = C * conv_out",
+        "y = mx.stop_gradient(C) * conv_out",
+        "computes something else than ours in gradients",
     ),
     "decoding alone": (
         "gear",

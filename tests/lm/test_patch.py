@@ -15,7 +15,7 @@ from mlx_lm.utils import load_model
 import mlxkernels as mk
 from mlxkernels.lm.families import family
 from mlxkernels.runtime import registry
-from tests import models
+from tests import models, processes
 from tests.oracle import relative_rms
 
 TOKENS = mx.array([list(b"A recurrent state cannot be cut back like a cache of keys.")])
@@ -262,3 +262,20 @@ def test_without_mlx_lm(monkeypatch):
         monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ImportError, match="The `lm` extra installs it"):
         mk.patch()
+
+
+@pytest.mark.libraries
+def test_the_installed_libraries_pass_the_trials_of_an_unknown_release():
+    code = """
+        import importlib, warnings, mlxkernels as mk
+        from mlxkernels.core import versions
+        from mlxkernels.lm import patch_targets, trial
+        from mlxkernels.lm.families.table import FAMILIES
+        versions.is_tested = lambda package: False
+        warnings.simplefilter("error", mk.FallbackWarning)
+        families = [x for x in FAMILIES if patch_targets.is_installed(x.library.package)]
+        with mk.patch():
+            layers = [getattr(importlib.import_module(x.module), x.layer) for x in families]
+        print(all(layer in trial._passed for layer in layers))
+    """
+    assert processes.python(code) == "True"

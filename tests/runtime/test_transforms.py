@@ -214,3 +214,17 @@ def test_lowers_for_cuda_without_the_cpu_kernel_or_tf32(per_key):
     assert "custom_call" not in module
     assert products
     assert all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize(
+    "second", [jax.hessian, lambda f: jax.grad(lambda x: jax.grad(f)(x).sum())]
+)
+def test_a_second_derivative_of_a_kernel_in_jax_names_the_way_out(second, monkeypatch):
+    def loss(x):
+        return (mk.causal_conv1d(x, jax.numpy.ones((1, 1)))[0] ** 3).sum()
+
+    x = jax.numpy.full((1, 1, 1), 2.0)
+    with pytest.raises(mk.UnsupportedError, match=r"no second derivative.*MLXKERNELS_NATIVE=0"):
+        second(loss)(x)
+    monkeypatch.setenv("MLXKERNELS_NATIVE", "0")
+    assert second(loss)(x).item() == pytest.approx(12.0)

@@ -13,7 +13,7 @@ from mlxkernels.core.op import Casts, Examples, Input, InputChecker, Op, Results
 
 class Inputs(NamedTuple, Generic[ShapedT]):
     x: ShapedT
-    targets: ShapedT | None = None  # a negative one counts from the end
+    targets: ShapedT | None = None  # a negative one counts from the end, and a bad one gives NaN
 
 
 Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], None]
@@ -32,6 +32,8 @@ def definition(xp: Namespace, inputs: Inputs[Array], options: None) -> Results:
     if inputs.targets is not None:
         is_target = xp.arange(x.shape[2]) == (inputs.targets % x.shape[2])[..., None]
         top = top - xp.where(is_target, x, 0.0).sum(axis=2, keepdims=True)
+        V, targets = x.shape[2], inputs.targets.astype(xp.int32)
+        y = y * xp.where((targets >= -V) & (targets < V), 1.0, float("nan"))
     return ((y + top.squeeze(2)).astype(inputs.x.dtype),)
 
 

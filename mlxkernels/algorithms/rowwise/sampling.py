@@ -45,23 +45,26 @@ def _odds(xp: Namespace, x: Array, temperature: float = 1.0) -> Array:
 
 
 def _keep_top(xp: Namespace, inputs: Logits[Array], top: Top) -> Results:
+    """A row with a NaN stays whole, so that the next step meets the NaN too."""
     x = inputs.x
-    order = xp.argsort(-x, axis=2)
+    order, has_nan = xp.argsort(-x, axis=2), xp.isnan(x).any(axis=2, keepdims=True)
     if top.number:
-        return (xp.where(xp.argsort(order, axis=2) < top.number, x, -math.inf),)
+        return (xp.where(has_nan | (xp.argsort(order, axis=2) < top.number), x, -math.inf),)
     falling = xp.take_along_axis(x, order, axis=2)
     odds = _odds(xp, falling)
     stays = xp.cumsum(odds, axis=2) - odds < top.mass * odds.sum(axis=2, keepdims=True)
     least = xp.where(stays, falling, math.inf).min(axis=2, keepdims=True)
-    return (xp.where(x < least, -math.inf, x),)
+    return (xp.where((x < least) & ~has_nan, -math.inf, x),)
 
 
 def _pick(xp: Namespace, inputs: Draws[Array], temperature: float) -> Results:
+    """As in MLX, a NaN counts as larger than any number."""
+    likeliest = xp.argmax(inputs.x, axis=2).astype(xp.uint32)
     if inputs.uniform is None:
-        return (xp.argmax(inputs.x, axis=2).astype(xp.uint32),)
+        return (likeliest,)
     summed = xp.cumsum(_odds(xp, inputs.x, temperature), axis=2)
     passed = summed <= inputs.uniform[..., None] * summed[..., -1:]
-    return (passed.sum(axis=2).astype(xp.uint32),)
+    return (xp.where(xp.isnan(summed[..., -1]), likeliest, passed.sum(axis=2).astype(xp.uint32)),)
 
 
 def _keep_top_reference(inputs: Logits[HostArray], top: Top) -> list[HostArray]:

@@ -109,6 +109,7 @@ def _verdict(family: Family, layer_class: Any, surroundings: Hashable) -> Verdic
             ]
             trial.require_same(*results)
             parts |= {name: type(part) for name, part in layer.items() if is_read(name, part)}
+        tiny_layer.require_same_in_depth(stock, ours, layer, family.new_cache, mask, random)
     return Verdict(parts, _trusts_kernels(family))
 
 

@@ -1,12 +1,14 @@
 """The trial of a layer: its own `__call__` and ours run the same tiny one, and must agree."""
 
+import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mlxkernels.core.arrays import Array, namespace, present
+from mlxkernels.core.tracing import is_traced
 from mlxkernels.lm import patch_targets, trial
 from mlxkernels.lm.families.tiny_settings import WIDTH, Settings
 
@@ -64,3 +66,29 @@ def results(
 def inputs(random: np.random.Generator) -> Array:
     scales = namespace("mlx").array(_ROW_SCALES)[:, None, None]
     return scales * trial.noise(random, len(_ROW_SCALES), _TOKENS, WIDTH)
+
+
+def require_same_in_depth(
+    stock: Callable[..., Any],
+    ours: Callable[..., Any],
+    layer: Any,
+    new_cache: Callable[[], Any],
+    mask: Any,
+    random: np.random.Generator,
+) -> None:
+    """The trial's arrays are the tokens, and then the layer's parameters."""
+    utils = importlib.import_module("mlx.utils")
+    names, parameters = zip(*utils.tree_flatten(layer.parameters()), strict=True)
+
+    def outputs(function: Callable[..., Any], arrays: Sequence[Array]) -> list[Array]:
+        layer.update(utils.tree_unflatten(list(zip(names, arrays[1:], strict=True))))
+        is_training = is_traced("mlx", arrays)
+        cache = None if is_training else new_cache()
+        return [call(function, layer.train(is_training), arrays[0], mask, cache)]
+
+    trial.require_same_in_depth(
+        type(layer),
+        functools.partial(outputs, stock),
+        functools.partial(outputs, ours),
+        lambda T: [trial.noise(random, 1, T, WIDTH), *parameters],
+    )

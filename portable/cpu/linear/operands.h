@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <vector>
 
@@ -136,8 +137,7 @@ inline std::vector<Job> jobs_of(const Linear& a, const std::vector<Care>& cares,
     if (a.indices.data != nullptr) {
       expert = *reinterpret_cast<const uint32_t*>(a.indices.row(token / a.T, token % a.T));
     }
-    // A bad index must not read out of bounds.
-    return std::pair(std::min(expert, a.experts - 1), cares[token]);
+    return std::pair(std::min(expert, a.experts), cares[token]);
   };
   order.resize(a.B * a.T);
   std::iota(order.begin(), order.end(), 0);
@@ -147,6 +147,11 @@ inline std::vector<Job> jobs_of(const Linear& a, const std::vector<Care>& cares,
   std::vector<Job> jobs;
   for (const int64_t& token : order) {
     const auto [expert, care] = job_of(token);
+    if (expert == a.experts) {  // there is no such expert, and a kernel cannot raise an error
+      const std::vector<float> nans(a.N, NAN);
+      a.y.along(2).write(token / a.T, token % a.T, 0, a.N, nans.data());
+      continue;
+    }
     if (jobs.empty() || jobs.back().expert != expert || jobs.back().care != care) {
       jobs.push_back({a, expert, care, &token, 0});
     }

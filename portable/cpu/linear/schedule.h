@@ -44,6 +44,7 @@ inline bool run_products(const Linear& a, const std::vector<Care>& cares, Choose
   std::vector<int64_t> order;
   std::vector<std::unique_ptr<Product>> products;
   for (const Job& job : jobs_of(a, cares, order)) products.push_back(choose(job));
+  if (products.empty()) return true;
 
   const int64_t blocks = ceil_div(a.N, kBlock), tokens = a.B * a.T;
   const int64_t threads = std::clamp<double>(double(tokens) * a.N * a.K / 32768, 1, a.threads);

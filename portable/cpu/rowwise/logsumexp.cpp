@@ -12,17 +12,21 @@ struct Logsumexp {
 
 namespace {
 
-// The index of the row's target, or -1. No index leads out of the row.
+constexpr int64_t kNoTarget = -1, kBadTarget = -2;
+
+// The index of the row's target. A negative one counts from the end.
 int64_t target_of(const Logsumexp& a, const Logits& row) {
-  if (a.targets.data == nullptr) return -1;
-  return (*reinterpret_cast<const int32_t*>(a.targets.row(row.b, row.t)) % a.V + a.V) % a.V;
+  if (a.targets.data == nullptr) return kNoTarget;
+  const int64_t given = *reinterpret_cast<const int32_t*>(a.targets.row(row.b, row.t));
+  if (given < -a.V || given >= a.V) return kBadTarget;
+  return given < 0 ? given + a.V : given;
 }
 
 void forward(const Logsumexp& a, const Logits& row) {
   const Softmax softmax(row);
   const int64_t target = target_of(a, row);
-  const float y =
-      std::log(softmax.total) + (double(softmax.top) - (target < 0 ? 0 : row.at(target)));
+  const float chosen = target == kNoTarget ? 0 : target == kBadTarget ? NAN : row.at(target);
+  const float y = std::log(softmax.total) + (double(softmax.top) - chosen);
   a.y.write(row.b, row.t, 0, 1, &y);
 }
 
@@ -31,7 +35,7 @@ void backward(const Logsumexp& a, const Logits& row) {
   const int64_t target = target_of(a, row);
   float dy;
   a.dy.read(row.b, row.t, 0, 1, &dy);
-  const float factor = dy / softmax.total;
+  const float factor = target == kBadTarget && dy != 0 ? NAN : dy / softmax.total;
   row.in_pieces([&](int64_t first, int64_t count, float* values) {
     for (int64_t i = 0; i < count; i += kLanes) {
       store(values + i, exp(load(values + i) - softmax.top) * factor);

@@ -16,12 +16,24 @@ struct Sampling {
 
 namespace {
 
-// The first of the largest logits.
+bool has_nan(const float* values, int64_t count) {
+  Vec found{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    found = load(values + i) != load(values + i) ? splat(1) : found;
+  }
+  return sum(found) > 0;
+}
+
+// The first of the largest logits. As in MLX, a NaN counts as larger than any number.
 int64_t likeliest(const Logits& row) {
   float top = -INFINITY;
   int64_t index = 0;
   row.in_pieces([&](int64_t first, int64_t count, const float* values) {
-    if (const float most = largest(values, count); most > top) {
+    if (std::isnan(top)) return;
+    if (has_nan(values, count)) {
+      top = NAN;
+      index = first + (std::find_if(values, values + count, [](float x) { return x != x; }) - values);
+    } else if (const float most = largest(values, count); most > top) {
       top = most;
       index = first + (std::find(values, values + count, most) - values);
     }
@@ -33,6 +45,7 @@ int64_t likeliest(const Logits& row) {
 int64_t drawn(const Sampling& a, const Logits& row) {
   const int64_t best = likeliest(row);
   const float top = row.at(best), sharpness = 1 / a.temperature;
+  if (!std::isfinite(top)) return best;
   std::vector<double> summed{0.0};
   row.in_pieces([&](int64_t, int64_t count, const float* values) {
     Vec odds{};
@@ -62,6 +75,7 @@ struct Cut {
 Cut cut_of(const Sampling& a, const Logits& row) {
   constexpr int kBins = 2048;
   const float top = row.at(likeliest(row));
+  if (std::isnan(top)) return {-INFINITY, a.V};  // all stay, so the next step meets the NaN too
   const auto bin_of = [&](float x) {
     const float distance = (top - x) * 32;
     return distance < kBins - 1 ? int(distance) : kBins - 1;
