@@ -13,6 +13,7 @@ from mlxkernels import device
 from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import arithmetic
 from mlxkernels.merging.layout import Layout
+from mlxkernels.merging.plan import Plan
 from mlxkernels.merging.sources import Source
 
 VARIABLE = "MLXKERNELS_LLAMA_CPP"
@@ -20,6 +21,8 @@ PYTHON_VARIABLE = "MLXKERNELS_LLAMA_CPP_PYTHON"
 _SCRIPT = "convert_hf_to_gguf.py"
 # The converter takes these to have a multi-token prediction head, unless it is told otherwise.
 _EXPECTED_TO_HAVE_MTP = ("qwen3_5", "qwen3_next")
+# It drops the head of these without a word, and llama.cpp uses the embedding instead.
+_ALWAYS_TIED = ("gemma", "gemma2")
 
 
 class Converter:
@@ -39,6 +42,20 @@ class Converter:
                 f"{error.cause}\nInstall llama.cpp's requirements in an environment of their own, "
                 f"and name its Python with --llama-cpp-python or {PYTHON_VARIABLE}."
             ) from None
+
+    def check(self, plan: Plan) -> None:
+        """Refuses a merge that the converter would not turn into the same model."""
+        if plan.layout.is_rewritten:
+            raise MergeError(
+                "llama.cpp's converter needs Hugging Face's layout, and mlx-lm has rewritten this "
+                "base. Merge the same adapter into the original model."
+            )
+        if plan.is_untied and plan.layout.model_type in _ALWAYS_TIED:
+            raise MergeError(
+                "the adapter trained the head apart from the embedding, and llama.cpp's "
+                f"{plan.layout.model_type} is always tied. Merge without --gguf, or train again "
+                "with ensure_weight_tying=True."
+            )
 
     def convert(self, folder: Path, layout: Layout) -> Path:
         """Adds the converter's files to the finished merge in `folder`, and returns the first."""

@@ -1,11 +1,12 @@
 """Tells which libraries load a merged model."""
 
+from mlxkernels.core.errors import MergeError
 from mlxkernels.merging.plan import Plan
 
 # mlx-lm's models of these types have no head but the embedding.
 _ALWAYS_TIED_IN_MLX_LM = {
-    *("cohere", "cohere2", "gemma", "gemma2", "gemma3n", "gpt2"),
-    *("hunyuan", "lfm2", "lfm2_moe", "olmo", "phi3small"),
+    *("afm7", "cohere", "cohere2", "gemma", "gemma2", "gemma3n", "gpt2"),
+    *("hunyuan", "lfm2", "lfm2_moe", "lille-130m", "olmo", "phi3small"),
 }
 
 
@@ -30,6 +31,15 @@ def obstacles(plan: Plan, is_quantized: bool) -> dict[str, str]:
             "with --requantize, or into a base that mlx-lm has converted"
         )
     return found
+
+
+def require_a_loader(obstacles: dict[str, str]) -> None:
+    if not loaders(obstacles):
+        reasons = " ".join(f"{name} would not: {why}." for name, why in obstacles.items())
+        raise MergeError(
+            "the adapter trained the head apart from the embedding, and no library would load "
+            f"the untied result. {reasons}"
+        )
 
 
 def loaders(obstacles: dict[str, str]) -> tuple[str, ...]:

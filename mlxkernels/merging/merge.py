@@ -103,12 +103,12 @@ def _merge(
     force: bool,
     progress: bool,
 ) -> MergeReport:
-    if converter and plan.layout.is_rewritten:
-        raise MergeError(
-            "llama.cpp's converter needs Hugging Face's layout, and mlx-lm has rewritten this "
-            "base. Merge the same adapter into the original model."
-        )
+    if converter:
+        converter.check(plan)
     writer = Writer(plan.layout.base, plan, requantize)
+    obstacles = libraries.obstacles(plan, writer.is_quantized)
+    if plan.is_untied:
+        libraries.require_a_loader(obstacles)
     others = OtherFiles(plan.layout.base, adapter, writer.config(), writer.dequantizes)
     nbytes = others.nbytes + writer.nbytes * (2 if converter else 1)
     with _progress_bar(progress) as bar:
@@ -119,7 +119,6 @@ def _merge(
             bar.update(task, description="Flushing")
         bar.update(task, description="Converting")
         file = converter.convert(out, plan.layout) if converter else None
-    obstacles = libraries.obstacles(plan, writer.is_quantized)
     notes = plan.notes + others.notes
     notes += [f"{name} will not load the result: {why}." for name, why in obstacles.items()]
     return MergeReport(

@@ -28,6 +28,7 @@ _HARMLESS_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", 
 # These serve only in training, and the last is the frozen twin of a module that was saved whole.
 _UNUSED = re.compile(r"\.(lora_monteclora_sampler|lora_velora_\w+|original_module)\b")
 _INSTEAD = "Merge it with PEFT's merge_and_unload."
+_TOKENS = "token_adapter.trainable_tokens_delta"
 _PART = re.compile(
     r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector(?:\.weight)?"
     r"|token_adapter\.trainable_tokens_delta)"
@@ -95,31 +96,30 @@ class _Peft:
         copies = {str(name).rpartition(".")[2] for name in self.option("modules_to_save", list)}
         model_class = self.option("auto_mapping", dict).get("base_model_class")
         return Training(
-            modules=list(self.modules),
+            with_factors=[name for name, parts in self.modules.items() if _TOKENS not in parts],
+            with_tokens=[name for name, parts in self.modules.items() if _TOKENS in parts],
+            repeating=self.repeating_heads(),
             task=str(self.config.get("task_type") or model_class or ""),
-            has_token_rows=bool(self.config.get("trainable_token_indices")),
-            asks_for_tying=asks_for_tying,
             # PEFT passes over that request for an embedding of another name, such as Mamba's.
             ties_copies=asks_for_tying and bool(copies & {"embed_tokens", "lm_head"}),
         )
 
     def updates(self, layout: Layout) -> Iterator[LowRank | Rows | Added]:
-        layers, tied = [], self.tied_modules(layout)
+        layers = []
+        # One tied weight must take the update of both its ends only once.
+        skipped = self.repeating_heads() if layout.is_tied else []
         for wrapper, parts in self.modules.items():
             module = wrapper.replace(".base_layer", "")
-            if value := parts.get("token_adapter.trainable_tokens_delta"):
+            if value := parts.get(_TOKENS):
                 yield Rows(f"{module}.weight", self.token_indices(module), value)
             elif parameters := self.parameters(module, layout):
                 name = f"{module}.{self.wrapped(wrapper, module, parameters, layout)}"
                 layers.append(_Layer(name, name, parts))
-            elif module not in tied.values():
+            elif module not in skipped:
                 layers.append(_Layer(module, f"{module}.weight", parts))
         flipped = self.flipped(layers, layout)
         for layer in layers:
-            for update in self.layer(layer, layer.name in flipped, layout):
-                if isinstance(update, LowRank) and layer.key in tied:
-                    update = update._replace(served_both_ends=True)
-                yield update
+            yield from self.layer(layer, layer.name in flipped, layout)
 
     def wrapped(self, wrapper: str, module: str, parameters: list[str], layout: Layout) -> str:
         """PEFT wraps a module once for each parameter, and the first ends up innermost."""
@@ -149,23 +149,22 @@ class _Peft:
                 names.add(name)
         return names | orientation.flipped_experts(stacks, self.config, layout)
 
-    def tied_modules(self, layout: Layout) -> dict[str, str]:
-        """For an embedding, the head that repeats its update, which must count only once."""
-        if not layout.is_tied or not self.config.get("ensure_weight_tying"):
-            return {}
-        return {
-            embedding: head
+    def repeating_heads(self) -> list[str]:
+        """The modules that `ensure_weight_tying` gave the factors of an embedding."""
+        embeddings = [name for name, parts in self.modules.items() if "lora_embedding_A" in parts]
+        return [
+            head
             for head in self.modules
-            if layout.spelled(head) == "lm_head"
-            for embedding in self.modules
-            if self.repeats(head, embedding)
-        }
+            if any(self.repeats(head, embedding) for embedding in embeddings)
+        ]
 
     def repeats(self, head: str, embedding: str) -> bool:
         """In a 16-bit model the two may drift apart, and each has its own scale and norms."""
         for ours, theirs in [("lora_A", "lora_embedding_B"), ("lora_B", "lora_embedding_A")]:
             x, y = self.modules[head].get(ours), self.modules[embedding].get(theirs)
-            if x is None or y is None or not np.array_equal(x.read(), y.read().T):
+            if x is None or y is None or x.shape != y.shape[::-1]:
+                return False
+            if not np.array_equal(x.read(), y.read().T):
                 return False
         alphas = {self.for_module("alpha_pattern", "lora_alpha", key) for key in (head, embedding)}
         return len(alphas) == 1 and not self.option("use_dora", bool)

@@ -36,11 +36,11 @@ class Plan:
         # Experts that lie in many tensors share one pair of factors.
         self._load = functools.lru_cache(maxsize=2)(lambda load: load())
         settle = shared_embedding.settle if shared_embedding.is_in(self.layout) else tying.settle
-        self._tied, is_parted, new_head, head_for_tokens = settle(self.layout, adapter)
-        self._tied_updates = 0
-        if is_parted:
-            self._untie(new_head)
-        for whole in adapter.whole:
+        ends = settle(self.layout, adapter)
+        self._tied, self.is_untied = ends.tensors, ends.is_parted
+        if ends.is_parted:
+            self._untie(ends.new_head)
+        for whole in [*ends.shared_values, *adapter.whole]:
             self._replace(whole)
         self._resize_vocabulary()
         for update in adapter.others(self.layout):
@@ -48,8 +48,8 @@ class Plan:
                 self._add_low_rank(update)
             elif isinstance(update, Rows):
                 self._set_rows(update)
-                if head_for_tokens and self._is_by_token(update.name):
-                    self._set_rows(update._replace(name=head_for_tokens))
+                if ends.head_for_tokens and self._is_by_token(update.name):
+                    self._set_rows(update._replace(name=ends.head_for_tokens))
             else:
                 self._add(update)
 
@@ -211,8 +211,6 @@ class Plan:
         if update.transposed and all(len(matrix) == 1 for matrix in matrices):
             matrices = [[transposed(block)] for (block,) in matrices]
         self._check(update.name, matrices, update.shape)
-        if matrices[0][0].tensor in self._tied and not self._is_mlx and not update.served_both_ends:
-            self._note_tied(update)
 
         def change(block: HostArray, expert: int, rows: slice) -> None:
             a, b, magnitudes = self._load(update.load)
@@ -223,18 +221,6 @@ class Plan:
             )
 
         self._each_block(matrices, change)
-
-    def _note_tied(self, update: LowRank) -> None:
-        self._tied_updates += 1
-        if self._tied_updates > 1 and self._load(update.load).magnitudes is not None:
-            raise MergeError(
-                "the adapter has DoRA on both the head and the embedding, which are one tied "
-                "weight and cannot take two sets of norms. Keep the adapter unmerged."
-            )
-        self.notes.append(
-            f"{update.name} is tied, so its update changes every use of that weight, as in PEFT's "
-            "merge. In training it changed only one, so the result differs from what was trained."
-        )
 
     def _tensor(self, name: str) -> str:
         if (tensor := self.layout.tensor(name)) is None:

@@ -26,19 +26,19 @@ def settle(layout: Layout, adapter: Adapter) -> Tying:
     has_own_head = _HEAD not in stored
     # transformers 5 tells PEFT that every T5 is tied, and transformers 4 does not.
     is_an_untied_t5 = not was_tied and layout.tensor(_HEAD) and layout.model_type.endswith("t5")
-    if is_an_untied_t5 and adapter.training.has_token_rows:
+    if is_an_untied_t5 and adapter.training.with_tokens:
         raise MergeError(
             "the base's head differs from its embedding, and the adapter does not tell whether "
             "its trainable_token_indices changed both. Merge it with PEFT's merge_and_unload."
         )
     embedding, *copies = filter(None, stored.values())
     saved = [x for x in adapter.whole if layout.spelled(x.name) in stored]
-    adapted = [name for name in adapter.training.modules if layout.spelled(name) in stored]
+    adapted = [name for name in adapter.training.with_factors if layout.spelled(name) in stored]
     has_copies = tying.differ(saved) or any(x.is_a_copy for x in saved)
-    has_tied_factors = adapter.training.asks_for_tying and len(adapted) > 1
+    has_factors = bool(adapted) and len(stored) > 1
     is_resized = any(x.value.shape != layout.shapes[embedding] for x in saved)
-    can_part = all(stored.values()) and not is_resized and not adapter.training.has_token_rows
-    if can_part and (has_copies or has_tied_factors or has_own_head):
+    can_part = all(stored.values()) and not is_resized and not adapter.training.with_tokens
+    if can_part and (has_copies or has_factors or has_own_head):
         return Tying()  # each use has a tensor of its own, which takes its own update
     if has_copies:
         raise MergeError(
@@ -46,10 +46,11 @@ def settle(layout: Layout, adapter: Adapter) -> Tying:
             "the decoder and the head share, and this model's config cannot untie them. "
             "Keep the adapter unmerged."
         )
-    if has_tied_factors:
+    if has_factors:
         raise MergeError(
-            f"the adapter has ensure_weight_tying and factors for {' and '.join(adapted)}, which "
-            "are one weight that cannot take each update. Keep the adapter unmerged."
+            f"the adapter's factors for {adapted[0]} change one use of the embedding that the "
+            "encoder, the decoder and the head share, and this model's config cannot untie them. "
+            "Keep the adapter unmerged."
         )
     for name, tensor in stored.items():
         layout.alias(name, tensor or embedding)

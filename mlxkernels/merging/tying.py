@@ -25,6 +25,7 @@ class Tying(NamedTuple):
     is_parted: bool = False  # the base is tied, and the adapter unties it
     new_head: tuple[str, str] | None = None  # the embedding, and the name for its copy
     head_for_tokens: str | None = None  # it is apart, and still takes the trained tokens
+    shared_values: Sequence[Whole] = ()  # the adapter saved one of them for both ends
 
 
 def settle(layout: Layout, adapter: Adapter) -> Tying:
@@ -43,15 +44,21 @@ def settle(layout: Layout, adapter: Adapter) -> Tying:
         return Tying(head_for_tokens=head_for_tokens(layout, adapter))
     names = layout.spelled(embedding), "lm_head"
     saved = [x for x in adapter.whole if layout.spelled(x.name) in names]
-    if _were_trained_apart(layout, saved, adapter):
+    are_copies_apart = _are_copies_apart(layout, saved, adapter)
+    is_apart = are_copies_apart or _are_updates_apart(layout, names[0], adapter)
+    if is_apart and heads.took_part_in_training(layout, adapter):
         name = head or heads.name_beside(layout, embedding, [x.name for x in saved])
         if name is not None and heads.keeps_its_bias(layout, name):
             layout.alias("lm_head", name)
-            return Tying(is_parted=True, new_head=None if head else (embedding, name))
+            return Tying(
+                is_parted=True,
+                new_head=None if head else (embedding, name),
+                head_for_tokens=name if _head_follows_tokens(layout, adapter) else None,
+                shared_values=[] if are_copies_apart else _for_both_ends(saved, embedding, name),
+            )
         if heads.is_stored_under_another_name(layout, embedding):
             return Tying(is_parted=True)
-        if heads.took_part_in_training(layout, adapter):
-            raise _cannot_untie(saved[0])
+        raise _cannot_untie(embedding)
     layout.alias("lm_head", head or embedding)
     layout.is_tied = True
     return Tying([embedding, head] if head else [embedding])
@@ -69,17 +76,37 @@ def are_equal(layout: Layout, first: str, second: str) -> bool:
 
 def head_for_tokens(layout: Layout, adapter: Adapter) -> str | None:
     """PEFT gives the embedding's trained tokens to a stored head too, if the config ties it."""
-    changed = [*adapter.training.modules, *(x.name for x in adapter.whole if x.is_a_copy)]
     is_denied = layout.base.config.get("tie_word_embeddings") is False
-    if is_denied or "lm_head" in map(layout.spelled, changed):
+    if is_denied or not _head_follows_tokens(layout, adapter):
         return None
     return layout.tensor("lm_head.weight")
 
 
-def _were_trained_apart(layout: Layout, saved: Sequence[Whole], adapter: Adapter) -> bool:
+def _head_follows_tokens(layout: Layout, adapter: Adapter) -> bool:
+    return not adapter.is_mlx and not heads.was_trained(layout, adapter)
+
+
+def _are_copies_apart(layout: Layout, saved: Sequence[Whole], adapter: Adapter) -> bool:
     if len({layout.spelled(x.name) for x in saved}) > 1:  # the adapter holds both ends
         return differ(saved)
     return any(x.is_a_copy for x in saved) and not adapter.training.ties_copies
+
+
+def _are_updates_apart(layout: Layout, embedding: str, adapter: Adapter) -> bool:
+    """Whether factors or trained tokens changed one end otherwise than the other."""
+    training = adapter.training
+    with_factors = set(map(layout.spelled, training.with_factors))
+    if adapter.is_mlx:  # a tied model has no head there, and uses the adapted embedding as one
+        return "lm_head" in with_factors
+    if "lm_head" in map(layout.spelled, training.with_tokens):
+        return True
+    is_repeated = "lm_head" in map(layout.spelled, training.repeating)
+    return bool(with_factors & {embedding, "lm_head"}) and not is_repeated
+
+
+def _for_both_ends(saved: Sequence[Whole], embedding: str, head: str) -> list[Whole]:
+    """PEFT may save the tied weight, which may have been resized, under just one of its names."""
+    return [saved[0]._replace(name=name) for name in (embedding, head)] if len(saved) == 1 else []
 
 
 def _token_embeddings(layout: Layout) -> list[str]:
@@ -97,29 +124,29 @@ def _token_embeddings(layout: Layout) -> list[str]:
 
 
 def _refuse_an_unknown_embedding(layout: Layout, adapter: Adapter, head: str | None) -> None:
-    """A trained copy of an embedding would also change a head that may be tied to it."""
-    if head is not None or not heads.took_part_in_training(layout, adapter):
+    """PEFT's change to an embedding would also change a head that may be tied to it."""
+    if adapter.is_mlx or head is not None or not heads.took_part_in_training(layout, adapter):
         return
     size = layout.base.setting("vocab_size")
-    for x in adapter.whole:
-        has_a_row_for_each_token = "emb" in x.name and x.value.shape[:-1] == (size,)
-        tensor = layout.tensor(x.name) if x.is_a_copy and has_a_row_for_each_token else None
-        if tensor and not heads.is_stored_under_another_name(layout, tensor):
-            raise _cannot_untie(x)
+    copies = [x.name for x in adapter.whole if x.is_a_copy]
+    for name in [*copies, *adapter.training.with_factors]:
+        tensor = layout.tensor(name) if "emb" in name else None
+        if tensor is None or layout.shapes[tensor][:-1] != (size,):
+            continue
+        if not heads.is_stored_under_another_name(layout, tensor):
+            raise _cannot_untie(tensor)
 
 
 def _are_tied(layout: Layout, embedding: str, head: str, adapter: Adapter) -> bool:
     if not adapter.is_mlx:
         return are_equal(layout, embedding, head)
-    is_adapted = "lm_head" in map(layout.spelled, adapter.training.modules)
-    if is_adapted or layout.families & _UNTIED_BY_A_STORED_HEAD:
+    if layout.families & _UNTIED_BY_A_STORED_HEAD:
         return False
     return layout.shapes[embedding] == layout.shapes[head]
 
 
-def _cannot_untie(saved: Whole) -> MergeError:
+def _cannot_untie(embedding: str) -> MergeError:
     return MergeError(
-        f"the adapter trained {saved.name} apart from the weight that it is tied to, and the "
-        "merge cannot write an untied head for this architecture. "
-        "Merge it with PEFT's merge_and_unload."
+        f"the adapter trained {embedding} and the head that is tied to it apart, and the merge "
+        "cannot write an untied head for this architecture. Keep the adapter unmerged."
     )

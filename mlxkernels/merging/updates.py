@@ -20,7 +20,6 @@ class LowRank(NamedTuple):
     scale: float
     transposed: bool = False  # the factors' product is the transpose of the layout's matrix
     is_convolution: bool = False
-    served_both_ends: bool = False  # in training, it changed the embedding and the tied head alike
 
 
 class Whole(NamedTuple):
@@ -46,11 +45,15 @@ class Added(NamedTuple):
 class Training(NamedTuple):
     """What decides whether the embedding and the head stayed tied while the adapter was trained."""
 
-    modules: Sequence[str] = ()  # those with factors or with trained tokens
+    with_factors: Sequence[str] = ()  # modules, as are the next two
+    with_tokens: Sequence[str] = ()
+    repeating: Sequence[str] = ()  # heads whose factors give exactly an embedding's update
     task: str = ""  # PEFT's task type, or else the model's class
-    has_token_rows: bool = False
-    asks_for_tying: bool = False
-    ties_copies: bool = False  # PEFT has granted that for the modules that were saved whole
+    ties_copies: bool = False  # PEFT has kept the modules that were saved whole tied
+
+    @property
+    def modules(self) -> list[str]:
+        return [*self.with_factors, *self.with_tokens]
 
 
 class Adapter(NamedTuple):

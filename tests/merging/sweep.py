@@ -81,12 +81,15 @@ def prepare(model_type, seed, folder):
         if not differences(read("transformers", folder / route), original)
     ]
 
+    head = model.get_output_embeddings()
     model = peft.get_peft_model(model, peft.LoraConfig(**lora_options(model, rng)))
     with torch.no_grad():
         for x in model.parameters():
             if x.requires_grad:
                 x += 0.1 * torch.randn_like(x)
     model.save_pretrained(folder / "peft", save_embedding_layers=False)
+    if head is not None:  # PEFT's merge would change both ends of a tied weight, unlike training
+        head.weight = torch.nn.Parameter(head.weight.clone())
     model = model.merge_and_unload()
     _save_expected(folder / "peft-transformers", model.state_dict())
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()

@@ -238,6 +238,16 @@ def test_the_converter_is_checked_before_the_merge(files, converter):
     assert_refused(files, "needs Hugging Face's layout", **converter)
 
 
+def test_an_untied_head_that_the_converter_would_drop(files, converter):
+    edit_json(files.base / "config.json", model_type="gemma2")
+    embedding = {"model.embed_tokens.weight": np.ones((3, 32), np.float32)}
+    save_file(embedding, files.base / "model.safetensors")
+    path = files.adapter / "adapter_model.safetensors"
+    module = WEIGHT.removesuffix(".weight")
+    save_file({name.replace(module, "lm_head"): x for name, x in load_file(path).items()}, path)
+    assert_refused(files, "gemma2 is always tied", **converter)
+
+
 def test_a_converter_that_fails_leaves_the_merge(files, converter):
     with pytest.raises(mk.MergeError, match=r"unknown architecture\n.*is kept in"):
         merge(files, **converter, gguf_flags=["--fail"])

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import mlx.core as mx
 import numpy as np
@@ -161,6 +162,18 @@ def test_a_stored_head_unties_some_families_whatever_the_config_says(tmp_path, n
     if name == "gemma3_text":
         rewrite(base, lambda x: x | {"lm_head.weight": x["model.embed_tokens.weight"]})
     assert_merges(base, make_adapter(base, tmp_path / "adapter", keys=[module]), tmp_path / "out")
+
+
+@pytest.mark.parametrize("stores_a_head", [False, True])
+def test_an_adapter_on_the_head_of_an_untied_copy_of_the_base(tmp_path, stores_a_head):
+    base = models.save("qwen3_next", tmp_path / "base", tie_word_embeddings=True)
+    untied = shutil.copytree(base, tmp_path / "untied")
+    edit_json(untied / "config.json", tie_word_embeddings=False)
+    for folder in [untied, base] if stores_a_head else [untied]:
+        rewrite(folder, lambda x: x | {"lm_head.weight": x["model.embed_tokens.weight"]})
+    adapter = make_adapter(untied, tmp_path / "adapter", keys=["lm_head", "model.embed_tokens"])
+    mk.merge_adapter(base, adapter, tmp_path / "out")
+    assert relative_rms(logits(tmp_path / "out"), logits(untied, adapter)) < 2e-5
 
 
 @pytest.mark.parametrize(("size", "least", "most"), [(0.01, 0.0, 0.6), (0.2, 0.95, 1.05)])

@@ -89,8 +89,6 @@ KINDS = {
     "tokens": ("llama", {}, {"trainable_token_indices": [3, 9]}),
     "grown": ("llama", {}, {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}, 57),
     "grown-whole": ("llama", {}, {"modules_to_save": ["embed_tokens", "lm_head"]}, 57),
-    "grown-tied": ("llama", TIED, {"target_modules": ["embed_tokens"]}, 57),
-    "tied-head": ("llama", TIED, {"target_modules": ["lm_head"]}),
     "untied": ("llama", TIED, {"modules_to_save": ["lm_head"]}),
     "kept-tied": (
         "llama",
@@ -151,6 +149,48 @@ def test_a_head_and_an_embedding_that_differ_are_both_kept(tmp_path):
     model = adapted(tmp_path, "llama", TIED, {"modules_to_save": ["embed_tokens", "lm_head"]})
     edit_json(tmp_path / "adapter" / "adapter_config.json", modules_to_save=None)
     assert_equal_to_peft(tmp_path, model)
+
+
+def assert_logits_as_trained(folder, model):
+    report = mk.merge_adapter(folder / "base", folder / "adapter", folder / "out")
+    merged, problems = Auto.from_pretrained(report.folder, output_loading_info=True)
+    assert not any(problems.values())
+    tokens = torch.arange(model.config.vocab_size)[None]
+    with torch.no_grad():
+        expected = model(tokens).logits
+        assert relative_rms(merged(tokens).logits, expected) < 1e-5
+    in_mlx_lm, _ = load_model(report.folder)
+    assert relative_rms(in_mlx_lm(mx.array(tokens.numpy())), expected) < 1e-4
+
+
+EMBEDDING, HEAD = {"target_modules": ["embed_tokens"]}, {"target_modules": ["lm_head"]}
+BOTH_ENDS = {"target_modules": ["embed_tokens", "lm_head"]}
+ASKS_FOR_TYING = {"ensure_weight_tying": True}
+TRAINED_APART = {
+    "both": BOTH_ENDS,
+    "dora": BOTH_ENDS | {"use_dora": True},
+    "dora-with-shared-factors": BOTH_ENDS | ASKS_FOR_TYING | {"use_dora": True},
+    "two-scales": EMBEDDING | ASKS_FOR_TYING | {"alpha_pattern": {"embed_tokens": 16}},
+    "beside-a-saved-head": EMBEDDING | {"modules_to_save": ["lm_head"]},
+    "beside-a-saved-embedding": HEAD | {"modules_to_save": ["embed_tokens"]},
+    "tokens-of-the-head": {"trainable_token_indices": {"lm_head": [3, 9]}},
+    "tokens-of-each": {"trainable_token_indices": {"embed_tokens": [4], "lm_head": [3, 9]}},
+    "same-tokens": {"trainable_token_indices": {"embed_tokens": [3], "lm_head": [3]}},
+}
+
+
+@pytest.mark.parametrize("vocabulary", [None, 57])
+@pytest.mark.parametrize("options", [EMBEDDING, HEAD], ids=["embedding", "head"])
+def test_lora_on_one_end_of_a_tied_model(tmp_path, options, vocabulary):
+    assert_logits_as_trained(tmp_path, adapted(tmp_path, "llama", TIED, options, vocabulary))
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("vocabulary", [None, 57])
+@pytest.mark.parametrize("kind", TRAINED_APART)
+def test_other_ways_to_train_the_ends_of_a_tied_model(tmp_path, kind, vocabulary):
+    model = adapted(tmp_path, "llama", TIED, TRAINED_APART[kind], vocabulary)
+    assert_logits_as_trained(tmp_path, model)
 
 
 def test_tied_factors_count_once(tmp_path):

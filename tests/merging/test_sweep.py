@@ -37,6 +37,8 @@ REFUSED_AS_PUBLISHED = {"ergo", "hrm_text", "sarvam_moe"}
 
 
 def may_be_refused(name, route, cause):
+    if name in ("bert", "bart", "blip") and "untie" in cause:
+        return "Keep the adapter unmerged" in cause
     if route == "converted":  # mlx-lm drops the towers
         return sweep.IN_A_TOWER.search(cause) and "merge into the original" in cause
     if name == "zamba2":  # its shared layer is stored once, and adapted at each use

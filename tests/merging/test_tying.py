@@ -5,11 +5,11 @@ import json
 import mlx.core as mx
 import pytest
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_model
+from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
 import mlxkernels as mk
 from tests.merging.adapters import edit_json
-from tests.merging.test_peft import SMALL, TIED, Auto, adapted, assert_equal_to_peft, trained
+from tests.merging.test_peft import ASKS_FOR_TYING, SMALL, TIED, Auto, adapted, trained
 from tests.oracle import relative_rms
 
 torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
@@ -66,11 +66,12 @@ def assert_as_trained(folder, auto, model, **inputs):
 
 
 @pytest.mark.parametrize("module", ["embed_tokens", "lm_head"])
-def test_a_vision_model_is_tied_by_its_outer_config(tmp_path, module):
+@pytest.mark.parametrize("option", ["modules_to_save", "target_modules"])
+def test_a_vision_model_is_tied_by_its_outer_config(tmp_path, option, module):
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     sizes = {"text_config": dict(SMALL), "vision_config": tower | {"num_attention_heads": 2}}
     model = saved(tmp_path, Vision, "mistral3", **sizes)
-    options = {"target_modules": ["q_proj"], "modules_to_save": [module]}
+    options = {"target_modules": ["q_proj"], option: [module]}
     assert_as_trained(tmp_path, Vision, trained(model, tmp_path, options))
 
 
@@ -106,11 +107,6 @@ def test_peft_grants_a_request_for_tying_only_by_certain_names(tmp_path, modules
     assert_as_trained(tmp_path, Auto, model)
 
 
-def test_factors_on_both_ends_that_peft_did_not_tie(tmp_path):
-    options = {"target_modules": ["word_embeddings", "decoder"], "ensure_weight_tying": True}
-    assert_equal_to_peft(tmp_path, adapted(tmp_path, "bert", TIED | {"is_decoder": True}, options))
-
-
 def test_an_untied_head_gets_its_architecture_s_name(tmp_path):
     auto = transformers.AutoModelForSpeechSeq2Seq
     sizes = TRANSLATORS["bart"] | {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
@@ -122,16 +118,18 @@ def test_an_untied_head_gets_its_architecture_s_name(tmp_path):
 
 
 @pytest.mark.parametrize("module", ["word_embeddings", "cls.predictions.decoder"])
-def test_a_head_whose_name_or_bias_is_unknown_is_not_untied(tmp_path, module):
+@pytest.mark.parametrize("option", ["modules_to_save", "target_modules"])
+def test_a_head_whose_name_or_bias_is_unknown_is_not_untied(tmp_path, option, module):
     model = saved(tmp_path, transformers.AutoModelForMaskedLM, "bert", **SMALL | TIED)
-    trained(model, tmp_path, {"target_modules": ["query"], "modules_to_save": [module]})
+    trained(model, tmp_path, {"target_modules": ["query"], option: [module]})
     with pytest.raises(mk.MergeError, match="cannot write an untied head"):
         merge(tmp_path)
 
 
-def test_a_classifier_gains_no_head(tmp_path):
+@pytest.mark.parametrize("option", ["modules_to_save", "target_modules"])
+def test_a_classifier_gains_no_head(tmp_path, option):
     auto = transformers.AutoModelForSequenceClassification
-    options = {"target_modules": ["query"], "modules_to_save": ["word_embeddings"]}
+    options = {"target_modules": ["query"], option: ["word_embeddings"]}
     model = trained(saved(tmp_path, auto, "bert", **SMALL | TIED), tmp_path, options)
     assert_as_trained(tmp_path, auto, model)
     assert "lm_head.weight" not in safetensors.load_file(tmp_path / "out" / "model.safetensors")
@@ -153,13 +151,11 @@ def test_a_translator_with_a_resized_vocabulary(tmp_path, layout, size):
 
 
 @pytest.mark.parametrize("module", ["shared", "lm_head"])
-def test_a_translator_that_stores_every_copy_is_parted(tmp_path, module):
-    options = {"target_modules": ["q_proj"], "modules_to_save": [module]}
+@pytest.mark.parametrize("option", ["modules_to_save", "target_modules"])
+def test_a_translator_that_stores_every_copy_is_parted(tmp_path, option, module):
+    options = {"target_modules": ["q_proj"], option: [module]}
     model = trained(translator(tmp_path, "bart with copies"), tmp_path, options)
     assert_as_trained(tmp_path, Translator, model, decoder_input_ids=TOKENS)
-
-
-ASKS_FOR_TYING = {"ensure_weight_tying": True}
 
 
 @pytest.mark.parametrize(
@@ -168,7 +164,9 @@ ASKS_FOR_TYING = {"ensure_weight_tying": True}
         ("t5", {"modules_to_save": ["shared"]}, "cannot untie them"),
         ("t5", {"modules_to_save": ["lm_head"]}, "cannot untie them"),
         ("t5", {"modules_to_save": ["shared"]} | ASKS_FOR_TYING, "cannot untie them"),
-        ("t5", {"target_modules": ["embed_tokens"]} | ASKS_FOR_TYING, "cannot take each update"),
+        ("t5", {"target_modules": ["embed_tokens"]} | ASKS_FOR_TYING, "cannot untie them"),
+        ("t5", {"target_modules": ["lm_head"]}, "cannot untie them"),
+        ("bart", {"target_modules": ["embed_tokens"]}, "cannot untie them"),
         ("t5 with its own head", {"modules_to_save": ["shared"]}, "cannot untie them"),
         ("t5 with its own head", {"trainable_token_indices": [4, 5]}, "changed both"),
         ("bart under the decoder's name", {"modules_to_save": ["lm_head"]}, "cannot untie them"),
@@ -185,11 +183,6 @@ def test_an_encoder_s_adapter_on_a_checkpoint_with_a_head(tmp_path):
     model = transformers.AutoModel.from_pretrained(tmp_path / "base")
     model = trained(model, tmp_path, {"target_modules": ["query"]})
     assert_as_trained(tmp_path, transformers.AutoModel, model)
-
-
-def test_tied_factors_with_a_scale_for_each_end(tmp_path):
-    options = {"target_modules": ["embed_tokens"], "alpha_pattern": {"embed_tokens": 16}}
-    assert_equal_to_peft(tmp_path, adapted(tmp_path, "llama", TIED, options | ASKS_FOR_TYING))
 
 
 @pytest.mark.parametrize("module", ["embed_tokens", "lm_head"])
@@ -233,9 +226,12 @@ def test_a_tied_model_that_stores_a_head(tmp_path, family, is_declared, options)
     assert_as_trained(tmp_path, Auto, trained(Auto.from_pretrained(path.parent), tmp_path, options))
 
 
-@pytest.mark.parametrize("tying", [{}, ASKS_FOR_TYING], ids=str)
-def test_two_sets_of_norms_for_one_weight_are_refused(tmp_path, tying):
-    options = {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True} | tying
-    adapted(tmp_path, "llama", TIED, options)
-    with pytest.raises(mk.MergeError, match="two sets of norms"):
-        merge(tmp_path)
+def test_an_untied_result_that_no_library_would_load(tmp_path):
+    adapted(tmp_path, "gemma2", TIED | {"head_dim": 16}, {"target_modules": ["lm_head"]})
+    base, quantized = tmp_path / "base", tmp_path / "quantized"
+    model, config = load_model(base)
+    model, config = quantize_model(model, config, group_size=32, bits=8)
+    save_model(quantized, model)
+    save_config(config, quantized / "config.json")
+    with pytest.raises(mk.MergeError, match=r"no library would load.*without --requantize"):
+        mk.merge_adapter(quantized, tmp_path / "adapter", tmp_path / "out", requantize=True)
