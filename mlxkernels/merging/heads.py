@@ -51,15 +51,16 @@ def is_stored_under_another_name(layout: Layout, embedding: str) -> bool:
     )
 
 
-def was_trained(layout: Layout, adapter: Adapter) -> bool:
-    """Whether it has factors, trained tokens or a trained copy of its own."""
+def has_own_rows(layout: Layout, adapter: Adapter) -> bool:
+    """Whether it has trained tokens or a trained copy of its own."""
     copies = [x.name for x in adapter.whole if x.is_a_copy]
-    return "lm_head" in map(layout.spelled, [*adapter.training.modules, *copies])
+    return "lm_head" in map(layout.spelled, [*adapter.training.with_tokens, *copies])
 
 
 def took_part_in_training(layout: Layout, adapter: Adapter) -> bool:
     """A classifier or a bare encoder was trained without it."""
-    if adapter.is_mlx or was_trained(layout, adapter):
+    has_factors = "lm_head" in map(layout.spelled, adapter.training.with_factors)
+    if adapter.is_mlx or has_factors or has_own_rows(layout, adapter):
         return True
     trained_as = adapter.training.task or str(layout.base.config.get("architectures"))
     return not _WITHOUT_A_HEAD.search(trained_as)

@@ -11,6 +11,7 @@ from mlxkernels.core.arrays import HostArray
 from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import orientation
 from mlxkernels.merging.layout import Layout
+from mlxkernels.merging.names import is_embedding
 from mlxkernels.merging.reading import MATHEMATICAL, Parts, grouped, misfit, number, require_parts
 from mlxkernels.merging.updates import Adapter, Added, Factors, LowRank, Rows, Training, Whole
 
@@ -51,6 +52,7 @@ class _Peft:
         named = {name.removeprefix("base_model.model."): x for name, x in stored.items()}
         used = {name: x for name, x in named.items() if not _UNUSED.search(name)}
         self.modules, self.whole = grouped(used, _PART)
+        self.with_tokens = [name for name, parts in self.modules.items() if _TOKENS in parts]
 
     def option(self, name: str, kind: type) -> Any:
         if not isinstance(value := self.config.get(name) or kind(), kind):
@@ -96,8 +98,8 @@ class _Peft:
         copies = {str(name).rpartition(".")[2] for name in self.option("modules_to_save", list)}
         model_class = self.option("auto_mapping", dict).get("base_model_class")
         return Training(
-            with_factors=[name for name, parts in self.modules.items() if _TOKENS not in parts],
-            with_tokens=[name for name, parts in self.modules.items() if _TOKENS in parts],
+            with_factors=[name for name in self.modules if name not in self.with_tokens],
+            with_tokens=[name for name in self.with_tokens if self.token_owner(name) == name],
             repeating=self.repeating_heads(),
             task=str(self.config.get("task_type") or model_class or ""),
             # PEFT passes over that request for an embedding of another name, such as Mamba's.
@@ -111,7 +113,7 @@ class _Peft:
         for wrapper, parts in self.modules.items():
             module = wrapper.replace(".base_layer", "")
             if value := parts.get(_TOKENS):
-                yield Rows(f"{module}.weight", self.token_indices(module), value)
+                yield Rows(f"{module}.weight", self.token_indices(wrapper), value)
             elif parameters := self.parameters(module, layout):
                 name = f"{module}.{self.wrapped(wrapper, module, parameters, layout)}"
                 layers.append(_Layer(name, name, parts))
@@ -169,10 +171,24 @@ class _Peft:
         alphas = {self.for_module("alpha_pattern", "lora_alpha", key) for key in (head, embedding)}
         return len(alphas) == 1 and not self.option("use_dora", bool)
 
-    def token_indices(self, module: str) -> list[int]:
+    def listed_tokens(self, module: str) -> object:
         indices = self.config.get("trainable_token_indices")
         if isinstance(indices, dict):
-            indices = next((rows for name, rows in indices.items() if module.endswith(name)), None)
+            return next((rows for name, rows in indices.items() if module.endswith(name)), None)
+        return indices
+
+    def token_owner(self, module: str) -> str:
+        """PEFT may save an embedding's trained tokens again under the name of its tied head."""
+        for embedding in filter(is_embedding, self.with_tokens):
+            listed = self.listed_tokens(embedding)
+            has_its_tokens = listed is not None and self.listed_tokens(module) in (None, listed)
+            ours, theirs = (self.modules[name][_TOKENS] for name in (module, embedding))
+            if has_its_tokens and ours.equals(theirs):
+                return embedding
+        return module
+
+    def token_indices(self, module: str) -> list[int]:
+        indices = self.listed_tokens(self.token_owner(module))
         if not isinstance(indices, list) or not all(isinstance(i, int) for i in indices):
             raise MergeError(f"the adapter's trainable_token_indices lists no tokens for {module}.")
         return indices

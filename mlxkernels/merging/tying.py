@@ -53,7 +53,7 @@ def settle(layout: Layout, adapter: Adapter) -> Tying:
             return Tying(
                 is_parted=True,
                 new_head=None if head else (embedding, name),
-                head_for_tokens=name if _head_follows_tokens(layout, adapter) else None,
+                head_for_tokens=None if heads.has_own_rows(layout, adapter) else name,
                 shared_values=[] if are_copies_apart else _for_both_ends(saved, embedding, name),
             )
         if heads.is_stored_under_another_name(layout, embedding):
@@ -77,13 +77,9 @@ def are_equal(layout: Layout, first: str, second: str) -> bool:
 def head_for_tokens(layout: Layout, adapter: Adapter) -> str | None:
     """PEFT gives the embedding's trained tokens to a stored head too, if the config ties it."""
     is_denied = layout.base.config.get("tie_word_embeddings") is False
-    if is_denied or not _head_follows_tokens(layout, adapter):
+    if is_denied or heads.has_own_rows(layout, adapter):
         return None
     return layout.tensor("lm_head.weight")
-
-
-def _head_follows_tokens(layout: Layout, adapter: Adapter) -> bool:
-    return not adapter.is_mlx and not heads.was_trained(layout, adapter)
 
 
 def _are_copies_apart(layout: Layout, saved: Sequence[Whole], adapter: Adapter) -> bool:

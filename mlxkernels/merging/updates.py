@@ -51,10 +51,6 @@ class Training(NamedTuple):
     task: str = ""  # PEFT's task type, or else the model's class
     ties_copies: bool = False  # PEFT has kept the modules that were saved whole tied
 
-    @property
-    def modules(self) -> list[str]:
-        return [*self.with_factors, *self.with_tokens]
-
 
 class Adapter(NamedTuple):
     is_mlx: bool

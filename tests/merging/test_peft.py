@@ -175,7 +175,6 @@ TRAINED_APART = {
     "beside-a-saved-embedding": HEAD | {"modules_to_save": ["embed_tokens"]},
     "tokens-of-the-head": {"trainable_token_indices": {"lm_head": [3, 9]}},
     "tokens-of-each": {"trainable_token_indices": {"embed_tokens": [4], "lm_head": [3, 9]}},
-    "same-tokens": {"trainable_token_indices": {"embed_tokens": [3], "lm_head": [3]}},
 }
 
 
@@ -191,6 +190,22 @@ def test_lora_on_one_end_of_a_tied_model(tmp_path, options, vocabulary):
 def test_other_ways_to_train_the_ends_of_a_tied_model(tmp_path, kind, vocabulary):
     model = adapted(tmp_path, "llama", TIED, TRAINED_APART[kind], vocabulary)
     assert_logits_as_trained(tmp_path, model)
+
+
+@pytest.mark.libraries
+def test_trained_tokens_reach_a_tied_head_that_has_factors(tmp_path):
+    model = adapted(tmp_path, "llama", TIED, HEAD | {"trainable_token_indices": [3, 9]})
+    assert_logits_as_trained(tmp_path, model)
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize(
+    "indices", [[3, 55], {"embed_tokens": [55]}, {"embed_tokens": [55], "lm_head": [55]}], ids=str
+)
+def test_new_tokens_that_were_trained_tied_stay_tied(tmp_path, indices):
+    model = adapted(tmp_path, "llama", TIED, {"trainable_token_indices": indices}, vocabulary=57)
+    assert_logits_as_trained(tmp_path, model)
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["tie_word_embeddings"]
 
 
 def test_tied_factors_count_once(tmp_path):
