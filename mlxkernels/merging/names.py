@@ -14,6 +14,7 @@ _EXPERT = r"(?P<experts>\.experts(\.\d+)?)"
 _EVERY_FAMILY = {
     r"^((language_model|text_model|model|backbone|transformer|thinker)\.)+|\.weight$": "",
     r"^(bert|roberta|distilbert|deberta|electra|mpnet)\.": "",
+    r"^visual\.": "vision_tower.",  # as mlx-vlm renames it
     r"^(vision|image|video)_tower\.vision_model\.": r"\1_tower.",
     r"^(embed_out|output_projection|proj_out|lm_head\.decoder)\b": "lm_head",
     r"^(text_decoder\.)?cls\.predictions\.decoder\b": "lm_head",
@@ -41,7 +42,7 @@ _ONE_FAMILY = {
         r"\.attention\.": ".self_attn.",
     },
     "cosmos3_omni": {
-        r"^visual\.": "",
+        r"^vision_tower\.": "",
         r"\.to_([qkv])\b": r".\1_proj",
         r"\.to_out\b": ".o_proj",
         r"\.norm_([qk])$": r".\1_norm",
@@ -90,6 +91,7 @@ _ONE_FAMILY = {
     },
     "lfm3": {r"\.self_attn\.gate_proj": ".self_attn.g_proj"},
     "minicpm5_moe": {r"\.q_gate_proj": ".q_proj"},
+    "mllama": {r"^vision_model\.": "vision_tower."},
     "olmo_hybrid": {
         r"\.attention_layer_norm": ".input_layernorm",
         r"\.feedforward_layer_norm": ".post_attention_layernorm",
