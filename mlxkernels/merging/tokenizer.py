@@ -4,10 +4,12 @@ transformers combines several files into one tokenizer, so a file that only the 
 override the adapter's settings. The files are therefore replaced in groups.
 """
 
+import importlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from mlxkernels.core.errors import MergeError
 from mlxkernels.merging.json_files import Json, read_json
 
 TEMPLATE_FOLDER, GENERATION = "additional_chat_templates", "generation_config.json"
@@ -19,6 +21,8 @@ _VOCABULARY = re.compile(
     r"tokenizer(\.[\d.]+)?\.json|tokenizer\.model.*|tekken\.json|vocab\.(json|txt)|merges\.txt"
     r"|.*\.(model|tiktoken)"
 )
+# transformers no longer saves these, and llama.cpp's converter needs them for some families.
+_NATIVE_MODEL = re.compile(r".*\.(model|tiktoken)")
 _OTHERS = re.compile(r"tokenization_.*\.py|\w*processor_config\.json")
 # A section of the processor's config comes before the file that holds the same settings.
 _PROCESSOR_SECTIONS = {
@@ -45,8 +49,7 @@ def outdated(base: Files, adapter: Files) -> set[str]:
     names = {_SPECIAL_TOKENS} if _CONFIG in adapter else set()
     if _has_vocabulary(adapter):
         names |= {_ADDED_TOKENS, *filter(_VOCABULARY.fullmatch, base)}
-        if _keeps_sentencepiece(base, adapter):
-            names -= {"tokenizer.model", _ADDED_TOKENS}
+        names -= _native_models_that_fit(base, adapter)
         if _CONFIG in adapter:  # it is a whole tokenizer, even if it has no template
             names |= _TEMPLATES - {_PROCESSOR_TEMPLATE}
     if adapter.keys() & _TEMPLATES or read(adapter, _CONFIG).get("chat_template"):
@@ -61,6 +64,10 @@ def combined(base: Files, adapter: Files) -> dict[str, Json | str]:
     is_whole = _CONFIG in adapter and _has_vocabulary(adapter)
     if adapter.keys() & {_CONFIG, _SPECIAL_TOKENS} and not is_whole:  # they hold what has changed
         found[_CONFIG] = settings(base) | settings(adapter)
+    added = _added_tokens_decoder(adapter)
+    if added and _native_models_that_fit(base, adapter):  # their readers look for new tokens here
+        merged = settings(adapter) if is_whole else settings(base) | settings(adapter)
+        found[_CONFIG] = merged | {"added_tokens_decoder": added}
     if _TEMPLATE not in adapter and not config.get("chat_template"):
         template = read(adapter, _PROCESSOR_TEMPLATE).get("chat_template")
         if isinstance(template, str):  # only a processor reads that file
@@ -120,9 +127,38 @@ def _has_vocabulary(files: Files) -> bool:
     return any(map(_VOCABULARY.fullmatch, files))
 
 
-def _keeps_sentencepiece(base: Files, adapter: Files) -> bool:
-    """transformers no longer saves that model, and llama.cpp's converter needs it for Gemma."""
-    if "tokenizer.model" not in base or "tokenizer.json" not in adapter:
-        return False
-    old = vocabulary(base)
-    return bool(old) and old == vocabulary(adapter)
+def _added_tokens_decoder(files: Files) -> dict[str, Json]:
+    """The added tokens of tokenizer.json, in the form that the tokenizer's config has for them."""
+    if not vocabulary(files):
+        return {}
+    tokens = read(files, "tokenizer.json").get("added_tokens", [])
+    return {str(token.pop("id")): token for token in tokens}
+
+
+def _native_models_that_fit(base: Files, adapter: Files) -> set[str]:
+    """Those of the base that have the adapter's vocabulary, apart from its added tokens."""
+    names = [name for name in base if _NATIVE_MODEL.fullmatch(name) and name not in adapter]
+    if not names or "tokenizer.json" not in adapter or not (new := vocabulary(adapter)):
+        return set()
+    added = set(map(int, _added_tokens_decoder(adapter)))
+
+    def words(numbers: dict[str, int]) -> dict[str, int]:
+        return {token: number for token, number in numbers.items() if number not in added}
+
+    if "tokenizer.json" in base:
+        return set(names) if words(vocabulary(base)) == words(new) else set()
+    return {name for name in names if words(_pieces(base[name])) == words(new)}
+
+
+def _pieces(path: Path) -> dict[str, int]:
+    """The vocabulary of a SentencePiece model. It is empty for a file of another format."""
+    try:
+        model = importlib.import_module("sentencepiece").SentencePieceProcessor(str(path))
+    except ImportError:
+        raise MergeError(
+            f"only sentencepiece can tell whether {path} fits the adapter's tokenizer. "
+            "Install it with: pip install sentencepiece"
+        ) from None
+    except RuntimeError:
+        return {}
+    return {model.id_to_piece(number): number for number in range(model.vocab_size())}
