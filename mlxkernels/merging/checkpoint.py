@@ -39,7 +39,7 @@ class Checkpoint:
         # Another library's scheme. Its tensors are copied, and only MXFP4 can also be changed.
         self.foreign_quantization: str | None = None
         scaled = [name.removesuffix(".scales") for name in stored if name.endswith(".scales")]
-        quantized = schemes.of_modules(folder, self.config, scaled)
+        quantized, self.doubt_about_schemes = schemes.of_modules(folder, self.config, scaled)
         for module, own in quantized.items():
             self._group_quantized(module, own)
         is_mlx = self.config.get("quantization") is not None or bool(quantized)

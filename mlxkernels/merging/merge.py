@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
-
 from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import adapters, folders, libraries, sources
 from mlxkernels.merging.checkpoint import Checkpoint
 from mlxkernels.merging.gguf import Converter
 from mlxkernels.merging.other_files import OtherFiles
 from mlxkernels.merging.plan import Plan
+from mlxkernels.merging.progress import progress_bar
 from mlxkernels.merging.writing import Writer
 
 
@@ -64,7 +62,7 @@ def merge_adapter(
         gguf: Also run llama.cpp's converter, and put its file in `out`.
         llama_cpp: That converter, or its folder. By default `MLXKERNELS_LLAMA_CPP`.
         force: Replace `out` if it is a model folder.
-        progress: Show a bar if standard error is a terminal.
+        progress: Show progress on standard error.
         llama_cpp_python: The Python that runs the converter. By default
             `MLXKERNELS_LLAMA_CPP_PYTHON`, or else this one.
         gguf_flags: More arguments for the converter, such as `["--outtype", "q8_0"]`.
@@ -75,8 +73,11 @@ def merge_adapter(
     """
     if gguf and requantize:
         raise MergeError("llama.cpp's converter cannot read MLX's quantization; do not requantize.")
-    if not gguf and (gguf_flags or llama_cpp_python):
-        raise MergeError("the converter's Python and flags are for GGUF. Add --gguf, or gguf=True.")
+    if not gguf and (llama_cpp is not None or llama_cpp_python is not None or gguf_flags):
+        raise MergeError(
+            "llama.cpp's converter, its Python and its flags are for GGUF. "
+            "Add --gguf, or gguf=True."
+        )
     try:
         converter = Converter(llama_cpp, llama_cpp_python, gguf_flags) if gguf else None
         target, adapter_folder = folders.resolve_output(out), sources.find_adapter(adapter)
@@ -109,9 +110,9 @@ def _merge(
     obstacles = libraries.obstacles(plan, writer.is_quantized)
     if plan.is_untied:
         libraries.require_a_loader(obstacles)
-    others = OtherFiles(plan.layout.base, adapter, writer.config(), writer.dequantizes)
+    others = OtherFiles(plan.layout.base, adapter, writer.config(), plan.vocabulary_size)
     nbytes = others.nbytes + writer.nbytes * (2 if converter else 1)
-    with _progress_bar(progress) as bar:
+    with progress_bar(progress) as bar:
         task = bar.add_task("Merging", total=writer.nbytes)
         with folders.staged(out, nbytes, force) as folder:
             writer.write_weights(folder, lambda written: bar.advance(task, written))
@@ -124,10 +125,3 @@ def _merge(
     return MergeReport(
         out, tuple(plan.edits), writer.survived, file, tuple(notes), libraries.loaders(obstacles)
     )
-
-
-def _progress_bar(is_wanted: bool) -> Progress:
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    is_shown = is_wanted and console.is_terminal
-    return Progress(*columns, console=console, transient=True, disable=not is_shown)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlxkernels.merging import tensors, tokenizer
 from mlxkernels.merging.checkpoint import Checkpoint
-from mlxkernels.merging.json_files import Json, setting, write_json
+from mlxkernels.merging.json_files import Json, write_json
 from mlxkernels.merging.shards import INDEX
 from mlxkernels.merging.special_tokens import SpecialTokens
 
@@ -16,12 +16,14 @@ _OLD_WEIGHTS = re.compile(
     r".*\.(bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|npz|index\.json)"
     r"|(model|pytorch_model|consolidated).*\.safetensors"
 )
+# A tokenizer reads the first, and sentence-transformers has folders such as 1_Pooling.
+KEPT_FOLDERS = re.compile(rf"{tokenizer.TEMPLATE_FOLDER}|\d_[A-Z]\w*")
 
 
 class OtherFiles:
-    def __init__(self, base: Checkpoint, adapter: Path, config: Json, dequantizes: bool) -> None:
-        """`config` is that of the merged model."""
-        self._base, self._config, self._dequantizes = base, config, dequantizes
+    def __init__(self, base: Checkpoint, adapter: Path, config: Json, rows: int | None) -> None:
+        """`config` is that of the merged model, and `rows` is the size of its vocabulary."""
+        self._base, self._config = base, config
         from_base, from_adapter = tokenizer.files_in(base.folder), tokenizer.files_in(adapter)
         self._outdated = tokenizer.outdated(from_base, from_adapter)
         self._rewritten = tokenizer.combined(from_base, from_adapter)
@@ -43,7 +45,6 @@ class OtherFiles:
         if (adapter / "config.json").exists():
             self.notes.append("The config.json beside the adapter was ignored.")
         self._copies |= from_adapter
-        rows = setting(config, "vocab_size")
         tokens = SpecialTokens(from_base, from_adapter, self._copies, rows)
         tokens.update_model_config(config)
         if (generation := tokens.generation_config(config)) is not None:
@@ -54,7 +55,7 @@ class OtherFiles:
     def _reason_to_leave_out(self, path: Path) -> str | None:
         if path.name in self._outdated:
             return "since the adapter has its own tokenizer or chat template"
-        if path.name == tokenizer.TEMPLATE_FOLDER and path.is_dir():
+        if KEPT_FOLDERS.fullmatch(path.name) and path.is_dir():
             return None
         if not path.is_file() or path.name.startswith((".", "adapter_", "adapters.")):
             return "as no part of the model"
@@ -62,8 +63,6 @@ class OtherFiles:
         names = tensors.scan(path)[0].keys() if is_safetensors else set()
         if _OLD_WEIGHTS.fullmatch(path.name) or names & self._base.shards.stored.keys():
             return "as weights from before the merge"
-        if self._dequantizes and any(name.endswith(".scales") for name in names):
-            return "as quantized weights, which only --requantize keeps"
         return None
 
     def write(self, folder: Path) -> None:

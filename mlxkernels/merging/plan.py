@@ -11,12 +11,13 @@ from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import arithmetic, conversions, shared_embedding, tensors, tying
 from mlxkernels.merging.checkpoint import Checkpoint
 from mlxkernels.merging.conversions import Conversion
-from mlxkernels.merging.json_files import sections
+from mlxkernels.merging.json_files import sections, setting
 from mlxkernels.merging.layout import Block, Layout, Matrix, shape_of, transposed
 from mlxkernels.merging.names import is_embedding
 from mlxkernels.merging.updates import Adapter, Added, Factors, LowRank, Rows, Whole
 
 _LOGITS_BIAS = "final_logits_bias"  # of BART and its relatives
+_PER_LAYER = "embed_tokens_per_layer"  # Gemma 4's second embedding
 
 Edit = Callable[[HostArray], None]  # changes one of the base's tensors in place
 
@@ -85,10 +86,23 @@ class Plan:
         spelled = self.layout.spelled(name)
         return is_embedding(spelled) or spelled in ("lm_head", "lm_head.bias")
 
-    def _set(self, key: str, value: object) -> None:
-        for section in sections(self.config):
+    def _has_a_row_for_each_token(self, name: str) -> bool:
+        return self._is_by_token(name) or self.layout.spelled(name) == _PER_LAYER
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        """The rows of the merged embedding, which a vision model's config often leaves out."""
+        embedding = self.layout.tensor("embed_tokens.weight")
+        size = self.shapes[embedding][0] if embedding else setting(self.config, "vocab_size")
+        return size if isinstance(size, int) else None
+
+    def _set_size(self, key: str, size: int) -> None:
+        """The language model's section needs it even if the base left it to a default."""
+        language_model, *outer = sections(self.config)
+        language_model[key] = size
+        for section in outer:
             if key in section:
-                section[key] = value
+                section[key] = size
 
     def _edit(self, tensor: str, edit: Edit) -> None:
         if (dtype := self.weights[tensor].entry.dtype) not in tensors.FLOATS:
@@ -157,7 +171,7 @@ class Plan:
         channels_last = (
             is_convolution and not self._is_mlx and layout.has_channels_last(name, value.shape)
         )
-        if self._is_by_token(name) and shape[1:] == value.shape[1:]:
+        if self._has_a_row_for_each_token(name) and shape[1:] == value.shape[1:]:
             self.shapes |= dict.fromkeys(
                 self._tied if tensor in self._tied else [tensor], value.shape
             )
@@ -189,12 +203,14 @@ class Plan:
         for name in [name for name, shape in self.shapes.items() if shape != before[name]]:
             old, new = before[name][0], self.shapes[name][0]
             for other, shape in self.shapes.items():
-                if self._is_by_token(other) and before[other][0] == old and shape[0] != new:
+                had_as_many = self._has_a_row_for_each_token(other) and before[other][0] == old
+                if had_as_many and shape[0] != new:
                     raise MergeError(
                         f"the adapter gives {name} {new} tokens, but {other} has {shape[0]}. "
-                        "Save the adapter with save_embedding_layers=True."
+                        "The adapter must hold both: list them in modules_to_save when you train."
                     )
-            self._set("vocab_size", new)
+            is_per_layer = self.layout.spelled(name) == _PER_LAYER
+            self._set_size("vocab_size_per_layer_input" if is_per_layer else "vocab_size", new)
             if self.shapes.get(_LOGITS_BIAS) == (1, old):
                 self._resize_logits_bias(new)
 
@@ -232,7 +248,8 @@ class Plan:
         rows, *columns = self.shapes[tensor]
         if value.shape != (len(indices), *columns) or not all(0 <= i < rows for i in indices):
             raise MergeError(
-                f"the trained tokens of {name} do not fit its shape, {self.shapes[tensor]}."
+                f"the trained tokens of {name} do not fit its shape, {self.shapes[tensor]}. "
+                "If the vocabulary grew, save the adapter with save_embedding_layers=True."
             )
         convert = self._conversion(name)
         self._edit(tensor, lambda x: x.__setitem__(indices, convert(value.read())))

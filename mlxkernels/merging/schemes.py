@@ -24,10 +24,15 @@ _SCHEMES = [MXFP4, _MXFP8, Quantization(16, 4, "nvfp4")]
 _SCHEMES += [Quantization(n, bits, "affine") for n in (32, 64, 128) for bits in _WIDTHS]
 
 
-def of_modules(folder: Path, config: Json, modules: list[str]) -> dict[str, Quantization]:
+class Schemes(NamedTuple):
+    by_module: dict[str, Quantization]
+    doubt: str | None = None  # why the config's default may be wrong for some of them
+
+
+def of_modules(folder: Path, config: Json, modules: list[str]) -> Schemes:
     """`modules` are those that have scales. The result is empty if the scheme is not MLX's."""
     if not modules or (default := _default(config)) is None:
-        return {}
+        return Schemes({})
     spelled = names.speller(config)
 
     def key(module: str) -> str:
@@ -36,10 +41,18 @@ def of_modules(folder: Path, config: Json, modules: list[str]) -> dict[str, Quan
         return name.replace(".experts.gate_up_proj", ".experts.gate_proj")
 
     entries = {name: x for name, x in default.items() if isinstance(x, dict)}
-    named = _as_mlx_lm_reads(folder, config) | entries
+    loaded, doubt = _as_loaded(folder, config)
+    named = loaded | entries
     by_key = {key(name): settings for name, settings in named.items()}
     found = {module: named.get(module) or by_key.get(key(module)) for module in modules}
-    return {module: _known(settings or default) for module, settings in found.items()}
+    schemes = {module: _known(settings or default) for module, settings in found.items()}
+    # The shapes of its tensors confirm any mode but the affine one.
+    assumed = [name for name in modules if not found[name] and schemes[name].mode == "affine"]
+    if not assumed:
+        return Schemes(schemes)
+    if any(_known(loaded[name]) != _known(default) for name in loaded.keys() - entries.keys()):
+        doubt = "Other layers differ from its default, and the model loads without this one."
+    return Schemes(schemes, doubt and f"the config has no entry for {assumed[0]}. {doubt}")
 
 
 def _default(config: Json) -> Json | None:
@@ -58,20 +71,27 @@ def _known(settings: Json) -> Quantization:
     return _SCHEMES[_SCHEMES.index(given)]  # with integers, where the config may have 4.0
 
 
-def _as_mlx_lm_reads(folder: Path, config: Json) -> dict[str, Json]:
-    """A module that the config does not name may still differ from the config's default.
+def _as_loaded(folder: Path, config: Json) -> tuple[dict[str, Json], str | None]:
+    """The schemes with which mlx-lm or mlx-vlm loads the base, or else why neither does.
 
-    Its tensors cannot tell: 8 bits in groups of 32 have the shapes of 4 bits in groups of 64.
-    Only the architecture knows the true width, so mlx-lm builds the model, without reading weights.
+    A module that the config does not name may still differ from the config's default. Its tensors
+    cannot tell: 8 bits in groups of 32 have the shapes of 4 bits in groups of 64. Only the
+    architecture knows the true width, so the library builds the model, without reading weights.
     """
-    if "model_file" in config:  # that is code of the model's own, which a merge never runs
-        return {}
-    try:
-        model, _ = importlib.import_module("mlx_lm.utils").load_model(folder, lazy=True)
-    except Exception:  # mlx-lm is absent or does not load this base, so the config decides
-        return {}
-    return {
-        name: {field: getattr(module, field) for field in Quantization._fields}
-        for name, module in model.named_modules()
-        if all(hasattr(module, field) for field in Quantization._fields)
-    }
+    if "model_file" in config:
+        return {}, "Only the model's own code could tell, which a merge never runs."
+    failures = []
+    for package in ("mlx_lm", "mlx_vlm"):
+        try:
+            loaded = importlib.import_module(f"{package}.utils").load_model(folder, lazy=True)
+        except Exception as error:  # each architecture fails in its own way
+            cause = str(error).partition("\n")[0]
+            failures.append(f"{package}: {cause}")
+            continue
+        model = loaded[0] if package == "mlx_lm" else loaded
+        return {
+            name: {field: getattr(module, field) for field in Quantization._fields}
+            for name, module in model.named_modules()
+            if all(hasattr(module, field) for field in Quantization._fields)
+        }, None
+    return {}, f"A library that loads the base could tell, so install one ({'; '.join(failures)})."

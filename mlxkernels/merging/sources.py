@@ -1,5 +1,7 @@
 """Finds the base and the adapter, on disk or on Hugging Face's hub."""
 
+import fnmatch
+import glob
 import importlib
 import os
 import re
@@ -7,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlxkernels.core.errors import MergeError
+from mlxkernels.merging.other_files import KEPT_FOLDERS
 
 Source = str | os.PathLike[str]
 
@@ -14,7 +17,16 @@ _PART = r"\w[\w.-]*"
 _HUB_NAME = re.compile(
     rf"(?P<repository>{_PART}(/{_PART})?)(?P<subfolder>(/\w[\w .-]*)*)/?(@(?P<revision>\S+))?"
 )
-_HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+_HUB_FILES = [
+    *("*.safetensors", "*.json", "*.txt", "*.model", "tokenizer.model.*", "*.tiktoken"),
+    *("*.jinja", "*.py", "*.md", "LICENSE*", "NOTICE*"),
+]
+# Offline, the cache must hold those of these that the repository has. Weights are checked as they
+# are read. No library downloads every other file.
+_NEEDED_OFFLINE = [
+    *("config.json", "generation_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json"),
+]
 
 
 class Found(NamedTuple):
@@ -30,7 +42,7 @@ class _HubName(NamedTuple):
 
 def find_adapter(source: Source) -> Path:
     name = _hub_name(source, "adapter")
-    return _download(name, "adapter") if name else _local(source)
+    return _download(name, "adapter").folder if name else _local(source)
 
 
 def find_base(source: Source, trained_on: object, revision: object) -> Found:
@@ -50,8 +62,8 @@ def find_base(source: Source, trained_on: object, revision: object) -> Found:
         )
     if not name:
         return Found(_local(source), notes)
-    folder = _download(name, "base")
-    return Found(folder, notes + _not_downloaded(name, folder))
+    found = _download(name, "base")
+    return Found(found.folder, notes + found.notes)
 
 
 def _local(source: Source) -> Path:
@@ -71,35 +83,48 @@ def _hub_name(source: Source, role: str) -> _HubName | None:
     return _HubName(found["repository"], f"{found['subfolder']}/".lstrip("/"), found["revision"])
 
 
-def _download(name: _HubName, role: str) -> Path:
+def _download(name: _HubName, role: str) -> Found:
     hub, (repository, subfolder, revision) = importlib.import_module("huggingface_hub"), name
-    # This skips every deeper folder but additional_chat_templates, which a tokenizer reads.
-    skipped = [f"{subfolder}*/*.{end}" for end in ("safetensors", "json", "txt", "model", "py")]
+    try:
+        listed = hub.list_repo_files(repository, revision=revision)
+    except Exception as error:  # the hub and its HTTP client have many types
+        return _from_cache(name, role, error)
+    files = [file.removeprefix(subfolder) for file in listed if file.startswith(subfolder)]
+    if not (wanted := list(filter(_is_wanted, files))):
+        raise MergeError(f"the {role} {repository}/{subfolder} holds no model. Check its name.")
+    try:
+        patterns = [glob.escape(subfolder + file) for file in wanted]
+        snapshot = hub.snapshot_download(repository, revision=revision, allow_patterns=patterns)
+    except Exception as error:
+        raise _unavailable(name, role, str(error)) from None
+    left = sorted({re.sub("/.*", "/", file) for file in files if file not in wanted})
+    notes = [f"Left on the hub: {', '.join(left)}."] if left else []
+    return Found(Path(snapshot, subfolder), notes)
+
+
+def _is_wanted(file: str) -> bool:
+    if "/" in file:
+        return bool(KEPT_FOLDERS.fullmatch(file.partition("/")[0]))
+    is_a_second_copy = file.startswith("consolidated")
+    return not is_a_second_copy and any(fnmatch.fnmatch(file, pattern) for pattern in _HUB_FILES)
+
+
+def _from_cache(name: _HubName, role: str, hub_error: Exception) -> Found:
+    hub, (repository, subfolder, revision) = importlib.import_module("huggingface_hub"), name
+    needed = [subfolder + file for file in _NEEDED_OFFLINE]
     try:
         snapshot = hub.snapshot_download(
-            repository,
-            revision=revision,
-            allow_patterns=[subfolder + pattern for pattern in _HUB_FILES],
-            ignore_patterns=[*skipped, f"{subfolder}consolidated*"],
+            repository, revision=revision, allow_patterns=needed, local_files_only=True
         )
-    except Exception as error:  # the hub and its HTTP client have many types
-        title = repository + (f"@{revision}" if revision else "")
-        raise MergeError(
-            f"the {role} {title} is no folder, and cannot be downloaded: {error}"
-        ) from None
+    except (OSError, ValueError) as error:
+        raise _unavailable(name, role, f"{hub_error}\n{error}") from None
     if not (folder := Path(snapshot, subfolder)).is_dir():
-        raise MergeError(f"the {role} {repository} has no model in the subfolder {subfolder}.")
-    return folder
-
-
-def _not_downloaded(name: _HubName, folder: Path) -> list[str]:
-    hub = importlib.import_module("huggingface_hub")
-    try:
-        files = hub.list_repo_files(name.repository, revision=name.revision)
-    except Exception:  # offline, the download came from the cache
-        return [f"Of {name.repository}, only files like {', '.join(_HUB_FILES)} were read."]
-    inside = (
-        file.removeprefix(name.subfolder) for file in files if file.startswith(name.subfolder)
+        raise _unavailable(name, role, f"{hub_error}\nThe cache has no subfolder {subfolder}.")
+    return Found(
+        folder, [f"The hub did not answer, so the cached files of {repository} were read."]
     )
-    absent = {re.sub("/.*", "/", file) for file in inside if not (folder / file).exists()}
-    return [f"Left on the hub: {', '.join(sorted(absent))}."] if absent else []
+
+
+def _unavailable(name: _HubName, role: str, cause: str) -> MergeError:
+    title = name.repository + (f"@{name.revision}" if name.revision else "")
+    return MergeError(f"the {role} {title} is no folder, and cannot be downloaded: {cause}")

@@ -13,8 +13,8 @@ _NAMES_TOKENS = re.compile(r"_token_(id|index)$|suppress_tokens$")
 
 
 class SpecialTokens:
-    def __init__(self, base: Files, adapter: Files, merged: Files, rows: object) -> None:
-        """`rows` is the size of the merged model's vocabulary, as its config gives it."""
+    def __init__(self, base: Files, adapter: Files, merged: Files, rows: int | None) -> None:
+        """`rows` is the size of the merged model's vocabulary, if that is known."""
         self.notes: list[str] = []
         self._base, self._adapter = base, adapter
         self._changed: dict[str, int] = {}  # by the configs' key
@@ -24,17 +24,17 @@ class SpecialTokens:
         old, new = tokenizer.vocabulary(base), tokenizer.vocabulary(merged)
         self._moved = _moves(old, new, merged)
         added = {text: number for text, number in new.items() if old.get(text) != number}
-        beyond = [text for text, n in added.items() if isinstance(rows, int) and n >= rows]
-        if beyond:
-            self.notes.append(
-                f"The model has {rows} tokens, and cannot read or write {len(beyond)} of the "
-                f"adapter's, such as {beyond[0]}. Resize its embeddings before you train, and "
-                "save the adapter with save_embedding_layers=True."
+        if beyond := [text for text, n in added.items() if rows is not None and n >= rows]:
+            raise MergeError(
+                f"the model has {rows} tokens, and no rows for {len(beyond)} of the adapter's "
+                f"tokenizer, such as {beyond[0]}. If the embedding was resized for training, save "
+                "the adapter with save_embedding_layers=True. If training never used these "
+                "tokens, remove the tokenizer's files from the adapter's folder."
             )
         before, after = tokenizer.settings(base), tokenizer.settings(adapter)
         for role in ("eos_token", "bos_token", "pad_token"):
             text = _text(after.get(role))
-            if text is None or text in beyond:
+            if text is None:
                 continue
             if text == _text(before.get(role)) and not (text in old and text in added):
                 continue

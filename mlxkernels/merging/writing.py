@@ -27,11 +27,17 @@ class Writer:
             raise MergeError("the base is not quantized. Merge without --requantize.")
         # Another library's quantization stays unless the adapter changes what it packs.
         self.is_quantized = requantize or (bool(base.foreign_quantization) and not is_changed)
-        self.dequantizes = bool(packed) and not self.is_quantized
-        if (is_changed or self.dequantizes) and (reason := missing("mlx")):
+        dequantizes = bool(packed) and not self.is_quantized
+        if (is_changed or dequantizes) and (reason := missing("mlx")):
             raise MergeError(
                 f"a quantized base needs MLX, and {reason}. "
                 "Install it, or merge into the unquantized model."
+            )
+        # Requantizing unpacks only the weights whose widths the adapter's shapes have confirmed.
+        if dequantizes and base.doubt_about_schemes:
+            raise MergeError(
+                f"the base's quantization is uncertain: {base.doubt_about_schemes} "
+                "You can merge with --requantize, or into the unquantized model."
             )
         self._overlap = 0.0  # the product of the stored update with the exact one
         self._energy = 0.0  # the product of the exact update with itself

@@ -5,6 +5,7 @@ import fnmatch
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import huggingface_hub
@@ -14,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 import mlxkernels as mk
 from mlxkernels.cli import main
-from mlxkernels.merging import folders
+from mlxkernels.merging import folders, progress
 from tests.merging.adapters import assert_refused, edit_json
 from tests.merging.one_weight import INDEX, WEIGHT, assert_merged, merge, save_base, save_files
 
@@ -108,6 +109,13 @@ def test_a_setting_that_cannot_be_honoured(files, file, changes, message):
     assert_refused(files, message)
 
 
+def test_a_slow_merge_shows_progress_in_a_pipe(files, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: time.sleep(0.05))
+    merge(files)
+    assert "Flushing (100% of the weights are written)\n" in capsys.readouterr().err
+
+
 def test_an_output_that_is_a_loop_of_links(files):
     files.out.symlink_to(files.out)
     assert_refused(files, "a loop of links", force=True)
@@ -168,18 +176,15 @@ def hub(files, monkeypatch):
     for revision, value in {"main": 10.0, "refs/pr/1": 20.0}.items():
         save_base(files.root / "hub" / revision, value)
         save_base(files.root / "hub" / revision / "steps" / "500", value + 5)
-        (files.root / "hub" / revision / "LICENSE").write_text("terms")
+        (files.root / "hub" / revision / "logo.png").write_text("a picture")
 
     def list_files(repository, revision):
         root = files.root / "hub" / (revision or "main")
         return [str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()]
 
-    def download(repository, revision, allow_patterns, ignore_patterns):
-        def matches(file, patterns):
-            return any(fnmatch.fnmatch(file, pattern) for pattern in patterns)
-
+    def download(repository, revision, allow_patterns):
         for file in list_files(repository, revision):
-            if matches(file, allow_patterns) and not matches(file, ignore_patterns):
+            if any(fnmatch.fnmatch(file, pattern) for pattern in allow_patterns):
                 (target := files.root / "cache" / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(files.root / "hub" / (revision or "main") / file, target)
         return files.root / "cache"
@@ -191,7 +196,7 @@ def hub(files, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "revision", "expected", "note"),
     [
-        ("an/owner", None, 12, "Left on the hub: LICENSE, steps/."),
+        ("an/owner", None, 12, "Left on the hub: logo.png, steps/."),
         ("an/owner", "refs/pr/1", 22, "The base is revision refs/pr/1"),
         ("an/owner@main", "refs/pr/1", 12, "was trained on revision refs/pr/1"),
         ("a/copy", "refs/pr/1", 12, "was trained on revision refs/pr/1"),
@@ -205,6 +210,44 @@ def test_a_revision_and_a_subfolder(files, name, revision, expected, note):
     edit_json(config, base_model_name_or_path="an/owner", revision=revision)
     files.base = name
     assert note in merge(files, expected)
+
+
+@pytest.mark.parametrize("is_on_the_hub", [False, True])
+@pytest.mark.usefixtures("hub")
+def test_the_licence_and_a_sentence_transformer_s_modules_are_kept(files, is_on_the_hub):
+    source = files.root / "hub" / "main"
+    save_base(source / "2_Dense")
+    (source / "LICENSE").write_text("terms")
+    files.base = "an/owner" if is_on_the_hub else source
+    merge(files, expected=12)
+    for name in ("LICENSE", "2_Dense/config.json", "2_Dense/model.safetensors"):
+        assert (files.out / name).read_bytes() == (source / name).read_bytes()
+
+
+def cache_offline(files, monkeypatch, absent):
+    """Puts the base in the hub's own cache, with a listing that also has the file `absent`."""
+    listings = pytest.importorskip("huggingface_hub._tree_cache")
+    repository, commit = files.root / "cache" / "models--an--owner", "c" * 40
+    snapshot = shutil.copytree(files.base, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    names = [absent, *(path.name for path in snapshot.iterdir())]
+    entry = listings.TreeCacheEntry(size=1, blob_id="b" * 40)
+    listings.write_tree_cache(str(repository), commit, dict.fromkeys(names, entry))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(files.root / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    files.base = "an/owner"
+
+
+@pytest.mark.parametrize("absent", ["mtp.safetensors", "spiece.model", "vocab.json"])
+def test_offline_a_base_that_another_library_downloaded(files, monkeypatch, absent):
+    cache_offline(files, monkeypatch, absent)
+    assert "the cached files of an/owner were read" in merge(files)
+
+
+def test_offline_a_download_that_was_interrupted(files, monkeypatch):
+    cache_offline(files, monkeypatch, "tokenizer.json")
+    assert_refused(files, r"(?s)cannot be downloaded.*missing \(tokenizer.json\)")
 
 
 def test_a_folder_may_not_be_the_revision_that_the_adapter_names(files):
@@ -233,9 +276,15 @@ def test_the_converter_is_checked_before_the_merge(files, converter):
     assert_refused(files, "cannot be run", **converter | {"llama_cpp_python": files.root / "none"})
     assert_refused(files, "expected a list", **converter, gguf_flags="--no-lazy")
     assert_refused(files, "Leave --outfile out", **converter, gguf_flags=["--outfile=x"])
-    assert_refused(files, "Add --gguf", gguf_flags=["--no-lazy"])
     save_file({"conv1d.weight": np.ones((8, 4, 1))}, files.base / "model-2.safetensors")
     assert_refused(files, "needs Hugging Face's layout", **converter)
+
+
+@pytest.mark.parametrize("flag", ["--llama-cpp", "--llama-cpp-python", "--gguf-flags"])
+def test_the_converter_s_options_need_gguf(files, capsys, flag):
+    assert main(["merge", *map(str, (files.base, files.adapter, files.out)), flag, "x"]) == 2
+    assert "Add --gguf" in capsys.readouterr().err
+    assert not files.out.exists()
 
 
 def test_an_untied_head_that_the_converter_would_drop(files, converter):

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 
 import mlx.core as mx
 import numpy as np
@@ -137,6 +138,44 @@ def test_such_layers_under_names_that_mlx_lm_changes_as_it_loads(tmp_path, name)
     adapter = make_adapter(base, tmp_path / "adapter")
     mk.merge_adapter(base, adapter, tmp_path / "out")
     assert relative_rms(logits(tmp_path / "out"), logits(base, adapter)) < 1e-4
+
+
+@pytest.mark.parametrize("cause", ["no library", "an unknown architecture", "its own code"])
+def test_such_layers_are_not_guessed(tmp_path, monkeypatch, cause):
+    base = models.save("qwen3_5", tmp_path / "base")
+    quantize(base, group_size=32, bits=8)
+    keys = ["mlp.up_proj"]
+    entries = {
+        f"language_model.model.layers.{i}.{keys[0]}": {"group_size": 32, "bits": 8} for i in (0, 1)
+    }
+    edit_json(base / "config.json", quantization={"group_size": 64, "bits": 4} | entries)
+    adapter = make_adapter(base, tmp_path / "adapter", keys=keys)
+    config, out = (base / "config.json").read_text(), tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "mlx_vlm.utils", None)
+        if cause == "no library":
+            patch.setitem(sys.modules, "mlx_lm.utils", None)
+        elif cause == "its own code":
+            edit_json(base / "config.json", model_file="model.py")
+        else:
+            edit_json(base / "config.json", model_type="unheard_of")
+        with pytest.raises(mk.MergeError, match=r"quantization is uncertain.*--requantize"):
+            mk.merge_adapter(base, adapter, out)
+        mk.merge_adapter(base, adapter, out, requantize=True)
+    for folder in (base, out):
+        (folder / "config.json").write_text(config)
+    expected = logits(base, adapter)
+    assert relative_rms(logits(out), expected) < 0.1 * relative_rms(logits(base), expected)
+
+
+def test_a_quantized_file_beside_the_shards_is_kept(tmp_path):
+    base = models.save("qwen3_5", tmp_path / "base")
+    quantize(base, group_size=32, bits=4)
+    names = "mtp.fc.weight", "mtp.fc.scales", "mtp.fc.biases"
+    head = dict(zip(names, mx.quantize(mx.random.normal((32, 64))), strict=True))
+    mx.save_safetensors(base / "mtp.safetensors", head)
+    out = mk.merge_adapter(base, make_adapter(base, tmp_path / "adapter"), tmp_path / "out").folder
+    assert (out / "mtp.safetensors").read_bytes() == (base / "mtp.safetensors").read_bytes()
 
 
 def test_a_base_that_names_only_its_method(tmp_path):

@@ -144,9 +144,7 @@ def test_tokens_that_the_model_has_no_rows_for(files):
     edit_json(files.base / "config.json", vocab_size=4)
     save_tokenizer(files.base, eos_token="<old>")
     save_tokenizer(files.adapter, eos_token="<fifth>")
-    report = merge(files)
-    assert "cannot read or write 1 of the adapter's, such as <fifth>" in report
-    assert "Generation now stops" not in report
+    assert_refused(files, "no rows for 1 of the adapter's tokenizer, such as <fifth>")
 
 
 def test_an_end_token_that_no_file_numbers(files):
@@ -155,13 +153,46 @@ def test_an_end_token_that_no_file_numbers(files):
     assert_refused(files, "'<unknown>' is not in its tokenizer's files")
 
 
-@pytest.mark.parametrize(("end", "is_kept"), [("<new>", True), ("<fifth>", False)])
-def test_the_sentencepiece_model_stays_while_the_vocabulary_does(files, end, is_kept):
-    save_tokenizer(files.base, eos_token="<old>")
-    (files.base / "tokenizer.model").write_text("pieces")
-    save_tokenizer(files.adapter, eos_token=end)
+def save_sentencepiece(folder, text):
+    """Returns the tokenizer that transformers makes of it."""
+    sentencepiece, transformers = map(pytest.importorskip, ("sentencepiece", "transformers"))
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([text]), model_writer=file, model_type="bpe", vocab_size=20
+        )
+    return transformers.LlamaTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("base_has_json", [False, True])
+@pytest.mark.parametrize("added", [[], ["<tool>"]], ids=str)
+def test_the_sentencepiece_model_stays_while_it_fits(files, base_has_json, added):
+    tokenizer = save_sentencepiece(files.base, "hello to the whole world")
+    if base_has_json:
+        tokenizer.save_pretrained(files.base)
+    tokenizer.add_tokens(added, special_tokens=True)
+    tokenizer.save_pretrained(files.adapter)
+    (files.adapter / "tokenizer.model").unlink(missing_ok=True)
     merge(files)
-    assert (files.out / "tokenizer.model").exists() == is_kept
+    # llama.cpp's converter lays the config's added tokens over the pieces.
+    sentencepiece = pytest.importorskip("sentencepiece")
+    pieces = sentencepiece.SentencePieceProcessor(str(files.out / "tokenizer.model"))
+    numbers = {pieces.id_to_piece(number): number for number in range(len(pieces))}
+    config = json.loads((files.out / "tokenizer_config.json").read_text())
+    for number, token in config.get("added_tokens_decoder", {}).items():
+        numbers[token["content"]] = int(number)
+    assert numbers == tokenizer.get_vocab()
+    text = "hello<tool> world</s>"
+    assert type(tokenizer).from_pretrained(files.out).encode(text) == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize("base_has_json", [False, True])
+def test_a_sentencepiece_model_of_other_words_is_left_out(files, base_has_json):
+    tokenizer = save_sentencepiece(files.base, "hello to the whole world")
+    if base_has_json:
+        tokenizer.save_pretrained(files.base)
+    save_tokenizer(files.adapter)
+    assert "tokenizer.model" in merge(files)
+    assert not (files.out / "tokenizer.model").exists()
 
 
 def test_the_base_s_processor_does_not_hide_the_adapter_s_image_settings(files):
