@@ -5,6 +5,7 @@ import fnmatch
 import json
 import os
 import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -85,7 +86,8 @@ def test_another_library_s_quantized_tensors_are_copied_but_not_changed(files):
         ({}, None, "is not stored as the config's"),
     ],
 )
-def test_a_quantization_that_does_not_fit(files, scheme, biases, message):
+def test_a_quantization_that_does_not_fit(files, monkeypatch, scheme, biases, message):
+    monkeypatch.setitem(sys.modules, "mlx_vlm.utils", None)  # it takes seconds to import
     parts = {"weight": np.zeros((3, 4), np.uint32), "scales": np.ones((3, 1), np.float32)}
     if biases:
         parts["biases"] = np.ones(biases, np.float32)
