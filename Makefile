@@ -8,7 +8,7 @@ EXTRAS_vlm := cpu,vlm
 EXTRAS_nvrtc := nvrtc
 EXTRAS_bench := cpu,lm,bench
 
-.PHONY: demo test test-kernels test-libraries test-release test-full test-sanitize test-install notebooks lint bench always
+.PHONY: demo test test-kernels test-libraries test-release test-releases test-full test-sanitize test-install notebooks lint bench always
 
 demo: .venv/.lm
 	$(BIN)/mlxkernels demo $(ARGS)
@@ -24,13 +24,17 @@ test-kernels: .venv/.dev $(if $(ON_LINUX),.venv/.nvrtc)
 test-libraries: .venv/.dev .venv/.vlm
 	$(PYTEST) -m "not full and libraries" $(ARGS)
 
-# The patch on one release of mlx-lm, as in `make test-release MLX_LM=mlx-lm==0.32.0`.
+# The patch on one release of mlx-lm, as in `make test-release MLX_LM=mlx-lm==VERSION`.
 MLX_LM := mlx-lm
 test-release: .venv/.dev
 	rm -rf .venv/release
 	$(BIN)/python -m pip install --quiet --no-deps --target .venv/release "$(MLX_LM)"
 	PYTHONPATH=.venv/release $(PYTEST) -m "not full and not libraries" tests/lm $(ARGS)
 	PYTHONPATH=.venv/release $(PYTEST) -m "not full" tests/rollback tests/speculation $(ARGS)
+
+test-releases: .venv/.dev
+	for version in $$($(BIN)/python -c 'from mlxkernels.core.versions import TESTED; print(*TESTED["mlx-lm"])'); \
+	do $(MAKE) test-release MLX_LM=mlx-lm==$$version || exit; done
 
 test-full: .venv/.dev .venv/.vlm
 	$(PYTEST) $(ARGS)

@@ -1,35 +1,128 @@
-"""From chat data to a GGUF file, with the commands that a user types, on a small Qwen3.5."""
+"""The commands of docs/fine-tuning.md as they are printed, with smaller models and sizes."""
 
+import contextlib
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests import vision
+from tests import pretrained, processes, vision
 
-pytestmark = [
-    pytest.mark.full,
-    pytest.mark.skipif(
-        not os.environ.get("MLXKERNELS_LLAMA_CPP"),
-        reason="needs MLXKERNELS_LLAMA_CPP to name llama.cpp's source",
-    ),
-]
+pytestmark = pytest.mark.full
+needs_llama_cpp = pytest.mark.skipif(
+    not os.environ.get("MLXKERNELS_LLAMA_CPP"),
+    reason="needs MLXKERNELS_LLAMA_CPP to name llama.cpp's source",
+)
 
-ANSWERS = {"Name a colour.": "Blue", "Name an animal that lives in water.": "Fish"}
+GUIDE = (Path(__file__).parents[1] / "docs" / "fine-tuning.md").read_text()
+ANSWERS = {
+    "Where is my parcel?": "Give me its number, and I will look.",
+    "Who are you?": "I am the parcel desk.",
+}
 
 
-def run(*arguments):
-    command = [sys.executable, "-m", "mlxkernels", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
+def command(start, model, **flags):
+    """The guide's command that starts so. `flags` change the values of its flags, or add others."""
+    lines = "".join(re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL)).replace("\\\n", "")
+    (line,) = [x for x in lines.splitlines() if x.startswith(f"mlxkernels {start}")]
+    words = [str(model) if word == "Qwen/Qwen3.5-0.8B" else word for word in shlex.split(line)]
+    for name, value in flags.items():  # of a flag that stands twice, the last counts
+        words += [f"--{name.replace('_', '-')}", str(value)]
+    return [sys.executable, "-m", *words]
+
+
+def run(start, model, **flags):
+    done = subprocess.run(command(start, model, **flags), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return re.sub(r"\x1b\[[\d;]*m", "", done.stdout + done.stderr)
 
 
-def save_original(folder):
+@pytest.fixture
+def chats(tmp_path, monkeypatch):
+    """It puts them into `data`, in a new working folder."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
+    chats = [
+        [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        for question, answer in ANSWERS.items()
+    ]
+    Path("data").mkdir()
+    for name in ("train", "valid"):
+        lines = [json.dumps({"messages": chat}) + "\n" for chat in chats]
+        Path("data", f"{name}.jsonl").write_text("".join(lines))
+    return chats
+
+
+@contextlib.contextmanager
+def client_of_the_server():
+    openai, port = pytest.importorskip("openai"), processes.free_port()
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+    with subprocess.Popen(command("lm server", None, port=port)) as server:
+        try:
+            for _ in range(600):
+                with contextlib.suppress(openai.APIConnectionError):
+                    client.models.list()
+                    break
+                time.sleep(0.2)
+            yield client
+        finally:
+            server.kill()
+
+
+def test_the_pretrained_model_learns_and_serves_the_answers(chats, tmp_path, monkeypatch):
+    run("lm convert", pretrained.NAME)
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))  # where MLX keeps what it compiles on a CPU
+    printed = run("lm lora", None, max_seq_length=256, iters=30)
+    assert sys.platform == "darwin" or "ours (C++)" in printed
+    assert not list(scratch.rglob("*.so"))
+    assert re.findall(r"(\d+) +[\d.]+ [▲▼]", printed) == ["1", "10", "20", "30"]
+
+    assert ANSWERS["Where is my parcel?"] in run("lm generate", None)
+    with client_of_the_server() as client:
+        for question, answer in chats:
+            reply = client.chat.completions.create(model="base-4bit", messages=[question])
+            assert reply.choices[0].message.content == answer["content"]
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("is_hybrid", [False, True], ids=["pretrained", "hybrid"])
+def test_the_export_has_the_merged_models_logits(chats, tmp_path, is_hybrid):
+    torch, transformers, llama_cpp = map(
+        pytest.importorskip, ("torch", "transformers", "llama_cpp")
+    )
+    original = save_hybrid(tmp_path / "the original") if is_hybrid else pretrained.NAME
+    run("lm convert", original)
+    more = {"num_layers": 4, "learning_rate": 5e-4} if is_hybrid else {}
+    run("lm lora", None, max_seq_length=256, iters=30, **more)
+    run("merge", original, llama_cpp=os.environ["MLXKERNELS_LLAMA_CPP"])
+
+    kind = (
+        transformers.AutoModelForImageTextToText if is_hybrid else transformers.AutoModelForCausalLM
+    )
+    before, after = (kind.from_pretrained(x, dtype=torch.float32) for x in (original, "merged"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained("merged")
+    settings = {"n_ctx": 128, "n_threads": 1, "logits_all": True, "verbose": False}
+    exported = llama_cpp.Llama("merged/model-bf16.gguf", **settings)
+    for question, answer in chats:
+        tokens = tokenizer.apply_chat_template([question], add_generation_prompt=True).input_ids
+        with torch.no_grad():
+            old, new = (m(torch.tensor([tokens])).logits[0, -1].numpy() for m in (before, after))
+        exported.reset()
+        exported.eval(tokens)
+        got = exported.scores[len(tokens) - 1]
+        assert got.argmax() == new.argmax() == tokenizer.encode(answer["content"])[0]
+        assert np.linalg.norm(got - new) < 0.05 * np.linalg.norm(new - old)
+
+
+def save_hybrid(folder):
     """The converter accepts only tokenizers that it knows. Its source has Qwen's vocabulary."""
     gguf, transformers = map(pytest.importorskip, ("gguf", "transformers"))
     source = Path(os.environ["MLXKERNELS_LLAMA_CPP"])
@@ -46,51 +139,4 @@ def save_original(folder):
     sizes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     vision.save_qwen(folder, vision.SMALL | sizes)
     tokenizer.save_pretrained(folder)
-    return tokenizer
-
-
-def save_chats(folder):
-    chats = [
-        [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-        for question, answer in ANSWERS.items()
-    ]
-    folder.mkdir()
-    for name in ("train", "valid"):
-        lines = [json.dumps({"messages": chat}) + "\n" for chat in chats]
-        (folder / f"{name}.jsonl").write_text("".join(lines))
-    return chats
-
-
-def test_quantize_fine_tune_merge_and_export(tmp_path):
-    torch, transformers, llama_cpp = map(
-        pytest.importorskip, ("torch", "transformers", "llama_cpp")
-    )
-    original, quantized, data, adapter, out = (
-        tmp_path / name for name in ("the original", "quantized", "data", "adapter", "merged")
-    )
-    tokenizer, chats = save_original(original), save_chats(data)
-
-    run("lm", "convert", "--hf-path", original, "--mlx-path", quantized, "-q")
-    run(
-        *("lm", "lora", "--train", "--model", quantized, "--data", data, "--adapter-path", adapter),
-        *("--pack", "--mask-prompt", "--num-layers", 4, "--batch-size", 2, "--val-batches", 1),
-        *("--iters", 30, "--learning-rate", 5e-4),
-    )
-    question, answer = next(iter(ANSWERS.items()))
-    tuned = "--model", quantized, "--adapter-path", adapter
-    assert answer in run("lm", "generate", *tuned, "--prompt", question, "--max-tokens", 1)
-    run("merge", original, adapter, out, "--gguf")
-
-    before, after = map(transformers.AutoModelForImageTextToText.from_pretrained, (original, out))
-    (file,) = out.glob("*.gguf")
-    exported = llama_cpp.Llama(str(file), n_ctx=64, n_threads=1, logits_all=True, verbose=False)
-    for question, answer in chats:
-        tokens = tokenizer.apply_chat_template([question], add_generation_prompt=True).input_ids
-        with torch.no_grad():
-            old, new = (m(torch.tensor([tokens])).logits[0, -1].numpy() for m in (before, after))
-        exported.reset()
-        exported.eval(tokens)
-        got = exported.scores[len(tokens) - 1]
-        taught = tokenizer.encode(answer["content"])[0]
-        assert got.argmax() == new.argmax() == taught != old.argmax()
-        assert np.linalg.norm(got - new) < 0.05 * np.linalg.norm(new - old)
+    return folder

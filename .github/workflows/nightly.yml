@@ -17,8 +17,7 @@ jobs:
           - { os: ubuntu-24.04, python: "3.11", target: test-full }
           - { os: macos-26, python: "3.13", target: test-full ARGS=--require-metal }
           - { os: ubuntu-24.04, python: "3.11", target: test-sanitize }
-          - { os: ubuntu-24.04, python: "3.11", target: test-release MLX_LM=mlx-lm==0.32.0 }
-          - { os: ubuntu-24.04, python: "3.11", target: test-release MLX_LM=mlx-lm==0.32.1 }
+          - { os: ubuntu-24.04, python: "3.11", target: test-releases }
           - { os: ubuntu-24.04, python: "3.13", target: test-release }
           - { os: ubuntu-24.04, python: "3.11", target: test-install }
           - { os: ubuntu-24.04, python: "3.13", target: test-install }

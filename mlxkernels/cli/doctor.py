@@ -10,7 +10,7 @@ import mlxkernels as mk
 from mlxkernels.algorithms import samples
 from mlxkernels.bench import report
 from mlxkernels.cli.arguments import CommandError, require_library
-from mlxkernels.core import build_cache
+from mlxkernels.core import build_cache, versions
 from mlxkernels.core.arrays import TITLES, Kind, missing
 from mlxkernels.lm import patch_targets
 from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM
@@ -50,6 +50,8 @@ def machine() -> Iterator[str]:
     yield "Versions: " + ", ".join(
         f"{name} {version}" for name, version in report.versions().items()
     )
+    tested = (f"{name} {', '.join(numbers)}" for name, numbers in versions.TESTED.items())
+    yield f"Tested:   {'; '.join(tested)}"
     yield f"System:   Python {platform.python_version()} on {platform.platform()}"
     for kind in _libraries(present=False):
         yield f"{TITLES[kind]}:      {missing(kind) or mk.device.current(kind)}"

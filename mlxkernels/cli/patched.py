@@ -1,6 +1,7 @@
 """Running another library's command under the patch, with our notes on standard error."""
 
 import contextlib
+import itertools
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -8,11 +9,13 @@ from typing import Any
 from unittest import mock
 
 import mlxkernels as mk
+from mlxkernels.core import progress
 from mlxkernels.lm import patch_targets, report
 from mlxkernels.lm.installation import Installation
-from mlxkernels.lm.patch_targets import Finder, Site
+from mlxkernels.lm.patch_targets import MLX_LM, Finder, Site
 
 _ONLY_READ_WEIGHTS = ("convert", "fuse", "upload", "share", "moe_offload")
+_QUIET_FOR_LONG = ("convert", "fuse", "perplexity", "benchmark", "cache_prompt")
 _log = logging.getLogger("mlxkernels")
 
 
@@ -20,8 +23,15 @@ _log = logging.getLogger("mlxkernels")
 def as_command_of(library: str, patch: mk.Patch, argv: Sequence[str]) -> Iterator[None]:
     """`argv` is what that library's own program would get: its name, a subcommand, and more."""
     finders = [] if argv[1] in _ONLY_READ_WEIGHTS else [_announcer(library, patch)]
+    finders += [Finder(f"{MLX_LM}.generate", _find_prefill)] if argv[1] == "generate" else []
     announcements = Installation(finders)
-    with patch, mock.patch.object(sys, "argv", list(argv)), _notes_on_standard_error():
+    waiting = progress.shown(f"{argv[1]} is running", prints=True)
+    with (
+        patch,
+        mock.patch.object(sys, "argv", list(argv)),
+        _notes_on_standard_error(),
+        waiting if argv[1] in _QUIET_FOR_LONG else contextlib.nullcontext(),
+    ):
         try:
             announcements.start()
             yield
@@ -44,6 +54,20 @@ def _announcer(library: str, patch: mk.Patch) -> Finder:
         return Site("a model that loads says what it runs on", changes)
 
     return Finder(f"{library}.utils", find)
+
+
+def _find_prefill() -> Site:
+    generate = patch_targets.module("generate")
+    stock = generate.stream_generate
+
+    def stream_generate(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        responses = stock(*args, **kwargs)
+        with progress.shown("reading the prompt"):
+            first = list(itertools.islice(responses, 1))
+        yield from first
+        yield from responses
+
+    return Site("a long prompt shows progress", [(generate, "stream_generate", stream_generate)])
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 `g` is a logarithm, `scale` defaults to `K ** -0.5`, and a state is `[N, HV, K, V]` unless
 `state_v_first`, whose older name is `transpose_state_layout`. `A_log`, `dt_bias` and `lower_bound`
-count only with `use_gate_in_kernel`. Each function returns the output, and the last state if
+need `use_gate_in_kernel`. Each function returns the output, and the last state if
 `output_final_state`.
 """
 
@@ -132,6 +132,8 @@ def chunk_kda(
     if safe_gate and use_gate_in_kernel and (lower_bound is None or not -5 <= lower_bound < 0):
         raise call.check.value_error(f"lower_bound is {lower_bound}; safe_gate expects [-5, 0).")
     # With gates that are already computed, a bound only promises what they hold.
+    if safe_gate and not use_gate_in_kernel:
+        lower_bound = None  # it then only tells the original's kernel the range of g
     decay = call.log_decay("g", g, "B T HV K", use_gate_in_kernel, A_log, dt_bias, lower_bound)
     rate = call.rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = scale, use_qk_l2norm_in_kernel, cu_seqlens
@@ -216,6 +218,12 @@ class _Call(Port):
         self._shape(name, g, layout)
         g = g.astype(xp.float32)
         if not is_raw:
+            given = {"A_log": A_log, "dt_bias": dt_bias, "lower_bound": lower_bound}
+            if unused := [name for name, x in given.items() if x is not None]:
+                raise check.value_error(
+                    f"{unused[0]} needs use_gate_in_kernel=True. If {name} is already the "
+                    "logarithm of the decay, leave it out."
+                )
             return g
         if A_log is None and lower_bound is None:
             raise check.value_error("use_gate_in_kernel needs A_log.")

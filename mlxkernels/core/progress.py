@@ -15,18 +15,15 @@ _under_way: list[Callable[[], str]] = []
 
 
 @contextlib.contextmanager
-def shown(activity: str | Callable[[], str], in_logs_only: bool = False) -> Iterator[None]:
+def shown(activity: str | Callable[[], str], prints: bool = False) -> Iterator[None]:
     """Names the activity if it lasts. Of nested ones the innermost is named.
 
     A terminal or a notebook gets one line, which is redrawn and then cleared. A pipe or a file gets
-    a new line now and then. An activity that prints, or has a bar of its own, is `in_logs_only`.
+    a new line now and then. So does a terminal, if the activity `prints` lines of its own.
     """
-    if in_logs_only and _is_watched():
-        yield
-        return
     describe = (lambda: activity) if isinstance(activity, str) else activity
     ended = threading.Event()
-    reporter = threading.Thread(target=_report, args=(describe, ended), daemon=True)
+    reporter = threading.Thread(target=_report, args=(describe, prints, ended), daemon=True)
     _under_way.append(describe)
     reporter.start()
     try:
@@ -37,16 +34,22 @@ def shown(activity: str | Callable[[], str], in_logs_only: bool = False) -> Iter
         _under_way.remove(describe)
 
 
-def _report(describe: Callable[[], str], ended: threading.Event) -> None:
+def shown_in_logs(activity: Callable[[], str]) -> contextlib.AbstractContextManager[None]:
+    """For an activity that draws a bar of its own on a terminal."""
+    return contextlib.nullcontext() if _is_watched() else shown(activity)
+
+
+def _report(describe: Callable[[], str], prints: bool, ended: threading.Event) -> None:
     start, pause, drawn = time.monotonic(), _QUIET_SECONDS, ""
     while not ended.wait(pause):
         seconds = time.monotonic() - start
         line = f"[mlxkernels] {seconds:.0f} s: {describe()}"
         least, most = _LOG_SECONDS
-        pause = _REDRAW_SECONDS if _can_redraw() else min(max(least, seconds / 4), most)
+        redraws = not prints and _can_redraw()
+        pause = _REDRAW_SECONDS if redraws else min(max(least, seconds / 4), most)
         if _under_way[-1] is not describe:
             continue
-        if _can_redraw():
+        if redraws:
             drawn = line[: shutil.get_terminal_size().columns - 1].ljust(len(drawn))
             _write(f"\r{drawn}")
         else:

@@ -86,7 +86,7 @@ def _gradient(function: Function, arrays: Sequence[Array]) -> list[Array]:
 
     def mixed(arrays: Sequence[Array]) -> Array:
         terms = [(x * mx.cos(mx.arange(x.size)).reshape(x.shape)).sum() for x in function(arrays)]
-        total: Array = sum(terms)
+        total: Array = mx.stack(terms).sum()
         return total
 
     return [x[None] for x in mx.grad(mixed)(list(arrays))]

@@ -1,18 +1,22 @@
 """`mk.merge_adapter`."""
 
+import contextlib
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
 from mlxkernels.core.errors import MergeError
+from mlxkernels.core.progress import shown_in_logs
 from mlxkernels.merging import adapters, folders, libraries, sources
 from mlxkernels.merging.checkpoint import Checkpoint
 from mlxkernels.merging.gguf import Converter
 from mlxkernels.merging.other_files import OtherFiles
 from mlxkernels.merging.plan import Plan
-from mlxkernels.merging.progress import progress_bar
 from mlxkernels.merging.writing import Writer
 
 
@@ -112,7 +116,7 @@ def _merge(
         libraries.require_a_loader(obstacles)
     others = OtherFiles(plan.layout.base, adapter, writer.config(), plan.vocabulary_size)
     nbytes = others.nbytes + writer.nbytes * (2 if converter else 1)
-    with progress_bar(progress) as bar:
+    with _progress_bar(progress) as bar:
         task = bar.add_task("Merging", total=writer.nbytes)
         with folders.staged(out, nbytes, force) as folder:
             writer.write_weights(folder, lambda written: bar.advance(task, written))
@@ -125,3 +129,20 @@ def _merge(
     return MergeReport(
         out, tuple(plan.edits), writer.survived, file, tuple(notes), libraries.loaders(obstacles)
     )
+
+
+@contextlib.contextmanager
+def _progress_bar(is_wanted: bool) -> Iterator[Progress]:
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    is_drawn = is_wanted and console.is_terminal
+    bar = Progress(*columns, console=console, transient=True, disable=not is_drawn)
+
+    def stage() -> str:
+        tasks = [
+            f"{x.description} ({x.percentage:.0f}% of the weights are written)" for x in bar.tasks
+        ]
+        return "".join(tasks)
+
+    with shown_in_logs(stage) if is_wanted else contextlib.nullcontext(), bar:
+        yield bar

@@ -74,7 +74,7 @@ def test_gates_computed_in_the_kernel(function, kind):
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_the_older_name_of_the_layout_and_options_that_change_nothing(function):
     case = make(per_key=function in PER_KEY)
-    arguments = ported(case) | {"A_log": ONE, "dt_bias": ONE}
+    arguments = ported(case)
     arguments |= {"disable_recompute": True} if function is chunk_kda else {}
     assert_matches(function(**arguments, transpose_state_layout=False), case)
     arguments |= {"initial_state": case["initial_state"], "transpose_state_layout": True}
@@ -119,6 +119,9 @@ ONE = np.ones(2, np.float32)
         (chunk_gated_delta_rule, {"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid"),
         (chunk_gated_delta_rule, {"cu_seqlens_cpu": ONE}, ValueError, "not a copy of cu_seqlens"),
         (chunk_kda, {"safe_gate": True, "use_gate_in_kernel": True}, ValueError, "lower_bound"),
+        (chunk_kda, {"A_log": ONE}, ValueError, "A_log needs use_gate_in_kernel"),
+        (chunk_gated_delta_rule, {"dt_bias": ONE}, ValueError, "dt_bias needs use_gate_in_kernel"),
+        (fused_recurrent_kda, {"lower_bound": -5.0}, ValueError, "lower_bound needs use_gate"),
         (chunk_kda, {"use_gate_in_kernel": True, "A_log": ONE[:1]}, ValueError, "A_log has 1"),
         (chunk_kda, {"g": np.ones((1, 20, 2), "f")}, ValueError, r"\[chunk_kda\] g has shape"),
         (chunk_kda, {"state_v_first": True}, ValueError, r"expected \[N, HV=2, V=16, K=32\]"),

@@ -16,7 +16,8 @@ from safetensors.numpy import load_file, save_file
 
 import mlxkernels as mk
 from mlxkernels.cli import main
-from mlxkernels.merging import folders, progress
+from mlxkernels.core import progress
+from mlxkernels.merging import folders
 from tests.merging.adapters import assert_refused, edit_json
 from tests.merging.one_weight import INDEX, WEIGHT, assert_merged, merge, save_base, save_files
 
@@ -112,7 +113,8 @@ def test_a_setting_that_cannot_be_honoured(files, file, changes, message):
 
 
 def test_a_slow_merge_shows_progress_in_a_pipe(files, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "_LOG_SECONDS", (0.01, 0.01))
     monkeypatch.setattr(os, "fsync", lambda descriptor: time.sleep(0.05))
     merge(files)
     assert "Flushing (100% of the weights are written)\n" in capsys.readouterr().err

@@ -81,7 +81,7 @@ class _Run:
             patch_targets.applied([(x, "__call__", checkpointed(x.__call__)) for x in blocks]),
             without_compiling(),
             self._ui,
-            progress.shown(lambda: self._activity, in_logs_only=True),  # a terminal has a bar
+            progress.shown_in_logs(lambda: self._activity),
         ):
             self._take_steps()
             self._save(Path(self.args.adapter_file))
@@ -135,8 +135,8 @@ class _Run:
 
     def _count(self, iteration: int, loss: Array, count: Array, seconds: float) -> None:
         """Every worker sees the same sum, so all of them stop together."""
-        mx, own = namespace("mlx"), float(count)
-        sums = mx.array([float(loss) * own if own else 0.0, own])
+        mx, own = namespace("mlx"), count.item()
+        sums = mx.array([loss.item() * own if own else 0.0, own])
         summed_loss, targets = mx.distributed.all_sum(sums, stream=mx.cpu).tolist()
         if not math.isfinite(summed_loss):
             raise Diverged(f"the loss is {summed_loss} at iteration {iteration}")
