@@ -133,7 +133,7 @@ class _Run:
         average = importlib.import_module("mlx.nn").average_gradients
         self.optimizer.update(self.model, average(updates.share_of_this_worker(mean)))
 
-    def _count(self, iteration: int, loss: Array, count: Array, seconds: float) -> None:
+    def _count(self, iteration: int, loss: Any, count: Any, seconds: float) -> None:
         """Every worker sees the same sum, so all of them stop together."""
         mx, own = namespace("mlx"), count.item()
         sums = mx.array([loss.item() * own if own else 0.0, own])
