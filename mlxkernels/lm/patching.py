@@ -14,6 +14,7 @@ from mlxkernels.lm import (
     paged_files,
     prompt_store,
     server,
+    server_models,
     ssd,
 )
 from mlxkernels.lm import dense as dense_parts
@@ -30,7 +31,7 @@ from mlxkernels.rollback.replay_log import Options
 
 _FINDERS = [*gated_delta.FINDERS, *ssd.FINDERS, *(family.finder for family in FAMILIES)]
 _FINDERS += [Finder(MLX_LM, part.find) for part in (prompt_store, attention, drafting, paged_files)]
-_FINDERS += [Finder(f"{MLX_LM}.server", server.find)]
+_FINDERS += [Finder(f"{MLX_LM}.server", part.find) for part in (server, server_models)]
 _FINDERS += [Finder(head_loss.TRAINER, part.find) for part in (head_loss, checkpoints)]
 _MAX_COUNT = 4096
 _FAST_ENOUGH = "MLX has good kernels for it on a GPU or a Mac"
