@@ -41,10 +41,7 @@ def _is_trimmable(self: Any) -> bool:
 
 def _trim_prompt_cache(stock: Callable[..., int], cache: Sequence[Any], num_tokens: int) -> int:
     unfinished.close(cache)
-    try:
-        return trimming.trim_all(cache, num_tokens)
-    except trimming.OutOfReach:
-        return 0
+    return trimming.trim_all(cache, num_tokens)
 
 
 def resume(trie: Any, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
@@ -67,7 +64,7 @@ def resume(trie: Any, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
 
 
 def find() -> patch_targets.Site:
-    module, generate = patch_targets.module("models.cache"), patch_targets.module("generate")
+    module = patch_targets.module("models.cache")
     arrays, store = (
         patch_targets.class_in(module, name) for name in ("ArraysCache", "LRUPromptCache")
     )
@@ -84,7 +81,6 @@ def find() -> patch_targets.Site:
         (arrays, "is_trimmable", _is_trimmable),
         (arrays, "trim", trimming.trim_layer),
         *patch_targets.in_place(module, "trim_prompt_cache", _trim_prompt_cache),
-        (generate, "trim_prompt_cache", trimming.trim_all),  # for mlx-lm's own speculation
         (store, "fetch_nearest_cache", fetch),
         # Told that a cache can be trimmed, the store would drop all its stored prefixes.
         (store, "insert_cache", _declining(store.insert_cache)),

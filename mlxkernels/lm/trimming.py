@@ -18,7 +18,7 @@ _PAGED = PagedLayer, AttentionCache  # each row of these has a length of its own
 
 
 class OutOfReach(ValueError):
-    """A recurrent layer has neither the inputs nor a snapshot to go back that far."""
+    """A layer no longer has what it would need to go back that far."""
 
 
 def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
@@ -37,10 +37,7 @@ def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
     if not len(amounts):
         raise _CHECK.value_error("counts is empty; expected one for each row.")
     for layer in leaves(cache):
-        if not layer.is_trimmable():
-            raise _CHECK.value_error(
-                f"this {type(layer).__name__} cannot be trimmed. Has a patched model filled it?"
-            )
+        _require_trimmable(layer, int(amounts.max()))
         if history_of(layer):
             _targets(layer, amounts)
         else:
@@ -83,11 +80,16 @@ def trim_layer(cache: Any, n: int) -> int:
 
 
 def trim_all(cache: Sequence[Any], n: int) -> int:
-    """As `trim_prompt_cache`, but it raises `OutOfReach` before any layer has changed."""
-    if not cache or not all(layer.is_trimmable() for layer in cache):
+    """As `trim_prompt_cache`, but where that would do nothing, this raises `OutOfReach`.
+
+    No layer has changed then.
+    """
+    if not cache or n == 0:
         return 0
-    for layer in filter(history_of, leaves(cache)):
-        _targets(layer, np.array([_within(layer, n)]))
+    for layer in leaves(cache):
+        _require_trimmable(layer, n)
+        if history_of(layer):
+            _targets(layer, np.array([_within(layer, n)]))
     return [layer.trim(n) for layer in cache][0]  # noqa: RUF015
 
 
@@ -126,6 +128,15 @@ def _nearest(layer: Any, length: int, position: int) -> int:
     origin = size - int(history.positions().sum())
     found = history.nearest(position - origin)
     return 0 if found is None else found + origin
+
+
+def _require_trimmable(layer: Any, count: int) -> None:
+    dropped = getattr(layer, "start_position", 0)  # the first tokens of a cache of chunks
+    if layer.is_trimmable() and not (dropped and count > layer.offset - dropped):
+        return
+    is_recurrent = isinstance(layer, importlib.import_module("mlx_lm.models.cache").ArraysCache)
+    cause = "Has a patched model filled it?" if is_recurrent else "It has dropped older tokens."
+    raise OutOfReach(f"[rollback] This {type(layer).__name__} cannot be trimmed. {cause}")
 
 
 def _within(cache: Any, n: int) -> int:

@@ -13,6 +13,11 @@ from tests import models
 from tests.rollback.running import TEXT, assert_holds, every_family, feed, filled
 
 
+def assert_refused(cache, count):
+    with pytest.raises(ValueError, match=r"Cannot take back|cannot be trimmed"):
+        trim_prompt_cache(cache, count)
+
+
 @every_family
 def test_trims_within_a_prefill_and_across_single_tokens(patch, name):
     model = models.build(name)
@@ -58,7 +63,7 @@ def test_a_random_walk_of_steps_and_rollbacks(monkeypatch, backend):
 def test_a_trim_beyond_reach_changes_no_layer(patch, layers):
     model = models.build("nemotron_h", hybrid_override_pattern=list(layers))
     cache = filled(model, TEXT[:60])
-    assert trim_prompt_cache(cache, 17) == 0
+    assert_refused(cache, 17)
     for counts, error, message in [
         (17, ValueError, r"Cannot take back \[17\] tokens: a recurrent layer reaches \[16\]"),
         (-1, ValueError, "a count is -1"),
@@ -73,11 +78,26 @@ def test_a_trim_beyond_reach_changes_no_layer(patch, layers):
     assert_holds(model, cache, [])
 
 
+def test_a_trim_of_keys_that_were_dropped_is_refused(patch):
+    model = models.build("gemma3_text")
+    cache = filled(model, TEXT[:30])
+    assert_refused(cache, 1)
+    assert trim_prompt_cache(cache, 0) == 0
+    assert_holds(model, cache, TEXT[:30])
+
+    chunks = stock.ChunkedKVCache(chunk_size=8)
+    chunks.update_and_fetch(*mx.ones((2, 1, 1, 256, 4)))
+    chunks.maybe_trim_front()
+    assert_refused([chunks], 9)
+    assert chunks.offset == 256
+
+
 def test_a_trim_beyond_the_window_restores_a_snapshot():
     model = models.build("falcon_h1")
     with mk.patch(snapshots=4):
         cache = filled(model, TEXT[:200])
-        assert [trim_prompt_cache(cache, n) for n in (99, 100)] == [0, 100]
+        assert_refused(cache, 99)
+        assert trim_prompt_cache(cache, 100) == 100
         assert_holds(model, cache, TEXT[:100])
 
 
@@ -92,7 +112,7 @@ def test_rows_keep_their_windows_when_a_batch_is_split(patch):
     for layer in others:
         layer.filter([2, 0])
     for part, kept in ((alone, [1]), (others, [2, 0]), (cache, [0, 1, 2])):
-        assert trim_prompt_cache(part, 6) == 0
+        assert_refused(part, 6)
         assert trim_prompt_cache(part, 2) == 2
         assert_holds(model, part, *(rows[i] + TEXT[:3] for i in kept))
 
@@ -120,11 +140,12 @@ def test_a_cache_passes_in_and_out_of_the_patch(name):
     cache = filled(model, TEXT[:10])
     with mk.patch():
         feed(model, cache, TEXT[10:20])
-        assert [trim_prompt_cache(cache, n) for n in (11, 2)] == [0, 2]
+        assert_refused(cache, 11)
+        assert trim_prompt_cache(cache, 2) == 2
     assert not can_trim_prompt_cache(cache)
     feed(model, cache, TEXT[18:30])
     with mk.patch():
-        assert trim_prompt_cache(cache, 1) == 0  # its history missed those tokens
+        assert_refused(cache, 1)  # its history missed those tokens
         assert_holds(model, cache, TEXT[:30])
 
 
