@@ -4,6 +4,7 @@ import importlib
 import json
 import re
 
+import huggingface_hub
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers
@@ -73,6 +74,39 @@ def test_every_layout_gives_the_same_head(tmp_path, layout, name, sizes):
     )
 
 
+def with_gain(head, gain):
+    for name, layer in head.named_modules():
+        if "norm" in name:
+            layer.weight = mx.full(layer.weight.shape, gain)
+    return head
+
+
+@pytest.mark.parametrize("gain", [0.6, 1.0])
+@pytest.mark.parametrize("is_original", [True, False])
+@pytest.mark.parametrize("label", ["none", "metadata", "no prefix", "converted shard"])
+def test_the_values_tell_how_a_norm_is_stored(tmp_path, label, is_original, gain):
+    model = models.build("qwen3_5")
+    head = with_gain(MtpHead(model), gain)
+    weights = as_hugging_face(head if is_original else with_gain(head, gain + 1))
+    if label == "no prefix":
+        weights = {key.removeprefix("mtp."): x for key, x in weights.items()}
+    if label == "converted shard":
+        weights |= dict(tree_flatten(model.parameters()))
+    metadata = {"format": "mlx"} if label == "metadata" else {}
+    mx.save_safetensors(tmp_path / "model.safetensors", weights, metadata)
+    loaded = tree_flatten(mk.lm.load_mtp(tmp_path, model).parameters())
+    gains = mx.concatenate([x for key, x in loaded if "norm" in key])
+    np.testing.assert_allclose(gains, gain, atol=1e-6)
+
+
+def test_norms_that_could_be_stored_either_way_are_refused(tmp_path):
+    model = models.build("qwen3_5")
+    weights = as_hugging_face(with_gain(MtpHead(model), 1.3))
+    mx.save_safetensors(tmp_path / "mtp.safetensors", weights, {"format": "mlx"})
+    with pytest.raises(ValueError, match=r"average 0\.30, so they could be gains"):
+        mk.lm.load_mtp(tmp_path, model)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("sizes", [{}, MOE], ids=["dense", "experts"])
 def test_the_logits_are_those_of_mlx_vlms_drafter(tmp_path, sizes):
@@ -134,13 +168,43 @@ def test_of_a_model_on_the_hub_only_the_heads_shards_are_fetched(tmp_path, monke
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
 
     def download(name, revision, allow_patterns):
-        asked[:] = [name, revision, *allow_patterns]
+        asked.extend([name, revision, *allow_patterns])
         return str(tmp_path)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     mk.lm.load_mtp("Qwen/Some-Model", model, revision="v2")
-    assert {"Qwen/Some-Model", "v2", "model-1.safetensors"} < set(asked)
+    assert {"Qwen/Some-Model", "v2", "model-1.safetensors"} <= set(asked)
     assert "model-3.safetensors" not in asked
+
+
+@pytest.fixture
+def offline_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    return tmp_path
+
+
+def test_offline_a_name_that_is_not_cached_is_explained(offline_cache):
+    with pytest.raises(ValueError, match=r"\[load_mtp\] some/model is no local folder, and the"):
+        mk.lm.load_mtp("some/model", models.build("qwen3_5"))
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_offline_the_files_that_mlx_lm_has_cached_are_enough(offline_cache, has_index):
+    """The repository also has a copy of the head in a file that mlx-lm does not download."""
+    trees = pytest.importorskip("huggingface_hub._tree_cache")
+    model, commit, repo = models.build("qwen3_5"), "a" * 40, offline_cache / "models--some--model"
+    head, snapshot = random_head(model), repo / "snapshots" / commit
+    snapshot.mkdir(parents=True)
+    mx.save_safetensors(snapshot / "model.safetensors", weights := as_hugging_face(head))
+    if has_index:
+        index = {"weight_map": dict.fromkeys(weights, "model.safetensors")}
+        (snapshot / "model.safetensors.index.json").write_text(json.dumps(index))
+    names = [*(file.name for file in snapshot.iterdir()), "mtp.safetensors"]
+    entry = trees.TreeCacheEntry(size=1, blob_id=commit)
+    trees.write_tree_cache(str(repo), commit, dict.fromkeys(names, entry))
+    loaded = mk.lm.load_mtp("some/model", model, revision=commit)
+    assert relative_rms(logits_of(loaded, model), logits_of(head, model)) < 1e-5
 
 
 @pytest.mark.parametrize("window", [16, 1])
