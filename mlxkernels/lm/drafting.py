@@ -5,8 +5,9 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
+from mlxkernels.core.arrays import Array
 from mlxkernels.core.checks import Checker
-from mlxkernels.lm import patch_targets
+from mlxkernels.lm import flags, patch_targets
 from mlxkernels.lm.speculation import unfinished
 from mlxkernels.lm.speculation.load_mtp import load_mtp
 from mlxkernels.lm.speculation.mtp_files import NoHead
@@ -14,7 +15,6 @@ from mlxkernels.lm.speculation.speculate import is_drafter, speculate
 
 NAMES = ("lookup", "mtp")
 _SOURCE, _HEAD = "_mlxkernels_source", "_mlxkernels_head"  # attributes of a loaded model
-_UNCHOSEN_DRAFTS = 3  # what mlx-lm's commands pass when the user has not chosen
 _PLAIN_PREFILL_STEP = 2048
 
 draft: object = None  # the latest live patch's
@@ -24,7 +24,8 @@ class _Wish(NamedTuple):
     """Passes as a draft model through `stream_generate`, which would drop these."""
 
     draft: object
-    progress: Callable[[int, int], None] | None
+    progress: Callable[[int, int], None] | None = None
+    embeddings: Array | None = None
 
 
 def checked_draft(check: Checker, given: object) -> object:
@@ -70,8 +71,13 @@ def _generate_step(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _speculative_generate_step(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = _arguments(stock, *args, **kwargs)
     wish = given.pop("draft_model")
-    wish = wish if isinstance(wish, _Wish) else _Wish(wish, None)
-    return speculate(**given, draft=wish.draft, prompt_progress_callback=wish.progress)
+    wish = wish if isinstance(wish, _Wish) else _Wish(wish)
+    return speculate(
+        **given,
+        draft=wish.draft,
+        prompt_progress_callback=wish.progress,
+        input_embeddings=wish.embeddings,
+    )
 
 
 def _stream_generate(
@@ -79,28 +85,36 @@ def _stream_generate(
 ) -> Generator[Any, None, None]:
     given = _arguments(stock, *args, **kwargs)
     options = given.pop("kwargs")
-    has_images = options.get("input_embeddings") is not None
-    if given["draft_model"] is None and draft is not None and not has_images:
+    has_tokens = len(given["prompt"]) > 0  # plain decoding can start from embeddings alone
+    if given["draft_model"] is None and draft is not None and has_tokens:
         given["draft_model"] = drafter_for(given["model"])
-        options = _as_in_plain_decoding(given["model"], options)
-    loop = importlib.import_module("mlx_lm.generate").speculative_generate_step
-    if given["draft_model"] is not None and hasattr(loop, "__wrapped__"):  # it is still patched
-        given["draft_model"] = _Wish(given["draft_model"], options.get("prompt_progress_callback"))
+        options = _as_in_plain_decoding(options)
+    if given["draft_model"] is not None:
+        options = _with_limited_cache(given["model"], options)
+        loop = importlib.import_module("mlx_lm.generate").speculative_generate_step
+        if hasattr(loop, "__wrapped__"):  # it is still patched
+            progress = options.get("prompt_progress_callback")
+            embeddings = options.pop("input_embeddings", None)
+            given["draft_model"] = _Wish(given["draft_model"], progress, embeddings)
     for response in stock(**given, **options):
         if response.finish_reason is not None:
             unfinished.close(options.get("prompt_cache"))
         yield response
 
 
-def _as_in_plain_decoding(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _as_in_plain_decoding(given: dict[str, Any]) -> dict[str, Any]:
     """The options of a caller who has not asked for speculation, and expects the same tokens."""
     options = {"prefill_step_size": _PLAIN_PREFILL_STEP, **given}
-    if options.get("num_draft_tokens") in (None, _UNCHOSEN_DRAFTS):
-        options["num_draft_tokens"] = None
-    if options.get("prompt_cache") is None and options.get("max_kv_size"):
-        make = importlib.import_module("mlx_lm.models.cache").make_prompt_cache
-        options["prompt_cache"] = make(model, options["max_kv_size"])
-    return options
+    count = options.get("num_draft_tokens")
+    return options | {"num_draft_tokens": None if isinstance(count, flags.Default) else count}
+
+
+def _with_limited_cache(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """With a drafter, mlx-lm drops `max_kv_size`."""
+    if options.get("prompt_cache") is not None or not options.get("max_kv_size"):
+        return options
+    make = importlib.import_module("mlx_lm.models.cache").make_prompt_cache
+    return options | {"prompt_cache": make(model, options["max_kv_size"])}
 
 
 def find() -> patch_targets.Site:
@@ -117,5 +131,6 @@ def find() -> patch_targets.Site:
         *patch_targets.in_place(generate, "stream_generate", _stream_generate),
         *patch_targets.in_place(generate, "generate_step", _generate_step),
         *patch_targets.in_place(utils, "load", _load),
+        flags.marking_defaults(generate, "setup_arg_parser"),
     ]
     return patch_targets.Site("speculative decoding runs on mlxkernels.lm.speculate", changes)

@@ -8,25 +8,25 @@ from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.errors import UnsupportedError
-from mlxkernels.lm import digests, drafting, patch_targets
+from mlxkernels.lm import digests, drafting, flags, patch_targets
 from mlxkernels.lm.paged import PagedLayer, with_pages
 from mlxkernels.lm.speculation import speculate
+from mlxkernels.lm.speculation.mtp_files import NoHead
 from mlxkernels.rollback.caches import leaves
 
 _FORMATS = {4: "int4", 8: "int8"}
-_UNCHOSEN_GROUP = 64
 _log = logging.getLogger("mlxkernels")
 
 
 def _give_pages(model: Any, arguments: Any) -> bool:
     """Makes every new cache of this model a paged one, if the flags and the model allow."""
-    unchosen_start = importlib.import_module("mlx_lm.generate").DEFAULT_QUANTIZED_KV_START
-    bits, group = getattr(arguments, "kv_bits", None), getattr(arguments, "kv_group_size", None)
-    if bits not in _FORMATS or arguments.quantized_kv_start not in (0, unchosen_start):
+    bits, group, start = arguments.kv_bits, arguments.kv_group_size, arguments.quantized_kv_start
+    if bits not in _FORMATS or not (start == 0 or isinstance(start, flags.Default)):
         return False
     stock = importlib.import_module("mlx_lm.models.cache")
     make_plain = getattr(model, "make_cache", lambda: [stock.KVCache() for _ in model.layers])
-    options = {"format": _FORMATS[bits], "group_size": None if group == _UNCHOSEN_GROUP else group}
+    group_size = None if isinstance(group, flags.Default) else group
+    options = {"format": _FORMATS[bits], "group_size": group_size}
     try:
         probe = with_pages(make_plain(), options)
         namespace("mlx").eval(model(namespace("mlx").array([[0, 0]]), cache=probe))
@@ -69,14 +69,25 @@ def find() -> patch_targets.Site:
     generator = patch_targets.class_in(server, "ResponseGenerator")
     digests.require_source(generator, "_is_batchable", "37409b84")
     digests.require_source(generator, "_serve_single", "79f1ca06", "d4402924")
-    stock_load = patch_targets.function_in(provider, "_load")
+    stock_load, stock_serve = patch_targets.function_in(provider, "_load"), generator._serve_single
 
     @functools.wraps(stock_load)
     def load(self: Any, *args: Any, **kwargs: Any) -> None:
         stock_load(self, *args, **kwargs)
         self._mlxkernels_has_pages = _give_pages(self.model, self.cli_args)
-        if self.draft_model is None:
-            drafting.drafter_for(self.model)  # a missing head is reported before any request
+        try:
+            if self.draft_model is None:
+                drafting.drafter_for(self.model)  # a missing head is reported before any answer
+        except NoHead:
+            self.reset()  # or the next request would take the model for loaded
+            raise
+
+    @functools.wraps(stock_serve)
+    def serve_single(self: Any, *args: Any) -> None:
+        """mlx-lm obeys `--prompt-cache-bytes` only in a batch."""
+        stock_serve(self, *args)
+        if self.cli_args.prompt_cache_bytes is not None:
+            self.prompt_cache.trim_to(n_bytes=self.cli_args.prompt_cache_bytes)
 
     def is_batchable(self: Any, args: Any) -> bool:
         """Speculation serves one request at a time."""
@@ -84,6 +95,11 @@ def find() -> patch_targets.Site:
         fits = self.cli_args.kv_bits is None or getattr(own, "_mlxkernels_has_pages", False)
         return own.is_batchable and args.seed is None and fits and drafting.draft is None
 
-    changes = [(provider, "_load", load), (generator, "_is_batchable", is_batchable)]
-    changes.append((server, "stream_generate", _for_a_lone_request(server.stream_generate)))
+    changes = [
+        (provider, "_load", load),
+        (generator, "_is_batchable", is_batchable),
+        (generator, "_serve_single", serve_single),
+        (server, "stream_generate", _for_a_lone_request(server.stream_generate)),
+        flags.marking_defaults(server, "main"),
+    ]
     return patch_targets.Site("the server batches with --kv-bits 4 or 8, on pages", changes)

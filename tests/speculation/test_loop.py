@@ -7,8 +7,10 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
+from mlx.utils import tree_map
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
@@ -16,7 +18,7 @@ import mlxkernels as mk
 from mlxkernels.lm.speculation import drafters, loop
 from tests import models
 from tests.contract.cases import full
-from tests.rollback.running import TEXT, assert_holds
+from tests.rollback.running import TEXT, assert_holds, feed
 from tests.speculation.drafts import assert_same, know_the_answer, plain, random_head
 
 PROMPT = TEXT[:30]
@@ -130,6 +132,77 @@ def test_the_cache_of_an_open_answer_cannot_be_used_by_mistake(name):
     with ThreadPoolExecutor(1) as elsewhere:
         elsewhere.submit(answer.close).result()
     assert_holds(model, cache, said)
+
+
+def interrupt_at(monkeypatch, model, call):
+    """Ctrl-C comes after that many calls of the model's blocks."""
+    block, calls = type(model.layers[0]), []
+    stock = block.__call__
+
+    def interrupted(self, *args, **kwargs):
+        result = stock(self, *args, **kwargs)
+        calls.append(self)
+        if len(calls) == call:
+            raise KeyboardInterrupt
+        return result
+
+    monkeypatch.setattr(block, "__call__", interrupted)
+
+
+@pytest.mark.parametrize("drafts", [0, 5])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("qwen3_5", "plain"),
+        ("gemma3_text", "plain"),
+        *(
+            pytest.param(*x, marks=pytest.mark.full)
+            for x in [("rwkv7", "plain"), ("qwen3_5", "pages")]
+        ),
+    ],
+)
+@pytest.mark.libraries
+def test_an_interrupt_leaves_the_prompt_and_the_yielded_tokens(patch, name, kind, drafts):
+    """It comes after each block in turn, the target's or the drafter's, from the prefill on."""
+    model, earlier, prompt = models.build(name), TEXT[100:114], PROMPT[:6]
+    draft = copy.deepcopy(model)
+    draft.update(tree_map(lambda x: x + 0.02 * mx.random.normal(x.shape), draft.parameters()))
+    options = {"draft": draft, "num_draft_tokens": drafts, "prefill_step_size": 3}
+
+    def make(model):
+        cache = make_prompt_cache(model)
+        cache = mk.lm.paged_cache(model, format="float16") if kind == "pages" else cache
+        feed(model, cache, earlier)
+        return cache
+
+    for call in range(3, 40):
+        cache, said = make(model) + make(draft), []
+        answer = mk.lm.speculate(prompt, model, prompt_cache=cache, **options)
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            interrupt_at(monkeypatch, model, call)
+            with pytest.raises(KeyboardInterrupt):
+                said.extend(token for token, _, _ in answer)
+        is_in_prefill = call <= 8  # two steps, of two blocks in each of two models
+        expected = earlier if is_in_prefill else earlier + prompt + said
+        tolerance = 3e-3 if kind == "pages" else 1e-5
+        assert_holds(model, cache[:2], expected, tolerance=tolerance)
+        assert_holds(draft, cache[2:], expected, tolerance=tolerance)
+
+
+def test_a_drafter_is_given_no_token_that_it_lacks(monkeypatch):
+    model, draft = models.build("llama"), models.build("llama", vocab_size=100)
+    stock, is_in_bounds = nn.Embedding.__call__, []
+
+    def noting(self, tokens):
+        is_in_bounds.append(tokens.max().item() < len(self.weight))
+        return stock(self, mx.minimum(tokens, len(self.weight) - 1))
+
+    prompt = [3, 255, 100, 99]
+    expected = plain(model, prompt, 8)
+    monkeypatch.setattr(nn.Embedding, "__call__", noting)
+    steps = list(mk.lm.speculate(prompt, model, draft=draft, num_draft_tokens=2, max_tokens=8))
+    assert_same(steps, expected)
+    assert all(is_in_bounds)
 
 
 def test_processors_and_the_sampler_are_called_as_in_plain_decoding(patch, monkeypatch):

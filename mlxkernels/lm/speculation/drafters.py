@@ -29,7 +29,7 @@ class Drafter:
 
     def run_target(self, model: Any) -> Callable[..., tuple[Array, Array | None]]:
         """The target as a function that gives its logits, and whatever `see` needs of it."""
-        return lambda tokens, cache: (model(tokens, cache=cache), None)
+        return lambda tokens, **inputs: (model(tokens, **inputs), None)
 
     def see(self, hidden: Array) -> None:
         """Gets the target's last hidden states, `[1, T, width]`, of tokens that are certain."""
@@ -37,8 +37,8 @@ class Drafter:
     def catch_up(self) -> None:
         """Brings any cache of its own up to all but the last token."""
 
-    def finish(self) -> None:
-        """Brings a cache that the caller holds up to the last token."""
+    def finish(self, length: int, was_interrupted: bool) -> None:
+        """Makes a cache that the caller holds have the first `length` tokens that were read."""
 
 
 class Lookup(Drafter):
@@ -85,38 +85,41 @@ class SecondModel(Drafter):
         self, model: Any, layers: list[Any], quantize: Callable[[list[Any]], None]
     ) -> None:
         self._track, self._quantize = Track(model, layers), quantize
-        self._unread: list[int] = []
+        self._tokens: list[int] = []
+        self._vocabulary = vocabulary_of(model)
 
     def read(self, tokens: Sequence[int]) -> None:
-        self._unread += tokens
-        if len(self._unread) > _MOST_UNREAD:
+        """A target may have more tokens than its drafter, and MLX does not check an index."""
+        self._tokens += [min(token, self._vocabulary - 1) for token in tokens]
+        if len(self._tokens) - self._track.held > _MOST_UNREAD:
             self.catch_up()
 
     def catch_up(self) -> None:
-        if len(self._unread) > 1:
-            self._feed_unread(len(self._unread) - 1)
+        if self._track.held < len(self._tokens) - 1:
+            self._feed_up_to(len(self._tokens) - 1)
             namespace("mlx").eval([layer.state for layer in self._track.layers])
 
-    def finish(self) -> None:
-        if self._unread:
-            self._feed_unread(len(self._unread))
+    def finish(self, length: int, was_interrupted: bool) -> None:
+        if was_interrupted:
+            self._track.recover(length)
+        if self._track.held < length:
+            self._feed_up_to(length)
         self._track.start_computing()
 
     def propose(self, count: int, vocabulary: int) -> list[int]:
         """It takes all its drafts back at once. Those that are accepted come again as tokens."""
-        mx, logits = namespace("mlx"), self._feed_unread(len(self._unread))
+        mx, logits = namespace("mlx"), self._feed_up_to(len(self._tokens))
         drafts = [_likeliest(logits, vocabulary)]
         if count > 1:
-            self._track.mark()
+            self._track.begin_guess()
             for _ in range(count - 1):
                 mx.async_eval(drafts[-1])
                 drafts.append(_likeliest(self._track.feed(drafts[-1]), vocabulary))
             self._track.take_back(count - 1)
         return mx.concatenate(drafts).tolist()
 
-    def _feed_unread(self, count: int) -> Array:
-        logits = self._track.feed(namespace("mlx").array(self._unread[:count]))
-        del self._unread[:count]
+    def _feed_up_to(self, length: int) -> Array:
+        logits = self._track.feed(namespace("mlx").array(self._tokens[self._track.held : length]))
         self._quantize(self._track.layers)
         return logits
 
@@ -134,8 +137,8 @@ class PredictionHead(Drafter):
         self._tokens: list[int] = []  # from the one that the first hidden state belongs to
 
     def run_target(self, model: Any) -> Callable[..., tuple[Array, Array | None]]:
-        def run(tokens: Array, cache: list[Any]) -> tuple[Array, Array]:
-            hidden = model.model(tokens, cache)
+        def run(tokens: Array, **inputs: Any) -> tuple[Array, Array]:
+            hidden = model.model(tokens, **inputs)
             return self._head.logits(model, hidden), hidden
 
         return run
@@ -170,6 +173,12 @@ class PredictionHead(Drafter):
         self._hidden = [hidden[:, count:]] if hidden.shape[1] > count else []
         self._tokens = self._tokens[-1:]
         return self._head(self._model, tokens, hidden[:, :count], self._cache)
+
+
+def vocabulary_of(model: Any) -> int:
+    """The number of a model's logits. Families name it differently, so one call finds it."""
+    cache = importlib.import_module("mlx_lm.models.cache").make_prompt_cache(model)
+    return model(namespace("mlx").array([[0]]), cache=cache).shape[-1]
 
 
 def _likeliest(logits: Array, vocabulary: int) -> Array:

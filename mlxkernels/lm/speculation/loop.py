@@ -14,6 +14,7 @@ from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.lm.cache_options import is_sliding_window
 from mlxkernels.lm.speculation.drafters import Drafter
 from mlxkernels.lm.speculation.pacing import MOST_DRAFTS, Pacer
 from mlxkernels.lm.speculation.track import Track
@@ -49,7 +50,8 @@ class Quantizer(NamedTuple):
     def room(self, layers: list[Any]) -> float:
         """The most tokens in one step, so that each meets the cache that it would meet alone."""
         waiting = [x for x in layers if hasattr(x, "to_quantized")] if self.bits else []
-        return min((self.start - layer.offset for layer in waiting), default=float("inf"))
+        rooms = [self.start - layer.offset for layer in waiting if not is_sliding_window(layer)]
+        return min(rooms, default=float("inf"))
 
 
 class Sampling:
@@ -110,16 +112,26 @@ class Speculation:
         is_alone = self._mx.distributed.init().size() == 1
         self._pacer = Pacer(drafter.priors, drafter.step_cost, timed=is_alone)
         self._vocabulary = 0  # until the first logits
-        self._is_sound = False  # no step is half done
+        self._embeddings: Array | None = None  # of the prompt, in place of its tokens' own
         self.tally = Tally()
-        self.tokens: list[int] = []  # of the prompt, and those that have been handed out
-        self._held = 0  # the tokens in the cache, which may end in drafts
-        self._agreed = 0  # how many of those are known to be right
+        self.tokens: list[int] = []  # of the prompt, and those that have been drawn
+        self._agreed = 0  # how many of the tokens in the cache are known to be right
         self._shown = 0  # how many of their hidden states the drafter has seen
 
-    def prefill(self, prompt: list[int], step: int, progress: Callable[[int, int], None]) -> None:
+    @property
+    def _held(self) -> int:
+        """The tokens in the cache, which may end in drafts."""
+        return self._track.held
+
+    def prefill(
+        self,
+        prompt: list[int],
+        embeddings: Array | None,
+        step: int,
+        progress: Callable[[int, int], None],
+    ) -> None:
         """Runs all but the last token."""
-        mx = self._mx
+        mx, self._embeddings = self._mx, embeddings
         self._sampling.read(mx.array(prompt))
         for start in range(0, len(prompt) - 1, step):
             progress(start, len(prompt))
@@ -129,7 +141,6 @@ class Speculation:
             mx.eval([layer.state for layer in self._track.layers])
             mx.clear_cache()
         self._add(prompt[-1:])
-        self._is_sound = True
 
     def answer(self, max_tokens: float) -> Generator[Step, None, None]:
         end, cleared = len(self.tokens) + max_tokens, len(self.tokens)
@@ -140,14 +151,19 @@ class Speculation:
                 cleared = len(self.tokens)
                 self._mx.clear_cache()
 
-    def settle(self) -> None:
-        """Makes the cache hold the prompt and every token that was handed out, and no other."""
-        if not self._is_sound:
-            return
-        self._drop_drafts()
+    def settle(self, length: int, was_interrupted: bool) -> None:
+        """Makes the cache hold the first `length` tokens, and no other.
+
+        An exception may have come at any point of a step, even between two layers.
+        """
+        del self.tokens[length:]
+        if was_interrupted:
+            self._track.recover(length)
+        else:
+            self._drop_drafts()
         if self._held < len(self.tokens):
             self._feed_known(self._mx.array(self.tokens[self._held :]))
-        self._drafter.finish()
+        self._drafter.finish(length, was_interrupted)
         self._track.start_computing()
 
     def _kinds(self, end: float) -> list[int]:
@@ -158,10 +174,13 @@ class Speculation:
         most = min(
             most, self._quantize.room(self._track.layers) - behind, self._track.room() - behind
         )
-        if most < 1 or behind > _MOST_REPLAYED or not self._vocabulary:
+        if most < 1 or behind > _MOST_REPLAYED or not self._vocabulary or self._is_in_embeddings():
             return []
         kinds = self._drafter.kinds(int(most))
         return kinds if self._fixed else kinds[: self._pacer.choose(kinds)]
+
+    def _is_in_embeddings(self) -> bool:
+        return self._embeddings is not None and self._held < len(self._embeddings)
 
     def _plain_steps(self, end: float) -> Iterator[Step]:
         """At least one token. Like mlx-lm, it starts on the next before it reads the last."""
@@ -173,7 +192,6 @@ class Speculation:
             following = self._start_step(drawn) if goes_on else None
             self._add(drawn.tolist())
             self._pacer.after_plain_step(perf_counter() - began if index and goes_on else None)
-            self._is_sound = True
             yield self.tokens[-1], logprobs, False
             if following is None:
                 return
@@ -182,20 +200,17 @@ class Speculation:
                 mx.clear_cache()
 
     def _start_step(self, tokens: Array) -> tuple[Array, Array]:
-        self._is_sound = False
         logits = self._feed_known(tokens)
         drawn, logprobs = self._sampling.draw(logits[:, -1])
         self._mx.async_eval(drawn, logprobs)
         return drawn, logprobs
 
     def _drafted_step(self, kinds: list[int], end: float) -> Iterator[Step]:
-        began, first, self._is_sound = perf_counter(), self._held, False
+        began, first = perf_counter(), self._held
         drafts = self._drafter.propose(len(kinds), self._vocabulary)
         fed = [*self.tokens[first:], *drafts]
-        self._track.mark(is_one_call=True)
         logits, hidden = self._track.feed(self._mx.array(fed))
-        self._held, self._vocabulary = first + len(fed), logits.shape[-1]
-        self._agreed, self._is_sound = len(self.tokens), True
+        self._agreed, self._vocabulary = len(self.tokens), logits.shape[-1]
         accepted, seconds = 0, 0.0
         for token, logprobs in self._sampling.draws(logits[0, -len(drafts) - 1 :]):
             is_accepted = accepted < len(drafts) and accepts(token, drafts[accepted])
@@ -215,13 +230,15 @@ class Speculation:
         self._pacer.after_drafts(kinds, accepted, seconds)
 
     def _drop_drafts(self) -> None:
-        self._held -= self._track.take_back(max(self._held - self._agreed, 0))
+        self._track.take_back(max(self._held - self._agreed, 0))
         self._quantize.apply(self._track.layers)
 
     def _feed_known(self, tokens: Array) -> Array:
-        logits, hidden = self._track.feed(tokens)
-        first, self._vocabulary = self._held, logits.shape[-1]
-        self._held = self._agreed = first + len(tokens)
+        first, inputs = self._held, {}
+        if self._embeddings is not None and self._is_in_embeddings():
+            inputs["input_embeddings"] = self._embeddings[None, first : first + len(tokens)]
+        logits, hidden = self._track.feed(tokens, **inputs)
+        self._agreed, self._vocabulary = self._held, logits.shape[-1]
         self._show(hidden, first, self._held)
         self._quantize.apply(self._track.layers)
         return logits

@@ -16,7 +16,7 @@ from mlxkernels.lm.speculation.loop import Quantizer, Sampling, Speculation, Ste
 from mlxkernels.rollback import caches
 
 _CHECK = Checker("speculate")
-_MOST_FIXED_DRAFTS = 4096
+MOST_FIXED_DRAFTS = 4096
 _EARLIER_TOKENS = "_mlxkernels_tokens"  # an attribute of a cache's first layer
 
 _log = logging.getLogger("mlxkernels")
@@ -38,6 +38,7 @@ def speculate(
     kv_group_size: int = 64,
     quantized_kv_start: int = 5000,
     prompt_progress_callback: Callable[[int, int], None] | None = None,
+    input_embeddings: Array | None = None,
     stream: Any = None,
 ) -> Generator[Step, None, None]:
     """Generate as mlx-lm's `generate_step` does, but check several guessed tokens in each step.
@@ -51,9 +52,9 @@ def speculate(
         draft: "lookup", a head from `load_mtp`, or a second model with the same tokens.
         num_draft_tokens: The drafts in each step, up to 4,096. By default their number adapts to
             what is accepted and to what a step costs, from 0 to 7.
-        prompt_cache: The model's, which a second model's may follow. Once the generator has ended
-            or has been closed, it holds the prompt and every token that was yielded. Until then
-            it cannot be used.
+        prompt_cache: The model's, which a second model's may follow. Once the generator has ended,
+            been closed or raised, it holds the prompt and every token that was yielded. Until then
+            it cannot be used. An exception during the prefill leaves it without the prompt.
 
     Yields:
         A token, its log-probabilities, and whether a draft had guessed it.
@@ -63,7 +64,12 @@ def speculate(
     _CHECK.count("prefill_step_size", prefill_step_size, least=1)
     limit = math.inf if max_tokens == -1 else _CHECK.count("max_tokens", max_tokens)
     if num_draft_tokens is not None:
-        _CHECK.count("num_draft_tokens", num_draft_tokens, 0, _MOST_FIXED_DRAFTS)
+        _CHECK.count("num_draft_tokens", num_draft_tokens, 0, MOST_FIXED_DRAFTS)
+    if input_embeddings is not None and len(input_embeddings) != len(tokens):
+        raise _CHECK.value_error(
+            f"input_embeddings has {len(input_embeddings)} rows; expected {len(tokens)}, one for "
+            "each token of the prompt."
+        )
     unfinished.close(prompt_cache)
     own, others = _split(prompt_cache, model, draft)
     quantize = Quantizer(quantized_kv_start, kv_group_size, kv_bits)
@@ -80,20 +86,27 @@ def speculate(
             unfinished.lend(
                 prompt_cache, itself, own, others if len(prompt_cache) > len(own) else []
             )
+        kept, was_interrupted = 0, True  # `kept` counts the tokens that the caller knows of
         try:
             with on_stream(stream):
-                run.prefill(tokens, prefill_step_size, progress)
+                run.prefill(tokens, input_embeddings, prefill_step_size, progress)
+                kept = len(tokens)
                 step = next(steps, None)
             progress(len(tokens), len(tokens))
             while step is not None:
+                kept += 1
                 yield step
                 with on_stream(stream):  # the caller's own ops stay on the caller's stream
                     step = next(steps, None)
+            was_interrupted = False
+        except GeneratorExit:
+            was_interrupted = False
+            raise
         finally:
             if prompt_cache:
                 try:
                     with on_stream(stream):
-                        run.settle()
+                        run.settle(kept, was_interrupted)
                 finally:
                     unfinished.give_back(prompt_cache)
                 remember(prompt_cache, [*earlier, *run.tokens])

@@ -4,29 +4,43 @@ import copy
 import importlib
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm import trimming
 from mlxkernels.rollback.caches import history_of, leaves
 
 
+class _Mark(NamedTuple):
+    """What is needed to come back to a point."""
+
+    held: int
+    sizes: list[int | None]  # of each layer that only needs a trim
+    attributes: list[tuple[Any, dict[str, Any]]]  # of the other layers
+
+
 class Track:
-    """Feeds a model. Between `mark` and `take_back`, what it feeds is only a guess.
+    """Feeds a model, and can go back to where its latest call or its latest guess began.
 
     `layers` is the list that the model is given, and its entries may be replaced.
     """
 
     def __init__(self, model: Callable[..., Any], layers: list[Any]) -> None:
         self._model, self.layers = model, layers
-        self._saved: list[tuple[Any, dict[str, Any]]] = []
-        self._calls: list[int] = []  # the tokens of each call since the mark
-        self._is_marked = False
         self._rotating = importlib.import_module("mlx_lm.models.cache").RotatingKVCache
+        self.held = 0  # the tokens that it has fed and not taken back
+        self._first: _Mark | None = None
+        self._latest: _Mark | None = None
+        self._is_guessing = False
 
-    def feed(self, tokens: Array) -> Any:
-        self._calls = [*self._calls, len(tokens)] if self._is_marked else []
-        return self._model(tokens[None], cache=self.layers)
+    def feed(self, tokens: Array, **inputs: Array) -> Any:
+        if self._first is None:
+            self._first = self._mark(is_for_one_call=False)
+        if not self._is_guessing:
+            self._latest = self._mark(is_for_one_call=True)
+        result = self._model(tokens[None], cache=self.layers, **inputs)
+        self.held += len(tokens)
+        return result
 
     def room(self) -> float:
         """The most tokens in one call, so that each sees what it would see alone.
@@ -42,31 +56,51 @@ class Track:
         logged = [history.latest_inputs() for history in histories]
         namespace("mlx").async_eval([layer.state for layer in self.layers], logged)
 
-    def mark(self, is_one_call: bool = False) -> None:
-        """Keeps what is needed to come back here. No array is copied until it is written to."""
-        self._calls, self._is_marked = [], True
-        self._saved = [
-            (layer, _copy_of(layer))
-            for layer in leaves(self.layers)
-            if not trimming.forgets_exactly(layer) and not (is_one_call and self._slides(layer))
-        ]
+    def begin_guess(self) -> None:
+        """Makes the calls up to the next `take_back` count as one."""
+        self._latest, self._is_guessing = self._mark(is_for_one_call=False), True
 
-    def take_back(self, count: int) -> int:
-        """Forgets the last tokens. If some layer cannot, all go back to the mark.
-
-        It gives how many were forgotten.
-        """
+    def take_back(self, count: int) -> None:
+        """Forgets the last tokens. If some layer cannot, all forget the whole call or guess."""
         if count and all(self._can_forget(layer, count) for layer in leaves(self.layers)):
             self._forget(leaves(self.layers), count)
+            self.held -= count
         elif count:
-            count, restored = sum(self._calls), {id(layer) for layer, _ in self._saved}
-            self._forget([x for x in leaves(self.layers) if id(x) not in restored], count)
-            for layer, attributes in self._saved:
-                vars(layer).update(attributes)
+            self._restore(self._latest)
         if count:
             self.start_computing()
-        self._saved, self._is_marked = [], False
-        return count
+        self._is_guessing = False
+
+    def recover(self, most: int) -> None:
+        """After an exception, goes back to where all layers agree, and hold up to `most` tokens."""
+        self._restore(self._latest if self._latest and self._latest.held <= most else self._first)
+        self._is_guessing = False
+
+    def _mark(self, is_for_one_call: bool) -> _Mark:
+        """No array is copied until it is written to."""
+        sizes: list[int | None] = []
+        attributes = []
+        for layer in leaves(self.layers):
+            sizes.append(trimming.size_of(layer, 0) if trimming.forgets_exactly(layer) else None)
+            if sizes[-1] is not None:
+                continue
+            if history_of(layer):  # our layers give a cache new states
+                attributes.append((layer, {"cache": list(layer.cache)}))
+            elif is_for_one_call and self._slides(layer):  # it overwrites only a key that expires
+                attributes.append((layer, dict(vars(layer))))
+            else:
+                attributes.append((layer, copy.deepcopy(vars(layer))))
+        return _Mark(self.held, sizes, attributes)
+
+    def _restore(self, mark: _Mark | None) -> None:
+        if mark is None:
+            return
+        for layer, size in zip(leaves(self.layers), mark.sizes, strict=True):
+            if size is not None:
+                layer.trim(trimming.size_of(layer, 0) - size)
+        for layer, attributes in mark.attributes:
+            vars(layer).update(attributes)
+        self.held = mark.held
 
     def _slides(self, layer: Any) -> bool:
         return type(layer) is self._rotating
@@ -75,7 +109,8 @@ class Track:
         if history_of(layer):
             return trimming.reaches(layer, count)
         # After a call of several tokens, a sliding window still holds all that came before them.
-        is_in_order = self._slides(layer) and len(self._calls) == 1 and self._calls[0] > 1
+        is_after_several = self._latest is not None and self.held - self._latest.held > 1
+        is_in_order = self._slides(layer) and is_after_several and not self._is_guessing
         return is_in_order or trimming.forgets_exactly(layer)
 
     def _forget(self, layers: Iterable[Any], count: int) -> None:
@@ -86,8 +121,3 @@ class Track:
             layer.trim(count)
             if self._slides(layer):
                 layer.keys, layer.values = layer.keys[:, :, :-count], layer.values[:, :, :-count]
-
-
-def _copy_of(layer: Any) -> dict[str, Any]:
-    """Our layers give a cache new states. Others may write into the arrays that it has."""
-    return {"cache": list(layer.cache)} if history_of(layer) else copy.deepcopy(vars(layer))
