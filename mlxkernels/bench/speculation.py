@@ -16,7 +16,6 @@ from mlxkernels.lm import patch, speculate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MOST_STEPS = 4096
-_MOST_ROUNDS = 9
 _PASSAGE_WORDS, _OPENING_WORDS = 170, 8
 
 
@@ -59,7 +58,7 @@ def _rows(settings: Settings, rounds: int) -> list[dict[str, Any]]:
     loops = importlib.import_module("mlx_lm.generate").generate_step, speculate
     with patch():
         return [
-            {"name": name, **_race(loops, model, prompt, steps, min(rounds, _MOST_ROUNDS))}
+            {"name": name, **_race(loops, model, prompt, steps, rounds)}
             for name, prompt in _tasks(tokenizer)
         ]
 

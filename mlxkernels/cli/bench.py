@@ -22,6 +22,14 @@ from mlxkernels.bench import (
 from mlxkernels.cli.arguments import CommandError, positive
 from mlxkernels.core.checks import ACTIVATIONS
 
+_ROUNDS, _FEWER_ROUNDS = 15, {"model": 5, "speculation": 9, "training": 3}
+# For each flag, the suites that have no use for it.
+_UNUSED_BY = {
+    "tokens": {"speculation", "host", "merge"},
+    "dtype": {"model", "speculation", "training", "host", "merge"},
+    "only": {"model", "speculation", "training", "host"},
+}
+
 
 def _suites() -> dict[str, harness.Suite]:
     others = {
@@ -44,8 +52,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     sizes = "; ".join(f"{name}: {_spelled(suite.sizes)}" for name, suite in suites.items())
     add("--size", type=_size, nargs="+", default=[], metavar="NAME=N", help=f"defaults are {sizes}")
     add("--model", help="for model and speculation: a folder or a Hugging Face name")
-    add("--dtype", choices=ACTIVATIONS, default="float32")
-    add("--rounds", type=positive, default=15, help="turns for each contender (default 15)")
+    add("--dtype", choices=ACTIVATIONS, help="the default is float32")
+    add("--rounds", type=positive, help=f"turns for each contender (default: up to {_ROUNDS})")
     add("--only", nargs="+", default=[], metavar="WORD", help="contenders with one in their name")
     add("--json", action="store_true", help="print a JSON list, with an entry for each suite")
 
@@ -71,6 +79,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"--size: {' and '.join(names)} take no {unknown[0]!r}.")
     if arguments.model and not set(names) <= {"model", "speculation"}:
         raise CommandError("--model is for `bench model` and `bench speculation` alone.")
+    if arguments.model and {"layers", "words"} & dict(arguments.size).keys():
+        raise CommandError("--size: a --model has its own layers and words.")
+    for flag, suites_without in _UNUSED_BY.items():
+        if getattr(arguments, flag) and set(names) <= suites_without:
+            raise CommandError(f"--{flag} has no effect on {' and '.join(names)}.")
     summaries = []
     for name in names:
         summaries.append(_measure(name, arguments))
@@ -81,21 +94,31 @@ def run(arguments: argparse.Namespace) -> int:
                 suites[name].show_rows(summaries[-1]["rows"], console)
     if arguments.json:
         print(json.dumps(summaries, indent=2))
-    rows = [row for summary in summaries for row in summary["results"]]
-    rows = [row for row in rows if row["ours"]]
-    rows += [row for x in summaries for row in x.get("rows", []) if row["name"] == "patched"]
-    return int(any(row.get("status") == "wrong" for row in rows))
+    return int(any(map(_has_wrong_result, summaries)))
+
+
+def _has_wrong_result(summary: dict[str, Any]) -> bool:
+    """A peer's wrong result is shown, and is not our failure."""
+    rows = summary.get("rows", [])
+    ours = [row for row in summary["results"] if row["ours"]]
+    ours += [row for row in rows if row["name"] == "patched"]
+    tokens_differ = not all(row.get("same_tokens", True) for row in rows)
+    return tokens_differ or any(row.get("status") == "wrong" for row in ours)
 
 
 def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     suite, only = _suites()[name], arguments.only
     sizes = {size: dict(arguments.size).get(size, value) for size, value in suite.sizes.items()}
+    dtype, rounds = (
+        arguments.dtype or "float32",
+        arguments.rounds or _FEWER_ROUNDS.get(name, _ROUNDS),
+    )
     settings = harness.Settings(
-        sizes, sorted({*arguments.tokens}), arguments.dtype, arguments.backward, arguments.model
+        sizes, sorted({*arguments.tokens}), dtype, arguments.backward, arguments.model
     )
     try:
         cases = [case.only(only) for case in suite.cases(settings)]
-        rows = None if suite.rows is None else suite.rows(settings, arguments.rounds)
+        rows = None if suite.rows is None else suite.rows(settings, rounds)
     except harness.Skip as reason:
         if arguments.suites:
             raise CommandError(f"{name} cannot run: {reason}") from None
@@ -119,6 +142,6 @@ def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
             if not bar.console.is_terminal and text.startswith("checking"):
                 bar.console.print(text, highlight=False)
 
-        results = harness.measure(cases, arguments.rounds, progress)
+        results = harness.measure(cases, rounds, progress)
     workload = {"suite": name, **sizes, "dtype": settings.dtype, "backward": settings.backward}
     return report.summarise(workload, results, {} if only else suite.facts(settings))

@@ -15,6 +15,7 @@ from mlxkernels.cli.arguments import (
 )
 from mlxkernels.lm import drafting
 from mlxkernels.lm.patch_targets import MLX_LM
+from mlxkernels.lm.server_exit import ServerFailed
 from mlxkernels.lm.speculation.mtp_files import NoHead
 from mlxkernels.lm.training.command import fine_tuning
 from mlxkernels.lm.training.data_files import BadData
@@ -55,6 +56,8 @@ def _for_mlx_lm(arguments: argparse.Namespace) -> list[str]:
     _, theirs = ours.parse_known_args(arguments.arguments, arguments)
     if arguments.pack and arguments.subcommand != "lora":
         raise CommandError(f"--pack is for lora, not {arguments.subcommand}.")
+    if arguments.snapshots and arguments.subcommand != "server":
+        raise CommandError(f"--snapshots is for server, not {arguments.subcommand}.")
     if (draft := arguments.draft) is None:
         return theirs
     if draft not in drafting.NAMES and ("/" in draft or Path(draft).is_dir()):
@@ -64,14 +67,33 @@ def _for_mlx_lm(arguments: argparse.Namespace) -> list[str]:
         raise CommandError(f"--draft is {draft!r}; expected lookup or mtp.")
     if arguments.subcommand not in _DRAFTING:
         raise CommandError(f"--draft is for {', '.join(_DRAFTING)}, not {arguments.subcommand}.")
-    if any(word.partition("=")[0] == "--draft-model" for word in theirs):
-        raise CommandError("give --draft or --draft-model, not both.")
     return theirs
+
+
+def _refuse_flags_without_effect(subcommand: str, draft: str | None, theirs: list[str]) -> None:
+    """mlx-lm would accept these, and then ignore one of them or fail in the middle of an answer."""
+    if subcommand not in (*_DRAFTING, "cache_prompt"):
+        return
+    parser = argparse.ArgumentParser("mlxkernels lm", add_help=False)  # it knows abbreviations
+    for flag in ("--draft-model", "--num-draft-tokens", "--max-kv-size", "--kv-bits"):
+        parser.add_argument(flag)
+    parser.add_argument("--batch-size", "-b", type=int, default=1)
+    typed, _ = parser.parse_known_args(theirs)
+    if draft and typed.draft_model:
+        raise CommandError("give --draft or --draft-model, not both.")
+    if draft and typed.batch_size > 1:
+        raise CommandError("--draft needs --batch-size 1, since a batch does not speculate.")
+    if subcommand == "generate" and typed.num_draft_tokens and not (draft or typed.draft_model):
+        raise CommandError("--num-draft-tokens needs --draft or --draft-model.")
+    if typed.max_kv_size and typed.kv_bits:
+        raise CommandError("give --max-kv-size or --kv-bits: mlx-lm cannot quantize such a cache.")
 
 
 def run(arguments: argparse.Namespace) -> int:
     require_library(MLX_LM)
-    argv = [f"mlxkernels lm {arguments.subcommand}", arguments.subcommand, *_for_mlx_lm(arguments)]
+    theirs = _for_mlx_lm(arguments)
+    _refuse_flags_without_effect(arguments.subcommand, arguments.draft, theirs)
+    argv = [f"mlxkernels lm {arguments.subcommand}", arguments.subcommand, *theirs]
     try:
         patch = mk.patch(snapshots=arguments.snapshots, draft=arguments.draft)
     except ValueError as error:
@@ -83,6 +105,6 @@ def run(arguments: argparse.Namespace) -> int:
     ):
         try:
             importlib.import_module("mlx_lm.cli").main()
-        except (NoHead, BadData) as error:
+        except (NoHead, BadData, ServerFailed) as error:
             raise CommandError(str(error)) from None
     return 0

@@ -9,12 +9,15 @@ from mlxkernels.core.arrays import namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.lm import (
     attention,
+    cache_options,
     drafting,
     gated_delta,
     paged_files,
     prompt_store,
     server,
+    server_exit,
     server_models,
+    server_requests,
     ssd,
 )
 from mlxkernels.lm import dense as dense_parts
@@ -31,7 +34,9 @@ from mlxkernels.rollback.replay_log import Options
 
 _FINDERS = [*gated_delta.FINDERS, *ssd.FINDERS, *(family.finder for family in FAMILIES)]
 _FINDERS += [Finder(MLX_LM, part.find) for part in (prompt_store, attention, drafting, paged_files)]
-_FINDERS += [Finder(f"{MLX_LM}.server", part.find) for part in (server, server_models)]
+_FINDERS += [Finder(MLX_LM, cache_options.find)]
+_SERVER_PARTS = server, server_requests, server_models, server_exit  # the third wraps the second
+_FINDERS += [Finder(f"{MLX_LM}.server", part.find) for part in _SERVER_PARTS]
 _FINDERS += [Finder(head_loss.TRAINER, part.find) for part in (head_loss, checkpoints)]
 _MAX_COUNT = 4096
 _FAST_ENOUGH = "MLX has good kernels for it on a GPU or a Mac"

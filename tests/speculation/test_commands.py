@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import random
 import re
 
 import mlx.core as mx
@@ -9,13 +10,14 @@ import pytest
 from mlx_lm import load, stream_generate
 from mlx_lm.cli_ui import ChatUI
 from mlx_lm.generate import speculative_generate_step
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 import mlxkernels as mk
 from mlxkernels.cli import main
+from mlxkernels.lm.speculation import drafters, loop
 from tests import models
-from tests.rollback.running import TEXT, assert_holds
-from tests.speculation.drafts import random_head
+from tests.rollback.running import TEXT, assert_holds, feed
+from tests.speculation.drafts import assert_same, know_the_answer, plain, random_head
 from tests.speculation.test_mtp import as_hugging_face
 
 
@@ -60,6 +62,75 @@ def test_options_of_plain_decoding_keep_their_meaning(folder, name, length, opti
             return [x.token for x in steps]
 
     assert answer(model) == answer(None)
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+@pytest.mark.parametrize("name", ["qwen2", "llama", "qwen3_5"])
+def test_max_kv_size_limits_any_model_with_or_without_a_draft_model(folder, name, drafts):
+    model, tokenizer = models.build(name), load(folder)[1]
+    limited = [
+        RotatingKVCache(12, keep=4) if type(layer) is KVCache else layer
+        for layer in make_prompt_cache(model)
+    ]
+    with mk.patch():
+        options = {"max_kv_size": 12, "draft_model": model if drafts else None}
+        steps = list(stream_generate(model, tokenizer, TEXT[:8], 12, **options))
+        expected = plain(model, TEXT[:8], 12, prompt_cache=limited)
+    assert_same([(x.token, x.logprobs, None) for x in steps], expected)
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_kv_bits_leaves_a_sliding_window_as_it_is(folder, patch, drafts):
+    model, tokenizer = models.build("gemma3_text"), load(folder)[1]
+    window, keys = make_prompt_cache(model)
+    feed(model, [window, keys], TEXT[:7])
+    expected = plain(model, TEXT[7:8], 8, prompt_cache=[window, keys.to_quantized(32, 4)])
+    options = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": 0}
+    options["draft_model"] = model if drafts else None
+    steps = list(stream_generate(model, tokenizer, TEXT[:8], 8, **options))
+    assert_same([(x.token, x.logprobs, None) for x in steps], expected)
+    assert any(x.from_draft for x in steps) == drafts
+
+
+@pytest.mark.parametrize("draft", ["lookup", "head", "model"])
+def test_a_prompt_with_embeddings_speculates_too(folder, monkeypatch, draft):
+    (model, tokenizer), prompt = load(folder), TEXT[:9]
+    options = {"input_embeddings": mx.random.normal((9, 32)), "prefill_step_size": 5}
+    drafter = {
+        "lookup": drafters.Lookup,
+        "head": drafters.PredictionHead,
+        "model": drafters.SecondModel,
+    }
+    with mk.patch(draft={"lookup": draft, "head": random_head(model), "model": model}[draft]):
+        expected, steps = plain(model, prompt, 8, **options), []
+        know_the_answer(
+            monkeypatch,
+            drafter[draft],
+            lambda: expected[0][len(steps) :],
+            random.Random(0),
+            wrong=0,
+        )
+        for x in stream_generate(model, tokenizer, prompt, 8, num_draft_tokens=2, **options):
+            steps.append((x.token, x.logprobs, x.from_draft))
+    assert_same(steps, expected)
+    assert any(from_draft for _, _, from_draft in steps)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_fixed"),
+    [([], False), (["--num-draft-tokens", "3"], True), (["--num-d=3"], True)],
+)
+def test_a_typed_number_of_drafts_does_not_adapt(folder, monkeypatch, flags, is_fixed):
+    counts = []
+
+    def propose(self, count, vocabulary):
+        counts.append(count)
+        return [0] * count
+
+    monkeypatch.setattr(drafters.Lookup, "kinds", lambda self, most: [0] * most)
+    monkeypatch.setattr(drafters.Lookup, "propose", propose)
+    assert main(["lm", "generate", "--model", folder, "--draft", "lookup", "-m", "9", *flags]) == 0
+    assert (counts[:5] == [3] * 5) == is_fixed
 
 
 def test_at_the_last_response_the_cache_holds_what_was_said(folder):
@@ -135,12 +206,31 @@ def test_a_chat_of_several_turns(folder, monkeypatch, draft):
         (["generate", "--draft", "lokup"], "expected lookup or mtp"),
         (["--draft", "mtp", "lora"], "--draft is for generate"),
         (["generate", "--draft", "mtp", "--draft-model", "x"], "not both"),
+        (["generate", "--draft", "lookup", "--draft-m=x"], "not both"),
+        (["benchmark", "--draft", "lookup", "-b2", "-p2", "-g2", "-n1"], "needs --batch-size 1"),
+        (["generate", "--num-draft", "2"], "needs --draft or --draft-model"),
+        (["generate", "--max-kv-size", "9", "--kv-bits=4"], "cannot quantize such a cache"),
+        (["generate", "--snapshots", "2"], "--snapshots is for server"),
         (["generate", "--draft", "mtp"], "holds no MTP head"),
     ],
 )
 def test_mistakes(tmp_path, capsys, words, message):
     assert main(["lm", *words, "--model", str(models.save("qwen3_5", tmp_path / "model"))]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.libraries
+def test_the_benchmark_fails_if_speculation_changes_the_tokens(folder, monkeypatch, capsys):
+    monkeypatch.setattr(loop.Sampling, "draw", lambda self, logits: (logits.argmin(-1), logits[0]))
+    options = ["--model", folder, "--rounds", "1", "--size", "answer=2"]
+    assert main(["bench", "speculation", *options]) == 1
+    assert "NO" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", [["--tokens", "9"], ["--dtype=float32"], ["--only", "plain"]])
+def test_the_benchmark_refuses_a_flag_that_it_has_no_use_for(tmp_path, capsys, flags):
+    assert main(["bench", "speculation", "--model", str(tmp_path), *flags]) == 2
+    assert "has no effect on speculation" in capsys.readouterr().err
 
 
 def test_draft_is_still_short_for_draft_model(folder, capsys):

@@ -1,6 +1,9 @@
 """mlx-lm's server, on loopback, with clients that talk to it at once and for several turns."""
 
 import json
+import socket
+import subprocess
+import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -12,9 +15,10 @@ from mlx_lm import server as stock_server
 from mlx_lm.sample_utils import make_logits_processors
 
 import mlxkernels as mk
-from tests import models
+from mlxkernels.cli import main
+from tests import models, processes
 from tests.contract.cases import full
-from tests.rollback.running import TEXT
+from tests.rollback.running import TEXT, feed
 from tests.rollback.test_prefixes import server
 from tests.speculation.drafts import plain
 from tests.speculation.test_commands import save_with_head
@@ -78,16 +82,83 @@ def test_each_turn_is_answered_as_from_cold(tmp_path, setup):
             assert reused == (len(turns[index - 1][0]) + 10 if index else 0)
 
 
-def test_requests_with_kv_bits_are_batched(tmp_path, patch):
-    settings = dict.fromkeys(["adapter_path", "draft_model", "chat_template", "seed"])
-    settings |= dict.fromkeys(["pipeline", "trust_remote_code", "use_default_chat_template"], False)
-    settings |= {"model": save_with_head(tmp_path / "model"), "kv_bits": 4, "kv_group_size": 64}
-    for start, is_batched in [(5000, True), (0, True), (12, False)]:
-        arguments = SimpleNamespace(**settings, quantized_kv_start=start)
-        provider = stock_server.ModelProvider(arguments)
+def provider_for(monkeypatch, *flags):
+    """The `ModelProvider` that `mlxkernels lm server` would serve with, with its model loaded."""
+    found = []
+
+    def run(host, port, provider):
         provider.load_default()
-        generator = SimpleNamespace(model_provider=provider, cli_args=arguments)
-        assert stock_server.ResponseGenerator._is_batchable(generator, arguments) == is_batched
+        generator = SimpleNamespace(model_provider=provider, cli_args=provider.cli_args)
+        request = SimpleNamespace(seed=None)
+        found.extend([provider, stock_server.ResponseGenerator._is_batchable(generator, request)])
+
+    monkeypatch.setattr(stock_server, "run", run)
+    assert main(["lm", "server", *flags]) == 0
+    return found
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_paged"),
+    [
+        ([], True),
+        (["--quantized-kv-start", "0"], True),
+        (["--quantized-kv-start", "12"], False),
+        (["--quantized-kv-start", "5000"], False),
+        (["--quantized-kv-start=5000"], False),
+        (["--quant", "5000"], False),
+    ],
+)
+def test_requests_are_batched_on_pages_unless_a_start_is_typed(
+    tmp_path, monkeypatch, flags, is_paged
+):
+    folder = str(models.save("qwen3_5", tmp_path / "model"))
+    provider, is_batched = provider_for(monkeypatch, "--model", folder, "--kv-bits", "4", *flags)
+    assert is_batched == is_paged
+    assert type(provider.model.make_cache()[1]).__name__ == (
+        "PagedLayer" if is_paged else "KVCache"
+    )
+
+
+def test_a_typed_group_size_is_that_of_the_pages(tmp_path, monkeypatch):
+    folder = str(models.save("qwen3_5", tmp_path / "model", head_dim=128))
+    flags = ["--model", folder, "--kv-bits", "8", "--kv-group-size", "64"]
+    model = provider_for(monkeypatch, *flags)[0].model
+    with mk.patch():
+        caches = model.make_cache(), mk.lm.paged_cache(model, format="int8", group_size=64)
+        got, expected = (feed(model, cache, TEXT[:9]) for cache in caches)
+    np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--draft", "mtp"], "holds no MTP head"),
+        pytest.param(["--adapter-path", "no adapter"], "no adapter", marks=pytest.mark.full),
+        ([], "Address already in use"),
+    ],
+)
+@pytest.mark.libraries
+def test_a_server_that_cannot_work_exits(tmp_path, flags, cause):
+    folder = str(models.save("qwen3_5", tmp_path / "model"))
+    command = [sys.executable, "-m", "mlxkernels", "lm", "server", "--model", folder, *flags]
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = processes.free_port() if flags else taken.getsockname()[1]
+        command += ["--host", "127.0.0.1", "--port", str(port)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=90)
+    assert done.returncode > 0
+    assert cause in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.libraries
+def test_lone_requests_keep_to_the_bytes_for_stored_prompts(tmp_path):
+    folder = str(models.save("llama", tmp_path / "model"))
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    flags = ["--model", folder, "--draft", "lookup", "--prompt-cache-bytes", "1"]
+    body = json.dumps({"prompt": "The same prompt", "max_tokens": 2}).encode()
+    with server(tmp_path / "log", [], flags) as url:
+        for _ in range(2):
+            with direct.open(url, body, timeout=300) as response:
+                assert json.load(response)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
 def test_a_lone_request_on_pages_leaves_sliding_windows_alone(tmp_path, patch):
