@@ -21,6 +21,7 @@ from mlxkernels.bench import (
 )
 from mlxkernels.cli.arguments import CommandError, positive
 from mlxkernels.core.checks import ACTIVATIONS
+from mlxkernels.lm.flags import Default, DefaultText
 
 _ROUNDS, _FEWER_ROUNDS = 15, {"model": 5, "speculation": 9, "training": 3}
 # For each flag, the suites that have no use for it.
@@ -52,8 +53,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     sizes = "; ".join(f"{name}: {_spelled(suite.sizes)}" for name, suite in suites.items())
     add("--size", type=_size, nargs="+", default=[], metavar="NAME=N", help=f"defaults are {sizes}")
     add("--model", help="for model and speculation: a folder or a Hugging Face name")
-    add("--dtype", choices=ACTIVATIONS, help="the default is float32")
-    add("--rounds", type=positive, help=f"turns for each contender (default: up to {_ROUNDS})")
+    add("--dtype", choices=ACTIVATIONS, default=DefaultText("float32"))
+    add(
+        "--rounds",
+        type=positive,
+        default=Default(_ROUNDS),
+        help=f"turns for each contender (default: up to {_ROUNDS})",
+    )
     add("--only", nargs="+", default=[], metavar="WORD", help="contenders with one in their name")
     add("--json", action="store_true", help="print a JSON list, with an entry for each suite")
 
@@ -82,7 +88,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.model and {"layers", "words"} & dict(arguments.size).keys():
         raise CommandError("--size: a --model has its own layers and words.")
     for flag, suites_without in _UNUSED_BY.items():
-        if getattr(arguments, flag) and set(names) <= suites_without:
+        value = getattr(arguments, flag)
+        if value and not isinstance(value, DefaultText) and set(names) <= suites_without:
             raise CommandError(f"--{flag} has no effect on {' and '.join(names)}.")
     summaries = []
     for name in names:
@@ -109,12 +116,14 @@ def _has_wrong_result(summary: dict[str, Any]) -> bool:
 def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     suite, only = _suites()[name], arguments.only
     sizes = {size: dict(arguments.size).get(size, value) for size, value in suite.sizes.items()}
-    dtype, rounds = (
-        arguments.dtype or "float32",
-        arguments.rounds or _FEWER_ROUNDS.get(name, _ROUNDS),
-    )
+    if isinstance(rounds := arguments.rounds, Default):
+        rounds = _FEWER_ROUNDS.get(name, _ROUNDS)
     settings = harness.Settings(
-        sizes, sorted({*arguments.tokens}), dtype, arguments.backward, arguments.model
+        sizes,
+        sorted({*arguments.tokens}),
+        str(arguments.dtype),
+        arguments.backward,
+        arguments.model,
     )
     try:
         cases = [case.only(only) for case in suite.cases(settings)]

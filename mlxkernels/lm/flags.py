@@ -1,4 +1,4 @@
-"""Tells a number that a user typed from the same number as the default of an mlx-lm command."""
+"""Tells a value that a user typed from the same value as a flag's default."""
 
 import argparse
 from types import ModuleType, SimpleNamespace
@@ -11,6 +11,10 @@ _MARKED = ("num_draft_tokens", "quantized_kv_start", "kv_group_size")
 
 class Default(int):
     """The value of a flag that was not typed. To mlx-lm it is an integer like any other."""
+
+
+class DefaultText(str):
+    """The same, for a flag that takes a word."""
 
 
 class _MarkingParser(argparse.ArgumentParser):

@@ -18,7 +18,7 @@ import mlxkernels as mk
 from mlxkernels.cli import main
 from tests import models, processes
 from tests.contract.cases import full
-from tests.rollback.running import TEXT, feed
+from tests.rollback.running import TEXT
 from tests.rollback.test_prefixes import server
 from tests.speculation.drafts import plain
 from tests.speculation.test_commands import save_with_head
@@ -119,14 +119,10 @@ def test_requests_are_batched_on_pages_unless_a_start_is_typed(
     )
 
 
-def test_a_typed_group_size_is_that_of_the_pages(tmp_path, monkeypatch):
-    folder = str(models.save("qwen3_5", tmp_path / "model", head_dim=128))
-    flags = ["--model", folder, "--kv-bits", "8", "--kv-group-size", "64"]
-    model = provider_for(monkeypatch, *flags)[0].model
-    with mk.patch():
-        caches = model.make_cache(), mk.lm.paged_cache(model, format="int8", group_size=64)
-        got, expected = (feed(model, cache, TEXT[:9]) for cache in caches)
-    np.testing.assert_array_equal(got, expected)
+def test_a_typed_group_size_is_not_replaced_by_one_that_fits(tmp_path, monkeypatch, capsys):
+    folder = str(models.save("qwen3_5", tmp_path / "model"))
+    provider_for(monkeypatch, "--model", folder, "--kv-bits", "8", "--kv-group-size", "64")
+    assert "divides head_dim=32, not 64" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
