@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
-from mlxkernels.bench.harness import Settings, Skip, Suite, require
+from mlxkernels.bench.harness import Settings, Suite, require
 
 
 def _rows(settings: Settings, rounds: int) -> list[dict[str, Any]]:
@@ -18,7 +18,7 @@ def _rows(settings: Settings, rounds: int) -> list[dict[str, Any]]:
     command = [sys.executable, "-m", "mlxkernels.bench.host_process", *map(str, numbers)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        raise Skip(f"its process failed: {done.stderr.strip()[-1000:]}")
+        raise ValueError(f"the host suite's process failed: {done.stderr.strip()[-1000:]}")
     return json.loads(done.stdout.splitlines()[-1])
 
 

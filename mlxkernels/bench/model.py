@@ -22,7 +22,6 @@ from mlxkernels.core import hardware
 from mlxkernels.lm import patch
 
 _MAX_TOKENS, _MAX_LAYERS = 8192, 64
-_MOST_ROUNDS = 5
 _CHECKED_TOKENS = 4
 _STOCK_ON_A_CPU = 8, 2  # the tokens of its prompt, and its steps. It needs seconds for each
 # 16-bit rounding moves a deep model's logits by up to a tenth. A wrong model is off by more than 1.
@@ -56,7 +55,7 @@ def _rows(settings: Settings, rounds: int) -> list[Row]:
         raise ValueError(f"the model suite takes 256 to {2**20} words.")
     titles = [settings.model] if settings.model else ["4 bits", "bfloat16"]
     subjects = [_Subject(title, settings, title == "4 bits") for title in titles]
-    return [row for x in subjects for row in _measure(x, min(rounds, _MOST_ROUNDS))]
+    return [row for x in subjects for row in _measure(x, rounds)]
 
 
 def _measure(subject: _Subject, rounds: int) -> Iterator[Row]:

@@ -23,7 +23,6 @@ from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.lm import patch
 from mlxkernels.lm.training import batches, head_loss, packed_model
 
-_MOST_ROUNDS = 3
 _CHECKED_TOKENS = 8
 _ROWS = 4  # in a batch
 _TOLERANCE = 0.02  # a gradient in bfloat16, or the loss of bfloat16 logits
@@ -33,10 +32,12 @@ Row: TypeAlias = dict[str, Any]
 
 def _rows(settings: Settings, rounds: int) -> list[Row]:
     require("mlx_lm")
-    sizes, rounds = settings.sizes, min(rounds, _MOST_ROUNDS)
+    sizes = settings.sizes
     if not (4 <= sizes["layers"] <= 64 and 256 <= sizes["words"] <= 2**20):
         raise ValueError(f"the training suite takes 4 to 64 layers, and 256 to {2**20} words.")
     tokens = max(settings.tokens, default=4096)
+    if len(settings.tokens) > 1:
+        raise ValueError("the training suite takes one length.")
     if not (_CHECKED_TOKENS <= tokens <= 8192 and 64 <= sizes["row"] <= 2048):
         raise ValueError("the training suite takes 8 to 8192 tokens, and rows of 64 to 2048.")
     note = Console(stderr=True, highlight=False, markup=False).print

@@ -9,11 +9,16 @@ from mlxkernels.core.arrays import namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.lm import (
     attention,
+    cache_options,
     drafting,
     gated_delta,
+    nan_logits,
     paged_files,
     prompt_store,
     server,
+    server_exit,
+    server_models,
+    server_requests,
     ssd,
 )
 from mlxkernels.lm import dense as dense_parts
@@ -30,7 +35,9 @@ from mlxkernels.rollback.replay_log import Options
 
 _FINDERS = [*gated_delta.FINDERS, *ssd.FINDERS, *(family.finder for family in FAMILIES)]
 _FINDERS += [Finder(MLX_LM, part.find) for part in (prompt_store, attention, drafting, paged_files)]
-_FINDERS += [Finder(f"{MLX_LM}.server", server.find)]
+_FINDERS += [Finder(MLX_LM, part.find) for part in (cache_options, nan_logits)]
+_SERVER_PARTS = server, server_requests, server_models, server_exit  # the third wraps the second
+_FINDERS += [Finder(f"{MLX_LM}.server", part.find) for part in _SERVER_PARTS]
 _FINDERS += [Finder(head_loss.TRAINER, part.find) for part in (head_loss, checkpoints, loop)]
 _FINDERS += [Finder(answers.DATASETS, answers.find), *vlm.FINDERS]
 _MAX_COUNT = 4096

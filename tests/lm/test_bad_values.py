@@ -1,13 +1,17 @@
 """Under the patch, a NaN or a bad index never turns into a plausible result."""
 
+from functools import partial
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.sample_utils import make_sampler
 
 import mlxkernels as mk
+from tests import models
 
 WORDS = 1100
 
@@ -35,3 +39,28 @@ def test_so_does_an_expert_that_is_not_there(chosen):
     with mk.patch():
         y = layer(x, mx.array(chosen))
     assert mx.isnan(y).all(axis=(1, 2)).tolist() == [expert == 4 for expert in chosen]
+
+
+def broken():
+    """A token past 127 gives NaN."""
+    model = models.build("llama")
+    model.model.embed_tokens.weight[128:] = np.nan
+    model.set_dtype(mx.bfloat16)
+    return model
+
+
+def batch(prompt, model):
+    generator = BatchGenerator(model, max_tokens=1)
+    generator.insert([[1, 2], prompt.tolist()])
+    return generator.next_generated()
+
+
+@pytest.mark.parametrize(
+    "generate",
+    [partial(generate_step, max_tokens=1), partial(mk.lm.speculate, max_tokens=1), batch],
+    ids=["plain", "speculative", "batch"],
+)
+def test_no_token_is_drawn_from_nan(patch, generate):
+    assert list(generate(mx.array([5, 6, 5]), broken()))
+    with pytest.raises(FloatingPointError, match="logits hold a NaN"):
+        list(generate(mx.array([5, 200, 5]), broken()))
