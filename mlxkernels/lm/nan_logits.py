@@ -1,4 +1,4 @@
-"""Stops generation at logits that hold a NaN. mlx-lm would go on with a token that means nothing."""
+"""Stops generation at logits that hold a NaN. mlx-lm would go on with meaningless tokens."""
 
 import math
 from collections.abc import Callable, Generator, Iterator
