@@ -18,6 +18,17 @@ struct Tile {
     }
   }
 
+  // += a[R][R] @ b[R][kPanel], for a lower triangular a. The terms above the diagonal are left
+  // out, because even a zero there would carry a NaN in b to the rows before it.
+  MK_INLINE void add_lower(Matrix a, Matrix b) {
+    MK_UNROLL
+    for (int i = 0; i < R; ++i) {
+      each([&](Vec& total, int r, int j) MK_INLINE {
+        if (r >= i) total += a[r][i] * load(b[i] + j);
+      });
+    }
+  }
+
   MK_INLINE void scale_rows(const float* factors) {
     each([&](Vec& total, int r, int) MK_INLINE { total *= factors[r]; });
   }

@@ -152,7 +152,8 @@ class Chunked {
         Tile<6> tile;
         tile.add(C.from(t, 0), S, a_.N);
         tile.scale_rows(decays_.before + t);
-        tile.add(attend.from(t, 0), x, std::min(t + 6, count));
+        tile.add(attend.from(t, 0), x, t);
+        tile.add_lower(attend.from(t, t), x.from(t, 0));
         tile.store_to(y.from(t, 0));
       }
       for (int s = 0; s < count; ++s) {
