@@ -41,6 +41,7 @@ def bind_backward(
     op, specs, options = signature.op, signature.specs, signature.options
     xp, differentiate = namespace(signature.kind), partial(_gradients, signature.kind)
     names = list(op.given(specs, Role.TOKENS, Role.PARAMETER))
+    token_names = list(op.given(specs, Role.TOKENS))
     wide = specs._replace(**{name: float32(*getattr(specs, name).shape) for name in names})
     ungated = dataclasses.replace(signature, specs=wide._replace(D=None, z=None))
     # Only the gate's gradient needs the outputs.
@@ -65,6 +66,8 @@ def bind_backward(
         bare = kernel(inputs._replace(x=u, dt=dt, B=B, C=C), g, d_last)
         inner = differentiate(prologue, inputs, "x dt dt_bias", bare.x, bare.dt)
         totals = bare._asdict() | outer | inner | {"x": inner["x"] + outer["x"]}
+        # A NaN in the state or in its gradient must not reach a masked token.
+        totals |= {name: masked(xp, totals[name], inputs.mask) for name in token_names}
         return *(totals[name].astype(getattr(given, name).dtype) for name in names), bare.state
 
     return run

@@ -4,6 +4,7 @@ The backward pass keeps the states once for each block. It recomputes a block, d
 and lets it go before it turns to the one before.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
@@ -23,12 +24,22 @@ class Blockwise(Generic[ArraysT, OptionsT]):
     block: Callable[[Engine, ArraysT, OptionsT], Results]
     # The tokens in a chunk, and the most in a block. A block is made of whole chunks.
     sizes: Callable[[Engine, ArraysT], tuple[int, int]]
+    # What the backward pass differentiates, if not `block`. A block that zeroes a token with a NaN,
+    # to keep that from earlier outputs, would also hide it from the gradients.
+    backward_block: Callable[[Engine, ArraysT, OptionsT], Results] | None = None
 
     def __call__(
         self, engine: Engine, op: AnyOp, inputs: ArraysT, options: OptionsT, cotangents: Results
     ) -> Results:
-        recurrence = _Recurrence(engine, op, self, inputs, options)
-        return recurrence.backward(cotangents) if cotangents else recurrence.forward()
+        if not cotangents:
+            return _Recurrence(engine, op, self, inputs, options).forward()
+        rule = Blockwise(self.backward_block or self.block, self.sizes)
+        return _Recurrence(engine, op, rule, inputs, options).backward(cotangents)
+
+
+def is_finite(xp: Namespace, x: Array) -> Array:
+    """As `isfinite`, for which MLX takes twice as many ops."""
+    return xp.abs(x) < math.inf
 
 
 def layout(
@@ -124,9 +135,12 @@ class _Recurrence:
         wide_last = tuple(cast(xp, x, "float32") for x in d_last)
         d_first, by_block = self.carry(body, wide_last, blocks, reverse=True)
 
-        totals = {}
+        totals, mask = {}, self.op.first(self.inputs, Role.MASK)
         for name, shares in zip(self.names, by_block, strict=True):
             total = self.blocks.join(shares) if name in self.token_names else shares.sum(axis=0)
+            if name in self.token_names and mask is not None:
+                # MLX differentiates a selection by a product, which passes a NaN to masked tokens.
+                total = masked(xp, total, mask)
             totals[name] = total.astype(getattr(self.inputs, name).dtype)
         for name, gradient, like in zip(self.op.states, d_first, d_last, strict=True):
             totals[name] = gradient.astype(like.dtype)

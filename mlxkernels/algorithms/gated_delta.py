@@ -11,11 +11,12 @@ For a chunk of C tokens, with S the state before it and D(s,t) the decay after t
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mlxkernels.algorithms.blocks import Blockwise
+from mlxkernels.algorithms.blocks import Blockwise, is_finite
 from mlxkernels.algorithms.sequence import (
     count_sequences,
     first_state,
@@ -138,10 +139,13 @@ def tokens(xp: Namespace, inputs: Inputs[Array], options: Options) -> Tokens:
     )
 
 
-def _like_values(y: Array, v: Array) -> Array:
-    """Outputs that are laid out like `Tokens`, in the shape and dtype of `v`."""
-    B, T, Hv, Dv = v.shape
-    return y.reshape(T, B, Hv, Dv).swapaxes(0, 1).astype(v.dtype)
+def _like_values(xp: Namespace, y: Array, inputs: Inputs[Array]) -> Array:
+    """Outputs that are laid out like `Tokens`, in the shape and dtype of `v`.
+
+    A masked token's query is zero, but its output would not be once the state holds a NaN.
+    """
+    B, T, Hv, Dv = inputs.v.shape
+    return masked(xp, y.reshape(T, B, Hv, Dv).swapaxes(0, 1), inputs.mask).astype(inputs.v.dtype)
 
 
 def stepwise(xp: Namespace, inputs: Inputs[Array], options: Options) -> tuple[Array, Array]:
@@ -155,7 +159,7 @@ def stepwise(xp: Namespace, inputs: Inputs[Array], options: Options) -> tuple[Ar
         update = beta * (v - (state * k[..., None, :]).sum(axis=-1))
         state = state + update[..., None] * k[..., None, :]
         outputs.append((state * q[..., None, :]).sum(axis=-1))
-    return _like_values(xp.stack(outputs), inputs.v), state.reshape(state_spec.shape)
+    return _like_values(xp, xp.stack(outputs), inputs), state.reshape(state_spec.shape)
 
 
 def chunks(xp: Namespace, sequence: Tokens, size: int) -> Chunk:
@@ -199,6 +203,26 @@ def chunks(xp: Namespace, sequence: Tokens, size: int) -> Chunk:
     return Chunk._make(x.reshape(count, heads, *x.shape[1:]) for x in parts)
 
 
+def chunks_containing_nan(xp: Namespace, sequence: Tokens, size: int) -> Chunk:
+    """As `chunks`, but a NaN or an infinity spoils its head only from its own token on.
+
+    The zeros of a triangular matrix do not keep it from earlier tokens. So its token is zeroed, and
+    NaN is added to the later rows of P and to the chunk's decay. A query reaches no other token.
+    """
+    q, k, v, decay, beta = sequence
+    key_sum, value_sum, decay_sum = (x.sum(axis=-1, keepdims=True) for x in (k, v, decay))
+    is_sound = is_finite(xp, key_sum + value_sum + decay_sum + beta)
+    k = xp.where(is_finite(xp, key_sum), k, 0.0)
+    v, decay, beta = (xp.where(is_sound, x, 0.0) for x in (v, decay, beta))
+    local = chunks(xp, Tokens(q, k, v, decay, beta), size)
+
+    by_chunk = is_sound.reshape(-1, size, *is_sound.shape[1:]).transpose(0, 2, 3, 1, 4)
+    zero_or_nan = xp.cumsum(xp.where(by_chunk, 0.0, np.nan), axis=-2)
+    return local._replace(
+        attend=local.attend + zero_or_nan, decay=local.decay + zero_or_nan[..., -1:, :]
+    )
+
+
 def advance(state: Array, chunk: Chunk) -> tuple[Array, Array]:
     """The state after one chunk, and the chunk's outputs."""
     size = chunk.values.shape[-2]
@@ -213,14 +237,18 @@ def sizes(engine: Engine, inputs: Inputs[Array]) -> tuple[int, int]:
     return 16 if inputs.per_key else 32, engine.block
 
 
-def block(engine: Engine, inputs: Inputs[Array], options: Options) -> tuple[Array, Array]:
+def block(
+    engine: Engine, inputs: Inputs[Array], options: Options, contain_nan: bool = True
+) -> tuple[Array, Array]:
     """The block's length is whole chunks, or a smaller power of two."""
     xp, T = engine.xp, inputs.q.shape[1]
     if T == 1:
         return stepwise(xp, inputs, options)
-    local = chunks(xp, tokens(xp, inputs, options), min(T, sizes(engine, inputs)[0]))
+    prepare = chunks_containing_nan if contain_nan else chunks
+    local = prepare(xp, tokens(xp, inputs, options), min(T, sizes(engine, inputs)[0]))
     last, y = engine.scan(advance, grouped_state(xp, inputs), local)
-    return _like_values(y.transpose(0, 3, 1, 2, 4), inputs.v), last.reshape(inputs.results[1].shape)
+    y = _like_values(xp, y.transpose(0, 3, 1, 2, 4), inputs)
+    return y, last.reshape(inputs.results[1].shape)
 
 
 def around_kernel(
@@ -293,7 +321,7 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     check=check,
     results=lambda specs, options: specs.results,
     result_layouts=("B T Hv Dv", "B Hv Dv Dk"),
-    array_form=Blockwise(block, sizes),
+    array_form=Blockwise(block, sizes, backward_block=partial(block, contain_nan=False)),
     definition=stepwise,
     examples=Examples(
         describe=describe,

@@ -7,9 +7,11 @@ For a chunk, with S the state before it, U = dt X, and D(s,t) the decay after to
 Heads are laid out as [B * G, R], so that a group's B and C serve its R heads in one product.
 """
 
+from functools import partial
+
 import numpy as np
 
-from mlxkernels.algorithms.blocks import Blockwise
+from mlxkernels.algorithms.blocks import Blockwise, is_finite
 from mlxkernels.algorithms.mamba import Inputs, Options, condition, drive, output, start, time_step
 from mlxkernels.algorithms.sequence import masked
 from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec, float32
@@ -48,7 +50,10 @@ def sizes(engine: Engine, inputs: Inputs[Array]) -> tuple[int, int]:
     return _CHUNK, engine.block
 
 
-def block(engine: Engine, inputs: Inputs[Array], options: Options) -> tuple[Array, Array]:
+def block(
+    engine: Engine, inputs: Inputs[Array], options: Options, contain_nan: bool = True
+) -> tuple[Array, Array]:
+    """With `contain_nan`, a NaN or an infinity spoils its head only from its own token on."""
     xp, (rows, T, H, P), (G, N) = engine.xp, inputs.x.shape, inputs.B.shape[2:]
     if T == 1:
         return stepwise(xp, inputs, options)
@@ -64,6 +69,11 @@ def block(engine: Engine, inputs: Inputs[Array], options: Options) -> tuple[Arra
     dt = time_step(xp, inputs, options)
     logs, u = split(dt * inputs.A), split(drive(xp, inputs, dt))
     B, C = (split(masked(xp, x, inputs.mask)) for x in (inputs.B, inputs.C))
+    if contain_nan:
+        # The zeros of a triangular matrix do not keep a NaN in U from earlier tokens. So it moves
+        # to the token's decay, which reaches only this and later tokens, and the state.
+        is_sound = is_finite(xp, u.sum(axis=-1, keepdims=True))
+        logs, u = xp.where(is_sound, logs, np.nan), xp.where(is_sound, u, 0.0)
 
     # Each pair sums its own logarithms. Differences of one running sum would cancel.
     t, s = np.indices((size, size))
@@ -126,7 +136,7 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     check=check,
     results=lambda specs, options: specs.results,
     result_layouts=("B T H P", "B H P N"),
-    array_form=Blockwise(block, sizes),
+    array_form=Blockwise(block, sizes, backward_block=partial(block, contain_nan=False)),
     definition=stepwise,
     examples=Examples(
         describe=describe,
