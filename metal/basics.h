@@ -22,6 +22,8 @@ inline float read_if(bool wanted, Pointer from, size_t index) {
   return wanted ? static_cast<float>(from[index]) : 0.0f;
 }
 
+inline float finite_or_zero(float x) { return metal::isfinite(x) ? x : 0.0f; }
+
 // The largest power of two that divides `count`, up to `most`.
 constexpr int widest_run(int count, int most) {
   while (count % most != 0) most /= 2;

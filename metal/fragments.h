@@ -157,4 +157,37 @@ MK_INLINE Fragment multiply_add(Fragment a, Pair b, Fragment c) {
   return sum_of(products);
 }
 
+// All lanes get the same answer. It is also true if a lane's sum overflows, which costs only time.
+MK_INLINE bool has_non_finite(Fragment x) {
+  float total = x.at[0];
+  MK_UNROLL
+  for (int i = 1; i < 8; ++i) total += x.at[i];
+  return simd_any(!metal::isfinite(total));
+}
+
+// A bit for each of a lane's elements: whether it, or one above it in its column, is not finite.
+MK_INLINE uint non_finite_so_far(Fragment x, Corner corner) {
+  uint so_far = 0;
+  MK_UNROLL
+  for (int i = 0; i < 8; ++i) so_far |= uint(!metal::isfinite(x.at[i])) << i;
+  // Each round joins two blocks of rows, whose lanes lie 2, 4 and then 16 apart. It is rarely
+  // run, and stays rolled so as to take no registers from the rest of a kernel.
+  uint in_block = so_far;
+  MK_NO_UNROLL
+  for (int level = 0; level < 3; ++level) {
+    const uint in_other = simd_shuffle_xor(in_block, ushort(level < 2 ? 2 << level : 16));
+    so_far |= has_bit(corner.row, level) ? in_other : 0;
+    in_block |= in_other;
+  }
+  const uint in_upper_half = in_block & 0xf;
+  return so_far | in_upper_half << 4;
+}
+
+// With `value` in those of a lane's elements whose bit is set.
+MK_INLINE Fragment filled(Fragment x, uint bits, float value) {
+  MK_UNROLL
+  for (int i = 0; i < 8; ++i) x.at[i] = has_bit(bits, i) ? value : x.at[i];
+  return x;
+}
+
 }  // namespace mk

@@ -123,7 +123,7 @@ inline bool is_live(Where place, Mask mask, int t) {
 struct Chunk {
   int count;     // how many exist
   uint live;     // a bit for each
-  int stand_in;  // a live one if there is any, and else 0
+  int stand_in;  // the first live one if there is any, and else 0
 };
 
 template <int Length, typename Where, typename Mask>
@@ -134,7 +134,7 @@ MK_INLINE Chunk chunk_at(Where place, Mask mask, int first) {
   if (!has(place, kHasMask)) return chunk;
   const auto shown = mask + (place.token + first);
   MK_UNROLL
-  for (int i = 0; i < Length; ++i) {
+  for (int i = Length - 1; i >= 0; --i) {
     const int token = metal::min(i, count - 1);
     const bool is_shown = shown[token];
     chunk.live &= ~(uint(!is_shown) << i);
@@ -145,6 +145,7 @@ MK_INLINE Chunk chunk_at(Where place, Mask mask, int first) {
 
 // The token to read for token i, so that no load needs a guard: itself, or else the stand-in. If
 // the chunk has a live token, this keeps a masked NaN out, and a weight of zero undoes the read.
+// It does not undo a NaN in the stand-in, but no live token comes before that one.
 inline int token_to_read(Chunk chunk, int i) { return has_bit(chunk.live, i) ? i : chunk.stand_in; }
 
 // Token i of a chunk whose tokens lie `step` apart, or `otherwise` if it is not live.

@@ -40,6 +40,10 @@ MK_INLINE Tile lower(Tile tile, Cell cell) {
                  cell.column < cell.row ? element(tile, 1) : 0.0f);
 }
 
+MK_INLINE Tile finite_or_zero(Tile tile) {
+  return tile_of(finite_or_zero(element(tile, 0)), finite_or_zero(element(tile, 1)));
+}
+
 // Writes the first `rows` of eight rows that lie `step` apart.
 MK_INLINE void store_rows(Tile tile, device float* to, size_t step, Cell cell, int rows = 8) {
   if (cell.row >= rows) return;

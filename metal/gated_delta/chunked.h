@@ -13,6 +13,10 @@
 //
 // A token that is not live has a = b = 0 and no decay, so its row of U is zero, and a live token's
 // q, k and v may be read in its place. A chunk without a live token has no record, and is skipped.
+//
+// A NaN or an infinity in a token may show in its own and later rows of X and P, on or below the
+// diagonal. A scan keeps it out of earlier outputs as causal_tiles.h describes. It needs no such
+// care for the state, which is spoiled by the end of the chunk either way.
 #include "common.h"
 
 namespace mk {

@@ -3,6 +3,9 @@
 // Grid: x lane, y simdgroup, z head. A simdgroup owns 16 value rows, and keeps their state in
 // registers, as pairs of fragments along Dk. An odd last fragment is paired with zeros.
 // The state accumulates in float32; only its copy that enters a product is cut short.
+//
+// A triangular product would carry a NaN or an infinity to earlier tokens. So in a chunk that has
+// one, the entries that it spoils are zero during those products, and NaN afterwards.
 #include "chunked_fragments.h"
 
 // ---- Kernel body. MLX writes the signature. ----
@@ -35,8 +38,7 @@ for (int piece = 0; piece < pieces; ++piece) {
     const size_t key_at = mk::offset_of(head.key, first);
     const size_t value_at = mk::offset_of(head.value, first);
     const auto record = records + mk::span_index<16>(head, first) * Record::kSize;
-    mk::Fragment outputs = {};
-    mk::Pair split_updates = {};
+    mk::Fragment outputs = {}, updates = {};
 
     if (chunk.live != 0) {
       const auto weights = record + Record::kWeights;
@@ -44,23 +46,33 @@ for (int piece = 0; piece < pieces; ++piece) {
           PerKey ? mk::read_state(S, record + Record::kBefore, Dk, own, corner)
                  : mk::read_state(S, k + key_at, head.key.step, rows, corner);
       const mk::Fragment values = mk::load_fragment(v + value_at, head.value.step, rows, in_values);
-      const mk::Fragment errors = mk::minus(mk::weighted(values, weights, 3, corner),
-                                            mk::weighted(recalled, weights + 1, 3, corner));
+      mk::Fragment errors = mk::minus(mk::weighted(values, weights, 3, corner),
+                                      mk::weighted(recalled, weights + 1, 3, corner));
+      const bool is_spoiled = mk::has_non_finite(errors);
+      uint spoiled = 0;
+      if (is_spoiled) {
+        spoiled = mk::non_finite_so_far(errors, corner);
+        errors = mk::filled(errors, spoiled, 0.0f);
+      }
       const mk::Fragment inverse = mk::load_fragment(record + Record::kInverse, 16, own, corner);
-      const mk::Fragment solved = mk::multiply_add(inverse, mk::split(errors), mk::Fragment{});
+      updates = mk::multiply_add(inverse, mk::split(errors), mk::Fragment{});
+      if (is_spoiled) updates = mk::filled(updates, spoiled, 0.0f);
 
       const mk::Fragment read = PerKey
                                     ? mk::read_state(S, record + Record::kQueries, Dk, own, corner)
                                     : mk::read_state(S, q + key_at, head.key.step, rows, corner);
       const mk::Fragment attend = mk::load_fragment(record + Record::kAttend, 16, own, corner);
-      split_updates = mk::split(solved);
-      outputs = mk::multiply_add(attend, split_updates, mk::weighted(read, weights + 2, 3, corner));
+      const mk::Fragment from_state = mk::weighted(read, weights + 2, 3, corner);
+      outputs = mk::multiply_add(attend, mk::split(updates), from_state);
+      if (is_spoiled) {
+        outputs = mk::filled(outputs, spoiled, NAN);
+        updates = mk::filled(updates, spoiled, NAN);
+      }
     }
     // The outputs leave their registers before the update needs them.
     mk::store_tokens(outputs, y + value_at, head.value.step, chunk, in_values);
     if (chunk.live == 0) continue;
 
-    const mk::Fragment updates = mk::sum_of(split_updates);
     const auto after = record + Record::kAfter;
     mk::decay_state<PerKey>(S, record + Record::kWhole, corner);
     if (PerKey) {

@@ -28,17 +28,29 @@ MK_INLINE Tile negated_level(Tile a, int level, Cell cell) {
   return tile_of(kept[0], kept[1]);
 }
 
+// With zeros on and above the diagonal.
+MK_INLINE Tile strictly_lower(Tile tile, Cell cell) {
+  return lower(tile, Cell{cell.row - 1, cell.column});
+}
+
+// A product would carry a NaN in its right operand to earlier rows. So X is computed with zeros in
+// the place of A's entries that are not finite, and this puts them back.
+MK_INLINE Tile with_non_finite_of(Tile x, Tile a) {
+  return tile_of(metal::isfinite(element(a, 0)) ? element(x, 0) : element(a, 0),
+                 metal::isfinite(element(a, 1)) ? element(x, 1) : element(a, 1));
+}
+
 // (I + strictly lower part of a)^-1 by block substitution, doubling the block each round.
 // Repeated squaring would lose digits on repeated keys.
 MK_INLINE Tile unit_lower_inverse(Tile a, Cell cell) {
-  const Tile pairs = negated_level(a, 0, cell);
+  const Tile finite = finite_or_zero(a), pairs = negated_level(finite, 0, cell);
   Tile inverse = tile_of(cell.row == cell.column ? 1.0f : element(pairs, 0),
                          cell.row == cell.column + 1 ? 1.0f : element(pairs, 1));
   MK_UNROLL
   for (int level = 1; level < 3; ++level) {
-    inverse = multiply_add(multiply(inverse, negated_level(a, level, cell)), inverse, inverse);
+    inverse = multiply_add(multiply(inverse, negated_level(finite, level, cell)), inverse, inverse);
   }
-  return inverse;
+  return with_non_finite_of(inverse, strictly_lower(a, cell));
 }
 
 template <int Tiles>
@@ -52,12 +64,12 @@ MK_INLINE float sum_of_squares(Block<Tiles> x) {
   return total;
 }
 
-// With zeros in all rows but one.
+// c, with a @ b added to one row. Selecting, unlike zeros in a, keeps a NaN out of the other rows.
 template <int Tiles>
-MK_INLINE Block<Tiles> only_row(Block<Tiles> x, int row, Cell cell) {
-  MK_UNROLL
-  for (int j = 0; j < Tiles; ++j) x.at[j] = only_live<false>(x.at[j], 1u << row, cell);
-  return x;
+MK_INLINE Tile add_to_row(Block<Tiles> a, Block<Tiles> b, Tile c, int row, Cell cell) {
+  const Tile sums = multiply_add(a, b, c);
+  return tile_of(cell.row == row ? element(sums, 0) : element(c, 0),
+                 cell.row == row ? element(sums, 1) : element(c, 1));
 }
 
 template <int Tiles>
@@ -175,16 +187,14 @@ for (int d = 0; d < Dk; d += 8 * Tiles) {
     for (int row = 0; row < 8; ++row) {
       const int t = 8 * i + row;
       const mk::Run<Tiles> gate = mk::column_of(gates[i], row, cell);
-      const Block key = mk::only_row(keys[i], row, cell);
-      const Block query = mk::only_row(queries[i], row, cell);
       MK_UNROLL
       for (int j = 0; j < N; ++j) mk::decay_columns(before[j], gate, t - 8 * j, 8, cell);
       MK_UNROLL
       for (int j = 0; j <= i; ++j) {
         mk::decay_columns(after[j], gate, 0, t - 8 * j, cell);
         const Block decayed = mk::times(earlier[j], after[j]);
-        key_key[i + j] = mk::multiply_add(key, decayed, key_key[i + j]);
-        query_key[i + j] = mk::multiply_add(query, decayed, query_key[i + j]);
+        key_key[i + j] = mk::add_to_row(keys[i], decayed, key_key[i + j], row, cell);
+        query_key[i + j] = mk::add_to_row(queries[i], decayed, query_key[i + j], row, cell);
       }
     }
   }
@@ -227,8 +237,8 @@ for (int i = 0; i < N; ++i) {
   MK_UNROLL
   for (int j = 0; j <= i; ++j) {
     const int s = 8 * j + cell.column;
-    const float left = s <= t ? mk::decay_between<C>(gates, s, t) : 0.0f;
-    const float right = s + 1 <= t ? mk::decay_between<C>(gates, s + 1, t) : 0.0f;
+    const float left = mk::decay_between<C>(gates, s, t);
+    const float right = mk::decay_between<C>(gates, s + 1, t);
     if (Backward) {
       const float beta_left = mk::read_live(betas, head.gate.step, chunk, s);
       const float beta_right = mk::read_live(betas, head.gate.step, chunk, s + 1);
@@ -236,7 +246,8 @@ for (int i = 0; i < N; ++i) {
       mk::store_rows(mk::unit_lower_inverse(by_columns, cell), record + Record::kErrors, C, cell);
     }
     key_key[i + j] = mk::scaled(key_key[i + j], rate * key_norm * left, rate * key_norm * right);
-    mk::store_rows(mk::scaled(query_key[i + j], readout * left, readout * right),
+    const mk::Tile attend = mk::scaled(query_key[i + j], readout * left, readout * right);
+    mk::store_rows(j == i ? mk::lower(attend, cell) : attend,
                    record + Record::kAttend + 8 * (i * C + j), C, cell);
   }
   diagonal[i] = mk::unit_lower_inverse(key_key[2 * i], cell);
@@ -244,8 +255,11 @@ for (int i = 0; i < N; ++i) {
 }
 
 if (N == 2) {
-  const mk::Tile corner = mk::multiply(mk::multiply(diagonal[N - 1], key_key[N - 1]), diagonal[0]);
-  mk::store_rows(mk::scaled(corner, -1.0f), record + Record::kInverse + 8 * C, C, cell);
+  const mk::Tile across = key_key[N - 1];
+  const mk::Tile corner =
+      mk::multiply(mk::multiply(diagonal[N - 1], mk::finite_or_zero(across)), diagonal[0]);
+  mk::store_rows(mk::with_non_finite_of(mk::scaled(corner, -1.0f), across),
+                 record + Record::kInverse + 8 * C, C, cell);
   mk::store_rows(zero, record + Record::kInverse + 8, C, cell);
   mk::store_rows(zero, record + Record::kAttend + 8, C, cell);
 }

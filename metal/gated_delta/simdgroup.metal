@@ -2,6 +2,7 @@
 //
 // Grid: x lane, y simdgroup, z head. A simdgroup owns 8 value rows, and keeps their state
 // transposed in registers. Simdgroups never communicate.
+#include "../causal_tiles.h"
 #include "chunked_tiles.h"
 
 // ---- Kernel body. MLX writes the signature. ----
@@ -42,6 +43,10 @@ for (int piece = 0; piece < pieces; ++piece) {
       const mk::Tile errors = mk::plus(mk::scaled(values, a), mk::scaled(recalled, -b));
       const mk::Tile updates = mk::multiply(inverse, errors);
       outputs = mk::multiply_add(attend, updates, mk::scaled(read, c));
+      if (mk::has_non_finite(updates)) {
+        const mk::Tile causal = mk::causal_multiply_add(inverse, errors, mk::zero_tile(), cell);
+        outputs = mk::causal_multiply_add(attend, causal, mk::scaled(read, c), cell);
+      }
 
       const mk::Tile written = mk::scaled(updates, mk::scalar_decay<Width>(after, cell));
       mk::decay_state<Width>(S, record + Record::kWhole, cell);

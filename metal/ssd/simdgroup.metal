@@ -2,6 +2,7 @@
 //
 // Grid: x lane, y simdgroup, z head. A simdgroup owns 8 of a head's channels, and keeps their state
 // transposed in registers. Simdgroups never communicate.
+#include "../causal_tiles.h"
 #include "chunked.h"
 
 // ---- Kernel body. MLX writes the signature. ----
@@ -39,7 +40,10 @@ for (int piece = 0; piece < pieces; ++piece) {
 
       const mk::Tile read = mk::read_state(S, C + key_at, keys.step, reader);
       const mk::Tile others = mk::plus(mk::scaled(read, before), mk::times(given, skip));
-      const mk::Tile sums = mk::multiply_add(attend, mk::scaled(given, step), others);
+      const mk::Tile drive = mk::scaled(given, step);
+      const mk::Tile sums = mk::has_non_finite(drive)
+                                ? mk::causal_multiply_add(attend, drive, others, cell)
+                                : mk::multiply_add(attend, drive, others);
       const mk::Run<2> finished =
           mk::gated(place, mk::Run<2>{{mk::element(sums, 0), mk::element(sums, 1)}}, z,
                     value_at + (reader.row * values.step + cell.column));

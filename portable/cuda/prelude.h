@@ -50,6 +50,8 @@ __device__ inline T max(T a, T b) {
 
 __device__ inline float abs(float x) { return fabsf(x); }
 
+__device__ inline bool isfinite(float x) { return fabsf(x) < __uint_as_float(0x7f800000u); }
+
 namespace precise {
 __device__ inline float exp(float x) { return expf(x); }
 __device__ inline float rsqrt(float x) { return rsqrtf(x); }
@@ -75,6 +77,8 @@ __device__ inline float simd_sum(float x) {
   for (ushort distance = 1; distance < 32; distance *= 2) x += simd_shuffle_xor(x, distance);
   return x;
 }
+
+__device__ inline bool simd_any(bool x) { return __any_sync(kWholeWarp, x) != 0; }
 
 __device__ inline void threadgroup_barrier(metal::mem_flags) { __syncthreads(); }
 

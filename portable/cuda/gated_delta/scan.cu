@@ -66,8 +66,13 @@ for (int piece = 0; piece < pieces; ++piece) {
 
     const mk::Signal errors =
         mk::minus(mk::times(a, values), mk::times(b, mk::total_of<Warps>(recalled)));
-    const mk::Signal updates = {
+    mk::Signal updates = {
         {mk::mix_tokens(errors, inverse, 0, {}), mk::mix_tokens(errors, inverse, 1, {})}};
+    const bool is_spoiled = mk::has_non_finite(updates);
+    if (is_spoiled) {
+      updates.at[0] = mk::mix_tokens_causally(errors, inverse, 0, {}, lane);
+      updates.at[1] = mk::mix_tokens_causally(errors, inverse, 1, {}, lane);
+    }
 
     mk::Run<8> decays;
     MK_UNROLL
@@ -84,8 +89,10 @@ for (int piece = 0; piece < pieces; ++piece) {
       const mk::Signal c = mk::load_weights(record + Record::kWeights + 2, 3, lane);
       const mk::Triangle attend = mk::load_triangle(record + Record::kAttend, lane);
       const mk::Slab from_state = mk::times(c, mk::total_of<Warps>(read)).at[i];
-      mk::store_outputs(mk::mix_tokens(updates, attend, i, from_state), i, y + value_at,
-                        head.value.step, chunk, lane);
+      const mk::Slab outputs = is_spoiled
+                                   ? mk::mix_tokens_causally(updates, attend, i, from_state, lane)
+                                   : mk::mix_tokens(updates, attend, i, from_state);
+      mk::store_outputs(outputs, i, y + value_at, head.value.step, chunk, lane);
     }
   }
 

@@ -190,6 +190,38 @@ MK_INLINE Slab mix_tokens(Signal x, Triangle M, int i, Slab c) {
   return c;
 }
 
+// All lanes get the same answer. It is also true if a lane's sum overflows, which costs only time.
+MK_INLINE bool has_non_finite(Signal x) {
+  float total = x.at[0].at[0];
+  MK_UNROLL
+  for (int n = 1; n < 8; ++n) total += x.at[n / 4].at[n % 4];
+  return simd_any(!metal::isfinite(total));
+}
+
+// The triangle whose product with a signal is the running sum over tokens.
+MK_INLINE Triangle triangle_of_ones(Lane lane) {
+  const Column diagonal = {2 * lane.t <= lane.g ? 1.0f : 0.0f, 2 * lane.t < lane.g ? 1.0f : 0.0f};
+  return Triangle{{diagonal, Column{1.0f, 1.0f}, diagonal}};
+}
+
+// As `mix_tokens`, but an entry of x that is not finite gives NaN only from its own token on. See
+// Metal's causal_tiles.h.
+MK_INLINE Slab mix_tokens_causally(Signal x, Triangle M, int i, Slab c, Lane lane) {
+  Signal faults;
+  MK_UNROLL
+  for (int n = 0; n < 8; ++n) {
+    const float value = x.at[n / 4].at[n % 4];
+    faults.at[n / 4].at[n % 4] = metal::isfinite(value) ? 0.0f : 1.0f;
+    x.at[n / 4].at[n % 4] = finite_or_zero(value);
+  }
+  const Slab faults_so_far = mix_tokens(faults, triangle_of_ones(lane), i, Slab{});
+  const float nan = __uint_as_float(0x7fc00000u);
+  Slab sums = mix_tokens(x, M, i, c);
+  MK_UNROLL
+  for (int e = 0; e < 4; ++e) sums.at[e] = faults_so_far.at[e] == 0.0f ? sums.at[e] : nan;
+  return sums;
+}
+
 // Shared memory holds each warp's share of a signal, as [element][lane].
 constexpr int kSignalSize = 8 * 32;
 

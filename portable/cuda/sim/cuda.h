@@ -58,6 +58,10 @@ inline float __shfl_xor_sync(unsigned mask, float x, int distance) {
   return __shfl_sync(mask, x, sim::attribute(sim::Attribute::thread_index_in_simdgroup) ^ distance);
 }
 
+inline int __any_sync(unsigned, int x) {
+  return sim::reduce(sim::Reduction::kMax, x != 0, false, 0) != 0;
+}
+
 #define __syncthreads() sim::barrier(true, true, __LINE__)
 
 // An `asm` statement becomes a call of the function with its opcode's name, on its operands in the

@@ -19,6 +19,7 @@ inline float floor(float x) { return __builtin_floorf(x); }
 inline float rint(float x) { return __builtin_rintf(x); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline bool isnan(float x) { return x != x; }
+inline bool isfinite(float x) { return __builtin_isfinite(x); }
 
 // Both arguments have one type: Metal finds max(float, int) ambiguous.
 template <typename T>

@@ -66,6 +66,9 @@ inline T reduced(Reduction kind, T value, int) {
   return value;
 }
 
+// The compiler knows that all lanes get the same answer, so a branch on it does not diverge.
+inline bool any_lane(bool x, int) { return __builtin_amdgcn_ballot_w32(x) != 0; }
+
 // Each lane's elements of the result depend on all its elements of the operands.
 __attribute__((always_inline)) inline void multiply(Product product, const float* a, const float* b,
                                                     float* c, int) {

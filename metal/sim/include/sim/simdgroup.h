@@ -22,6 +22,8 @@ template <typename T>
 inline T reduced(Reduction kind, T value, int line) {
   return T(reduce(kind, value, !metal::is_integral<T>::value, line));
 }
+
+inline bool any_lane(bool x, int line) { return reduced(Reduction::kMax, int(x), line) != 0; }
 #endif
 
 // Where element 0 of this lane's part of an 8x8 tile lies. Element 1 is in the next column.
@@ -72,6 +74,7 @@ template <typename T>
 inline T simd_min(T x, SIM_LINE) {
   return sim::reduced(sim::Reduction::kMin, x, line);
 }
+inline bool simd_any(bool x, SIM_LINE) { return sim::any_lane(x, line); }
 template <typename T>
 inline T simd_prefix_inclusive_sum(T x, SIM_LINE) {
   return sim::reduced(sim::Reduction::kInclusiveSum, x, line);
