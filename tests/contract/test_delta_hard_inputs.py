@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from tests import arrays
+from tests.contract import test_non_finite as non_finite
+from tests.contract.cases import DELTA, full
 from tests.contract.delta_cases import OP, both_decays, check, in_logs, make, row, tokens
 from tests.contract.oracles import gated_delta as oracle
 from tests.contract.targets import targets_of
@@ -112,3 +114,18 @@ def test_decay_acts_on_the_key_axis(target, T, H, Dk, Dv, per_key):
     case = make(T=T, Hk=H, Hv=H, Dk=Dk, Dv=Dv, per_key=per_key)
     case["gamma"] **= 4
     check(target, case)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("token", non_finite.POSITIONS)
+@pytest.mark.parametrize("has_options", [True, full(False)])
+def test_a_nan_under_per_key_decay_reaches_no_earlier_token(target, token, has_options):
+    case = DELTA.make(T=non_finite.T, rows=non_finite.SEQUENCES, per_key=True, extras=has_options)
+    case = in_logs(case) if has_options else case
+    non_finite.check_forward(target, DELTA, non_finite.with_a_fault_in_each_row(case, token))
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_nan_under_per_key_decay_reaches_no_other_packed_sequence(target):
+    non_finite.check_packed(target, DELTA, per_key=True)

@@ -1,5 +1,7 @@
 """The layer ops on every back end, and their fused kernels on inputs that break such kernels."""
 
+import itertools
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -107,6 +109,40 @@ def test_padding_of_any_value_is_ignored(form, backend, T):
         assert not y[~mask].any()
         for name, state in zip(layer.op.states, states, strict=True):
             np.testing.assert_array_equal(state[2], layer.given[name][2])
+
+
+def check_a_later_fault(form, T, token, backend, variant=None, kind="mlx"):
+    """Each row has a NaN or an infinity in one input of one token, and the last row has none."""
+    faults = list(itertools.product(FORMS[form]().names(Role.TOKENS), [np.nan, np.inf]))
+    layer = FORMS[form](T=T, rows=len(faults) + 1)
+    layer.given["mask"][:, token] = True
+    for row, (name, value) in enumerate(faults):
+        layer.given[name][row, token] = value
+    results = run(layer, backend, variant, kind=kind)
+    with np.errstate(all="ignore"):
+        expected = layer.expected()
+    assert_close([results[0][:, :token]], [expected[0][:, :token]])
+    assert_close([x[-1] for x in results], [x[-1] for x in expected])
+    for got, wanted in zip(results, expected, strict=True):
+        assert not np.isfinite(got[~np.isfinite(wanted)]).any()
+
+
+@on_a_gpu
+@mostly_main_forms
+@pytest.mark.parametrize(
+    ("T", "token"), [(8, 5), pytest.param(36, 13, marks=pytest.mark.all_kernels)]
+)
+def test_a_nan_reaches_no_earlier_token_on_a_gpu(form, backend, T, token):
+    check_a_later_fault(form, T, token, backend)
+
+
+@mostly_main_forms
+@pytest.mark.parametrize(("T", "token"), [(8, 5), (36, 13)])
+@pytest.mark.parametrize(
+    "route", [("jax", None, "mlx"), ("mlx", "ops", "mlx"), full(("jax", "xla", "jax"))], ids=str
+)
+def test_a_nan_reaches_no_earlier_token_on_the_cpu(form, route, T, token):
+    check_a_later_fault(form, T, token, *route)
 
 
 @on_a_gpu
