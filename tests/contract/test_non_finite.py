@@ -62,7 +62,6 @@ def check_forward(target, op, case):
 
 
 @pytest.mark.parametrize("token", POSITIONS)
-@pytest.mark.targets(quick=lambda target: target.kind == "mlx" or target.variant == "xla")
 def test_earlier_tokens_and_other_heads_are_right(target, op, token):
     check_forward(target, op, with_a_fault_in_each_row(op.make(T=T, rows=SEQUENCES), token))
 
