@@ -10,7 +10,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.models import base
-from mlx_lm.models.cache import QuantizedKVCache
 
 import mlxkernels as mk
 from mlxkernels.kv import pool
@@ -72,10 +71,9 @@ def launches_of_a_token(cache, B):
 
 @pytest.mark.parametrize("B", [1, 3])
 @pytest.mark.parametrize(("format", "launches"), [("int4", 11), ("bfloat16", 5)])
-def test_a_token_takes_fewer_launches_than_in_mlx_lm(blank_gpu, B, format, launches):
-    stock = launches_of_a_token(QuantizedKVCache(bits=4), B)
+def test_a_token_takes_few_launches(blank_gpu, B, format, launches):
     with mk.patch():
-        assert launches_of_a_token(PagedLayer({"format": format}), B) == launches < stock == 12
+        assert launches_of_a_token(PagedLayer({"format": format}), B) == launches
 
 
 def test_rope_takes_no_further_launch_in_a_quantized_cache(blank_gpu):

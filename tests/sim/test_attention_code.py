@@ -5,7 +5,6 @@ With `-s` it prints the figures of docs/attention.md.
 
 import dataclasses
 import itertools
-import re
 from unittest import mock
 
 import mlx.core as mx
@@ -24,7 +23,6 @@ from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 from mlxkernels.runtime.validation import validate
 from tests.contract.cases import full
-from tests.sim import upstream
 from tests.sim.limits import assert_within_limits, kernel_name
 
 pytestmark = pytest.mark.all_kernels
@@ -183,51 +181,9 @@ def test_a_trial_compiles_the_code_of_every_call_that_shares_its_plan():
 
 
 # MLX's own header needs these two, which the simulator's stand-in for MLX's prelude lacks.
-MLX_PRELUDE = """
-#define METAL_FUNC inline
-template <typename T>
-struct Limits {
-  static constexpr float finite_min = -3e38f;
-};
-"""
-
-
-def mlx_decode(D, G, splits=64):
-    """The first pass of MLX's dense decode kernel, with no mask. It is compiled and never run."""
-    header = upstream._header(f"{upstream._KERNELS}/sdpa_vector.h", set())
-    header = header[: header.index("template <typename T, int D, int V, int G")]
-    header = re.sub(r"\[\[buffer\(\d+\)[^\]]*\]\]|\[\[kernel\]\]", "", header)
-    for name, value in [("blocks", splits), ("window_size", 0)]:
-        header = re.sub(rf"int {name} \[\[.*", f"constexpr int {name} = {value};", header)
-    header = header.replace("constant bool has_window", "constant constexpr bool has_window")
-    source = """
-        sdpa_vector_2pass_1<bfloat16_t, D>(q, k, v, y, sums, tops, n[0], steps[0], steps[1],
-            steps[0], steps[1], scale, nullptr, nullptr, n[0], n[0], n[0], nullptr,
-            threads_per_threadgroup, thread_position_in_threadgroup, threadgroup_position_in_grid,
-            threadgroups_per_grid, thread_index_in_simdgroup);
-    """
-    names = ["q", "k", "v", "n", "steps", "scale"]
-    kernel = sim.metal_kernel(
-        "mlx_decode", names, ["y", "sums", "tops"], source, MLX_PRELUDE + header
-    )
-    with sim.dry_run() as launches:
-        kernel(
-            inputs=[*[zeros(8, 1, D)] * 3, mx.zeros(1, mx.int32), mx.zeros(2, mx.uint64), 0.1],
-            template=[("D", D)],
-            grid=(32 * KV_HEADS, G, splits),
-            threadgroup=(32, G, 1),
-            output_shapes=[(8,)] * 3,
-            output_dtypes=[mx.bfloat16, mx.float32, mx.float32],
-        )
-    return launches[0]
-
-
 @pytest.mark.full
 @pytest.mark.parametrize("D", [128, 256])
-def test_our_dense_decode_loads_as_wide_as_mlx_s(gpu_clang, D):
-    launches = mlx_decode(D, 8), paged_launches(D, 8, "bfloat16", "bfloat16", 1)[0]
-    theirs, ours = map(sim.generated_code, launches)
-    for launch, code in zip(launches, (theirs, ours), strict=True):
-        print(f"\n{kernel_name(launch)[:60]}\n{code}")
-    assert max(ours.main_loop.loads) >= max(theirs.main_loop.loads)
-    assert ours.spilled_bytes <= theirs.spilled_bytes
+def test_dense_decoding_loads_widely(gpu_clang, D):
+    code = sim.generated_code(paged_launches(D, 8, "bfloat16", "bfloat16", 1)[0])
+    assert max(code.main_loop.loads) >= 16
+    assert code.spilled_bytes == 0

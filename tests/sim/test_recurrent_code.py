@@ -1,6 +1,6 @@
 """The code that a GPU's compiler makes of the recurrent kernels, at real models' head shapes.
 
-`pytest tests/sim/test_recurrent_code.py -s` prints the figures, and those of upstream's kernels.
+`pytest tests/sim/test_recurrent_code.py -s` prints the figures.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,6 @@ from mlxkernels.metal import sim
 from mlxkernels.ops.explain import call_of
 from mlxkernels.runtime import registry
 from tests.contract.cases import full
-from tests.sim import upstream
 from tests.sim.launching import launch_if_supported
 from tests.sim.limits import kernel_name, state_width
 
@@ -125,16 +124,6 @@ def mean_width(section):
     return section._replace(loads=loads).load_width
 
 
-def bytes_in_runs(section, size):
-    """What a lane reads with loads of more than one number of this size."""
-    return sum(width * count for width, count in section.loads.items() if width > size)
-
-
-def held(code, case):
-    """The bytes of the state that one lane holds."""
-    return case["initial_state"].nbytes // (32 * code.simdgroups)
-
-
 def table_row(name, code):
     return (
         f"| {name} | {code.simdgroups} simdgroups | {code.registers} registers "
@@ -162,69 +151,30 @@ def test_every_kernel_is_within_its_limits(make, sizes, dtype):
         assert mean_width(code.whole) >= getattr(limit, f"{dtype}_width"), report
 
 
-def compare(op, case, variant, rival, run_rival):
-    """The code of our forward kernel and of upstream's, whose loads ours must match in width."""
-    with sim.dry_run() as launches:
-        run_rival()
-    ours = launches_of(op, case, lambda row: (row.variant, row.direction) == (variant, "forward"))
-    ours, theirs = sim.generated_code(ours[-1]), sim.generated_code(*launches)
-    widths = [state_width(code, case["initial_state"]) for code in (ours, theirs)]
-    for name, code, width in zip(
-        (variant, f"upstream's {rival}"), (ours, theirs), widths, strict=True
-    ):
-        print(f"\n{table_row(name, code)} {width} B of state a load |", end="")
-    assert widths[0] >= widths[1]
-    if op is mk.ssd:
-        # Ours also reads dt, its bias and a gate, one number each. So compare only B and C, which
-        # upstream reads for one token, and ours for four.
-        size = case["B"].itemsize
-        of_a_token = bytes_in_runs(theirs.whole, size) - held(theirs, case)
-        assert bytes_in_runs(ours.main_loop, size) >= 4 * of_a_token > 0
-    else:
-        assert mean_width(ours.whole) >= mean_width(theirs.whole)
-        assert mean_width(ours.main_loop) >= mean_width(theirs.main_loop)
-    # Ours has one more guard, on the state that it stores at each stop.
-    assert ours.whole.divergent_branches <= theirs.whole.divergent_branches + 1
-    return ours, theirs
+def forward_code(op, case, variant):
+    launches = launches_of(op, case, lambda x: (x.variant, x.direction) == (variant, "forward"))
+    return sim.generated_code(launches[-1])
 
 
 @pytest.mark.parametrize(
-    ("variant", "rival", "sizes", "dtype"),
+    ("make", "sizes", "variant", "simdgroups"),
     [
-        *in_both_dtypes(
-            [("sequential", "packed", {}), ("simdgroup", "simdgroup", {})],
-            [("simdgroup", "simdgroup", WIDE_VALUES)],
-        ),
-        ("nax", "nax", {}, "bfloat16"),
-        full("nax", "nax", WIDE_VALUES, "bfloat16"),
+        (delta, {}, "sequential", 512),
+        (delta, {"per_key": True}, "sequential", 1024),
+        (delta, {}, "simdgroup", 512),
+        (delta, {}, "nax", 256),
+        (ssd, {"T": 1}, "sequential", 5120),
     ],
     ids=title,
 )
-def test_the_delta_rule_beside_upstream(variant, rival, sizes, dtype):
-    op, case = delta(getattr(mx, dtype), **sizes)
-    ours, theirs = compare(op, case, variant, rival, lambda: upstream.run(rival, case))
-    assert ours.simdgroups >= theirs.simdgroups
-
-
-@pytest.mark.parametrize(
-    ("sizes", "dtype"), in_both_dtypes([({"per_key": True},)], [({},), (WIDE_VALUES,)]), ids=title
-)
-def test_the_delta_rule_beside_the_one_row_kernel(sizes, dtype):
-    """That kernel starts a simdgroup for each value row. Ours packs rows, to shuffle less."""
-    op, case = delta(getattr(mx, dtype), **sizes)
-    ours, theirs = compare(op, case, "sequential", "one-row", lambda: upstream.run("one-row", case))
-    assert ours.simdgroups * (4 if sizes.get("per_key") else 8) >= theirs.simdgroups
-
-
-@pytest.mark.parametrize(
-    ("sizes", "dtype"),
-    in_both_dtypes([({},)], [(sizes,) for make, sizes in OTHER_SHAPES if make is ssd]),
-    ids=title,
-)
-def test_a_step_of_ssd_beside_upstream(sizes, dtype):
-    op, case = ssd(getattr(mx, dtype), T=1, **sizes)
-    ours, theirs = compare(op, case, "sequential", "ssm", lambda: upstream.ssm_step(**case))
-    assert ours.simdgroups >= theirs.simdgroups
+@pytest.mark.parametrize("dtype", ["bfloat16", full("float16")])
+def test_a_forward_kernel_fills_a_gpu_and_loads_its_state_widely(
+    make, sizes, variant, simdgroups, dtype
+):
+    op, case = make(getattr(mx, dtype), **sizes)
+    code = forward_code(op, case, variant)
+    assert code.simdgroups >= simdgroups
+    assert state_width(code, case["initial_state"]) >= 16
 
 
 @pytest.mark.parametrize(

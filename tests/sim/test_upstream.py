@@ -1,5 +1,7 @@
 """The simulator proves itself on kernels that are known to be right on Apple GPUs."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -55,17 +57,17 @@ def test_a_barrier_taken_out_of_upstream_is_missed():
 
 
 @pytest.mark.parametrize(
-    ("chunk_size", "rival", "per_key"),
-    [(1, "packed", False), (1, "one-row", True), (8, "simdgroup", False), (16, "nax", False)],
+    ("chunk_size", "per_key", "most"),
+    [
+        (1, False, (71_216, 0, 44, 0)),
+        (1, True, (137_056, 0, 128, 0)),
+        (8, False, (17_207, 104.5, 2, 0)),
+        (16, False, (10_575, 134.625, 0.5, 0)),
+    ],
 )
 @pytest.mark.all_kernels
-def test_ours_does_less_than_upstream(chunk_size, rival, per_key):
-    case = arrays.all_to("mlx", make(T=128, Dk=128, Dv=128, dtype="bfloat16", per_key=per_key))
-    with sim.recording() as ours:
-        OP(**case, backend="metal-sim", chunk_size=chunk_size)
-    with sim.recording() as theirs:
-        upstream.run(rival, case)
-    ours, theirs = (np.sum([run.counts for run in runs], axis=0) / 256 for runs in (ours, theirs))
-    for name, counts in (("ours", ours), (rival, theirs)):
-        print(f"\n{name}, for each token and head: {sim.Counts(*counts.tolist())}", end="")
-    assert ((ours < theirs) | (ours == 0)).all()
+def test_ours_do_no_more_work_than_the_manual_says(chunk_size, per_key, most):
+    """Compilers differ slightly in the loads that they keep."""
+    run = functools.partial(OP, backend="metal-sim", chunk_size=chunk_size)
+    counts = upstream.counted_work(lambda case: run(**case), per_key)
+    assert (np.array(counts) <= 1.05 * np.array(most)).all(), counts

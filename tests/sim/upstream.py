@@ -6,8 +6,11 @@ from pathlib import Path
 from unittest import mock
 
 import mlx.core as mx
+import numpy as np
 
 from mlxkernels.metal import sim
+from tests import arrays
+from tests.contract.delta_cases import make
 
 _INCLUDE = Path(mx.__file__).parent / "include"
 _KERNELS = "mlx/backend/metal/kernels"
@@ -74,3 +77,11 @@ def ssm_step(x, dt, A, B, C, D, dt_bias, initial_state):
     """mlx-lm's kernel for one token of SSD. It applies softplus to the time step."""
     step = mlx_lm("ssm").ssm_update_kernel
     return step(x, mx.log(-A), B, C, D, dt, dt_bias, initial_state, (0.0, float("inf")))
+
+
+def counted_work(run, per_key):
+    """Of a delta kernel, for each token and value head."""
+    case = arrays.all_to("mlx", make(T=128, Dk=128, Dv=128, dtype="bfloat16", per_key=per_key))
+    with sim.recording() as runs:
+        run(case)
+    return sim.Counts(*(np.sum([x.counts for x in runs], axis=0) / 256).tolist())
