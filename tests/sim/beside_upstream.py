@@ -18,6 +18,8 @@ from tests.sim.test_recurrent_code import delta, forward_code, ssd, table_row
 # Our kernel, its `chunk_size`, upstream's kernel, and whether the decay is by key.
 PAIRS = [("sequential", 1, "packed", False), ("sequential", 1, "one-row", True)]
 PAIRS += [("simdgroup", 8, "simdgroup", False), ("nax", 16, "nax", False)]
+
+# MLX's own header needs these two, which the simulator's stand-in for MLX's prelude lacks.
 MLX_PRELUDE = """
 #define METAL_FUNC inline
 template <typename T>

@@ -180,7 +180,6 @@ def test_a_trial_compiles_the_code_of_every_call_that_shares_its_plan():
     assert len(first_calls) > 20
 
 
-# MLX's own header needs these two, which the simulator's stand-in for MLX's prelude lacks.
 @pytest.mark.full
 @pytest.mark.parametrize("D", [128, 256])
 def test_dense_decoding_loads_widely(gpu_clang, D):
