@@ -6,6 +6,7 @@
 // A row is a query token and one of a key head's query heads. One pass gives each task a tile of
 // rows, for dq. A second gives each a block of keys, for dk and dv. So no two tasks add to the same
 // place, and results repeat exactly.
+#include "attention/non_finite.h"
 #include "attention/scores.h"
 #include "entry.h"
 #include "pool.h"
@@ -85,6 +86,11 @@ class Pair {
     }
   }
 
+  // Whether row r of the tile sees key j of the block.
+  bool sees(int64_t r, int64_t j) const {
+    return is_seen(a_, b_, token(r), ranges_[r], first_key_ + j);
+  }
+
   void write_rows(const Tensor& to, const Rows& from) const {
     for (int64_t r = 0; r < rows; ++r) to.write(b_, token(r), head(r), a_.D, from[r]);
   }
@@ -129,7 +135,27 @@ void add_transposed(const Pair& pair, const Rows& by_key, const Rows& by_row, co
   }
 }
 
-void for_queries(const AttentionBackward& a, int64_t head, int64_t first_row) {
+// Takes what is not finite out of the keys, and adds it to the dq of the rows that see it.
+void move_non_finite_keys(const Pair& pair, int64_t width, const Rows& dq) {
+  for (const auto [j, d, value] : take_non_finite(pair.k, pair.keys, width)) {
+    for (int64_t r = 0; r < pair.rows; ++r) {
+      if (pair.sees(r, j)) dq[r][d] += pair.d_scores[r][j] * value;
+    }
+  }
+}
+
+// The same for an operand of `add_transposed`, and the keys that each of its rows sees.
+void move_non_finite_rows(const Pair& pair, const Rows& by_key, const Rows& by_row, int64_t width,
+                          const Rows& to) {
+  for (const auto [r, d, value] : take_non_finite(by_row, pair.rows, width)) {
+    for (int64_t j = 0; j < pair.keys; ++j) {
+      if (pair.sees(r, j)) to[j][d] += by_key[r][j] * value;
+    }
+  }
+}
+
+// non_finite.h explains `again`, here and below.
+void for_queries(const AttentionBackward& a, int64_t head, int64_t first_row, bool again = false) {
   Pair pair(a, head);
   const Rows dq(kRows, a.D), panel(kRows, kPanel);
   const Range seen = pair.locate_rows(first_row);
@@ -137,15 +163,17 @@ void for_queries(const AttentionBackward& a, int64_t head, int64_t first_row) {
   for (int64_t first = seen.first; first < seen.stop; first += kKeys) {
     pair.read_keys(first, seen.stop);
     pair.weigh();
+    if (again) move_non_finite_keys(pair, a.D, dq);
     for (int64_t d = 0; d < dq.stride(); d += kPanel) {
       multiply_panel(pair.d_scores, pair.rows, pair.k.from(0, d), pair.keys, panel);
       add_panel(panel, pair.rows, dq.from(0, d));
     }
   }
+  if (!again && !all_finite(dq, pair.rows)) return for_queries(a, head, first_row, true);
   pair.write_rows(a.dq, dq);
 }
 
-void for_keys(const AttentionBackward& a, int64_t head, int64_t first_key) {
+void for_keys(const AttentionBackward& a, int64_t head, int64_t first_key, bool again = false) {
   Pair pair(a, head);
   const Rows dk(kKeys, a.D), dv(kKeys, a.Dv);
   pair.read_keys(first_key, a.positions);
@@ -154,9 +182,15 @@ void for_keys(const AttentionBackward& a, int64_t head, int64_t first_key) {
     if (seen.empty() || seen.stop <= first_key || seen.first >= first_key + pair.keys) continue;
     pair.read_rows();
     pair.weigh();
+    if (again) {
+      move_non_finite_rows(pair, pair.d_scores, pair.q, a.D, dk);
+      move_non_finite_rows(pair, pair.weights, pair.dy, a.Dv, dv);
+    }
     add_transposed(pair, pair.d_scores, pair.q, dk);
     add_transposed(pair, pair.weights, pair.dy, dv);
   }
+  const bool is_finite = all_finite(dk, pair.keys) && all_finite(dv, pair.keys);
+  if (!again && !is_finite) return for_keys(a, head, first_key, true);
   pair.write_keys(a.dk, dk, a.D);
   pair.write_keys(a.dv, dv, a.Dv);
 }

@@ -4,11 +4,13 @@
 // key head, and one split of their keys. It decodes kBlock keys at a time, and shows them to each
 // band of W rows. Scores are [key][W], so the softmax needs no shuffle. Wide bands suit prefill,
 // and bands of four suit decoding.
+#include <cfloat>
 #include <cmath>
 #include <vector>
 
 #include "entry.h"
 #include "functions.h"
+#include "attention/non_finite.h"
 #include "attention/pages.h"
 #include "attention/scores.h"
 #include "pool.h"
@@ -18,8 +20,8 @@ namespace mk {
 namespace {
 
 constexpr int kTile = 128, kBlock = 48, kNarrow = 4;
-constexpr float kLowest =
-    -3e38f;  // stands for the greatest of no scores, where -inf would make NaN
+// Stands for the greatest of no scores, where -inf would make NaN.
+constexpr float kLowest = -FLT_MAX;
 
 struct Rowset {
   Rowset(const Attention& a, int64_t index) : G(a.H / a.Hk) {
@@ -38,7 +40,10 @@ struct Rowset {
 
 // A row's share from one split: Dv weighted sums, the greatest score, and the sum of weights.
 void write_row(const Attention& a, const Rowset& rows, int64_t row, float* share) {
-  const float top = share[a.Dv], total = share[a.Dv + 1];
+  const float top = share[a.Dv];
+  float total = share[a.Dv + 1];
+  // A row that sees keys, all with a score of -inf, has no softmax.
+  if (total == 0 && !range_of(a, rows.b, rows.token(row)).empty()) total = NAN;
   for (int64_t d = 0; d < a.Dv; ++d) share[d] = total == 0 ? 0 : share[d] / total;
   a.y.write(rows.b, rows.token(row), rows.head(row), a.Dv, share);
   *reinterpret_cast<float*>(a.lse.row(rows.b, rows.token(row), rows.head(row))) =
@@ -100,8 +105,19 @@ class Band {
     }
   }
 
+  // Adds what was taken out of the values from key `first` on. No weight would make it finite.
+  void add_where_seen(int64_t first, const std::vector<MatrixEntry>& taken) {
+    for (const auto [key, d, value] : taken) {
+      for (int r = 0; r < W; ++r) {
+        if (is_seen(a_, b_, tokens_[r], ranges_[r], first + key)) sum_at(r, d) += value;
+      }
+    }
+  }
+
+  bool is_finite() const { return all_finite(sums_, kIsNarrow ? W : a_.Dv); }
+
   void share(int r, float* to) const {
-    for (int64_t d = 0; d < a_.Dv; ++d) to[d] = kIsNarrow ? sums_[r][d] : sums_[d][r];
+    for (int64_t d = 0; d < a_.Dv; ++d) to[d] = sum_at(r, d);
     to[a_.Dv] = top_[r];
     to[a_.Dv + 1] = 0;
     for (int i = r; i < kPanel; i += W) to[a_.Dv + 1] += total_[i];
@@ -110,6 +126,8 @@ class Band {
   Range hull{0, 0};
 
  private:
+  float& sum_at(int r, int64_t d) const { return kIsNarrow ? sums_[r][d] : sums_[d][r]; }
+
   // Turns raw products into weights. `kept` receives the factor for each row's earlier sums. Entry
   // i of a panel belongs to row i % W.
   void weigh(int64_t first, int64_t count, float* scores, float* kept) {
@@ -161,9 +179,9 @@ class Band {
   float top_[kPanel], total_[kPanel] = {}, shifts_[kPanel] = {};
 };
 
-// Writes the rows out, or with several splits leaves their shares.
+// Writes the rows out, or with several splits leaves their shares. non_finite.h explains `again`.
 template <int W>
-void run_task(const Attention& a, const Rowset& rows, int64_t split, float* shares) {
+void run_task(const Attention& a, const Rowset& rows, int64_t split, float* shares, bool again) {
   const Rows k(kBlock, a.D), v(kBlock, a.Dv), scratch(1, std::max(a.D, a.Dv + 2));
   std::vector<Band<W>> bands;
   Range all{0, 0};
@@ -179,7 +197,14 @@ void run_task(const Attention& a, const Rowset& rows, int64_t split, float* shar
     const int64_t count = std::min<int64_t>(kBlock, stop - first);
     keys.read(first, count, k);
     values.read(first, count, v);
-    for (auto& band : bands) band.absorb(first, count, k, v);
+    const auto taken = again ? take_non_finite(v, count, a.Dv) : std::vector<MatrixEntry>();
+    for (auto& band : bands) {
+      band.absorb(first, count, k, v);
+      band.add_where_seen(first, taken);
+    }
+  }
+  for (const auto& band : bands) {
+    if (!again && !band.is_finite()) return run_task<W>(a, rows, split, shares, true);
   }
   for (int64_t row = 0; row < rows.count; ++row) {
     bands[row / W].share(row % W, shares ? shares + row * (a.Dv + 2) : scratch[0]);
@@ -210,7 +235,7 @@ bool run_kernel(const Attention& a) {
   const bool done = Pool::run(sets * a.splits, threads, [&](int64_t task, int64_t) {
     const Rowset rows(a, task / a.splits);
     const auto run = rows.count <= 3 * kPanel / 4 ? run_task<kNarrow> : run_task<kPanel>;
-    run(a, rows, task % a.splits, shares ? shares.get() + task * step : nullptr);
+    run(a, rows, task % a.splits, shares ? shares.get() + task * step : nullptr, false);
   });
   return done && (!shares || Pool::run(sets, threads, [&](int64_t set, int64_t) {
            const Rowset rows(a, set);

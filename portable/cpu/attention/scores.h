@@ -28,6 +28,12 @@ inline Range range_of(const Attention& a, int64_t b, int64_t token) {
   return range;
 }
 
+// Whether a query token, whose range this is, sees a key.
+inline bool is_seen(const Attention& a, int64_t b, int64_t token, Range range, int64_t key) {
+  if (key < range.first || key >= range.stop) return false;
+  return a.seen.data == nullptr || *a.seen.row(b, token, key);
+}
+
 // Overwrites the scores of keys [first, first + count) that `seen` hides from one query token.
 inline void hide_unseen(const Attention& a, int64_t b, int64_t token, int64_t first, int64_t count,
                         float* scores, int64_t step, float hidden) {
