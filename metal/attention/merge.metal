@@ -4,6 +4,7 @@
 // Grid: x lane, y run of 16 channels, z row. Four lanes side by side take one split's run, so a
 // simdgroup takes eight splits at a time, and 128 in 16 steps.
 #include "../basics.h"
+#include "log_sum_exp.h"
 
 // ---- Kernel body. MLX writes the signature. ----
 const int lane = thread_index_in_simdgroup, first = 16 * thread_position_in_grid.y + lane % 4 * 4;
@@ -38,10 +39,11 @@ for (ushort distance = 4; distance < 32; distance *= 2) {
   for (int i = 0; i < 4; ++i) sums[i] += simd_shuffle_xor(sums[i], distance);
 }
 if (lane >= 4) return;
-const float divisor = total == 0.0f ? 1.0f : total;
+const bool sees_any = top > -INFINITY;
 MK_UNROLL
 for (int i = 0; i < 4; ++i) {
+  const float mean = sums[i] / total;
   if (Dv % 16 == 0 || first + i < Dv)
-    y[row * Dv + first + i] = static_cast<Element>(sums[i] / divisor);
+    y[row * Dv + first + i] = static_cast<Element>(sees_any ? mean : 0.0f);
 }
-if (first == 0) lse[row] = top + metal::precise::log(total);
+if (first == 0) lse[row] = mk::log_sum_exp(top, total);

@@ -19,6 +19,15 @@ struct Place {
   uint slot;
 };
 
+// Where a position of the head's batch row lies.
+template <typename Table, typename Strides>
+MK_INLINE Place place_of(uint position, Head head, Table table, Strides strides) {
+  if (head.pages == 0) return Place{0, position};
+  const uint index = position / uint(head.page_size);
+  return Place{uint(table[head.b * strides[0] + index * strides[1]]),
+               position - index * head.page_size};
+}
+
 // The rows of one head in one array.
 template <typename Pointer>
 struct Rows {

@@ -3,6 +3,7 @@
 // The four lanes of a tile's row read four runs of one key, side by side, and each pair of channels
 // of a run goes to another tile. So channels are permuted, in the queries and the sums alike.
 #include "../tiles.h"
+#include "non_finite.h"
 #include "pages.h"
 
 namespace mk {
@@ -74,15 +75,18 @@ MK_INLINE void share_products(threadgroup float* weights, const thread Tile* pro
 }
 
 // sums += weights @ eight values, in the channels from `start` on. Tile n of the rows of tile r is
-// sums[n * R + r].
+// sums[n * R + r]. If `guarded`, values that are not finite are left out, and the result says
+// whether this lane met any.
 template <int R, int Share, int Length, int Pitch, typename AnyRun, typename AnyStore>
-MK_INLINE void add_values(thread Tile* sums, const threadgroup float* weights, AnyStore values,
-                          Place at, int start, Cell cell) {
+MK_INLINE bool add_values(thread Tile* sums, const threadgroup float* weights, AnyStore values,
+                          Place at, int start, Cell cell, bool guarded) {
+  bool left_out = false;
   MK_UNROLL
   for (int done = 0; done < Share; done += 4 * Length) {
     const int first = start + done + cell.column / 2 * Length;
     AnyRun run = {};
     read_run(run, values, at, first);
+    if (guarded) left_out |= clear_non_finite(run);
     MK_UNROLL
     for (int i = 0; i < Length; i += 2) {
       const Tile value = tile_of(channel_of(run, first, i), channel_of(run, first, i + 1));
@@ -91,6 +95,31 @@ MK_INLINE void add_values(thread Tile* sums, const threadgroup float* weights, A
         const auto pair = weights + (8 * r + cell.row) * Pitch + cell.column;
         const int n = (done / 8 + i / 2) * R + r;
         sums[n] = multiply_add(tile_of(pair[0], pair[1]), value, sums[n]);
+      }
+    }
+  }
+  return left_out;
+}
+
+// Adds what is not finite in one value to the sums of the rows that see it: bit r of `rows`
+// stands for this lane's row of tile r. No weight would make it finite.
+template <int R, int Share, int Length, typename AnyRun, typename AnyStore>
+MK_INLINE void add_non_finite(thread Tile* sums, AnyStore values, Place at, int start, Cell cell,
+                              uint rows) {
+  MK_UNROLL
+  for (int done = 0; done < Share; done += 4 * Length) {
+    const int first = start + done + cell.column / 2 * Length;
+    AnyRun run = {};
+    read_run(run, values, at, first);
+    MK_UNROLL
+    for (int i = 0; i < Length; i += 2) {
+      const float low = non_finite_part(channel_of(run, first, i));
+      const float high = non_finite_part(channel_of(run, first, i + 1));
+      MK_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const bool sees = has_bit(rows, r);
+        const int n = (done / 8 + i / 2) * R + r;
+        sums[n] = plus(sums[n], tile_of(sees ? low : 0.0f, sees ? high : 0.0f));
       }
     }
   }

@@ -18,12 +18,25 @@ inline Range range_of_lane(Range own, int lane) {
   return Range{simd_shuffle(own.start, ushort(lane)), simd_shuffle(own.stop, ushort(lane))};
 }
 
+// A bit for each tile of eight rows, which is set if row `row` of that tile sees the key.
+template <int Tiles>
+MK_INLINE uint tiles_that_see(Range own, int row, int key) {
+  const uint sees = own.start <= key && key < own.stop ? 1u : 0u;
+  uint bits = 0;
+  MK_UNROLL
+  for (int r = 0; r < Tiles; ++r) bits |= simd_shuffle(sees, ushort(8 * r + row)) << r;
+  return bits;
+}
+
 // From the first key that any row sees to the last.
 inline Range hull_of(Range own) {
   const bool sees_any = own.start < own.stop;
   const int stop = simd_max(sees_any ? own.stop : 0);
   return Range{simd_min(sees_any ? own.start : stop), stop};
 }
+
+// The keys that all rows see. If there are none, it may stop before it starts.
+inline Range common_of(Range own) { return Range{simd_max(own.start), simd_min(own.stop)}; }
 
 // Every split but the last is made of whole blocks.
 inline Range split_of(Range hull, int split, int splits, int block) {

@@ -1,5 +1,6 @@
 // Collecting a threadgroup's sums, and writing them.
 #include "../tiles.h"
+#include "log_sum_exp.h"
 
 namespace mk {
 
@@ -19,7 +20,7 @@ inline size_t index_of(Results to, int row) {
 inline void write_lse(device float* lse, Results to, int row, float top, float total) {
   const size_t at = index_of(to, row);
   if (to.splits == 1) {
-    lse[at] = top + metal::precise::log(total);
+    lse[at] = log_sum_exp(top, total);
   } else {
     lse[2 * at] = top;
     lse[2 * at + 1] = total;

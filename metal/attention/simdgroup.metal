@@ -10,8 +10,12 @@
 // 3. Each simdgroup adds weights @ values to its sums. It has one of the channels' `Parts`, and
 //    the keys of its team. The teams' sums are added at the end.
 //
+// In a block that some row sees only in part, step 3 leaves out the values that are not finite. For
+// codes that check is so cheap that it does so in every block. A simdgroup that left any out adds
+// them afterwards, key by key, to the rows that see them.
+//
 // With several splits, y is [B, Tq, H, splits, Dv] and not yet normalised, and lse holds each
-// split's greatest score and sum of weights.
+// split's greatest score and sum of weights. That score is -inf only for a row that sees no key.
 #include "products.h"
 #include "results.h"
 #include "softmax.h"
@@ -29,7 +33,7 @@ typedef mk::StoredRun<Value, Dv, kRun, Bits, Fp8, Group> ValueRun;
 threadgroup Query queries[kRows * kKeyShare];
 threadgroup float weights[kRows * kPitch];
 threadgroup float factors[kRows];    // by which each row's sums are scaled next
-threadgroup uint places[kBlock][2];  // the page and the slot of each key of the block
+threadgroup uint places[kBlock][4];  // the page and the slot of each key of the block, and padding
 threadgroup float mail[kMail];       // carries a team's sums to the first team
 
 const int lane = thread_index_in_simdgroup, simdgroup = simdgroup_index_in_threadgroup;
@@ -59,7 +63,7 @@ if (has_ranges) {
   range = mk::Range{given[0], given[ranges_strides[2]]};
 }
 const mk::Range hull = mk::hull_of(range), taken = mk::split_of(hull, split, splits, kBlock);
-const mk::Range seen = mk::range_of_lane(range, own_row);
+const mk::Range seen = mk::range_of_lane(range, own_row), common = mk::common_of(range);
 
 const int row = metal::min(first_row + own_row, rows - 1);
 const auto query = q + b * q_strides[0] + row / G * q_strides[1] + (h * G + row % G) * q_strides[2];
@@ -76,27 +80,21 @@ mk::Softmax softmax = {mk::kLowest, 0.0f};
 mk::Tile sums[kSums];
 MK_UNROLL
 for (int n = 0; n < kSums; ++n) sums[n] = mk::tile_of(0.0f, 0.0f);
+bool left_out = false;
 
 for (int first = taken.start; first < taken.stop; first += kBlock) {
   // A slot that no row sees may hold a stale NaN, so the last key is read for it, with no weight.
   const uint wanted = mk::seen_by_any<kRows>(range, first + 8 * simdgroup);
   const uint position = mk::has_bit(wanted, cell.row) ? first + own_key : hull.stop - 1;
-  mk::Place place = {0, position};
-  if (paged) {
-    const uint index = position / uint(page_size);
-    place = mk::Place{uint(table[b * table_strides[0] + index * table_strides[1]]),
-                      position - index * page_size};
-  }
+  const mk::Place place = mk::place_of(position, head, table, table_strides);
 
   // Step 1.
   mk::Tile products[R];
   mk::multiply_keys<R, kKeyShare, kKeyRun, KeyRun>(products, queries, keys, place, cell);
   threadgroup_barrier(mem_flags::mem_threadgroup);  // the last block's weights have been used
   mk::share_products<R, kPitch>(weights + 8 * simdgroup, products, cell);
-  if (cell.column == 0) {
-    places[own_key][0] = place.page;
-    places[own_key][1] = place.slot;
-  }
+  // Each of a key's four lanes has a word of its own to write, which saves a branch.
+  places[own_key][cell.column / 2] = cell.column == 0 ? place.page : place.slot;
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
   // Step 2.
@@ -108,12 +106,23 @@ for (int first = taken.start; first < taken.stop; first += kBlock) {
 
   // Step 3. Unrolled, this loop would keep several tiles of values in registers at once.
   mk::scale_rows<R, kSums>(sums, factors, cell);
+  const int stop = metal::min(first + kBlock, hull.stop);
+  const bool guarded = Bits > 0 || first < common.start || stop > common.stop;
   MK_NO_UNROLL
   for (int i = 0; i < Parts; ++i) {
     const int tile = team * Parts + i;
     const mk::Place at = {places[8 * tile + cell.row][0], places[8 * tile + cell.row][1]};
-    mk::add_values<R, kShare, kRun, kPitch, ValueRun>(sums, weights + 8 * tile, values, at,
-                                                      part * kShare, cell);
+    left_out |= mk::add_values<R, kShare, kRun, kPitch, ValueRun>(sums, weights + 8 * tile, values,
+                                                                  at, part * kShare, cell, guarded);
+  }
+}
+
+if (simd_max(left_out ? 1 : 0) != 0) {
+  MK_NO_UNROLL
+  for (int key = taken.start; key < taken.stop; ++key) {
+    const mk::Place at = mk::place_of(uint(key), head, table, table_strides);
+    mk::add_non_finite<R, kShare, kRun, ValueRun>(sums, values, at, part * kShare, cell,
+                                                  mk::tiles_that_see<R>(range, cell.row, key));
   }
 }
 
@@ -122,8 +131,11 @@ const mk::Results results = {(size_t(b) * Tq * kv_heads + h) * G, kv_heads, G, s
 const float total = mk::group_sum<kLanes>(softmax.total);
 threadgroup_barrier(mem_flags::mem_threadgroup);
 if (lane_in_row == 0) {
-  factors[own_row] = splits > 1 || total == 0.0f ? 1.0f : 1.0f / total;
-  if (first_row + own_row < rows) mk::write_lse(lse, results, row, softmax.top, total);
+  // If a row sees keys, all with a score of -inf, its sums and its total are zero, which gives NaN.
+  const bool sees_any = seen.start < seen.stop;
+  const float top = sees_any ? softmax.top : -INFINITY;
+  factors[own_row] = splits > 1 || !sees_any ? 1.0f : 1.0f / total;
+  if (first_row + own_row < rows) mk::write_lse(lse, results, row, top, total);
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);
 mk::gather_sums<kTeams, kSums>(sums, mail + (kTeams > 1 ? part * kSums * 64 + lane : 0), team);

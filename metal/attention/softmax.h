@@ -4,7 +4,7 @@
 namespace mk {
 
 // Stands for the greatest of no scores, where -inf would make NaN.
-constant constexpr float kLowest = -3e38f;
+constant constexpr float kLowest = -3.402823466e38f;
 
 struct Softmax {
   float top;    // the row's greatest score so far

@@ -30,7 +30,8 @@ from tests.sim.limits import assert_within_limits, kernel_name
 pytestmark = pytest.mark.all_kernels
 
 KEYS, KV_HEADS = 4096, 2
-# The loop's own exit, and the two stores to threadgroup memory that one lane makes for a few.
+# The loop's own exit, a store to threadgroup memory that one lane makes for a few, and the search
+# for values that are not finite. All lanes take the first and the last alike.
 BRANCHES = 3
 
 
