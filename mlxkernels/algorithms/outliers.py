@@ -16,9 +16,15 @@ def centre_of(xp: Namespace, first: Array, second: Array, has_second: Array) -> 
     """The outliers that a row's first two keys share, and zero in the other channels.
 
     A first key can be unlike all that follow, so alone it counts only with huge outliers. No later
-    key has a say, so that what is stored does not depend on the tokens to come.
+    key has a say, so that what is stored does not depend on the tokens to come. Nor has a key
+    that is not finite, which would cost the queries that do not see it their accuracy.
     """
-    second = xp.where(has_second, second, first)
+    is_first_finite, is_second_finite = (
+        xp.isfinite(key).all(axis=-1, keepdims=True) for key in (first, second)
+    )
+    second = xp.where(has_second & is_second_finite, second, first)
+    first = xp.where(is_first_finite, first, second)
+    has_second = has_second & is_first_finite & is_second_finite
     size = xp.minimum(xp.abs(first), xp.abs(second))
     quartile = xp.sort(xp.abs(second), axis=-1)[..., second.shape[-1] // 4, None]
     least = quartile * xp.where(has_second, _SHARED_OUTLIER, _LONE_OUTLIER)

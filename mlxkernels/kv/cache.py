@@ -187,7 +187,9 @@ class KVCache:
         y = self._prepared(y, None, dtype_name(q)) if is_mixed else y.astype(q.dtype)
         if not return_lse:
             return y
-        return y, (lse if shifts is None else lse + shifts).swapaxes(1, 2)
+        if shifts is not None:  # a query that sees no key may hold anything, and so may its shift
+            lse = namespace(kind).where(lse == -math.inf, lse, lse + shifts)
+        return y, lse.swapaxes(1, 2)
 
     def dequantize(self) -> tuple[Any, Any]:
         """The stored keys and values in float32: `[B, longest, Hk, D]`, zero past a row's end.

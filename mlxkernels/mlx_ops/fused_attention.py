@@ -1,7 +1,14 @@
-"""MLX's own fused attention, for the calls in which it computes the same as ours."""
+"""MLX's own fused attention, for the calls in which it computes the same as ours.
+
+Its kernels differ from ours on inputs that are not finite, which a few operations around it mend.
+Those for a few queries skip hidden keys, and give zero where all scores are -inf. Those for many
+multiply hidden values by zero, and give hidden keys the weight where all other scores are -inf.
+"""
+
 
 import mlx.core as mx
 
+from mlxkernels.algorithms import non_finite
 from mlxkernels.algorithms.attention import OP
 from mlxkernels.algorithms.attention_inputs import Inputs, Signature, scale_of
 from mlxkernels.algorithms.key_ranges import Window
@@ -11,6 +18,8 @@ from mlxkernels.core.kernel import Kernel, Run
 from mlxkernels.core.op import Results
 
 _MASKS = {Window(None, None): None, Window(None, 0): "causal"}
+# The most that MLX's Metal kernels for a few queries take: tokens, and rows of one key head.
+_FEW_QUERIES, _FEW_ROWS = 8, 32
 
 
 def _supports(signature: Signature) -> str | None:
@@ -47,11 +56,41 @@ def _attend(signature: Signature, q: Array, k: Array, v: Array, force_fused: boo
     return y.swapaxes(1, 2)
 
 
+def _multiplies_hidden_values(signature: Signature) -> bool:
+    (_, Tq, H, _), Hk = signature.specs.q.shape, signature.specs.k.shape[2]
+    if Tq == 1 or not _MASKS[signature.options.window]:
+        return False
+    return hardware.mlx_platform() != "metal" or Tq > _FEW_QUERIES or Tq * H // Hk > _FEW_ROWS
+
+
+def _nan_unless_finite(x: Array) -> Array:
+    """[..., 1]: zero for each vector that is finite, and NaN for any other. It is one launch."""
+    return x @ mx.zeros((x.shape[-1], 1), x.dtype)
+
+
+def _attend_to_visible(signature: Signature, q: Array, k: Array, v: Array) -> Array:
+    """Every query sees the first key, so scores that are all -inf show in that key or in q."""
+    y = _attend(signature, q, k, v, force_fused=False)
+    by_key_head = (*q.shape[:2], k.shape[2], -1)
+    zero_or_nan = q.reshape(*by_key_head, q.shape[3]) @ (k[:, :1, :, :, None] * 0)
+    return mx.where(y == 0, zero_or_nan.reshape(*q.shape[:3], 1), y)
+
+
+def _attend_causally(signature: Signature, q: Array, k: Array, v: Array) -> Array:
+    """A score is not finite if its query or its key is not, and a softmax needs one that is."""
+    Tq, (finite_v, flags) = q.shape[1], non_finite.split_off(mx, v)
+    y = _attend(signature, q, k, finite_v, force_fused=False)
+    sees_no_finite_key = mx.cummin(mx.isnan(_nan_unless_finite(k)), axis=1)[:, -Tq:]
+    sees_flag = mx.cummax(flags, axis=1)[:, -Tq:]
+    return non_finite.with_nans(mx, y + _nan_unless_finite(q), sees_flag | sees_no_finite_key)
+
+
 def _bind(signature: Signature) -> Run[Inputs[Array]]:
     rows = signature.specs.q.shape[:3]
+    attend = _attend_causally if _multiplies_hidden_values(signature) else _attend_to_visible
 
     def run(inputs: Inputs[Array], cotangents: Results = ()) -> Results:
-        y = _attend(signature, inputs.q, inputs.k, inputs.v, force_fused=False)
+        y = attend(signature, inputs.q, inputs.k, inputs.v)
         return y, mx.zeros(rows)  # nobody asked for the log-sum-exp
 
     return run

@@ -61,6 +61,48 @@ def attention(
     return r(run(xp.matmul, weights, v)).swapaxes(1, 2), lse, pull_back
 
 
+@np.errstate(all="ignore")
+def query_by_query(q, k, v, visible, dy=None, d_lse=None, softcap=None):
+    """y, the log-sum-exp and the gradients in float64, for inputs that need not be finite.
+
+    `visible` is [B, Tq, Tk]. What it hides from a query takes no part in that query's arithmetic.
+    """
+    q, k, v = (x.astype(np.float64) for x in (q, k, v))
+    (B, Tq, H, D), G = q.shape, q.shape[2] // k.shape[2]
+    found = {"y": np.zeros((B, Tq, H, v.shape[3])), "lse": np.full((B, H, Tq), -np.inf)}
+    gradients = {"q": np.zeros(q.shape), "k": np.zeros(k.shape), "v": np.zeros(v.shape)}
+    for (b, i), h in itertools.product(np.argwhere(visible.any(axis=2)), range(H)):
+        at = b, visible[b, i], h // G
+        scores, slope = (k[at] * q[b, i, h]).sum(axis=1) * D**-0.5, D**-0.5
+        if softcap:
+            scores = softcap * np.tanh(scores / softcap)
+            slope = slope * (1 - (scores / softcap) ** 2)
+        weights = np.exp(scores - scores.max())
+        found["lse"][b, h, i] = scores.max() + np.log(weights.sum())
+        weights = weights / weights.sum()
+        found["y"][b, i, h] = (weights[:, None] * v[at]).sum(axis=0)
+        if dy is None:
+            continue
+        d_weights = (v[at] * dy[b, i, h].astype(np.float64)).sum(axis=1)
+        d_raw = weights * (d_weights - (weights * d_weights).sum() + d_lse[b, h, i]) * slope
+        gradients["q"][b, i, h] = (d_raw[:, None] * k[at]).sum(axis=0)
+        gradients["k"][at] += d_raw[:, None] * q[b, i, h]
+        gradients["v"][at] += weights[:, None] * dy[b, i, h].astype(np.float64)
+    return found if dy is None else found | gradients
+
+
+def assert_finite_alike(got, exact, tolerance=1e-5, name=""):
+    """The same entries are finite, and those agree."""
+    got, finite = np.asarray(got).astype(np.float64), np.isfinite(exact)
+    np.testing.assert_array_equal(np.isfinite(got), finite, name)
+    assert relative_rms(got[finite], exact[finite]) < tolerance, name
+
+
+def assert_lse_alike(got, exact):
+    """Here -inf, for a query without keys, and NaN must not stand for each other."""
+    np.testing.assert_allclose(got, exact, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
 def plain(target, **case):
     """In the precision of q, with the products, sums and exponentials of the target's library."""
     return attention(**case, dtype=case["q"].dtype, xp=np if target.backend == "jax" else mx)
