@@ -16,7 +16,7 @@ from mlxkernels.core.engine import Arrays, Engine
 def split_off(xp: Namespace, x: Array) -> tuple[Array, Array]:
     """`x` with zeros for its entries that are not finite, and flags that mark those."""
     finite = as_index(xp, xp.abs(x) < math.inf)
-    return xp.where(finite, x, 0.0), ~finite
+    return xp.where(finite, x, 0.0), xp.logical_not(finite)
 
 
 def with_nans(xp: Namespace, x: Array, flags: Array) -> Array:
@@ -35,7 +35,7 @@ def spoil(engine: Engine, x: Array, flags: Array, reach: Callable[[Array], Array
         # Flags that stayed as they are would let XLA move the work on them out of the loop.
         return with_nans(xp, running[0], reach(running[1])), xp.zeros_like(running[1])
 
-    return engine.fold(0, flags.any().astype(xp.int32), apply, (x, flags))[0]
+    return engine.fold(0, xp.any(flags).astype(xp.int32), apply, (x, flags))[0]
 
 
 class Visibility(NamedTuple):
@@ -55,7 +55,7 @@ class Visibility(NamedTuple):
     def sees_any(self) -> Array:
         """[B, Tq]"""
         if self.seen is not None:
-            return self.matrix().any(axis=2)
+            return self.xp.any(self.matrix(), axis=2)
         return self.ranges[..., 0] < self.ranges[..., 1]
 
     def queries_that_see(self, flags: Array) -> Array:

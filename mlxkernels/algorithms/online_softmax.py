@@ -298,22 +298,23 @@ def _gradients(
     y, lse = sweeps.forward(xp.float32, guarded=False)
 
     # The values that `y` lacks would have spoilt the shift of every query that sees one.
-    v_flags = v_flags.any(axis=3, keepdims=True)
+    v_flags = xp.any(v_flags, axis=3, keepdims=True)
     d_lse = spoil(engine, cotangents[1][..., None], v_flags, visibility.queries_that_see)
     dy, d_lse = (blocks.split(x.astype(xp.float32)) for x in (cotangents[0], d_lse))
     shift = d_lse - (dy * y).sum(axis=-1, keepdims=True)
 
     def keys_seen_by(flags: Array) -> Array:
         """For flags in the blocks of the queries."""
-        by_head = flags.reshape(blocks.count, B * Hk, blocks.size, blocks.G, -1).any(axis=3)
+        by_head = xp.any(flags.reshape(blocks.count, B * Hk, blocks.size, blocks.G, -1), axis=3)
         return visibility.keys_seen_by(
             blocks.join(by_head, (B, Tq, Hk, flags.shape[3]), blocks.size)
         )
 
     finite_k, k_flags = split_off(xp, inputs.k)
-    finite_k = blocks.split_keys(finite_k)
+    finite_k = blocks.split_keys(finite_k.astype(xp.float32))
     finite_dy, dy_flags = split_off(xp, dy)
     finite_q, q_flags = split_off(xp, blocks.q)
+    finite_q = finite_q.astype(xp.float32)
 
     def pair(i: Any, j: Any, running: Sequence[Array]) -> tuple[Array, Array]:
         """The weights and the gradient of the scaled products, with zeros where a key is hidden."""
@@ -326,11 +327,11 @@ def _gradients(
 
     def for_queries(i: Any, j: Any, running: Sequence[Array]) -> tuple[Array]:
         _, d_scores = pair(i, j, running)
-        return (running[0] + d_scores @ finite_k[j].astype(xp.float32),)
+        return (running[0] + d_scores @ finite_k[j],)
 
     def for_keys(j: Any, i: Any, running: Sequence[Array]) -> tuple[Array, Array]:
         weights, d_scores = pair(i, j, running)
-        dk = running[0] + d_scores.swapaxes(1, 2) @ finite_q[i].astype(xp.float32)
+        dk = running[0] + d_scores.swapaxes(1, 2) @ finite_q[i]
         return dk, running[1] + weights.swapaxes(1, 2) @ finite_dy[i]
 
     (dq,) = sweeps.sums(sweeps.overlaps, [blocks.q.shape[1:]], for_queries)

@@ -45,7 +45,10 @@ def _replacement(stock: Callable[..., Array]) -> Callable[..., Array]:
             return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
         inputs = Inputs(queries.swapaxes(1, 2), k, v, k_scales, k_biases, v_scales, v_biases)
         options = _options(scale, mask is not None, bits)
-        y, _ = dispatch.run(Call(OP, inputs, options, rivals=rivals.Library.LM))
+        # In mlx-lm's own attention a NaN in a value reaches the queries that do not see it.
+        hides_keys = mask is not None and queries.shape[2] > 1
+        stock_kernels = None if hides_keys else rivals.Library.LM
+        y, _ = dispatch.run(Call(OP, inputs, options, rivals=stock_kernels))
         return y.swapaxes(1, 2)
 
     vars(attend).update(reads_pages=True, stock=stock)

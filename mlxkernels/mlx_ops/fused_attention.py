@@ -5,13 +5,14 @@ Those for a few queries skip hidden keys, and give zero where all scores are -in
 multiply hidden values by zero, and give hidden keys the weight where all other scores are -inf.
 """
 
+from typing import Any
 
 import mlx.core as mx
 
-from mlxkernels.algorithms import non_finite
 from mlxkernels.algorithms.attention import OP
 from mlxkernels.algorithms.attention_inputs import Inputs, Signature, scale_of
 from mlxkernels.algorithms.key_ranges import Window
+from mlxkernels.algorithms.non_finite import with_nans
 from mlxkernels.core import hardware
 from mlxkernels.core.arrays import Array, Spec, dtype_in
 from mlxkernels.core.kernel import Kernel, Run
@@ -47,10 +48,10 @@ def _blank(spec: Spec) -> Array:
     return mx.zeros(spec.shape, dtype_in(mx, spec.dtype))
 
 
-def _attend(signature: Signature, q: Array, k: Array, v: Array, force_fused: bool) -> Array:
+def _attend(signature: Signature, q: Array, k: Array, v: Array, force_fused: bool) -> mx.array:
     options = signature.options
     heads_first = [x.swapaxes(1, 2) for x in (q, k, v)]
-    y = mx.fast.scaled_dot_product_attention(
+    y: mx.array = mx.fast.scaled_dot_product_attention(
         *heads_first, scale=scale_of(options), mask=_MASKS[options.window], force_fused=force_fused
     )
     return y.swapaxes(1, 2)
@@ -63,12 +64,12 @@ def _multiplies_hidden_values(signature: Signature) -> bool:
     return hardware.mlx_platform() != "metal" or Tq > _FEW_QUERIES or Tq * H // Hk > _FEW_ROWS
 
 
-def _nan_unless_finite(x: Array) -> Array:
-    """[..., 1]: zero for each vector that is finite, and NaN for any other. It is one launch."""
+def _nan_unless_finite(x: mx.array) -> mx.array:
+    """[..., 1]: zero for each vector that is finite, and NaN for any other."""
     return x @ mx.zeros((x.shape[-1], 1), x.dtype)
 
 
-def _attend_to_visible(signature: Signature, q: Array, k: Array, v: Array) -> Array:
+def _attend_to_visible(signature: Signature, q: mx.array, k: mx.array, v: mx.array) -> Array:
     """Every query sees the first key, so scores that are all -inf show in that key or in q."""
     y = _attend(signature, q, k, v, force_fused=False)
     by_key_head = (*q.shape[:2], k.shape[2], -1)
@@ -76,20 +77,21 @@ def _attend_to_visible(signature: Signature, q: Array, k: Array, v: Array) -> Ar
     return mx.where(y == 0, zero_or_nan.reshape(*q.shape[:3], 1), y)
 
 
-def _attend_causally(signature: Signature, q: Array, k: Array, v: Array) -> Array:
+def _attend_causally(signature: Signature, q: mx.array, k: mx.array, v: mx.array) -> Array:
     """A score is not finite if its query or its key is not, and a softmax needs one that is."""
-    Tq, (finite_v, flags) = q.shape[1], non_finite.split_off(mx, v)
-    y = _attend(signature, q, k, finite_v, force_fused=False)
-    sees_no_finite_key = mx.cummin(mx.isnan(_nan_unless_finite(k)), axis=1)[:, -Tq:]
-    sees_flag = mx.cummax(flags, axis=1)[:, -Tq:]
-    return non_finite.with_nans(mx, y + _nan_unless_finite(q), sees_flag | sees_no_finite_key)
+    Tq, is_finite = q.shape[1], mx.abs(v) < mx.inf
+    y = _attend(signature, q, k, mx.where(is_finite, v, 0), force_fused=False)
+    sees_a_finite_key = mx.cummax(_nan_unless_finite(k) == 0, axis=1)[:, -Tq:]
+    sees_only_finite_values = mx.cummin(is_finite, axis=1)[:, -Tq:]
+    is_spoilt = ~(sees_a_finite_key & sees_only_finite_values)
+    return with_nans(mx, y + _nan_unless_finite(q), is_spoilt)
 
 
 def _bind(signature: Signature) -> Run[Inputs[Array]]:
     rows = signature.specs.q.shape[:3]
     attend = _attend_causally if _multiplies_hidden_values(signature) else _attend_to_visible
 
-    def run(inputs: Inputs[Array], cotangents: Results = ()) -> Results:
+    def run(inputs: Inputs[Any], cotangents: Results = ()) -> Results:
         y = attend(signature, inputs.q, inputs.k, inputs.v)
         return y, mx.zeros(rows)  # nobody asked for the log-sum-exp
 

@@ -97,6 +97,7 @@ def attention(
 
     Takes MLX, JAX or NumPy arrays and returns the same kind. Query head `h` reads key head
     `h // (H // Hk)`. The last query is level with the last key, and one with no key gives zero.
+    A NaN or an infinity reaches only the queries, and the gradients, that depend on it.
 
     Args:
         q: `[B, Tq, H, D]`, in float32, float16 or bfloat16.

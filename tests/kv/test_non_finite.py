@@ -3,7 +3,10 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm.models import base
 
+import mlxkernels as mk
+from mlxkernels.runtime import race
 from tests.contract.cases import full
 from tests.contract.oracles import attention as oracle
 from tests.contract.targets import NATIVE
@@ -55,10 +58,7 @@ def test_a_nan_among_the_first_keys_does_not_cost_the_others_their_centre(broken
     assert np.std(np.delete(stored - k, broken, axis=1)) < 0.2
 
 
-@pytest.mark.parametrize("bits", [4, full(8)])
-def test_mlx_lm_s_quantized_cache_under_the_patch(patch, bits):
-    from mlx_lm.models import base
-
+def check_mlx_lm_s_cache(bits):
     q = noise(1, 5, 4, 64)
     keys, values = (mx.quantize(mx.array(noise(1, 2, 9, 64, seed=s)), 64, bits) for s in (1, 2))
     values[1][0, 0, 7] = mx.nan  # a scale
@@ -68,3 +68,15 @@ def test_mlx_lm_s_quantized_cache_under_the_patch(patch, bits):
     k, v = (np.array(mx.dequantize(*x, 64, bits)).swapaxes(1, 2) for x in (keys, values))
     wanted = oracle.query_by_query(q, k, v, oracle.seen(5, 9, causal=True)[None])
     oracle.assert_finite_alike(y.swapaxes(1, 2), wanted["y"])
+
+
+@pytest.mark.parametrize("bits", [4, full(8)])
+def test_mlx_lm_s_quantized_cache_under_the_patch(patch, bits):
+    check_mlx_lm_s_cache(bits)
+
+
+@pytest.mark.all_kernels
+def test_mlx_lm_s_own_attention_wins_no_race_where_it_would_leak(mac, monkeypatch):
+    monkeypatch.setattr(race, "_race", lambda *arguments, **options: "stock")
+    with mk.patch():
+        check_mlx_lm_s_cache(4)
