@@ -190,7 +190,7 @@ class Speculation:
             began = perf_counter()
             goes_on = len(self.tokens) + 1 < end and not self._kinds(end)
             following = self._start_step(drawn) if goes_on else None
-            require_probability(drawn.item(), logprobs)
+            require_probability(drawn.tolist()[0], logprobs)
             self._add(drawn.tolist())
             self._pacer.after_plain_step(perf_counter() - began if index and goes_on else None)
             yield self.tokens[-1], logprobs, False
