@@ -102,5 +102,6 @@ BACKEND = Backend(
     table=[*cuda.rows(), *map(row_of, _NATIVE)],
     for_any_op=_in_xla,
     prepare=_prepare,
+    tapes=mlx_primitive.link,
     tuned_as="jax",
 )

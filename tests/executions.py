@@ -5,6 +5,7 @@ import dataclasses
 from typing import NamedTuple
 
 from mlxkernels.core.op import IN_PARTS, Role
+from mlxkernels.lm.step import watching
 from mlxkernels.runtime import binding
 
 
@@ -52,3 +53,4 @@ def install():
         return bind(backend, dataclasses.replace(kernel, bind=reporting), signature, again)
 
     binding.bind = bind_reporting
+    watching.PASSED_OVER.append(__name__)  # it is part of a plan, and not the code of a model

@@ -17,7 +17,6 @@ from mlxkernels.core.arrays import Array, Kind, ShapedT, Spec, dtype_name, float
 
 MAX_TOKENS = 2**30  # positions are int32
 MAX_SPLITS = 128
-MIN_SPLIT_KEYS = 512  # in each split on a CPU
 MIN_KEYS_TO_SPLIT = 256  # on Metal, where fewer are not worth the launch that merges splits
 
 
@@ -88,12 +87,6 @@ def results(inputs: Inputs[ShapedT], options: Options) -> tuple[Spec, Spec]:
 def scale_of(options: Options) -> float:
     assert options.scale is not None, "the call has not been standardised"
     return options.scale
-
-
-def splits_for(sizes: Sizes, options: Options, positions: int, tile: int, wanted: int) -> int:
-    """Enough parts of the keys for `wanted` tasks of `tile` query rows each."""
-    tasks = sizes.B * sizes.Hk * -(-sizes.Tq * sizes.H // (sizes.Hk * tile))
-    return options.splits or max(min(wanted // tasks, positions // MIN_SPLIT_KEYS, MAX_SPLITS), 1)
 
 
 @functools.lru_cache(maxsize=4)  # all layers of a model ask for the same ones

@@ -127,6 +127,8 @@ class Backend:
     prepare: Callable[[Sequence[AnyOp], Sequence[Direction]], None] = lambda ops, directions: None
     # Binds an op's array form so that MLX can take any derivative of it, in unbounded memory.
     transformable: Callable[[AnySignature], Run[Any]] | None = None
+    # Gives the module that replays a graph of its kernels, or None if that cannot be built.
+    tapes: Callable[[], Any] = lambda: None
     tuned_as: str | None = None  # whose entries in tuning.json it follows
 
     def own_rows(self, op: AnyOp, direction: Direction, platform: str = "cpu") -> list[AnyKernel]:

@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from mlxkernels.algorithms.formats import Format
 from mlxkernels.core.arrays import TITLES, Array, ArrayT, Kind, dtype_name, namespace
 from mlxkernels.core.checks import ACTIVATIONS, Checker
 from mlxkernels.core.jax_arrays import devices_of, placement
+from mlxkernels.core.op import Results
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.kv import centres
 from mlxkernels.kv.pool import Pool
@@ -39,6 +40,17 @@ _MAX_SIZE = 2**16  # of a batch, a head count, a head or a page
 _MAX_PAGES = 2**30
 
 Counts = int | Sequence[int] | Array
+
+
+class Ends(NamedTuple):
+    """Where each row of a cache ends."""
+
+    lengths: tuple[int, ...]
+    pages: tuple[int, ...]
+    slots: tuple[int, ...]
+    pool: list[Array]
+    constants: list[Array]  # the table, and any centres
+    settings: Hashable
 
 
 class KVCache:
@@ -230,6 +242,37 @@ class KVCache:
         other = object.__new__(KVCache)
         vars(other).update(vars(self), _table=self._table.fork(indices))
         return other
+
+    # The next five are for a recorded step, which appends and attends on placeholders.
+
+    @property
+    def _form(self) -> Format:
+        return self._options.form
+
+    def _ends(self, rows: int, T: int, locks: list[Any]) -> "Ends | None":
+        """None unless each row has room in a last page of its own. It locks the pages."""
+        table, pool, size = self._table, self._pool, self._page_size
+        pool.lock.acquire()
+        locks.append(pool.lock)
+        lengths = tuple(table.lengths)
+        if len(lengths) != rows or not all(lengths) or (pages := table.last_pages(T)) is None:
+            return None
+        constants = [table.for_kernels()] + ([] if table.centres is None else [table.centres])
+        slots = tuple(map(size.__rmod__, lengths))
+        return Ends(lengths, pages, slots, pool.arrays, constants, (self._options, self._backend))
+
+    def _stores_of(self, k: Array, v: Array, centres: Array | None = None) -> Results:
+        inputs = kv_quantize.Inputs(k, v, None, centres)
+        return dispatch.run(Call(kv_quantize.OP, inputs, self._options, self._backend))
+
+    def _mixed(self, x: Array, dtype: Any) -> Array:
+        """Queries as the keys are stored, or an output as the values were given."""
+        name = str(dtype).rpartition(".")[2]
+        return self._prepared(x, None, name) if self._options.mixed else x
+
+    def _take_written(self, arrays: list[Array], T: int) -> None:
+        self._pool.arrays = arrays
+        self._table.lengths = list(map(T.__add__, self._table.lengths))
 
     def _admit(self, check: Checker, layout: str, **arrays: Array) -> Kind:
         """Checks the arrays, unless they look like the last ones that passed, as in a decode."""

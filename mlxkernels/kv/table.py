@@ -124,6 +124,11 @@ class Table:
                     raise
                 self.lengths, self.centres = ends, centres
 
+    def last_pages(self, T: int) -> tuple[int, ...] | None:
+        """Each row's, if T more tokens fit there."""
+        has_room = self._has_room([T] * len(self.lengths))
+        return tuple(map(operator.itemgetter(-1), self._pages)) if has_room else None
+
     def _has_room(self, counts: Sequence[int]) -> bool:
         """Whether each row's new tokens fit in its last page, and it shares that with no other."""
         for row, length, count in zip(self._pages, self.lengths, counts, strict=True):

@@ -72,6 +72,7 @@ class Installation:
                 warnings.warn(_warning(finder, str(change)), FallbackWarning, stacklevel=2)
                 continue
             self._undo.enter_context(applied(site.changes))
+            self._undo.callback(site.undo)
 
 
 def _warning(finder: Finder, problem: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.core.errors import UnsupportedError
-from mlxkernels.kv.cache import KVCache
+from mlxkernels.kv.cache import Ends, KVCache
 
 _FITS = "_mlxkernels_reads_pages"  # an attribute of a model that has been tried out
 
@@ -148,6 +148,20 @@ class PagedLayer:
             None if self._remaining is None else self._remaining - T,
         )
         return Pages(cache, lengths), Pages(cache, lengths)
+
+    @property
+    def pages(self) -> KVCache:
+        assert self._cache is not None
+        return self._cache
+
+    def ends(self, rows: int, T: int, locks: list[Any]) -> Ends | None:
+        """For a recorded step, which writes T tokens into each row's last page by itself."""
+        if self._cache is None or self._remaining is not None:
+            return None
+        return self._cache._ends(rows, T, locks)
+
+    def take_written(self, arrays: list[Array], T: int) -> None:
+        self.pages._take_written(arrays, T)
 
     def is_trimmable(self) -> bool:
         return True

@@ -26,6 +26,7 @@ class Site(NamedTuple):
     summary: str
     changes: Sequence[Change]
     models: tuple[str, ...] = ()  # those that are then patched in full
+    undo: Callable[[], object] = lambda: None  # for whatever it does besides its changes
 
 
 class Finder(NamedTuple):

@@ -29,6 +29,7 @@ from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM, Finder, is_installed
 from mlxkernels.lm.report import Finding, State, as_table, findings
 from mlxkernels.lm.speculation.loop import Tally
 from mlxkernels.lm.speculation.speculate import total
+from mlxkernels.lm.step import models as step_models
 from mlxkernels.lm.training import answers, checkpoints, head_loss, loop, vlm
 from mlxkernels.rollback import caches
 from mlxkernels.rollback.replay_log import Options
@@ -40,6 +41,7 @@ _SERVER_PARTS = server, server_requests, server_models, server_exit  # the third
 _FINDERS += [Finder(f"{MLX_LM}.server", part.find) for part in _SERVER_PARTS]
 _FINDERS += [Finder(head_loss.TRAINER, part.find) for part in (head_loss, checkpoints, loop)]
 _FINDERS += [Finder(answers.DATASETS, answers.find), *vlm.FINDERS]
+_ON_A_CPU = [*dense_parts.FINDERS, step_models.FINDER]
 _MAX_COUNT = 4096
 _FAST_ENOUGH = "MLX has good kernels for it on a GPU or a Mac"
 
@@ -69,7 +71,11 @@ class Patch:
         Raises:
             TypeError: `model` is not an `mlx.nn.Module`.
         """
-        return as_table(self._findings(model))
+        lines = [as_table(self._findings(model))]
+        if _live and next(reversed(_live))._dense:
+            reason = step_models.why_not_recorded(model)
+            lines.append(f"Its step: not recorded, since {reason}" if reason else "Its step: recorded")
+        return "\n".join(lines)
 
     def _findings(self, model: Any) -> list[Finding]:
         """They tell what runs now, which the latest live patch decides."""
@@ -167,7 +173,7 @@ def patch(
     result = Patch()
     result._options, result._before = options, copy.copy(total)
     result._draft = drafting.checked_draft(check, draft)
-    wait_for_imports([*_FINDERS, *dense_parts.FINDERS])
+    wait_for_imports([*_FINDERS, *_ON_A_CPU])
     with lock:
         new = []
         if (installation := next(iter(_live.values()), None)) is None:
@@ -175,7 +181,7 @@ def patch(
         if wants_dense and _is_on_a_slow_cpu():
             result._dense = _dense_in_place()
             if result._dense is None:
-                result._dense = Installation(dense_parts.FINDERS)
+                result._dense = Installation(_ON_A_CPU)
                 new.append(result._dense)
         _live[result] = installation
         _follow_the_latest()

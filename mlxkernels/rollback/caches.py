@@ -13,7 +13,7 @@ import numpy as np
 from mlxkernels.core.arrays import namespace
 from mlxkernels.rollback.replay_log import History, Options, settle
 
-_ATTRIBUTE = "_mlxkernels_history"
+HISTORY = "_mlxkernels_history"  # an attribute of a cache
 _ROLLS_BACK = "_mlxkernels_rolls_back"  # an attribute of the class whose methods keep it in step
 
 defaults = Options(window=0, snapshots=0)  # the latest live patch's
@@ -30,14 +30,14 @@ def leaves(caches: Iterable[Any]) -> Iterator[Any]:
 
 def history_of(cache: Any) -> History | None:
     """None unless a patched layer owns this cache. It starts anew if others have set the state."""
-    history = getattr(cache, _ATTRIBUTE, None)
+    history = getattr(cache, HISTORY, None)
     if history is None or all(map(operator.is_, history.states, cache.cache)):
         return history
     return attach(cache, History(history.options, cache.cache))
 
 
 def attach(cache: Any, history: History) -> History:
-    setattr(cache, _ATTRIBUTE, history)
+    setattr(cache, HISTORY, history)
     return history
 
 

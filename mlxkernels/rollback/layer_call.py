@@ -12,7 +12,6 @@ from mlxkernels.core.tracing import is_traced
 from mlxkernels.rollback import caches
 from mlxkernels.rollback.modes import on_trial, packed_offsets
 from mlxkernels.rollback.replay_log import Feed, Operands, Replay, Translation, settle
-from mlxkernels.rollback.routine import Routine, routines_of
 from mlxkernels.runtime import dispatch, plans
 from mlxkernels.runtime.call import Call, Request
 from mlxkernels.runtime.plans import Plan
@@ -51,7 +50,7 @@ class LayerCall:
         if (lengths := getattr(cache, "lengths", None)) is not None:
             mask = cache.make_mask(self._length) if mask is None else mask
             mask = within_lengths(mask, lengths, self._length)
-        self._mask, self._history, self._routines = mask, caches.adopt(cache), routines_of(cache)
+        self._mask, self._history = mask, caches.adopt(cache)
         self._stops = self._history.stops(self._length) if self._history else ()
         self._before: Operands = _NO_STATES if cache is None else getattr(cache, "cache", cache)
         self._states: list[Array] = []
@@ -71,28 +70,18 @@ class LayerCall:
         slot, mask = len(self._states), self._mask
         kept = *parameters, *self._before[slot : slot + len(op.states)]
         inputs = (translation.inputs if translation else op.record)(*tokens, *kept, mask)
-        routine = self._routines.get(slot)
-        if routine and not self._stops and routine.fits(options, (*tokens, mask), kept):
-            y, *states = routine.run(inputs)
-        elif self._offsets is not None or on_trial.get():
+        if self._offsets is not None or on_trial.get():
             y, *states = self._unplanned(op, inputs, options)
-            self._states += map(translation.stored, states) if translation else states
             self._history = None
-            return y
         else:
             rivals = getattr(type(self._layer), RIVALS, None)
             replay = Replay(op.name, options, parameters, rivals, translation)
-            plan = self._plan(op, inputs, replay)
-            y, *states = plan.run_unprepared(inputs, self._stops)
+            y, *states = self._plan(op, inputs, replay).run_unprepared(inputs, self._stops)
             states, at_stops = states[: len(op.states)], states[len(op.states) :]
             self._at_stops += map(translation.stored, at_stops) if translation else at_stops
-            routine = Routine(plan, replay, tokens, mask)
-            if plan.prepare is None and kept[-1] is not None:  # a first call has a plan of its own
-                self._routines[slot] = routine
-        routine.states = list(map(translation.stored, states)) if translation else states
-        self._states += routine.states
-        self._tokens.append(tokens)
-        self._replays.append(routine.replay)
+            self._tokens.append(tokens)
+            self._replays.append(replay)
+        self._states += map(translation.stored, states) if translation else states
         return y
 
     def _plan(self, op: AnyOp, inputs: Any, replay: Replay) -> Plan:

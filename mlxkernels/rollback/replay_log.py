@@ -92,7 +92,7 @@ class _Row(NamedTuple):
 class History:
     def __init__(self, options: Options, states: States, rows: Sequence[_Row] = ()) -> None:
         self.options, self.states = options, list(states)
-        self._rows, self._segments = list(rows), [_Segment(self.states)]
+        self._rows, self._segments = list(rows), [_Segment(list(states))]
         self._replays: Sequence[Replay] = ()
         if not rows and states[0] is not None:
             self._rows = [_Row(0, False, {})] * len(states[0])
@@ -208,7 +208,7 @@ class History:
         else:
             (row,), position = self._rows, int(targets[0])
             self.states = list(row.snapshots.get(position, [None] * len(self.states)))
-            self._rows, self._segments = [row._replace(start=position)], [_Segment(self.states)]
+            self._rows, self._segments = [row._replace(start=position)], [_Segment([*self.states])]
         self._rows = [
             row._replace(snapshots={p: s for p, s in row.snapshots.items() if p <= target})
             for row, target in zip(self._rows, targets, strict=True)

@@ -112,5 +112,5 @@ def _library_of(part: Schema | Door) -> Library:
         *part.flags,
         "-Wno-invalid-offsetof",
     ]
-    headers = sorted({*FOLDER.glob("*/*.h"), *part.source.parent.glob("*.h")})
+    headers = sorted({*FOLDER.glob("*/*.h")} - {*FOLDER.glob("doors/*.h"), *FOLDER.glob("tape/*.h")})
     return Library(part.name, [Unit(part.name, part.source.read_text(), flags, headers)])

@@ -16,6 +16,7 @@ from mlxkernels.core.tracing import is_traced
 from mlxkernels.lm import digests, patch_targets, trial
 from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
 from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM, Finder, Site
+from mlxkernels.lm.step.keys import Keys
 
 _GATE_ALONE = norm.Options()
 _CAUSAL, _WHOLE = Window(None, 0), Window()
@@ -75,6 +76,9 @@ def _attention(
 ) -> Any:
     if others or scale is None:
         return None
+    if isinstance(k, Keys) and isinstance(v, Keys):
+        y, lse = k.attention(q.swapaxes(1, 2), scale, mask)
+        return with_sinks(y, lse, sinks).swapaxes(1, 2)
     if any(getattr(x, "ndim", 0) != 4 or x.dtype != q.dtype for x in (q, k, v)):
         return None
     (B, H, Tq, _), Tk = q.shape, k.shape[2]

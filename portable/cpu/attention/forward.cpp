@@ -223,13 +223,26 @@ void merge(const Attention& a, float* first, int64_t step) {
   first[a.Dv] = top;
 }
 
-bool run_kernel(const Attention& a) {
+// A recorded step runs the same call on ever more keys, so only the ranges tell how many there are.
+int64_t most_keys(const Attention& a) {
+  int64_t most = 0;
+  for (int64_t token = 0; token < a.B * a.Tq; ++token) {
+    const Range range = range_of(a, token / a.Tq, token % a.Tq);
+    most = std::max<int64_t>(most, range.stop - range.first);
+  }
+  return most;
+}
+
+bool run_kernel(Attention a) {
+  constexpr int64_t kTasks = 64, kKeysInSplit = 512;
   const int64_t rows_in_all = a.Tq * a.H / a.Hk, sets = a.B * a.Hk * ceil_div(rows_in_all, kTile);
+  const int64_t keys = most_keys(a);
+  if (a.splits == 0) a.splits = std::max<int64_t>(std::min(kTasks / sets, keys / kKeysInSplit), 1);
   const int64_t step = std::min<int64_t>(rows_in_all, kTile) * (a.Dv + 2);
   const std::unique_ptr<float[]> shares(
       a.splits > 1 ? new (std::nothrow) float[sets * a.splits * step] : nullptr);
   if (a.splits > 1 && !shares) return false;
-  const double work = double(a.B) * a.Tq * a.H * a.D * a.positions;
+  const double work = double(a.B) * a.Tq * a.H * a.D * keys;
   const int64_t threads = std::clamp<double>(work / 65536, 1, a.threads);
   a.y.prefer_huge_pages(a.B);
   const bool done = Pool::run(sets * a.splits, threads, [&](int64_t task, int64_t) {

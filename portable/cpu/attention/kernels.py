@@ -16,9 +16,6 @@ from mlxkernels.portable.cpu.library import Buffers, Door
 from mlxkernels.portable.cpu.native import Native
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 
-_TILE = 128  # kTile in forward.cpp
-_TASKS = 64
-
 _FOLDER = Path(__file__).parent
 _FIELDS = [
     *tensors("table ranges seen shifts"),
@@ -48,6 +45,7 @@ def _bind(
         "format.bits": options.form.bits,
         "format.fp8": options.form.fp8,
         "format.group": sizes.D // groups,
+        "splits": options.splits,
         "heads_first": options.heads_first,
         "threads": environment.threads(),
         "scale": attention.scale_of(options),
@@ -63,9 +61,8 @@ def _bind(
         ranges = inputs.ranges
         if ranges is None:
             ranges = attention.whole_ranges(kind, options.window, sizes.B, sizes.Tq, positions)
-        splits = attention.splits_for(sizes, options, positions, _TILE, _TASKS)
         packed = schema.pack(
-            fixed | {"page_size": page_size, "positions": positions, "splits": splits}
+            fixed | {"page_size": page_size, "positions": positions}
         )
         arrays: list[Any] = [*itertools.compress(inputs, given), ranges, *further]
         return invoke(arrays, packed, work_for_each_key * positions)

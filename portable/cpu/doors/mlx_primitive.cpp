@@ -4,51 +4,20 @@
 #include <nanobind/stl/vector.h>
 
 #include <csignal>
-#include <cstdlib>
 #include <future>
 #include <optional>
 #include <utility>
 
+#include "doors/mlx_node.h"
 #include "mlx/backend/cpu/encoder.h"
-#include "mlx/primitives.h"
 #include "mlx/scheduler.h"
-#include "stop.h"
-#include "tensor.h"
 
 namespace {
 
-namespace mx = mlx::core;
-namespace nb = nanobind;
-using Arrays = std::vector<mx::array>;
-using Words = std::vector<int64_t>;
+using namespace mk;
 
-constexpr size_t kLargeBytes = size_t{1} << 26;
 constexpr size_t kSpareBytes = 16384;  // an allocator may round a buffer up by so much
 constexpr auto kListenInterval = std::chrono::milliseconds(50);
-
-// What all calls of one plan share.
-struct Binding {
-  std::string name;
-  mk::Entry entry;
-  std::vector<int64_t> offsets;  // of each input's tensor in the struct, and then each result's
-  std::vector<mx::Shape> shapes;
-  std::vector<mx::Dtype> dtypes;
-  std::vector<int> donors;  // for each result, the input whose memory it may take, or -1
-};
-
-mk::Tensor tensor_of(const mx::array& x) {
-  mk::Tensor tensor{};
-  if (x.size() == 0) return tensor;
-  tensor.data = const_cast<char*>(x.data<char>());
-  tensor.dtype = x.dtype() == mx::float32    ? mk::Dtype::kFloat32
-                 : x.dtype() == mx::float16  ? mk::Dtype::kFloat16
-                 : x.dtype() == mx::bfloat16 ? mk::Dtype::kBfloat16
-                                             : mk::Dtype::kOther;
-  for (size_t axis = 0; axis < x.ndim(); ++axis) {
-    tensor.strides[axis] = x.strides()[axis] * int64_t(x.itemsize());
-  }
-  return tensor;
-}
 
 // Whether nothing but this call can see an input. Each of the call's results lists all inputs, so
 // all lists but the one being evaluated let go of it while MLX counts its holders.
@@ -67,18 +36,6 @@ bool is_held_here_alone(const Arrays& inputs, int index, Arrays& results) {
 bool fits_in_place(const mx::array& input, const mx::array& result) {
   return input.flags().row_contiguous && input.dtype() == result.dtype() &&
          input.shape() == result.shape() && input.buffer_size() <= result.nbytes() + kSpareBytes;
-}
-
-void allocate(mx::array& result) {
-  // MLX would go on counting an allocation that failed, so a large one is tried out first.
-  if (result.nbytes() >= kLargeBytes) {
-    void* volatile trial = std::malloc(result.nbytes());
-    if (trial == nullptr) throw std::bad_alloc();
-    std::free(trial);
-  }
-  auto data = mx::allocator::malloc(result.nbytes());
-  if (result.nbytes() > 0 && data.buffer().ptr() == nullptr) throw std::bad_alloc();
-  result.set_data(std::move(data));
 }
 
 // From Python's `_signal`. They live as long as the process does.
@@ -110,32 +67,23 @@ class Listener {
   Clock::time_point repeat_until_;
 };
 
-class CpuKernel : public mx::Primitive {
+class CpuKernel : public KernelNode {
  public:
   CpuKernel(mx::Stream stream, std::shared_ptr<const Binding> binding, Words words, bool is_long)
-      : Primitive(stream),
-        binding_(std::move(binding)),
-        words_(std::move(words)),
-        is_long_(is_long) {}
-
-  const char* name() const override { return binding_->name.c_str(); }
-
-  void eval_gpu(const Arrays&, Arrays&) override {
-    throw std::logic_error(binding_->name + " runs on a CPU stream only.");
-  }
+      : KernelNode(stream, std::move(binding), std::move(words)), is_long_(is_long) {}
 
   void eval_cpu(const Arrays& inputs, Arrays& results) override {
-    Words words = words_;
-    const int64_t* offset = binding_->offsets.data();
+    Words words = this->words;
+    const int64_t* offset = binding->offsets.data();
     const auto place = [&](const mx::array& x) {
-      const mk::Tensor tensor = tensor_of(x);
+      const Tensor tensor = tensor_of(x);
       std::memcpy(reinterpret_cast<char*>(words.data()) + *offset++, &tensor, sizeof tensor);
     };
     for (const mx::array& input : inputs) place(input);
     for (size_t i = 0; i < results.size(); ++i) {
       // A decoding loop updates its state in place. A long call may be stopped and evaluated
       // again, so it leaves its inputs whole.
-      const int donor = is_long_ ? -1 : binding_->donors[i];
+      const int donor = is_long_ ? -1 : binding->donors[i];
       if (donor >= 0 && fits_in_place(inputs[donor], results[i]) &&
           is_held_here_alone(inputs, donor, results)) {
         results[i].copy_shared_buffer(inputs[donor]);
@@ -149,9 +97,9 @@ class CpuKernel : public mx::Primitive {
 
  private:
   // MLX's encoder wakes the evaluating thread after every ten tasks, and that thread then takes a
-  // core from a kernel. It already counts one task for this node, so the kernel passes it by.
+  // core from a kernel. It already counts one task for this node, so the kernel bypasses it.
   void enqueue(Words words) {
-    mx::scheduler::enqueue(stream(), [binding = binding_, words = std::move(words)] {
+    mx::scheduler::enqueue(stream(), [binding = binding, words = std::move(words)] {
       if (binding->entry(words.data(), nullptr)) return;
       throw std::runtime_error("The " + binding->name +
                                " CPU kernel could not allocate its scratch memory.");
@@ -161,11 +109,11 @@ class CpuKernel : public mx::Primitive {
   // MLX's own wait is deaf to Ctrl-C, so the evaluating thread waits here. If this throws, MLX
   // leaves the results unevaluated, and nobody can read what a stopped kernel left in them.
   void run_interruptibly(Words words) {
-    const auto stop = std::make_shared<mk::StopFlag>(false);
+    const auto stop = std::make_shared<StopFlag>(false);
     auto promise = std::make_shared<std::promise<bool>>();
     std::future<bool> succeeded = promise->get_future();
     mx::cpu::get_command_encoder(stream()).dispatch(
-        [entry = binding_->entry, words = std::move(words), stop, promise = std::move(promise)] {
+        [entry = binding->entry, words = std::move(words), stop, promise = std::move(promise)] {
           promise->set_value(entry(words.data(), stop.get()));
         });
     do {
@@ -182,8 +130,6 @@ class CpuKernel : public mx::Primitive {
     if (!succeeded.get()) throw std::bad_alloc();
   }
 
-  const std::shared_ptr<const Binding> binding_;
-  const Words words_;
   const bool is_long_;
   Listener listener_;
 };
@@ -193,7 +139,7 @@ nb::object bind(std::string name, uintptr_t address, std::vector<int64_t> offset
                 const std::vector<std::vector<int>>& shapes, std::vector<mx::Dtype> dtypes,
                 std::vector<int> donors, double long_work) {
   auto binding = std::make_shared<Binding>(Binding{std::move(name),
-                                                   reinterpret_cast<mk::Entry>(address),
+                                                   reinterpret_cast<Entry>(address),
                                                    std::move(offsets),
                                                    {},
                                                    std::move(dtypes),
@@ -224,4 +170,6 @@ NB_MODULE(mlxkernels_primitive, module) {
              nb::arg("shapes"), nb::arg("dtypes"), nb::arg("donors"), nb::arg("long_work"));
   module.def("is_array", [](nb::handle x) { return nb::isinstance<mx::array>(x); });
   module.def("is_tracer", [](const mx::array& x) { return x.is_tracer(); });
+  define_tape(module);
+  define_snapshot(module);
 }

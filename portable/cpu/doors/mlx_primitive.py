@@ -42,16 +42,15 @@ def _library() -> Library:
         [*flags, f"-I{nanobind / 'src'}"],
         [*headers, *nanobind.glob("src/*")],
     )
-    primitive = Unit(
-        "mlx_primitive",
-        Path(__file__).with_suffix(".cpp").read_text(),
-        [*flags, f"-I{library.INCLUDE}", "-isystem", str(mlx / "include")],
-        [*headers, *mlx.glob("include/mlx/*.h"), *library.INCLUDE.glob("*.h")],
-    )
+    own = [Path(__file__).with_suffix(".cpp"), *sorted((library.FOLDER / "tape").glob("*.cpp"))]
+    flags += ["-O2", f"-I{library.INCLUDE}", f"-I{library.FOLDER}", "-isystem", str(mlx / "include")]
+    headers += [*mlx.glob("include/mlx/*.h"), *library.INCLUDE.glob("*.h")]
+    headers += [*library.FOLDER.glob("doors/*.h"), *library.FOLDER.glob("tape/*.h")]
+    units = [Unit(path.stem, path.read_text(), flags, headers) for path in own]
     link_flags = [f"-L{mlx / 'lib'}", "-lmlx", "-Xlinker", "-rpath", "-Xlinker", str(mlx / "lib")]
     if sys.platform == "darwin":  # Python's own symbols are found when the module is loaded
         link_flags += ["-undefined", "dynamic_lookup"]
-    return Library("the link to MLX", [primitive, runtime], link_flags)
+    return Library("the link to MLX", [*units, runtime], link_flags)
 
 
 def _load(path: Path) -> None:
@@ -71,6 +70,11 @@ def _load(path: Path) -> None:
             f'that this MLX was built with. For a tested MLX, run: pip install "{_NANOBIND}"'
         )
     _extension, mlx_probe().ask_mlx = module, module.is_tracer
+
+
+def link() -> Any:
+    """The Python module, which also has the tape. None if it cannot be built."""
+    return None if library.obstacle([], DOOR) else _extension
 
 
 def _open(schema: Schema, buffers: library.Buffers) -> library.Invoke:

@@ -1,0 +1,229 @@
+"""Takes from a prompt cache all that varies from step to step, and puts the results back.
+
+This runs at every token, so each function serves all layers of one kind. A layer that must first
+grow or reorder its arrays is left to its own code for that step.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.lm.paged import PagedLayer
+from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM
+from mlxkernels.lm.step.errors import NotRecordable
+from mlxkernels.rollback.caches import HISTORY, history_of
+from mlxkernels.rollback.replay_log import Feed, Replay
+
+# A tape overwrites an array only if it has as many references as we know of: the cache's own, and
+# ours. Otherwise someone else holds it, and it is copied first.
+_READ_ONLY, _CACHE_AND_WE, _ALWAYS_COPIED = 0, 2, -1
+
+
+class MustGrow(NotRecordable):
+    """Only this one step is left to the cache's own code."""
+
+
+class Position(NamedTuple):
+    """Where a layer's new keys go. Each field has an entry for each row."""
+
+    offsets: tuple[int, ...]  # of the first new token, for RoPE
+    pages: tuple[int, ...]  # the first axis of the layer's arrays
+    slots: tuple[int, ...]  # their third
+    first_keys: tuple[int, ...]
+    earlier_keys: tuple[int, ...]  # how many lie before the first new one, padding included
+
+
+class Inputs:
+    """The inputs of one step. Two steps with equal `key`s can share a recording.
+
+    Pages that other threads may use are locked, and the caller releases what is added to `locks`.
+    """
+
+    def __init__(self, tokens: Array, cache: Sequence[Any], locks: list[Any]) -> None:
+        (self.B, self.T), self.locks = tokens.shape, locks
+        self.arrays: list[Any] = [tokens, None]  # the second holds the positions
+        self.holders = [_READ_ONLY, _READ_ONLY]
+        self.key: list[Hashable] = [tokens.shape, tokens.dtype]
+        self.positions: dict[Position, int] = {}  # each with its place among them
+        self.position_of: dict[int, int] = {}  # by the id of a layer
+        self.layers: dict[Kind, list[Any]] = {}
+        self._sort(cache)
+        for kind, layers in self.layers.items():
+            if len(set(map(id, layers))) < len(layers):
+                raise NotRecordable("two layers share a cache")
+            kind.gather(self, layers)
+        self.arrays[1] = self._numbers()
+
+    def _sort(self, cache: Sequence[Any]) -> None:
+        self.key.append(tuple(map(type, cache)))
+        for layer in cache:
+            if (kind := _kinds.get(type(layer))) is not None:
+                self.layers.setdefault(kind, []).append(layer)
+            elif is_group(layer):
+                self._sort(layer.caches)
+            elif layer is not None:
+                self.layers.setdefault(_kind_of(type(layer)), []).append(layer)
+
+    def _numbers(self) -> Array:
+        """For each position: the offsets, then each token's page and slot, and then its keys."""
+        numbers, tokens = [0], range(self.T)
+        for offsets, pages, slots, first_keys, earlier_keys in self.positions:
+            numbers += offsets
+            for page, slot in zip(pages, slots, strict=True):
+                for t in tokens:
+                    numbers += page, slot + t
+            for first, earlier in zip(first_keys, earlier_keys, strict=True):
+                for t in tokens:
+                    numbers += first, max(earlier + t + 1, first)
+        array: Array = namespace("mlx").array(numbers)
+        return array
+
+
+class Outcome(NamedTuple):
+    """Where a layer's results lie among a tape's outputs. -1 stands for None."""
+
+    arrays: Sequence[int]
+    counters: Sequence[tuple[str, int]] = ()  # a recurrent cache's other arrays, by name
+    fed: Sequence[Sequence[int]] = ()  # what its history logs: each op's tokens
+    mask: int = -1
+    replays: Sequence[Replay] = ()
+
+
+class Kind(NamedTuple):
+    gather: Callable[[Inputs, Sequence[Any]], None]
+    # Takes the layers, their outcomes, the tape's outputs followed by None, and the step's tokens.
+    commit: Callable[[Sequence[Any], Sequence[Outcome], list[Any], int], None]
+
+
+def _gather_keys(step: Inputs, layers: Sequence[Any]) -> None:
+    """For mlx-lm's plain, quantized, batched and rotating caches."""
+    arrays, B, T, known = step.arrays, step.B, step.T, dict[Hashable, int]()
+    for layer in layers:
+        attributes, keys = vars(layer), layer.keys
+        if keys is None:
+            step.key.append(None)
+            continue
+        is_quantized = "bits" in attributes
+        own = (*keys, *layer.values) if is_quantized else (keys, layer.values)
+        room, offset = own[0].shape[2], layer.offset
+        slot = earlier = attributes.get("_idx", offset)
+        settings: Hashable = (layer.bits, layer.group_size) if is_quantized else None
+        padding = None
+        if "left_padding" in attributes:
+            offset, padding = tuple(offset.tolist()), tuple(layer.left_padding.tolist())
+        if "max_size" in attributes:
+            if T > 1 or room > layer.max_size:
+                raise MustGrow("a sliding window is reordered for several tokens")
+            slot = layer.keep if slot == layer.max_size else slot
+            earlier = min(offset, layer.max_size - 1)
+            settings = layer.max_size, layer.keep, earlier + 1 == room
+        if max(slot, earlier) + T > room or len(own[0]) != B:
+            raise MustGrow("its cache is full")
+        if (place := known.get((offset, slot, earlier, padding))) is None:
+            offsets, first_keys = offset if padding else (offset,) * B, padding or (0,) * B
+            position = Position(offsets, tuple(range(B)), (slot,) * B, first_keys, (earlier,) * B)
+            place = step.positions.setdefault(position, len(step.positions))
+            known[offset, slot, earlier, padding] = place
+        step.position_of[id(layer)] = place
+        step.key += len(attributes), place, settings
+        arrays += own
+    step.holders += [_CACHE_AND_WE] * (len(arrays) - len(step.holders))
+
+
+def _commit_keys(
+    layers: Sequence[Any], outcomes: Sequence[Outcome], outputs: list[Any], T: int
+) -> None:
+    for layer, outcome in zip(layers, outcomes, strict=True):
+        if not outcome.arrays:
+            continue
+        attributes, own = vars(layer), list(map(outputs.__getitem__, outcome.arrays))
+        if "bits" in attributes:
+            own = [tuple(own[:3]), tuple(own[3:])]
+        layer.keys, layer.values = own
+        if "left_padding" in attributes:  # a sum of MLX's would have to be evaluated
+            layer.offset = type(layer.offset)(list(map(T.__add__, layer.offset.tolist())))
+        else:
+            layer.offset += T
+        if "max_size" in attributes and layer._idx == layer.max_size:
+            layer._idx = layer.keep
+        if "_idx" in attributes:
+            layer._idx += T
+
+
+def _gather_states(step: Inputs, layers: Sequence[Any]) -> None:
+    """For the caches of recurrent layers."""
+    array_type = type(step.arrays[0])
+    for layer in layers:
+        holders, options = _CACHE_AND_WE, None
+        if (history := history_of(layer)) is not None:
+            holders, options = _ALWAYS_COPIED if history.is_due() else holders + 1, history.options
+        step.key += options, tuple(map(type, layer.cache))
+        for state in layer.cache:
+            if state is not None:
+                step.arrays.append(state)
+                step.holders.append(holders)
+        for name, value in vars(layer).items():
+            if type(value) is array_type:
+                step.arrays.append(value)
+                step.holders.append(_READ_ONLY)
+                step.key.append(name)
+            elif value is None or type(value) is int:
+                step.key += name, value
+            elif name != "cache" and name != HISTORY:
+                raise NotRecordable(f"a cache holds a {type(value).__name__} as {name}")
+
+
+def _commit_states(
+    layers: Sequence[Any], outcomes: Sequence[Outcome], outputs: list[Any], T: int
+) -> None:
+    output = outputs.__getitem__
+    for layer, (states, counters, fed, mask, replays) in zip(layers, outcomes, strict=True):
+        layer.cache[:] = map(output, states)
+        for name, index in counters:
+            vars(layer)[name] = outputs[index]
+        if replays:
+            tokens = []
+            for indices in fed:
+                tokens.append(list(map(output, indices)))
+            vars(layer)[HISTORY].add(Feed(tokens, outputs[mask], T), replays, layer.cache, ())
+
+
+def _gather_pages(step: Inputs, layers: Sequence[PagedLayer]) -> None:
+    for layer in layers:
+        if (ends := layer.ends(step.B, step.T, step.locks)) is None:
+            raise MustGrow("its cache needs another page")
+        lengths, pages, slots, pool, constants, settings = ends
+        position = Position(lengths, pages, slots, (0,) * step.B, lengths)
+        place = step.positions.setdefault(position, len(step.positions))
+        step.position_of[id(layer)] = place
+        step.key += place, settings
+        step.arrays += (*pool, *constants)
+        step.holders += [_CACHE_AND_WE] * len(pool) + [_READ_ONLY] * len(constants)
+
+
+def _commit_pages(
+    layers: Sequence[PagedLayer], outcomes: Sequence[Outcome], outputs: list[Any], T: int
+) -> None:
+    for layer, outcome in zip(layers, outcomes, strict=True):
+        if outcome.arrays:
+            layer.take_written(list(map(outputs.__getitem__, outcome.arrays)), T)
+
+
+KEYS = Kind(_gather_keys, _commit_keys)
+STATES = Kind(_gather_states, _commit_states)
+PAGES = Kind(_gather_pages, _commit_pages)
+
+_MODULES = f"{MLX_LM}.models.cache", f"{MLX_VLM}.models.cache"
+_BY_NAME = dict.fromkeys(["KVCache", "QuantizedKVCache", "BatchKVCache", "RotatingKVCache"], KEYS)
+_BY_NAME["ArraysCache"] = STATES
+_kinds: dict[type, Kind] = {PagedLayer: PAGES}
+
+
+def is_group(layer: Any) -> bool:
+    return type(layer).__name__ == "CacheList" and type(layer).__module__ in _MODULES
+
+
+def _kind_of(cache_class: type) -> Kind:
+    if cache_class.__module__ not in _MODULES or cache_class.__name__ not in _BY_NAME:
+        raise NotRecordable(f"it has a cache of the class {cache_class.__name__}")
+    return _kinds.setdefault(cache_class, _BY_NAME[cache_class.__name__])

@@ -1,0 +1,110 @@
+"""Sends a model's short calls on a cache to its recordings, whatever its architecture."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core.tracing import mlx_probe
+from mlxkernels.lm import patch_targets
+from mlxkernels.lm.dense import standing_in
+from mlxkernels.lm.patch_targets import Change, Finder, Site
+from mlxkernels.lm.step import recordings
+from mlxkernels.lm.step.errors import NotRecordable
+from mlxkernels.lm.step.inputs import Inputs
+
+MOST_TOKENS, MOST_ROWS = 8, 64
+_MODULES = re.compile(r"mlx_lm\.models\.|mlx_vlm\.models\..*\.language$")
+_CONSTANTS = {type(None), bool, int}
+
+_is_in_a_model = ContextVar("is_in_a_model", default=False)  # whose parts are models too
+
+
+def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
+    has_cache_second = patch_targets.parameter_names(stock)[2:3] == ["cache"]
+    array_type, may_be_tracing = namespace("mlx").array, mlx_probe().may_be_tracing
+
+    @functools.wraps(stock)
+    def either(model: Any, *args: Any, **kwargs: Any) -> Any:
+        options = dict(kwargs)
+        cache = args[1] if len(args) == 2 and has_cache_second else options.pop("cache", None)
+        is_a_step = (
+            type(cache) is list
+            and len(args) == 1 + ("cache" not in kwargs)
+            and type(args[0]) is array_type
+            and args[0].ndim == 2
+            and 0 < args[0].shape[0] <= MOST_ROWS
+            and 0 < args[0].shape[1] <= MOST_TOKENS
+            and _CONSTANTS.issuperset(map(type, options.values()))
+        )
+        if not is_a_step or not standing_in.is_on or _is_in_a_model.get() or may_be_tracing():
+            return stock(model, *args, **kwargs)
+
+        def call(tokens: Array, layers: list[Any]) -> Any:
+            return stock(model, tokens, cache=layers, **options)
+
+        token = _is_in_a_model.set(True)
+        try:
+            return recordings.of(model).run(model, call, args[0], cache, (stock, *options.items()))
+        finally:
+            _is_in_a_model.reset(token)
+
+    vars(either).update(unrecorded=stock)
+    return either
+
+
+def _changes(model_class: type) -> list[Change]:
+    call = vars(model_class).get("__call__")
+    if not model_class.__name__.endswith("Model") or not _MODULES.match(model_class.__module__):
+        return []
+    if not inspect.isfunction(call) or "cache" not in patch_targets.parameter_names(call):
+        return []
+    return [(model_class, "__call__", _recording(call))]
+
+
+def _subclasses(base: type) -> Iterator[type]:
+    for child in base.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
+def _find() -> Site:
+    """Classes that are made later are patched as they are made."""
+    module_class, later = importlib.import_module("mlx.nn").Module, contextlib.ExitStack()
+
+    def on_subclass(cls: type, **options: Any) -> None:
+        super(module_class, cls).__init_subclass__(**options)
+        later.enter_context(patch_targets.applied(_changes(cls)))
+
+    changes = [x for child in dict.fromkeys(_subclasses(module_class)) for x in _changes(child)]
+    changes.append((module_class, "__init_subclass__", classmethod(on_subclass)))
+    later.callback(recordings.forget_all)
+    return Site("on a CPU, a decoding step is recorded and replayed", changes, undo=later.close)
+
+
+FINDER = Finder("mlx.nn", _find)
+
+
+def why_not_recorded(model: Any) -> str | None:
+    """Builds the graph of a model's second token, and computes nothing."""
+    model = model if hasattr(type(model).__call__, "unrecorded") else model.get("language_model", model)
+    if (stock := getattr(type(model).__call__, "unrecorded", None)) is None:
+        return "it is not one of mlx-lm's or mlx-vlm's language models"
+    known = recordings.of(model)
+    library = stock.__module__.partition(".")[0]
+    cache = patch_targets.module("models.cache", library).make_prompt_cache(model)
+    tokens, token = namespace("mlx").array([[0]]), _is_in_a_model.set(True)
+    try:
+        stock(model, tokens, cache=cache)
+        step = Inputs(tokens, cache, [])
+        known.graph(model, lambda tokens, layers: stock(model, tokens, cache=layers), step, cache)
+    except NotRecordable as reason:
+        return str(reason)
+    finally:
+        _is_in_a_model.reset(token)
+    return next(iter(known.refusals.values()), None)

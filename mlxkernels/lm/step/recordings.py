@@ -1,0 +1,177 @@
+"""A model's recordings. They decide for each call whether to replay, to record or to run it."""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from mlxkernels.core import environment, interrupts
+from mlxkernels.core.arrays import Array
+from mlxkernels.core.tracing import mlx_probe
+from mlxkernels.lm.step import recording, snapshot
+from mlxkernels.lm.step.errors import NotRecordable
+from mlxkernels.lm.step.inputs import Inputs, MustGrow
+from mlxkernels.lm.step.recording import Call, Differs, Graph, Recording
+from mlxkernels.lm.step.stand_ins import StandIns
+from mlxkernels.lm.step.watching import watched
+from mlxkernels.runtime import registry
+
+MOST_RECORDINGS = 32  # of a model. The one that was used least recently goes first
+MOST_BYTES = 2**28  # that they hold besides the model's own arrays
+_ATTRIBUTE = "_mlxkernels_recordings"
+_MOST_KEYS = 1024  # that are counted or refused
+_ATTEMPTS = 3
+# A step is recorded once it has run so often. The number doubles whenever recordings go stale
+# before they have paid for themselves.
+_FIRST_PATIENCE, _MOST_PATIENCE, _REPLAYS_THAT_PAY = 2, 256, 16
+
+_all: "weakref.WeakSet[Recordings]" = weakref.WeakSet()
+
+
+def of(model: Any) -> "Recordings":
+    attributes = vars(model)
+    if _ATTRIBUTE not in attributes:
+        attributes[_ATTRIBUTE] = Recordings()
+    found: Recordings = attributes[_ATTRIBUTE]
+    return found
+
+
+def forget_all() -> None:
+    for recordings in list(_all):
+        recordings.forget()
+
+
+class Recordings:
+    def __init__(self) -> None:
+        self.replays = 0
+        self.refusals: dict[Hashable, str] = {}
+        self._recordings: dict[Hashable, Recording] = {}
+        self._runs, self._failures = Counter[Hashable](), Counter[Hashable]()
+        self._snapshot: snapshot.Snapshot | None = None
+        self._patience, self._replays_before = _FIRST_PATIENCE, 0
+        self._lock = threading.Lock()
+        _all.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a model starts without any."""
+        return Recordings, ()
+
+    def __len__(self) -> int:
+        return len(self._recordings)
+
+    def forget(self) -> None:
+        self._recordings, self.refusals, self._snapshot = {}, {}, None
+        self._runs, self._failures = Counter(), Counter()
+
+    def run(
+        self, model: Any, call: Call, tokens: Array, cache: list[Any], options: Hashable
+    ) -> Any:
+        """The model's result. `options` stands for whatever else `call` passes to the model."""
+        if not self._lock.acquire(blocking=False):  # another thread is in this model
+            return call(tokens, cache)
+        locks: list[Any] = []
+        try:
+            if self._snapshot is not None and not self._snapshot.holds(model, self):
+                self._go_stale()
+            try:
+                step = Inputs(tokens, cache, locks)
+            except NotRecordable:
+                return call(tokens, cache)
+            key = options, *map(environment.raw_value, _VARIABLES), *step.key
+            if (found := self._recordings.pop(key, None)) is not None and found.fits(step):
+                self._recordings[key] = found
+                self.replays += 1
+                with interrupts.deferred():
+                    return found.commit(step, found.tape.replay(step.arrays, step.holders))
+            self._runs[key] += 1
+            if self._runs[key] > self._patience and key not in self.refusals:
+                return self._record(model, call, step, cache, key)
+            if len(self._runs) > _MOST_KEYS:
+                self.forget()
+            del step
+            return call(tokens, cache)
+        finally:
+            for lock in locks:
+                lock.release()
+            self._lock.release()
+
+    def _go_stale(self) -> None:
+        has_paid = self.replays - self._replays_before >= _REPLAYS_THAT_PAY
+        self._patience = _FIRST_PATIENCE if has_paid else min(2 * self._patience, _MOST_PATIENCE)
+        self._replays_before = self.replays
+        self.forget()
+
+    def _record(self, model: Any, call: Call, step: Inputs, cache: list[Any], key: Hashable) -> Any:
+        """The step is the model's own, unless it is sharded: a collective must run only once."""
+        tokens = step.arrays[0]
+        try:
+            graph = self.graph(model, call, step, cache)
+            made, outputs = recording.lowered(graph, step)
+        except NotRecordable as reason:
+            self._refuse(key, reason)
+            return call(tokens, cache)
+        if graph.has_collective:
+            self._keep(key, made)
+            with interrupts.deferred():
+                return made.commit(step, outputs)
+        found = recording.to_compare(made, outputs)
+        del graph, outputs  # or the model would copy its keys to add to them
+        result = call(tokens, cache)
+        try:
+            recording.require_same(found, result, step)
+            self._keep(key, made)
+        except NotRecordable as reason:
+            self._refuse(key, reason)
+        return result
+
+    def graph(self, model: Any, call: Call, step: Inputs, cache: Sequence[Any]) -> Graph:
+        """First without showing the model its keys, and then with."""
+        if (link := registry.backend("jax").tapes()) is None:
+            raise NotRecordable("the C++ kernels are not in use")
+        if self._snapshot is None or not self._snapshot.holds(model, self):
+            self.forget()
+            self._snapshot = snapshot.Snapshot(link, model, self)
+        try:
+            return self._graph(model, call, StandIns(link, step, cache, shows_keys=False))
+        except NotRecordable as first_reason:
+            if not step.positions or isinstance(first_reason, MustGrow):
+                raise
+            try:
+                stand_ins = StandIns(link, step, cache, shows_keys=True)
+            except NotRecordable:
+                raise first_reason from None
+            return self._graph(model, call, stand_ins)
+
+    def _graph(self, model: Any, call: Call, stand_ins: StandIns) -> Graph:
+        taken = self._snapshot
+        assert taken is not None
+        before = taken.copies(model)
+        try:
+            with mlx_probe().uncompiled(), watched() as ran:
+                graph = recording.graph_of(call, stand_ins)
+        finally:
+            if has_changed := not taken.holds(model, self):
+                snapshot.restore(before)  # it may have kept a placeholder
+        if has_changed:
+            raise NotRecordable("it changes its own attributes")
+        layers = stand_ins.step.layers.values()
+        taken.add_code(model, self, ran, {type(layer) for group in layers for layer in group})
+        return graph
+
+    def _refuse(self, key: Hashable, reason: NotRecordable) -> None:
+        self._failures[key] += isinstance(reason, Differs)
+        is_passing = isinstance(reason, MustGrow) or 0 < self._failures[key] < _ATTEMPTS
+        if not is_passing:
+            self.refusals[key] = str(reason)
+
+    def _keep(self, key: Hashable, made: Recording) -> None:
+        if made.tape.own_bytes > MOST_BYTES:
+            raise NotRecordable(f"it computes over {MOST_BYTES >> 20} MiB from its weights alone")
+        kept = self._recordings
+        kept[key] = made
+        while len(kept) > MOST_RECORDINGS or sum(x.tape.own_bytes for x in kept.values()) > MOST_BYTES:
+            del kept[next(iter(kept))]
+
+
+_VARIABLES = tuple(dict.fromkeys(name for op in registry.OPS for name in op.variables))

@@ -1,0 +1,127 @@
+"""All that a model's Python reads: its modules, settings, weights, classes and libraries.
+
+A recording holds only while none of that has changed, which the link to MLX checks at every step.
+"""
+
+import copy
+import dataclasses
+import importlib
+from collections.abc import Iterable, Mapping
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.lm.step.errors import NotRecordable
+from mlxkernels.lm.step.watching import LIBRARIES
+
+_IS_HEAP_TYPE = 1 << 9  # in a class's flags: it was made by Python code, and so can be changed
+
+
+class Snapshot:
+    """It does not hold the model itself, so that the model can die with all that it holds.
+
+    `store` is the model's attribute in which the recordings lie. It does not count.
+    """
+
+    def __init__(self, link: Any, model: Any, store: object) -> None:
+        self._link, self._module_class = link, importlib.import_module("mlx.nn").Module
+        self._objects: list[Any] = []
+        self._arrays: list[Array] = []
+        self._visited = {id(model), id(store)}
+        self._code: set[CodeType] = set()
+        self._add_all([type(model), *model.values(), *vars(model).values()])
+        self._take(model, store)
+
+    def holds(self, model: Any, store: object) -> bool:
+        link = self._link
+        is_same = link.has_contents(model, self._objects, store, self._contents)
+        return bool(is_same and link.are_same_arrays(self._arrays, self._values))
+
+    def add_code(
+        self, model: Any, store: object, ran: Mapping[CodeType, dict[str, Any]], classes: set[type]
+    ) -> None:
+        """Takes in the globals of some code, what it names there, and some more classes."""
+        for code in ran.keys() - self._code:
+            self._add_namespace(ran[code], code.co_names)
+        self._code |= ran.keys()
+        self._add_all(classes)
+        self._take(model, store)
+
+    def copies(self, model: Any) -> list[tuple[Any, Any]]:
+        """For `restore`: each dictionary and list of the model, with what it holds now."""
+        modules = [model, *(x for x in self._objects if isinstance(x, self._module_class))]
+        lists = [x for x in self._objects if type(x) is list]
+        return [(x, dict(x)) for x in (*modules, *map(vars, modules))] + [(x, [*x]) for x in lists]
+
+    def _take(self, model: Any, store: object) -> None:
+        self._contents = self._link.contents(model, self._objects, store)
+        self._values = list(map(copy.copy, self._arrays))
+
+    def _add_namespace(self, names: dict[str, Any], used: tuple[str, ...]) -> None:
+        if id(names) not in self._visited:
+            self._visited.add(id(names))
+            self._objects.append(names)
+        pending, seen = [names], {id(names)}
+        while pending:
+            values = [x[name] for x in [pending.pop()] for name in used if name in x]
+            for value in values:
+                if isinstance(value, ModuleType) and id(vars(value)) not in seen:
+                    seen.add(id(vars(value)))
+                    if f"{value.__name__}.".startswith(LIBRARIES):
+                        pending.append(vars(value))
+                        self._add_namespace(vars(value), ())
+            is_ours = names["__name__"].startswith("mlxkernels.")  # whose tables are only caches
+            self._add_all(x for x in values if not (is_ours and isinstance(x, dict | list)))
+
+    def _add_all(self, objects: Iterable[Any]) -> None:
+        pending = list(objects)
+        while pending:
+            if id(x := pending.pop()) not in self._visited:
+                pending += self._add(x)
+
+    def _add(self, x: Any) -> Iterable[Any]:
+        """Watches an object if it can change, and gives those that it leads to."""
+        if type(x) is namespace("mlx").array:
+            self._visited.add(id(x))
+            self._arrays.append(x)
+            return ()
+        if isinstance(x, np.ndarray):
+            raise NotRecordable("it holds a NumPy array, in which a change cannot be seen")
+        if isinstance(x, tuple) or type(x) is MethodType:
+            return x if isinstance(x, tuple) else (x.__func__, x.__self__)
+        if (inside := self._inside(x)) is None:
+            return ()
+        self._visited.add(id(x))
+        self._objects.append(x)
+        return inside
+
+    def _inside(self, x: Any) -> Iterable[Any] | None:
+        if type(x) is dict or type(x) is list:
+            return x.values() if type(x) is dict else x
+        if type(x) is CellType:
+            return ()
+        if type(x) is FunctionType:
+            return [*(x.__closure__ or ()), x.__kwdefaults__]
+        if isinstance(x, type):
+            if not x.__flags__ & _IS_HEAP_TYPE or x.__module__.startswith("mlxkernels."):
+                return None
+            return [*x.__mro__, *(vars(x).get(name) for name in ("__call__", "update_and_fetch"))]
+        is_settings = dataclasses.is_dataclass(x) or isinstance(x, SimpleNamespace)
+        is_model_code = type(x).__module__.startswith(("mlx_lm.models.", "mlx_vlm.models."))
+        if isinstance(x, self._module_class):
+            return [type(x), *x.values(), *vars(x).values()]
+        is_ours = type(x).__module__.startswith("mlxkernels.")
+        if (is_settings or is_model_code) and hasattr(x, "__dict__") and not is_ours:
+            return [type(x), *vars(x).values()]
+        return None
+
+
+def restore(copies: Iterable[tuple[Any, Any]]) -> None:
+    for container, contents in copies:
+        if isinstance(container, dict):
+            dict.clear(container)
+            dict.update(container, contents)
+        else:
+            container[:] = contents
