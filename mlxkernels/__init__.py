@@ -12,15 +12,15 @@ from mlxkernels.kv.cache import KVCache
 from mlxkernels.kv.rope import Rope
 from mlxkernels.lm import Patch, patch
 from mlxkernels.merging.merge import MergeReport, merge_adapter
-from mlxkernels.ops.attention import attention
-from mlxkernels.ops.causal_conv1d import causal_conv1d
+from mlxkernels.ops.attention.api import attention
+from mlxkernels.ops.causal_conv1d.api import causal_conv1d
 from mlxkernels.ops.explain import explain
-from mlxkernels.ops.gated_delta import gated_delta_update
-from mlxkernels.ops.linear import linear
-from mlxkernels.ops.linear_cross_entropy import linear_cross_entropy
-from mlxkernels.ops.merge_lora import merge_lora
-from mlxkernels.ops.selective_scan import selective_scan
-from mlxkernels.ops.ssd import ssd
+from mlxkernels.ops.gated_delta.api import gated_delta_update
+from mlxkernels.ops.linear.api import linear
+from mlxkernels.ops.linear_cross_entropy.api import linear_cross_entropy
+from mlxkernels.ops.merge_lora.api import merge_lora
+from mlxkernels.ops.selective_scan.api import selective_scan
+from mlxkernels.ops.ssd.api import ssd
 from mlxkernels.runtime.call import Explanation
 
 if TYPE_CHECKING:

@@ -10,15 +10,15 @@ from typing import Any, cast
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxkernels.algorithms.key_ranges import ClosedUp
-from mlxkernels.algorithms.layers import delta, delta_inputs, mamba2, mamba_convolution, mamba_scan
 from mlxkernels.core.checks import Checker, nan_unless_valid
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.kv.layer_cache import AttentionCache
 from mlxkernels.kv.rope import Rope, require_fit
-from mlxkernels.ops.attention import attention
-from mlxkernels.rollback import caches
-from mlxkernels.rollback.layer_call import LayerCall, taps_of
+from mlxkernels.lm.cache import caches
+from mlxkernels.lm.cache.layer_call import LayerCall, taps_of
+from mlxkernels.ops.attention.api import attention
+from mlxkernels.ops.attention.key_ranges import ClosedUp
+from mlxkernels.ops.layers import delta, delta_inputs, mamba2, mamba_convolution, mamba_scan
 
 __all__ = ["Attention", "GatedDeltaNet", "KimiDeltaAttention", "Mamba", "Mamba2"]
 

@@ -1,4 +1,4 @@
-"""The table of the "jax" back end. Only its XLA rows and its door for traced calls need JAX."""
+"""The table of the "jax" back end. Only its XLA rows and its binding for traced calls need JAX."""
 
 import functools
 import importlib
@@ -11,8 +11,8 @@ from mlxkernels.core.kernel import AnyKernel, AnySignature, Backend, Direction, 
 from mlxkernels.core.op import AnyOp
 from mlxkernels.portable.cpu import library
 from mlxkernels.portable.cpu.attention import kernels as attention
+from mlxkernels.portable.cpu.bindings import direct, mlx_primitive
 from mlxkernels.portable.cpu.causal_conv1d import kernels as causal_conv1d
-from mlxkernels.portable.cpu.doors import direct, mlx_primitive
 from mlxkernels.portable.cpu.gated_delta import kernels as gated_delta
 from mlxkernels.portable.cpu.kv_quantize import kernels as kv_quantize
 from mlxkernels.portable.cpu.layers import kernels as layers
@@ -34,12 +34,12 @@ def _jax_module(name: str) -> Any:
 
 
 def row_of(native: Native[Any, Any, Any]) -> AnyKernel:
-    """The row of a C++ kernel. The kind of arrays decides through which door it is called."""
+    """The row of a C++ kernel. The kind of arrays decides through which binding it is called."""
 
-    def door_for(signature: AnySignature) -> library.Door:
+    def binding_for(signature: AnySignature) -> library.Binding:
         if signature.kind == "mlx":
-            return mlx_primitive.DOOR
-        return _jax_module("cpu.doors.xla_ffi").DOOR if signature.traced else direct.DOOR
+            return mlx_primitive.BINDING
+        return _jax_module("cpu.bindings.xla_ffi").BINDING if signature.traced else direct.BINDING
 
     def supports(signature: AnySignature) -> str | None:
         if signature.platform not in ("cpu", "metal"):  # a Mac's CPU shares its GPU's memory
@@ -50,12 +50,14 @@ def row_of(native: Native[Any, Any, Any]) -> AnyKernel:
             return "the arrays span several devices"
         if reason := native.supports(signature):
             return reason
-        return library.obstacle(native.schemas_for(signature), door_for(signature))
+        return library.build_or_error(native.schemas_for(signature), binding_for(signature))
 
     def bind(signature: AnySignature) -> Run[Any]:
         if signature.kind == "jax" and signature.traced:
-            return _jax_module("xla.programs").bind_traced(signature, native, door_for(signature))
-        return native.bind(door_for(signature), signature)
+            return _jax_module("xla.programs").bind_traced(
+                signature, native, binding_for(signature)
+            )
+        return native.bind(binding_for(signature), signature)
 
     return Kernel(
         op=native.op,
@@ -93,7 +95,9 @@ def _out_of_reach_of_xla(signature: AnySignature) -> str | None:
 def _prepare(ops: Sequence[AnyOp], directions: Sequence[Direction]) -> None:
     if hardware.mlx_platform() != "cuda" and environment.native_enabled():
         wanted = [x for x in _NATIVE if x.op in ops and x.direction in directions and not x.needs]
-        library.obstacle([schema for x in wanted for schema in x.schemas], mlx_primitive.DOOR)
+        library.build_or_error(
+            [schema for x in wanted for schema in x.schemas], mlx_primitive.BINDING
+        )
 
 
 BACKEND = Backend(

@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import os
 
 # MLX otherwise rounds float32 matrix operands to 11 bits on an M5 and on CUDA.
@@ -13,24 +14,35 @@ for name in (
 ):
     os.environ.pop(name, None)
 
-import gc  # noqa: E402
-import sys  # noqa: E402
-from collections import Counter  # noqa: E402
-from importlib import import_module  # noqa: E402
+import gc
+import sys
+from collections import Counter
+from importlib import import_module
 
-import hypothesis  # noqa: E402
-import jax  # noqa: E402
-import mlx.core as mx  # noqa: E402
-import pytest  # noqa: E402
+import hypothesis
+import jax
+import mlx.core as mx
+import pytest
 
-import mlxkernels as mk  # noqa: E402
-from mlxkernels.core import errors, hardware  # noqa: E402
-from mlxkernels.metal.sim import generated, static  # noqa: E402
-from mlxkernels.portable.cuda import nvrtc  # noqa: E402
-from mlxkernels.runtime import first_use, plans, race, registry  # noqa: E402
-from tests import executions, gpu_features  # noqa: E402
-from tests.contract.targets import targets_of  # noqa: E402
-from tests.gpu import Gpu, stock_kernels  # noqa: E402
+import mlxkernels as mk
+from mlxkernels.core import errors, hardware
+from mlxkernels.metal.sim import generated, static
+from mlxkernels.portable.cuda import nvrtc
+from mlxkernels.runtime import (
+    autotune,
+    first_use,
+    plans,
+    registry,
+)
+from tests.contract.targets import targets_of
+from tests.support import (
+    executions,
+    gpu_features,
+)
+from tests.support.gpu import (
+    Gpu,
+    stock_kernels,
+)
 
 executions.install()
 
@@ -236,13 +248,13 @@ def mac(gpu, monkeypatch, tmp_path):
     for module, name, kernel in stock_kernels():
         monkeypatch.setattr(module, name, kernel)
     monkeypatch.setenv("MLXKERNELS_AUTOTUNE", "1")
-    monkeypatch.setattr(race, "perf_counter", lambda: gpu.clock)
-    monkeypatch.setattr(race, "_file", lambda key: tmp_path / key)
-    monkeypatch.setattr(race, "_SHORT_CALLS", 2)  # the made-up clock has no noise
-    monkeypatch.setattr(race, "_ROUNDS", 2)
-    race.forget()
+    monkeypatch.setattr(autotune, "perf_counter", lambda: gpu.clock)
+    monkeypatch.setattr(autotune, "_file", lambda key: tmp_path / key)
+    monkeypatch.setattr(autotune, "_SHORT_CALLS", 2)  # the made-up clock has no noise
+    monkeypatch.setattr(autotune, "_ROUNDS", 2)
+    autotune.forget()
     yield gpu
-    race.forget()
+    autotune.forget()
 
 
 @pytest.fixture

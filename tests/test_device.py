@@ -5,7 +5,7 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels.core import hardware
-from tests.processes import python
+from tests.support.processes import python
 
 libraries = pytest.mark.parametrize(("name", "xp"), [("mlx", mx), ("jax", jnp)])
 

@@ -10,8 +10,8 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mlxkernels as mk
-from tests import models
-from tests.oracle import relative_rms
+from tests.support import models
+from tests.support.oracle import relative_rms
 
 
 def pair(name):

@@ -12,9 +12,10 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models import base, llama, qwen3
 
 import mlxkernels as mk
-from tests import models, test_nn
+from tests import test_nn
 from tests.contract.cases import full
-from tests.oracle import relative_rms
+from tests.support import models
+from tests.support.oracle import relative_rms
 
 NAMES = ["qwen3_5", "mamba", "mamba2", "kimi_linear", "llama", "qwen3"]
 WINDOW = 5  # of the layer that is compared with Qwen3's

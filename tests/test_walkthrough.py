@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests import pretrained, processes, vision
+from tests.support import pretrained, processes, vision
 
 pytestmark = pytest.mark.full
 needs_llama_cpp = pytest.mark.skipif(

@@ -6,10 +6,6 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxkernels.algorithms import attention_inputs as attention
-from mlxkernels.algorithms.attention import OP
-from mlxkernels.algorithms.attention_inputs import MAX_TOKENS, Inputs, Options, Signature
-from mlxkernels.algorithms.key_ranges import Window
 from mlxkernels.core.arrays import Array, Spec
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
 from mlxkernels.core.op import Results, Role
@@ -18,6 +14,10 @@ from mlxkernels.metal.attention.launches import MAX_WIDTH
 from mlxkernels.metal.gpu import Gpu, Launcher
 from mlxkernels.metal.launch import LEAST_DEVICE_SIZE, MAX_COUNT
 from mlxkernels.metal.trials import is_small
+from mlxkernels.ops.attention import inputs as attention
+from mlxkernels.ops.attention.declaration import OP
+from mlxkernels.ops.attention.inputs import MAX_TOKENS, Inputs, Options, Signature
+from mlxkernels.ops.attention.key_ranges import Window
 
 
 def _supports(signature: Signature) -> str | None:

@@ -2,14 +2,6 @@
 
 import math
 
-from mlxkernels.algorithms import attention_inputs as attention
-from mlxkernels.algorithms.attention_inputs import (
-    MAX_SPLITS,
-    MAX_TOKENS,
-    MIN_KEYS_TO_SPLIT,
-    Inputs,
-    Options,
-)
 from mlxkernels.core.arrays import Spec
 from mlxkernels.metal.launch import (
     LEAST_DEVICE_SIZE,
@@ -21,6 +13,14 @@ from mlxkernels.metal.launch import (
     floats,
     optional,
     passed,
+)
+from mlxkernels.ops.attention import inputs as attention
+from mlxkernels.ops.attention.inputs import (
+    MAX_SPLITS,
+    MAX_TOKENS,
+    MIN_KEYS_TO_SPLIT,
+    Inputs,
+    Options,
 )
 
 MAX_WIDTH = 256  # of a head

@@ -1,4 +1,4 @@
-// Reading keys and values from their pages. `algorithms/formats.py` describes the codes.
+// Reading keys and values from their pages. `ops/kv_quantize/formats.py` describes the codes.
 //
 // A lane reads a run of consecutive channels of one row, which share a scale and a bias.
 #include "../basics.h"

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from mlxkernels.algorithms.causal_conv1d import OP, Inputs, Signature, parameter_gradients
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import DIRECTIONS, AnyKernel, Kernel, Run
 from mlxkernels.core.op import Results
@@ -11,6 +10,7 @@ from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.launch import MAX_COUNT
 from mlxkernels.metal.sequence import too_wide
 from mlxkernels.metal.trials import recurrent_trial
+from mlxkernels.ops.causal_conv1d.declaration import OP, Inputs, Signature, parameter_gradients
 
 _MAX_TAPS = 32  # they and the window live in registers
 

@@ -1,9 +1,9 @@
 """The launch plans of the causal convolution's kernels."""
 
-from mlxkernels.algorithms.causal_conv1d import Inputs, Options
 from mlxkernels.core.arrays import Spec
 from mlxkernels.metal import sequence
 from mlxkernels.metal.launch import Buffer, Launch, Template, fields, floats, optional, passed
+from mlxkernels.ops.causal_conv1d.declaration import Inputs, Options
 
 _SPAN = 32  # kSpan in common.h
 

@@ -2,8 +2,6 @@
 
 from functools import partial
 
-from mlxkernels.algorithms.gated_delta import OP, Inputs, Signature, around_kernel
-from mlxkernels.algorithms.sequence import masked
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
 from mlxkernels.core.op import Results
@@ -13,6 +11,8 @@ from mlxkernels.metal.launch import MAX_COUNT
 from mlxkernels.metal.sequence import too_wide
 from mlxkernels.metal.stops import bind_scan
 from mlxkernels.metal.trials import recurrent_trial
+from mlxkernels.ops.common.sequence import masked
+from mlxkernels.ops.gated_delta.declaration import OP, Inputs, Signature, around_kernel
 
 _MIN_CHUNKED_TOKENS = 32
 _MOST_UNRACED_TOKENS = 8
@@ -122,7 +122,7 @@ def rows(gpu: Gpu) -> list[AnyKernel]:
         )
 
     return [
-        row("nax")(bind=partial(_forward, gpu, "nax"), takes_stops=True, is_rough=True),
+        row("nax")(bind=partial(_forward, gpu, "nax"), takes_stops=True, uses_tf32=True),
         row("simdgroup")(bind=partial(_forward, gpu, "simdgroup"), takes_stops=True),
         row("sequential")(bind=partial(_forward, gpu, "sequential"), takes_stops=True),
         row("simdgroup")(

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from mlxkernels.algorithms.gated_delta import Inputs, Options
 from mlxkernels.core.arrays import Spec
 from mlxkernels.metal import sequence
 from mlxkernels.metal.launch import Buffer, Launch, Template, fields, floats, optional, passed
+from mlxkernels.ops.gated_delta.declaration import Inputs, Options
 
 _SEGMENT = 64  # kSegment in common.h
 _SPAN = 8  # kSpan in sequential_keys.metal

@@ -3,13 +3,13 @@
 import math
 from functools import partial
 
-from mlxkernels.algorithms.kv_quantize import OP, Inputs, Signature
 from mlxkernels.core.arrays import Array, Spec, float32
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
 from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.kv_quantize import launches
 from mlxkernels.metal.launch import MAX_COUNT
 from mlxkernels.metal.trials import is_small
+from mlxkernels.ops.kv_quantize.declaration import OP, Inputs, Signature
 
 _MAX_WIDTH = 256  # eight channels for each lane
 

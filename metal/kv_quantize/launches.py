@@ -2,9 +2,9 @@
 
 import math
 
-from mlxkernels.algorithms.kv_quantize import Inputs, Options
 from mlxkernels.core.arrays import Spec
 from mlxkernels.metal.launch import SIMD_WIDTH, Field, Launch, Template, fields, optional
+from mlxkernels.ops.kv_quantize.declaration import Inputs, Options
 
 _CHANNELS_OF_A_LANE = 8
 _OUTPUTS = [f"{store}_{part}" for store in "kv" for part in ("data", "scales", "biases")]

@@ -1,4 +1,4 @@
-// Rotates new keys, and turns keys and values into a cache's format, as `algorithms/formats.py`
+// Rotates new keys, and turns keys and values into a cache's format, as `ops/kv_quantize/formats.py`
 // does.
 //
 // Grid: x lane, y a few rows, each of one token and head. A lane owns eight consecutive channels,
@@ -144,7 +144,7 @@ MK_INLINE void apply_signs(thread float* x, int first_place, float factor) {
   }
 }
 
-// As `mix` in algorithms/outliers.py: first within a lane, and then among those of a group.
+// As `mix` in ops/kv_quantize/outliers.py: first within a lane, and then among those of a group.
 template <int Group>
 MK_INLINE void mix_octet(thread float* x, int first) {
   apply_signs(x, first % Group, 1.0f);

@@ -3,7 +3,7 @@
 
 namespace mk {
 
-// The values of `Form`. `algorithms/layers/delta_inputs.py` describes them.
+// The values of `Form`. `ops/layers/delta_inputs.py` describes them.
 constant constexpr int kJoined = 0;
 constant constexpr int kApart = 1;
 constant constexpr int kInterleaved = 2;

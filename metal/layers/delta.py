@@ -2,15 +2,15 @@
 
 from functools import partial
 
-from mlxkernels.algorithms import gated_delta as rule
-from mlxkernels.algorithms.layers.delta import APART, JOINED, rule_options
-from mlxkernels.algorithms.layers.delta_inputs import Inputs, Signature, sizes_of
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import AnyKernel, Run
 from mlxkernels.core.op import Results
 from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.layers import delta_launches, launches
 from mlxkernels.metal.layers import rows as layer_rows
+from mlxkernels.ops.gated_delta import declaration as rule
+from mlxkernels.ops.layers.delta import APART, JOINED, rule_options
+from mlxkernels.ops.layers.delta_inputs import Inputs, Signature, sizes_of
 
 _MOST_KEPT = 48  # elements of the state in a lane of the step
 

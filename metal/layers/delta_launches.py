@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from mlxkernels.algorithms.layers.delta_inputs import Apart, Inputs, Options, results, sizes_of
 from mlxkernels.core.arrays import Spec, float32
 from mlxkernels.metal.launch import Buffer, Launch, Template, fields, optional
 from mlxkernels.metal.layers import launches
 from mlxkernels.metal.layers.launches import RUN, Columns
+from mlxkernels.ops.layers.delta_inputs import Apart, Inputs, Options, results, sizes_of
 
 _JOINED, _APART, _INTERLEAVED = range(3)  # as in delta.h
 

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from mlxkernels.algorithms import mamba, ssd
-from mlxkernels.algorithms.layers import mamba2, mamba_convolution, mamba_scan
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
 from mlxkernels.core.op import AnyOp, Results
@@ -13,6 +11,9 @@ from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.launch import MAX_COUNT, Launch
 from mlxkernels.metal.layers import launches, mamba_launches
 from mlxkernels.metal.layers import rows as layer_rows
+from mlxkernels.ops.common import mamba
+from mlxkernels.ops.layers import mamba2, mamba_convolution, mamba_scan
+from mlxkernels.ops.ssd import declaration as ssd
 
 _MOST_KEPT_BY_STEP = 32  # elements of the state in a lane
 _MOST_KEPT_BY_SCAN = 16  # it keeps as many rates and weights

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from mlxkernels.algorithms.layers import mamba2, mamba_convolution, mamba_scan
-from mlxkernels.algorithms.layers.common import Convolution
 from mlxkernels.core.arrays import Spec, float32
 from mlxkernels.metal.launch import Buffer, Launch, Template, fields, optional
 from mlxkernels.metal.layers import launches
 from mlxkernels.metal.layers.launches import RUN, Columns
+from mlxkernels.ops.layers import mamba2, mamba_convolution, mamba_scan
+from mlxkernels.ops.layers.common import Convolution
 
 
 def _convolving(specs: object, dtype: str) -> dict[str, Buffer]:

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from mlxkernels.algorithms.layers.common import Convolution
 from mlxkernels.core.arrays import Spec
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Kernel, Trial
 from mlxkernels.core.op import AnyOp, Role
 from mlxkernels.metal.launch import LEAST_DEVICE_SIZE, MAX_COUNT
 from mlxkernels.metal.layers.launches import RUN, STEP_TOKENS
 from mlxkernels.metal.trials import is_small
+from mlxkernels.ops.layers.common import Convolution
 
 _MOST_TAPS = 8  # they and the window live in registers, for four channels
 _SHARED_FLOATS = 8192  # in the 32 KiB of a threadgroup

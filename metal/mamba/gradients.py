@@ -5,15 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from mlxkernels.algorithms import mamba
-from mlxkernels.algorithms.mamba import Inputs, Signature
-from mlxkernels.algorithms.sequence import masked
 from mlxkernels.core.arrays import Array, Kind, float32, namespace
 from mlxkernels.core.gradients import pull_back
 from mlxkernels.core.kernel import Run
 from mlxkernels.core.op import Results, Role
 from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.mamba import launches
+from mlxkernels.ops.common import mamba
+from mlxkernels.ops.common.mamba import Inputs, Signature
+from mlxkernels.ops.common.sequence import masked
 
 
 class Bare(NamedTuple):

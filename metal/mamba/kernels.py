@@ -3,7 +3,6 @@
 import math
 from functools import partial
 
-from mlxkernels.algorithms.mamba import Inputs, Options, Signature
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
 from mlxkernels.core.op import AnyOp
@@ -13,6 +12,7 @@ from mlxkernels.metal.launch import MAX_COUNT
 from mlxkernels.metal.mamba import launches
 from mlxkernels.metal.stops import bind_scan
 from mlxkernels.metal.trials import recurrent_trial
+from mlxkernels.ops.common.mamba import Inputs, Options, Signature
 
 _MAX_STATES = 256
 

@@ -2,7 +2,6 @@
 
 import math
 
-from mlxkernels.algorithms.mamba import Inputs, Options
 from mlxkernels.core.arrays import Spec
 from mlxkernels.metal import sequence
 from mlxkernels.metal.launch import (
@@ -15,6 +14,7 @@ from mlxkernels.metal.launch import (
     optional,
     passed,
 )
+from mlxkernels.ops.common.mamba import Inputs, Options
 
 _SEGMENT, _SPAN = 32, 16  # as in backward.h
 

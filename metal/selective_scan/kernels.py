@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from mlxkernels.algorithms.selective_scan import OP
 from mlxkernels.core.kernel import AnyKernel
 from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.mamba import gradients
 from mlxkernels.metal.mamba import kernels as mamba
+from mlxkernels.ops.selective_scan.declaration import OP
 
 
 def rows(gpu: Gpu) -> list[AnyKernel]:

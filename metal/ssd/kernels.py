@@ -3,8 +3,6 @@
 import dataclasses
 from functools import partial
 
-from mlxkernels.algorithms.mamba import Inputs, Options, Signature, sum_parts
-from mlxkernels.algorithms.ssd import OP
 from mlxkernels.core.arrays import Array, float32, namespace
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run
 from mlxkernels.metal.gpu import Gpu
@@ -13,6 +11,8 @@ from mlxkernels.metal.mamba import kernels as mamba
 from mlxkernels.metal.mamba.gradients import Bare, BareKernel
 from mlxkernels.metal.ssd import launches
 from mlxkernels.metal.stops import bind_scan
+from mlxkernels.ops.common.mamba import Inputs, Options, Signature, sum_parts
+from mlxkernels.ops.ssd.declaration import OP
 
 _MIN_CHUNKED_TOKENS = 16
 _MOST_UNRACED_TOKENS = 8  # chunks cannot win on so few

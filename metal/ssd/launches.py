@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from mlxkernels.algorithms.mamba import Inputs, Options
 from mlxkernels.core.arrays import Spec
 from mlxkernels.metal import sequence
 from mlxkernels.metal.launch import Field, Launch, fields, floats, optional, passed
 from mlxkernels.metal.mamba import launches as mamba
+from mlxkernels.ops.common.mamba import Inputs, Options
 
 _RECORD = 152  # Record::kSize in chunked.h
 _SEGMENT = 64  # kSegment in chunked.h

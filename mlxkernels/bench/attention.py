@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 
 from mlxkernels import device
-from mlxkernels.algorithms import outliers
-from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Skip, Suite
 from mlxkernels.bench.workload import read_all
@@ -25,6 +23,8 @@ from mlxkernels.core.arrays import (
     namespace,
 )
 from mlxkernels.kv.cache import FORMATS, KVCache
+from mlxkernels.ops.common.samples import relative_error
+from mlxkernels.ops.kv_quantize import outliers
 
 _CALLS = 16  # in a run of decoding or appending
 _TOLERANCE = 6e-2  # fp8 cannot hold the inputs exactly

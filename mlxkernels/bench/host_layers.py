@@ -10,7 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxkernels.core.arrays import present
-from mlxkernels.rollback.caches import history_of
+from mlxkernels.lm.cache.caches import history_of
 
 TOKENS = 64  # in a round: four whole windows of rollback
 _WIDTH = 2560

@@ -24,8 +24,8 @@ import mlxkernels as mk
 from mlxkernels.bench.host_layers import ATTENTION, RECURRENT, TOKENS, Decoder
 from mlxkernels.core.kernel import STOCK, AnyKernel
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.lm import trial
-from mlxkernels.runtime import first_use, race
+from mlxkernels.lm.patching import trial
+from mlxkernels.runtime import autotune, first_use
 
 # Nodes that only describe their input anew, and launch nothing.
 _VIEWS = {"Broadcast", "Copy", "CustomTransforms", "Depends", "ExpandDims", "Flatten", "Reshape"}
@@ -87,7 +87,7 @@ def _as_on_a_mac(stock_wins: bool) -> Iterator[None]:
     changes += [(first_use, "fault", lambda kernel, signature: None)]
     changes += [(trial, "require_same", lambda stock, ours: None)]
     changes += [(trial, "require_same_in_depth", lambda *arguments: None)]
-    changes += [(race, "winner", _stock_row if stock_wins else lambda *arguments: None)]
+    changes += [(autotune, "winner", _stock_row if stock_wins else lambda *arguments: None)]
     if not mx.metal.is_available():
         gpu = mx.Device(mx.gpu)
         changes += [(mx, "default_device", lambda: gpu), (mx.metal, "is_available", lambda: True)]

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Suite
 from mlxkernels.core.arrays import HostArray
 from mlxkernels.merging import tensors
@@ -21,6 +20,7 @@ from mlxkernels.merging.checkpoint import Checkpoint
 from mlxkernels.merging.json_files import write_json
 from mlxkernels.merging.merge import merge_adapter
 from mlxkernels.merging.shards import INDEX
+from mlxkernels.ops.common.samples import relative_error
 
 _RANK, _ALPHA, _SHARD_BYTES = 16, 32, 10**9
 _CHECKED = "model.layers.0.mlp.down_proj"

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, TypeAlias
 from rich.console import Console
 
 from mlxkernels import device
-from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.bench import example, generation, limits, model_report
 from mlxkernels.bench.harness import Settings, Skip, Suite, require
 from mlxkernels.bench.llama_cpp import Llama
 from mlxkernels.core import hardware
 from mlxkernels.lm import patch
+from mlxkernels.ops.common.samples import relative_error
 
 _MAX_TOKENS, _MAX_LAYERS = 8192, 64
 _CHECKED_TOKENS = 4

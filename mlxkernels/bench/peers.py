@@ -4,10 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mlxkernels.algorithms import causal_conv1d, gated_delta, selective_scan, ssd
 from mlxkernels.bench import gated_delta_peers, mamba_peers
 from mlxkernels.bench.workload import CheckedPart, Peer, whole
 from mlxkernels.core.op import AnyOp
+from mlxkernels.ops.causal_conv1d import declaration as causal_conv1d
+from mlxkernels.ops.gated_delta import declaration as gated_delta
+from mlxkernels.ops.selective_scan import declaration as selective_scan
+from mlxkernels.ops.ssd import declaration as ssd
 
 STOCK = "mlx-lm"
 

@@ -100,7 +100,7 @@ def _ours(work: Workload) -> Iterator[Contender]:
     rows = registry.backend("metal").rows(work.op, "forward") if platform == "metal" else []
     for row in rows if len(rows) > 1 else []:
         build = functools.partial(_on_metal, work, row.variant)
-        yield contender(f"Metal {row.variant}", "mlx", build, row.is_rough)
+        yield contender(f"Metal {row.variant}", "mlx", build, row.uses_tf32)
 
 
 def _public(work: Workload, **options: object) -> Callable[..., tuple[Array, ...]]:
@@ -111,7 +111,7 @@ def _public(work: Workload, **options: object) -> Callable[..., tuple[Array, ...
 
 
 def _call_of(work: Workload, backend: str, variant: str, *arrays: Array) -> AnyCall:
-    order = Request(variant, f"the {variant} contender", binding=True)
+    order = Request(variant, f"the {variant} contender", is_required=True)
     return Call(work.op, work.inputs(arrays), work.sample.options, backend, order)
 
 

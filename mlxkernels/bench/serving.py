@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from mlxkernels import device
-from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.bench import example
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Suite, require
 from mlxkernels.core.arrays import HostArray, namespace
 from mlxkernels.lm import PrefixCache, patch
+from mlxkernels.ops.common.samples import relative_error
 
 _DECODE_STEPS = 64
 _SHARED = 0.9

@@ -16,12 +16,12 @@ import numpy as np
 from rich.console import Console
 from rich.table import Column, Table
 
-from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.bench import example, generation
 from mlxkernels.bench.harness import Settings, Suite, Wrong, require
 from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.lm import patch
 from mlxkernels.lm.training import batches, head_loss, packed_model
+from mlxkernels.ops.common.samples import relative_error
 
 _CHECKED_TOKENS = 8
 _ROWS = 4  # in a batch

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mlxkernels.algorithms import samples
 from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Runner, Settings, Skip
 from mlxkernels.core.arrays import Array, HostArray, Kind, convert, missing, namespace, to_numpy
 from mlxkernels.core.op import AnyOp, Role
+from mlxkernels.ops.common import samples
 
 _DECODE_STEPS = 64
 

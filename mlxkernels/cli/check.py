@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mlxkernels as mk
-from mlxkernels.algorithms import attention, samples
-from mlxkernels.algorithms.samples import Expected, Sample, relative_error
 from mlxkernels.bench import variants
 from mlxkernels.bench.variants import Route
 from mlxkernels.bench.workload import read_all
@@ -19,6 +17,9 @@ from mlxkernels.cli import doctor
 from mlxkernels.core.arrays import TITLES, HostArray, convert, namespace, to_numpy
 from mlxkernels.core.kernel import DIRECTIONS, AnyKernel
 from mlxkernels.core.op import AnyOp, Role
+from mlxkernels.ops.attention import declaration as attention
+from mlxkernels.ops.common import samples
+from mlxkernels.ops.common.samples import Expected, Sample, relative_error
 from mlxkernels.runtime import plans, registry
 from mlxkernels.runtime.call import Call
 from mlxkernels.runtime.validation import validate
@@ -60,10 +61,10 @@ def run(arguments: argparse.Namespace) -> int:
     return int(not outcomes or not all(outcomes))
 
 
-def _limit(route: Route, is_rough: bool = False) -> float:
+def _limit(route: Route, uses_tf32: bool = False) -> float:
     """On a GPU, MLX's own matrix product may keep as few bits as nax does."""
     is_mlx_gpu = route.backend == "mlx" and mk.device.current("mlx").platform != "cpu"
-    return 2e-2 if is_rough or is_mlx_gpu else 1e-4
+    return 2e-2 if uses_tf32 or is_mlx_gpu else 1e-4
 
 
 def _kernels(route: Route) -> Iterator[_Check]:
@@ -80,7 +81,7 @@ def _kernels(route: Route) -> Iterator[_Check]:
                 title = " ".join([op.name, *_particulars(op, sizes), dtype, direction])
                 one_way = dataclasses.replace(signature, direction=direction)
                 for kernel in variants.kernels(route, one_way):
-                    limit = _limit(route, kernel.is_rough or dtype != "float32")
+                    limit = _limit(route, kernel.uses_tf32 or dtype != "float32")
                     limit = max(limit, op.examples.rounding(sample.options))
                     error = functools.partial(_error_of, route, kernel, sample)
                     yield _Check(f"{route.backend}/{kernel.variant}", title, limit, error)

@@ -12,10 +12,10 @@ from unittest import mock
 import numpy as np
 
 import mlxkernels as mk
-from mlxkernels.algorithms import linear
 from mlxkernels.bench import example, generation
 from mlxkernels.cli.arguments import CommandError, positive, require_library
 from mlxkernels.core.arrays import HostArray, namespace
+from mlxkernels.ops.linear import declaration as linear
 from mlxkernels.runtime import plans
 from mlxkernels.runtime.call import AnyCall
 

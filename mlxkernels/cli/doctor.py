@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Iterator
 
 import mlxkernels as mk
-from mlxkernels.algorithms import samples
 from mlxkernels.bench import report
 from mlxkernels.cli.arguments import CommandError, require_library
 from mlxkernels.core import build_cache, versions
 from mlxkernels.core.arrays import TITLES, Kind, missing
-from mlxkernels.lm import patch_targets
-from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM
+from mlxkernels.lm.patching import patch_targets
+from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM
+from mlxkernels.ops.common import samples
 from mlxkernels.runtime import dispatch, registry, tuning
 from mlxkernels.runtime.call import Call
 

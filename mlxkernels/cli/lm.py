@@ -13,10 +13,10 @@ from mlxkernels.cli.arguments import (
     positive,
     require_library,
 )
-from mlxkernels.lm import drafting
-from mlxkernels.lm.nan_logits import NanLogits
-from mlxkernels.lm.patch_targets import MLX_LM
-from mlxkernels.lm.server_exit import ServerFailed
+from mlxkernels.lm.patching.patch_targets import MLX_LM
+from mlxkernels.lm.serving.nan_logits import NanLogits
+from mlxkernels.lm.serving.server_exit import ServerFailed
+from mlxkernels.lm.speculation import drafting
 from mlxkernels.lm.speculation.mtp_files import NoHead
 from mlxkernels.lm.training.command import fine_tuning
 from mlxkernels.lm.training.data_files import BadData

@@ -10,9 +10,9 @@ from unittest import mock
 
 import mlxkernels as mk
 from mlxkernels.core import progress
-from mlxkernels.lm import patch_targets, report
-from mlxkernels.lm.installation import Installation
-from mlxkernels.lm.patch_targets import MLX_LM, Finder, Site
+from mlxkernels.lm.patching import patch_targets, report
+from mlxkernels.lm.patching.installation import Installation
+from mlxkernels.lm.patching.patch_targets import MLX_LM, Finder, Site
 
 _ONLY_READ_WEIGHTS = ("convert", "fuse", "upload", "share", "moe_offload")
 _QUIET_FOR_LONG = ("convert", "fuse", "perplexity", "benchmark", "cache_prompt")

@@ -80,7 +80,7 @@ def _one_call(work: Workload, route: Route) -> Validated:
 def _contenders(work: Workload, route: Route, checked: Validated) -> Iterator[Contender]:
     """None counts as ours, so that a kernel which fails here is passed over."""
     for kernel in variants.kernels(route, checked.signature):
-        if not (kernel.is_rough and work.settings.dtype == "float32"):  # it would lose bits
+        if not (kernel.uses_tf32 and work.settings.dtype == "float32"):  # it would lose bits
             build = functools.partial(_runner, work, kernel, checked)
             yield Contender(kernel.variant, False, route.kind, build, 2e-2)
     # The patch can hand a call back only where mlx-lm has a kernel.

@@ -6,7 +6,7 @@ import runpy
 import mlxkernels as mk
 from mlxkernels.cli import patched
 from mlxkernels.cli.arguments import explaining_subcommands, require_library
-from mlxkernels.lm.patch_targets import MLX_VLM
+from mlxkernels.lm.patching.patch_targets import MLX_VLM
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

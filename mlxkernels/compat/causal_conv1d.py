@@ -4,7 +4,7 @@ from typing import Any
 
 from mlxkernels.compat.porting import Port, Slots, one_row
 from mlxkernels.core.arrays import Array
-from mlxkernels.ops.causal_conv1d import causal_conv1d
+from mlxkernels.ops.causal_conv1d.api import causal_conv1d
 
 
 def causal_conv1d_fn(

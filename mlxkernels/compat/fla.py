@@ -9,11 +9,11 @@ need `use_gate_in_kernel`. Each function returns the output, and the last state 
 import math
 from collections.abc import Sequence
 
-from mlxkernels.algorithms.sequence import sigmoid
 from mlxkernels.compat.porting import Port
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.tracing import is_traced
-from mlxkernels.ops.gated_delta import gated_delta_update
+from mlxkernels.ops.common.sequence import sigmoid
+from mlxkernels.ops.gated_delta.api import gated_delta_update
 
 Result = tuple[Array, Array | None]
 

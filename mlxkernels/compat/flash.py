@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from mlxkernels.algorithms import kv_quantize
-from mlxkernels.algorithms.attention import OP
-from mlxkernels.algorithms.attention_inputs import MAX_TOKENS, Inputs
-from mlxkernels.algorithms.key_ranges import batch_ranges
 from mlxkernels.compat.porting import Port
 from mlxkernels.core.arrays import Array, HostArray, with_entries
 from mlxkernels.core.checks import nan_unless_valid
-from mlxkernels.ops import attending
-from mlxkernels.ops.attention import attention
+from mlxkernels.ops.attention import arguments as attending
+from mlxkernels.ops.attention.api import attention
+from mlxkernels.ops.attention.declaration import OP
+from mlxkernels.ops.attention.inputs import MAX_TOKENS, Inputs
+from mlxkernels.ops.attention.key_ranges import batch_ranges
+from mlxkernels.ops.kv_quantize import declaration as kv_quantize
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 

@@ -8,8 +8,8 @@ import numpy as np
 from mlxkernels.compat.porting import Port, Slots, one_row
 from mlxkernels.core.arrays import Array, dtype_name
 from mlxkernels.core.checks import COMPLEX
-from mlxkernels.ops.selective_scan import selective_scan
-from mlxkernels.ops.ssd import ssd
+from mlxkernels.ops.selective_scan.api import selective_scan
+from mlxkernels.ops.ssd.api import ssd
 
 
 def selective_scan_fn(

@@ -98,7 +98,7 @@ class Kernel(Generic[ArraysT, SpecsT, OptionsT]):
     platform: str | None = None
     goes_first: bool = False  # the automatic choice takes it ahead of every other back end's
     has_own_rules: bool = False  # it is made of ops that MLX can differentiate and vectorise
-    is_rough: bool = False  # it multiplies operands of 11 bits
+    uses_tf32: bool = False  # it multiplies operands of 11 bits
     takes_stops: bool = False  # it honours `Signature.stops`, on a call without offsets
     is_raced: Callable[[AnySignature], bool] = lambda signature: True  # if it fits, at first use
     reads_arrays: bool = False  # it computes outside MLX's graph, and so evaluates MLX inputs
@@ -107,10 +107,10 @@ class Kernel(Generic[ArraysT, SpecsT, OptionsT]):
 
 AnyKernel: TypeAlias = Kernel[Any, Any, Any]
 
-STOCK = "stock"  # the variant of a rival
+STOCK = "stock"  # the variant of an upstream kernel
 # Gives the row that runs an op as the caller's own library would, if there is one. On Metal it is
 # raced against ours, and it takes over when none of ours can run.
-Rivals: TypeAlias = Callable[[AnyOp], Sequence[AnyKernel]]
+Upstream: TypeAlias = Callable[[AnyOp], Sequence[AnyKernel]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

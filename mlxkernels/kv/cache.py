@@ -7,10 +7,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from mlxkernels.algorithms import formats, kv_quantize, outliers
-from mlxkernels.algorithms.attention import OP as ATTENTION
-from mlxkernels.algorithms.attention_inputs import MAX_TOKENS, ragged_ranges
-from mlxkernels.algorithms.formats import Format
 from mlxkernels.core.arrays import TITLES, Array, ArrayT, Kind, dtype_name, namespace
 from mlxkernels.core.checks import ACTIVATIONS, Checker
 from mlxkernels.core.jax_arrays import devices_of, placement
@@ -20,8 +16,13 @@ from mlxkernels.kv import centres
 from mlxkernels.kv.pool import Pool
 from mlxkernels.kv.rope import Rope, require_fit, require_range, turns
 from mlxkernels.kv.table import Table
-from mlxkernels.ops import attending
-from mlxkernels.ops.attention import attention
+from mlxkernels.ops.attention import arguments as attending
+from mlxkernels.ops.attention.api import attention
+from mlxkernels.ops.attention.declaration import OP as ATTENTION
+from mlxkernels.ops.attention.inputs import MAX_TOKENS, ragged_ranges
+from mlxkernels.ops.kv_quantize import declaration as kv_quantize
+from mlxkernels.ops.kv_quantize import formats, outliers
+from mlxkernels.ops.kv_quantize.formats import Format
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 from mlxkernels.runtime.selection import backend_request

@@ -1,11 +1,12 @@
-"""The vector that a quantized cache takes off each row's keys. See `algorithms/outliers.py`."""
+"""The vector that a quantized cache takes off its keys. See `ops/kv_quantize/outliers.py`."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from mlxkernels.algorithms import kv_quantize, outliers
 from mlxkernels.core.arrays import Array, Kind, namespace
+from mlxkernels.ops.kv_quantize import declaration as kv_quantize
+from mlxkernels.ops.kv_quantize import outliers
 
 
 def with_new_rows(

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mlxkernels.algorithms import kv_quantize
-from mlxkernels.algorithms.attention_inputs import MAX_TOKENS
-from mlxkernels.algorithms.key_ranges import as_index, sequence_of_tokens
 from mlxkernels.core.arrays import Array, ArrayT, HostArray, Kind, Namespace, kind_of, namespace
 from mlxkernels.core.checks import ACTIVATIONS, INTEGERS, Checker, nan_unless_valid
 from mlxkernels.core.tracing import is_traced
+from mlxkernels.ops.attention.inputs import MAX_TOKENS
+from mlxkernels.ops.attention.key_ranges import as_index, sequence_of_tokens
+from mlxkernels.ops.kv_quantize import declaration as kv_quantize
 
 _CHECK = Checker("Rope")
 _WIDEST_FACTOR = 1e30  # a key and its query must both fit float32

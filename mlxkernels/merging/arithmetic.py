@@ -12,7 +12,7 @@ from mlxkernels.merging import tensors
 from mlxkernels.merging.checkpoint import Weight
 from mlxkernels.merging.schemes import Quantization
 from mlxkernels.merging.updates import Factors
-from mlxkernels.ops.merge_lora import merge_lora
+from mlxkernels.ops.merge_lora.api import merge_lora
 
 _CPU_SLAB, _GPU_SLAB = 2**18, 2**24  # elements
 

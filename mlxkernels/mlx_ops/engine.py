@@ -6,8 +6,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxkernels.algorithms.sequence import unstack
 from mlxkernels.core.engine import Arrays, Engine
+from mlxkernels.ops.common.sequence import unstack
 
 
 def _map(function: Callable[..., Any], *trees: Any) -> Any:

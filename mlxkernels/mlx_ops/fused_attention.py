@@ -9,14 +9,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxkernels.algorithms.attention import OP
-from mlxkernels.algorithms.attention_inputs import Inputs, Signature, scale_of
-from mlxkernels.algorithms.key_ranges import Window
-from mlxkernels.algorithms.non_finite import with_nans
 from mlxkernels.core import hardware
 from mlxkernels.core.arrays import Array, Spec, dtype_in
 from mlxkernels.core.kernel import Kernel, Run
 from mlxkernels.core.op import Results
+from mlxkernels.ops.attention.declaration import OP
+from mlxkernels.ops.attention.inputs import Inputs, Signature, scale_of
+from mlxkernels.ops.attention.key_ranges import Window
+from mlxkernels.ops.attention.non_finite import with_nans
 
 _MASKS = {Window(None, None): None, Window(None, 0): "causal"}
 # The most that MLX's Metal kernels for a few queries take: tokens, and rows of one key head.

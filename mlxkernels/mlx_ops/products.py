@@ -4,12 +4,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxkernels.algorithms import linear
-from mlxkernels.algorithms.layers import common
-from mlxkernels.algorithms.rowwise import norm
 from mlxkernels.core.arrays import Array, cast
 from mlxkernels.core.kernel import AnySignature, Kernel, Run
 from mlxkernels.core.op import Results
+from mlxkernels.ops.layers import common
+from mlxkernels.ops.linear import declaration as linear
+from mlxkernels.ops.rowwise import norm
 
 
 def _needs_a_gpu(signature: AnySignature) -> str | None:

@@ -1,1 +1,1 @@
-"""The public functions: a module for each op, with its signature and its docstring."""
+"""A folder for each op. It holds all of that op that is not a kernel."""

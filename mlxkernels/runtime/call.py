@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeAlias
 
-from mlxkernels.core.kernel import Direction, Rivals
+from mlxkernels.core.kernel import Direction, Upstream
 from mlxkernels.core.op import ArraysT, Op, OptionsT
 
 
 class Request(NamedTuple):
-    """A wish for a back end or a variant."""
+    """A request for a back end or a variant."""
 
     name: str
     source: str  # as the user wrote it, such as `chunk_size=8`
-    binding: bool  # an argument is an order, an environment variable only a preference
+    is_required: bool  # an argument never falls back, and an environment variable may
 
 
 class Call(NamedTuple, Generic[ArraysT, OptionsT]):
@@ -27,7 +27,7 @@ class Call(NamedTuple, Generic[ArraysT, OptionsT]):
     title: str | None = None  # the name in its errors, if that is not the op's
     direction: Direction = "forward"
     traced: bool = False  # it is known to be part of a transformation
-    rivals: Rivals | None = None
+    upstream: Upstream | None = None
 
 
 AnyCall: TypeAlias = Call[Any, Any]

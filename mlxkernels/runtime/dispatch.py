@@ -38,8 +38,8 @@ def explain(call: AnyCall) -> Explanation:
 
 def get_ready(ops: Sequence[AnyOp], directions: Sequence[Direction]) -> None:
     """Builds together the kernels that these ops will need for MLX arrays."""
-    wish = selection.backend_request(Checker("mlxkernels"), None)
-    name = wish.name if wish else selection.first_backend("mlx", hardware.mlx_platform())
+    request = selection.backend_request(Checker("mlxkernels"), None)
+    name = request.name if request else selection.first_backend("mlx", hardware.mlx_platform())
     with contextlib.suppress(UnsupportedError):  # the first call will report it
         registry.backend(name).prepare(ops, directions)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mlxkernels.algorithms import samples
 from mlxkernels.core import hardware
 from mlxkernels.core.arrays import (
     TITLES,
@@ -23,12 +22,13 @@ from mlxkernels.core.arrays import (
 from mlxkernels.core.errors import warn_once
 from mlxkernels.core.kernel import AnyKernel, AnySignature, by_definition
 from mlxkernels.core.op import Results, Role
+from mlxkernels.ops.common import samples
 from mlxkernels.runtime import registry
 
 # The relative RMS error that passes: above a dtype's rounding, and far below what a wrong layout
 # of lanes gives.
 _TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
-_ROUGH_TOLERANCE = 1e-2
+_TF32_TOLERANCE = 1e-2
 
 
 def fault(kernel: AnyKernel, signature: AnySignature) -> str | None:
@@ -42,7 +42,7 @@ def fault(kernel: AnyKernel, signature: AnySignature) -> str | None:
     tiny = dataclasses.replace(
         signature, specs=specs, options=options, kind=kind, traced=False, run_part=by_definition
     )
-    return verdict(kernel, tiny, max(tolerance, _ROUGH_TOLERANCE if kernel.is_rough else 0.0))
+    return verdict(kernel, tiny, max(tolerance, _TF32_TOLERANCE if kernel.uses_tf32 else 0.0))
 
 
 @functools.cache

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
-from mlxkernels.algorithms.sequence import first_state
 from mlxkernels.core.arrays import Array, dtype_in, namespace
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Direction, Kernel, Run
 from mlxkernels.core.op import IN_PARTS, AnyOp, Results
+from mlxkernels.ops.common.sequence import first_state
 
 
 @functools.cache

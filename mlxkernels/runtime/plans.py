@@ -13,12 +13,12 @@ from typing import Any
 from mlxkernels.core import environment, jax_arrays
 from mlxkernels.core.arrays import kind_of
 from mlxkernels.core.errors import UnsupportedError
-from mlxkernels.core.kernel import AnySignature, Rivals, Run
+from mlxkernels.core.kernel import AnySignature, Run, Upstream
 from mlxkernels.core.op import AnyOp, Results, Role, RunPart
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.runtime import binding, selection, states_at
 from mlxkernels.runtime.call import AnyCall, Call, Explanation
-from mlxkernels.runtime.selection import Choice, Wishes
+from mlxkernels.runtime.selection import Choice, Preferences
 from mlxkernels.runtime.validation import validate
 
 # Decoding repeats a few short signatures for ever, while prompts come in every length. So each op
@@ -63,7 +63,7 @@ _watcher: ContextVar[list[tuple[Plan, Any]] | None] = ContextVar("watcher", defa
 
 def find(call: AnyCall) -> Plan:
     """The plan for this call. Making one checks the call, so a bad call never finds any."""
-    op, inputs, options, backend, variant, _, title, direction, traced, rivals = call
+    op, inputs, options, backend, variant, _, title, direction, traced, upstream = call
     key: Hashable
     try:
         if op.plan_key is None or direction == "backward":
@@ -78,8 +78,8 @@ def find(call: AnyCall) -> Plan:
         else:
             place = jax_arrays.surroundings(inputs)
         variables = tuple(map(environment.raw_value, op.variables))
-        wishes = backend, variant, variables, rivals
-        key = op, arrays, place, options, wishes, title, direction, traced
+        preferences = backend, variant, variables, upstream
+        key = op, arrays, place, options, preferences, title, direction, traced
         plan = _plans.get(key)
     except (AttributeError, IndexError, TypeError, ValueError):
         key = plan = None  # some argument is malformed, and the checks will say which
@@ -137,9 +137,9 @@ def _keep(key: Hashable, plan: Plan) -> None:
 
 def _make(call: AnyCall) -> Plan:
     signature, prepare = validate(call)
-    signature = dataclasses.replace(signature, run_part=part_runner(call.backend, call.rivals))
-    wishes = selection.wishes_of(call)
-    choice = selection.choose(signature, wishes)
+    signature = dataclasses.replace(signature, run_part=part_runner(call.backend, call.upstream))
+    preferences = selection.preferences_of(call)
+    choice = selection.choose(signature, preferences)
     again = _replanner(call, signature)
     if signature.kind == "jax" and binding.jax_autodiff().explicit_mesh(call.inputs) is not None:
         run = untraced = binding.jax_autodiff().left_to_the_compiler(signature, call.inputs, again)
@@ -151,18 +151,20 @@ def _make(call: AnyCall) -> Plan:
         return choice.explanation
 
     if choice.kernel.reads_arrays and signature.kind == "mlx":
-        reader = _Reader(signature, wishes, choice, run, again)
+        reader = _Reader(signature, preferences, choice, run, again)
         run, explain = reader.run, reader.explain
     return Plan(
         signature, choice.kernel.variant, prepare, run, untraced, explain, again, with_stops
     )
 
 
-def part_runner(backend: object, rivals: Rivals | None = None) -> RunPart:
-    """Runs the parts of an op with the same wish for a back end, and the same rivals."""
+def part_runner(backend: object, upstream: Upstream | None = None) -> RunPart:
+    """Runs the parts of an op with the same request for a back end, and the same upstream."""
 
     def run_part(op: AnyOp, inputs: Any, options: Any, stops: tuple[int, ...] = ()) -> Results:
-        return find(Call(op, inputs, options, backend, rivals=rivals)).run_unprepared(inputs, stops)
+        return find(Call(op, inputs, options, backend, upstream=upstream)).run_unprepared(
+            inputs, stops
+        )
 
     return run_part
 
@@ -185,7 +187,7 @@ def _binder_of_stops(
 
 
 def _replanner(call: AnyCall, signature: AnySignature) -> Run[Any]:
-    """Runs the same op with the same wishes on other prepared inputs, or its backward pass."""
+    """Runs the same op with the same preferences on other prepared inputs, or its backward pass."""
     like = call._replace(inputs=None, options=signature.options, states_at=None)  # holds no array
 
     def again(inputs: Any, cotangents: Results = ()) -> Results:
@@ -206,7 +208,7 @@ class _Reader:
     """
 
     signature: AnySignature
-    wishes: Wishes
+    preferences: Preferences
     choice: Choice
     eager: Run[Any]
     again: Run[Any]
@@ -218,7 +220,7 @@ class _Reader:
             except UnsupportedError as error:
                 if not self.choice.was_named:
                     raise
-                selection.give_up(self.wishes, error)
+                selection.give_up(self.preferences, error)
         return self._lazy[1](inputs, cotangents)
 
     def explain(self, inputs: Any) -> Explanation:
@@ -230,5 +232,5 @@ class _Reader:
     @functools.cached_property
     def _lazy(self) -> tuple[Choice, Run[Any]]:
         traced = dataclasses.replace(self.signature, traced=True)
-        choice = selection.choose(traced, self.wishes._replace(backend=None))
+        choice = selection.choose(traced, self.preferences._replace(backend=None))
         return choice, binding.bind(choice.backend, choice.kernel, traced, self.again).run

@@ -4,11 +4,11 @@ import functools
 import importlib
 from typing import NamedTuple
 
-from mlxkernels.algorithms import OPS
 from mlxkernels.core.arrays import Kind, missing
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.core.kernel import Backend
 from mlxkernels.core.op import AnyOp
+from mlxkernels.ops.table import OPS
 
 __all__ = ["BACKEND_NAMES", "OPS", "backend", "op"]
 

@@ -1,4 +1,4 @@
-"""Builds and loads the C++ kernels, and the doors through which they are called."""
+"""Builds and loads the C++ kernels, and the bindings through which they are called."""
 
 import ctypes
 import threading
@@ -34,18 +34,18 @@ Invoke: TypeAlias = Callable[[Sequence[Array], bytes, int], Sequence[Array]]
 
 
 @dataclass(frozen=True, eq=False)
-class Door:
+class Binding:
     """One way of handing arrays to any C++ kernel."""
 
     open: Callable[[Schema, Buffers], Invoke]
-    # The door's own C++, if it has any, and what to do with it once it is built. Both raise
+    # The binding's own C++, if it has any, and what to do with it once it is built. Both raise
     # `BuildError` if they cannot.
     library: Callable[[], Library] | None = None
     load: Callable[[Path], None] = lambda path: None
 
 
 _entries: dict[Schema, ctypes.CDLL] = {}
-_outcomes: dict[Schema | Door, str | None] = {}  # None, or why the build failed
+_outcomes: dict[Schema | Binding, str | None] = {}  # None, or why the build failed
 _lock = threading.Lock()
 _pool = ctypes.c_void_p()  # where all kernels find their one pool of threads
 
@@ -57,9 +57,9 @@ def entry_point(schema: Schema) -> int:
     return address
 
 
-def obstacle(schemas: Sequence[Schema], door: Door) -> str | None:
+def build_or_error(schemas: Sequence[Schema], binding: Binding) -> str | None:
     """Builds whatever is still missing, all at once. A failure warns, and is not tried again."""
-    parts: list[Schema | Door] = [*([door] if door.library else []), *schemas]
+    parts: list[Schema | Binding] = [*([binding] if binding.library else []), *schemas]
     if all(_outcomes.get(part, "not tried") is None for part in parts):
         return None
     with _lock:
@@ -76,7 +76,7 @@ def forget() -> None:
     _outcomes.clear()
 
 
-def _build(parts: Sequence[Schema | Door]) -> None:
+def _build(parts: Sequence[Schema | Binding]) -> None:
     if not parts:
         return
     libraries = []
@@ -100,8 +100,8 @@ def _build(parts: Sequence[Schema | Door]) -> None:
             _outcomes[part] = str(error)
 
 
-def _library_of(part: Schema | Door) -> Library:
-    if isinstance(part, Door):
+def _library_of(part: Schema | Binding) -> Library:
+    if isinstance(part, Binding):
         assert part.library is not None
         return part.library()
     folders = [f"-I{folder}" for folder in (INCLUDE, FOLDER)]
@@ -112,5 +112,7 @@ def _library_of(part: Schema | Door) -> Library:
         *part.flags,
         "-Wno-invalid-offsetof",
     ]
-    headers = sorted({*FOLDER.glob("*/*.h")} - {*FOLDER.glob("doors/*.h"), *FOLDER.glob("tape/*.h")})
+    headers = sorted(
+        {*FOLDER.glob("*/*.h")} - {*FOLDER.glob("bindings/*.h"), *FOLDER.glob("tape/*.h")}
+    )
     return Library(part.name, [Unit(part.name, part.source.read_text(), flags, headers)])

@@ -9,7 +9,7 @@ from mlxkernels.core import environment
 from mlxkernels.core.arrays import Spec
 from mlxkernels.core.kernel import AnySignature, Direction, Run, Signature, no_reason
 from mlxkernels.core.op import ArraysT, Op, OptionsT, Results, Role, SpecsT
-from mlxkernels.portable.cpu.library import Buffers, Door
+from mlxkernels.portable.cpu.library import Binding, Buffers
 from mlxkernels.portable.cpu.schema import Schema, integers, tensors
 
 # `mk::Batch` in sequence.h, with which the arguments of every recurrent kernel begin.
@@ -23,7 +23,7 @@ class Native(Generic[ArraysT, SpecsT, OptionsT]):
     op: Op[ArraysT, SpecsT, OptionsT]
     direction: Direction = "forward"
     schemas: Sequence[Schema]  # of the kernels that it calls
-    bind: Callable[[Door, Signature[ArraysT, SpecsT, OptionsT]], Run[ArraysT]]
+    bind: Callable[[Binding, Signature[ArraysT, SpecsT, OptionsT]], Run[ArraysT]]
     supports: Callable[[Signature[ArraysT, SpecsT, OptionsT]], str | None] = no_reason
     # Gives those of the schemas that one call needs, if that is not all of them.
     needs: Callable[[Signature[ArraysT, SpecsT, OptionsT]], Sequence[Schema]] | None = None
@@ -46,7 +46,7 @@ _TENSOR_OF_ROLE = {Role.MASK: "mask", Role.OFFSETS: "offsets"}
 
 
 def bind_call(
-    door: Door,
+    binding: Binding,
     schema: Schema,
     signature: AnySignature,
     *,
@@ -65,7 +65,7 @@ def bind_call(
         _TENSOR_OF_ROLE.get(op.inputs[name].role, name) for name in op.given(signature.specs, *Role)
     ]
     reused = {result: name for result, name in (in_place or {}).items() if name in names}
-    invoke = door.open(schema, Buffers([*names, *cotangents], results, reused))
+    invoke = binding.open(schema, Buffers([*names, *cotangents], results, reused))
     given, packed = [spec is not None for spec in signature.specs], schema.pack(scalars)
 
     def run(inputs: Any, cotangents: Results = ()) -> Results:
@@ -75,12 +75,16 @@ def bind_call(
 
 
 def bind_recurrence(
-    door: Door, schema: Schema, signature: AnySignature, scalars: Mapping[str, float], work: int
+    binding: Binding,
+    schema: Schema,
+    signature: AnySignature,
+    scalars: Mapping[str, float],
+    work: int,
 ) -> Run[Any]:
     """A forward kernel that gives `y` and `new_state`, and may update `state` in place."""
     y, state = signature.results
     return bind_call(
-        door,
+        binding,
         schema,
         signature,
         scalars=scalars,

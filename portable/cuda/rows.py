@@ -1,4 +1,4 @@
-"""The CUDA rows of the "jax" back end. The kind of arrays decides through which door they go."""
+"""The CUDA rows of the "jax" back end. The kind of arrays decides through which binding they go."""
 
 import dataclasses
 import importlib
@@ -7,16 +7,16 @@ from typing import Any
 from mlxkernels.core import environment
 from mlxkernels.core.errors import warn_once
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
-from mlxkernels.portable.cuda.binding import CudaGpu
+from mlxkernels.portable.cuda.gpu import CudaGpu
 from mlxkernels.portable.cuda.table import table
 
 _LEAST_ARCHITECTURE = 75
 
 
-def _door(signature: AnySignature) -> Any:
+def _binding(signature: AnySignature) -> Any:
     """Each imports its own array library."""
     name = "mlx_kernel" if signature.kind == "mlx" else "xla_ffi"
-    return importlib.import_module(f"mlxkernels.portable.cuda.doors.{name}")
+    return importlib.import_module(f"mlxkernels.portable.cuda.bindings.{name}")
 
 
 def _obstacle(signature: AnySignature) -> str | None:
@@ -24,16 +24,16 @@ def _obstacle(signature: AnySignature) -> str | None:
         return "MLXKERNELS_NATIVE=0"
     if signature.sharded:
         return "the arrays span several devices"
-    door = _door(signature)
-    if (found := door.architecture()) < _LEAST_ARCHITECTURE:
+    binding = _binding(signature)
+    if (found := binding.architecture()) < _LEAST_ARCHITECTURE:
         return f"the CUDA kernels need sm_{_LEAST_ARCHITECTURE} or newer, not sm_{found}"
-    if reason := door.obstacle():
+    if reason := binding.build_or_error():
         warn_once(f"The CUDA kernels cannot run, so XLA does, which is slower: {reason}")
     return reason
 
 
 def _loses_bits(row: AnyKernel, signature: AnySignature) -> str | None:
-    if row.is_rough and signature.specs[0].dtype == "float32":
+    if row.uses_tf32 and signature.specs[0].dtype == "float32":
         return "tensor cores would drop bits of float32"
     return None
 
@@ -46,7 +46,7 @@ def _on_a_gpu(row: AnyKernel) -> AnyKernel:
         if signature.kind == "mlx":
             return row.bind(signature)
         programs = importlib.import_module("mlxkernels.portable.xla.programs")
-        return programs.bind_cuda(signature, row, _door(signature).PLATFORM)
+        return programs.bind_cuda(signature, row, _binding(signature).PLATFORM)
 
     return dataclasses.replace(
         row,
@@ -58,5 +58,7 @@ def _on_a_gpu(row: AnyKernel) -> AnyKernel:
 
 
 def rows() -> list[AnyKernel]:
-    gpu = CudaGpu(lambda signature, launch: _door(signature).open_launch(launch))
-    return [_on_a_gpu(row) for row in table(gpu, lambda signature: _door(signature).architecture())]
+    gpu = CudaGpu(lambda signature, launch: _binding(signature).open_launch(launch))
+    return [
+        _on_a_gpu(row) for row in table(gpu, lambda signature: _binding(signature).architecture())
+    ]

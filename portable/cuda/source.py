@@ -56,7 +56,7 @@ anywhere::run({arguments});
 
 
 class Program(NamedTuple):
-    """A kernel with its template arguments and dtypes. Every door compiles this text."""
+    """A kernel with its template arguments and dtypes. Every binding compiles this text."""
 
     title: str  # the name of its file
     text: str

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 
-from mlxkernels.algorithms.sequence import pad_tokens
 from mlxkernels.core.arrays import convert, evaluate_for, namespace, present
 from mlxkernels.core.jax_arrays import varying_like
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Run, Signature
 from mlxkernels.core.op import AnyOp, Results, Role
-from mlxkernels.portable.cpu.library import Door
+from mlxkernels.ops.common.sequence import pad_tokens
+from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.native import Native
 from mlxkernels.portable.xla.engine import engine_for
 
@@ -22,7 +22,7 @@ def _program(
     cotangents: Results,
     op: AnyOp,
     options: Any,
-    native: tuple[Native[Any, Any, Any], Door] | None = None,
+    native: tuple[Native[Any, Any, Any], Binding] | None = None,
 ) -> Results:
     """The array form, or on a CPU the C++ kernel if one is given."""
 
@@ -34,9 +34,9 @@ def _program(
     def on_a_cpu(inputs: Any, cotangents: Results) -> Results:
         if native is None:
             return in_xla(True, inputs, cotangents)
-        kernel, door = native
+        kernel, binding = native
         signature = Signature(op, op.specs_of(inputs), options, "jax", "cpu", kernel.direction)
-        return tuple(kernel.bind(door, signature)(inputs, cotangents))
+        return tuple(kernel.bind(binding, signature)(inputs, cotangents))
 
     inputs = varying_like(inputs, inputs)
     elsewhere = functools.partial(in_xla, False)
@@ -44,9 +44,11 @@ def _program(
 
 
 def bind_traced(
-    signature: AnySignature, native: Native[Any, Any, Any] | None = None, door: Door | None = None
+    signature: AnySignature,
+    native: Native[Any, Any, Any] | None = None,
+    binding: Binding | None = None,
 ) -> Run[Any]:
-    kernel = None if native is None or door is None else (native, door)
+    kernel = None if native is None or binding is None else (native, binding)
 
     def run(inputs: Any, cotangents: Results = ()) -> Results:
         return _program(inputs, tuple(cotangents), signature.op, signature.options, kernel)

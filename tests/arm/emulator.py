@@ -1,4 +1,4 @@
-"""A door to the C++ kernels that builds them for aarch64, and runs each call under qemu."""
+"""A binding to the C++ kernels that builds them for aarch64, and runs each call under qemu."""
 
 import shutil
 import subprocess
@@ -9,8 +9,8 @@ import numpy as np
 from mlxkernels.core import build_cache
 from mlxkernels.portable.cpu import library
 from mlxkernels.portable.cpu.schema import DTYPES, TENSOR
-from tests import arrays
 from tests.arm import cross_build
+from tests.support import arrays
 
 COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
 ALIGNMENT = 64
@@ -22,7 +22,7 @@ def is_installed():
 
 class Emulator:
     def __init__(self, folder):
-        self.door = library.Door(self._open)
+        self.binding = library.Binding(self._open)
         self.ran = set()  # the schemas of the kernels that have been called
         self._file = folder / "arguments"
 

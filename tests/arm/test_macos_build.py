@@ -12,7 +12,7 @@ import pytest
 from mlxkernels.core.build_cache import Library
 from mlxkernels.metal.sim.execute import runtime_unit
 from mlxkernels.portable.backend import _NATIVE
-from mlxkernels.portable.cpu.doors import mlx_primitive, xla_ffi
+from mlxkernels.portable.cpu.bindings import mlx_primitive, xla_ffi
 from tests.arm import cross_build
 
 pytestmark = pytest.mark.full
@@ -30,9 +30,9 @@ LEAVE_UNDEFINED = ["-undefined", "dynamic_lookup"]
 
 def library_named(name):
     if name == "xla_ffi":
-        return xla_ffi.DOOR.library()
+        return xla_ffi.BINDING.library()
     if name == "mlx_primitive":
-        return mlx_primitive.DOOR.library()._replace(link_flags=LEAVE_UNDEFINED)
+        return mlx_primitive.BINDING.library()._replace(link_flags=LEAVE_UNDEFINED)
     if name == "simulator":
         return Library(name, [runtime_unit()], LEAVE_UNDEFINED)
     return cross_build.kernel_library(SCHEMAS[name])
@@ -49,4 +49,4 @@ def test_no_source_file_is_left_out():
     built = {unit.source for name in NAMES for unit in library_named(name).units}
     files = [*ROOT.glob("portable/**/*.cpp"), *ROOT.glob("metal/**/*.cpp")]
     left_out = [file for file in files if file.read_text() not in built]
-    assert left_out == [ROOT / "portable/cuda/doors/xla_ffi.cpp"]
+    assert left_out == [ROOT / "portable/cuda/bindings/xla_ffi.cpp"]

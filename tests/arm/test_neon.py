@@ -4,13 +4,13 @@ import pytest
 
 from mlxkernels.portable.backend import _NATIVE
 from mlxkernels.portable.cpu import library
-from mlxkernels.portable.cpu.doors import mlx_primitive
-from tests import arrays
+from mlxkernels.portable.cpu.bindings import mlx_primitive
 from tests.arm import emulator
 from tests.contract import layer_cases, test_attention, test_layers, test_linear, test_rowwise
 from tests.contract.cases import RECURRENT
 from tests.contract.targets import NATIVE
 from tests.kv import test_cache
+from tests.support import arrays
 
 pytestmark = [
     pytest.mark.full,
@@ -33,8 +33,8 @@ def qemu(tmp_path_factory):
     """Sends every call on MLX arrays to the emulator, and builds nothing for the host."""
     qemu = emulator.Emulator(tmp_path_factory.mktemp("qemu"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mlx_primitive, "DOOR", qemu.door)
-        patch.setattr(library, "obstacle", lambda schemas, door: None)
+        patch.setattr(mlx_primitive, "BINDING", qemu.binding)
+        patch.setattr(library, "obstacle", lambda schemas, binding: None)
         yield qemu
 
 

@@ -16,8 +16,8 @@ from mlxkernels.cli import demo, main
 from mlxkernels.core import hardware
 from mlxkernels.lm.dense import products
 from mlxkernels.runtime import dispatch
-from tests import models
-from tests.oracle import relative_rms
+from tests.support import models
+from tests.support.oracle import relative_rms
 
 SIZES = {
     "gated_delta_update": {"Hk": 1, "Hv": 2, "Dk": 32, "Dv": 16},

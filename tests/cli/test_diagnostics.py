@@ -9,14 +9,14 @@ import pytest
 from mlx_lm.models import gated_delta as stock
 
 import mlxkernels as mk
-from mlxkernels import algorithms
 from mlxkernels.bench import harness, limits, variants
 from mlxkernels.cli import check, main
+from mlxkernels.ops import table
 from mlxkernels.runtime import plans, registry, tuning
-from tests import arrays, executions, models
 from tests.contract.delta_cases import OP, make
-from tests.gpu import stock_kernels
-from tests.rollback.running import TEXT, assert_holds, filled
+from tests.lm.cache.running import TEXT, assert_holds, filled
+from tests.support import arrays, executions, models
+from tests.support.gpu import stock_kernels
 
 
 def test_doctor(capsys, monkeypatch):
@@ -124,7 +124,7 @@ def test_tune_on_metal_steers_the_choice_and_the_patch(gpu, file, monkeypatch):
     monkeypatch.setattr(mx, "default_device", lambda: mx.gpu)
     for module, name, kernel in stock_kernels():
         monkeypatch.setattr(module, name, kernel)
-    monkeypatch.setattr(registry, "OPS", algorithms.OPS)
+    monkeypatch.setattr(registry, "OPS", table.OPS)
     model = models.build("qwen3_5")
     with mk.patch():
         launches.clear()

@@ -5,10 +5,10 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels import compat
-from tests.arrays import to_library
 from tests.compat.test_mamba import assert_close, every_kind, run
 from tests.contract.oracles import attention as oracle
 from tests.contract.test_attention import MASKS, make, packed
+from tests.support.arrays import to_library
 
 
 @every_kind

@@ -6,10 +6,10 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels import compat
-from tests import arrays
 from tests.contract.cases import CONV, SCAN, SSD, T
 from tests.contract.oracles import mamba as oracle
-from tests.oracle import relative_rms
+from tests.support import arrays
+from tests.support.oracle import relative_rms
 
 every_kind = pytest.mark.parametrize("kind", arrays.TYPES)
 FRESH = {"initial_state": None, "mask": None}

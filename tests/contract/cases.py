@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests.arrays import DTYPES
 from tests.contract import delta_cases
 from tests.contract.oracles import gated_delta as delta_oracle
 from tests.contract.oracles import mamba as oracle
+from tests.support.arrays import DTYPES
 
 T = 70  # spans several chunks, segments and blocks of every back end but the GPU's
 

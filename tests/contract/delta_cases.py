@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests.arrays import DTYPES
 from tests.contract.oracles import gated_delta as oracle
+from tests.support.arrays import DTYPES
 
 OP = mk.gated_delta_update
 SEQUENCES = ("q", "k", "v", "gamma", "beta", "mask")

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlxkernels.algorithms.layers import delta, delta_inputs, mamba2, mamba_convolution, mamba_scan
 from mlxkernels.core.op import AnyOp, Role
+from mlxkernels.ops.layers import delta, delta_inputs, mamba2, mamba_convolution, mamba_scan
 from mlxkernels.runtime.call import Call, Request
-from tests import arrays
 from tests.contract.oracles import layers as oracles
+from tests.support import arrays
 
 
 class Layer(NamedTuple):
@@ -37,7 +37,7 @@ class Layer(NamedTuple):
 
     def call(self, backend=None, variant=None, kind="mlx", **more):
         inputs = self.op.record(**arrays.all_to(kind, self.given))
-        order = variant and Request(variant, f"the {variant} target", binding=True)
+        order = variant and Request(variant, f"the {variant} target", is_required=True)
         return Call(self.op, inputs, self.options, backend, order, **more)
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from mlxkernels.runtime import dispatch, registry
 from mlxkernels.runtime.call import Request
-from tests import arrays, executions
-from tests.oracle import relative_rms
+from tests.support import arrays, executions
+from tests.support.oracle import relative_rms
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Target:
         run = dispatch.run
 
         def run_variant(call, *rest):
-            order = Request(self.variant, f"the {self.variant} target", binding=True)
+            order = Request(self.variant, f"the {self.variant} target", is_required=True)
             return run(call._replace(variant=call.variant or order), *rest)
 
         is_named = self.has_gpu_kernels and self.variant != "automatic"
@@ -144,7 +144,7 @@ def _assert_within(got, want, tolerance, title):
 
 
 def targets_of(name):
-    """A target for each forward kernel of this op, and for C++ one for each of its doors."""
+    """A target for each forward kernel of this op, and for C++ one for each of its bindings."""
     found = []
     for backend in registry.BACKEND_NAMES:
         for row in registry.backend(backend).rows(registry.op(name), "forward"):

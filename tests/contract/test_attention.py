@@ -9,18 +9,18 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from mlxkernels.algorithms import kv_quantize
-from mlxkernels.algorithms.attention import OP
-from mlxkernels.algorithms.attention_inputs import Inputs, Options
-from mlxkernels.algorithms.formats import Format
-from mlxkernels.algorithms.key_ranges import Window
+from mlxkernels.ops.attention.declaration import OP
+from mlxkernels.ops.attention.inputs import Inputs, Options
+from mlxkernels.ops.attention.key_ranges import Window
+from mlxkernels.ops.kv_quantize import declaration as kv_quantize
+from mlxkernels.ops.kv_quantize.formats import Format
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
-from tests import arrays
 from tests.contract.cases import full
 from tests.contract.oracles import attention as oracle
 from tests.contract.targets import NATIVE, Target, targets_of
-from tests.oracle import relative_rms
+from tests.support import arrays
+from tests.support.oracle import relative_rms
 
 TARGETS = targets_of("attention")
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests import arrays
 from tests.contract.cases import full
 from tests.contract.oracles import attention as oracle
 from tests.contract.targets import NATIVE, targets_of
 from tests.contract.test_attention import make, packed
-from tests.oracle import relative_rms
+from tests.support import arrays
+from tests.support.oracle import relative_rms
 
 TARGETS = targets_of("attention")
 

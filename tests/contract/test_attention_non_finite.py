@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from mlxkernels.algorithms.attention import OP
-from mlxkernels.algorithms.attention_inputs import Inputs, Options
 from mlxkernels.compat import flash
+from mlxkernels.ops.attention.declaration import OP
+from mlxkernels.ops.attention.inputs import Inputs, Options
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
-from tests import arrays
 from tests.contract.cases import full
 from tests.contract.oracles import attention as oracle
 from tests.contract.targets import targets_of
 from tests.contract.test_attention import make, packed
+from tests.support import arrays
 
 TARGETS = targets_of("attention")
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}

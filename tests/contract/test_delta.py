@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests import arrays
 from tests.contract.delta_cases import OP, both_decays, check, in_logs, make, row, tokens
 from tests.contract.oracles import gated_delta as oracle
 from tests.contract.targets import targets_of
+from tests.support import arrays
 
 TARGETS = targets_of("gated_delta_update")
 

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests import arrays
 from tests.contract.delta_cases import (
     both_decays,
     check_gradients,
@@ -15,6 +14,7 @@ from tests.contract.delta_cases import (
 )
 from tests.contract.oracles import gated_delta as oracle
 from tests.contract.targets import targets_of
+from tests.support import arrays
 
 TARGETS = targets_of("gated_delta_update")
 

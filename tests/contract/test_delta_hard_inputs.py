@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from tests import arrays
 from tests.contract import test_non_finite as non_finite
 from tests.contract.cases import DELTA, full
 from tests.contract.delta_cases import OP, both_decays, check, in_logs, make, row, tokens
 from tests.contract.oracles import gated_delta as oracle
 from tests.contract.targets import targets_of
+from tests.support import arrays
 
 TARGETS = targets_of("gated_delta_update")
 

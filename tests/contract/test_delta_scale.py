@@ -7,14 +7,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxkernels.algorithms.gated_delta import OP as OP_DECLARATION
 from mlxkernels.metal import launch, sim
 from mlxkernels.metal.gated_delta import launches
-from tests import arrays
+from mlxkernels.ops.gated_delta.declaration import OP as OP_DECLARATION
 from tests.contract.delta_cases import OP, check, make, tokens
 from tests.contract.oracles import gated_delta as oracle
 from tests.contract.targets import targets_of
-from tests.oracle import relative_rms
+from tests.support import arrays
+from tests.support.oracle import relative_rms
 
 TARGETS = targets_of("gated_delta_update")
 

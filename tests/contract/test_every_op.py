@@ -10,10 +10,10 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels.runtime import plans, registry
-from tests import arrays
 from tests.contract import layer_cases, test_attention, test_rowwise
 from tests.contract.cases import RECURRENT, every_op
 from tests.contract.targets import NATIVE
+from tests.support import arrays
 
 PACKAGE = str(Path(mk.__file__).parent)
 # Those with no state have suites of their own, which take their targets from the registry too.

@@ -9,7 +9,6 @@ import pytest
 from mlxkernels.core.op import Role
 from mlxkernels.metal import sim
 from mlxkernels.runtime import dispatch
-from tests import arrays
 from tests.contract.cases import full
 from tests.contract.layer_cases import (
     FORMS,
@@ -19,7 +18,8 @@ from tests.contract.layer_cases import (
     mamba2_layer,
     scan_half,
 )
-from tests.oracle import relative_rms
+from tests.support import arrays
+from tests.support.oracle import relative_rms
 
 LIMITS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}  # a layer rounds more than once
 OTHERS = [name for name in FORMS if name not in MAIN]

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests import arrays
 from tests.contract.cases import full
 from tests.contract.oracles import linear as oracle
 from tests.contract.targets import NATIVE, targets_of
-from tests.oracle import relative_rms
+from tests.support import arrays
+from tests.support.oracle import relative_rms
 
 TARGETS = targets_of("linear")
 DENSE, FOUR_BITS = None, ("affine", 4, 64)

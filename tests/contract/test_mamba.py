@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests import arrays
 from tests.contract.cases import CONV, EXTRAS, SCAN, SSD, full
 from tests.contract.targets import AUTOMATIC, NATIVE
+from tests.support import arrays
 
 TARGETS = AUTOMATIC
 FORMS = ("constant", "variable", "grouped")

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests import arrays
 from tests.contract.cases import SCAN, SSD, both_scans
 from tests.contract.targets import AUTOMATIC as TARGETS  # noqa: F401
+from tests.support import arrays
 
 
 def with_steps(op, dt, **options):

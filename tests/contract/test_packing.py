@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from mlxkernels.algorithms import blocks
 from mlxkernels.mlx_ops.engine import ENGINE
-from tests import arrays
+from mlxkernels.ops.common import blocks
 from tests.contract.delta_cases import (
     OP,
     both_decays,
@@ -19,6 +18,7 @@ from tests.contract.delta_cases import (
 )
 from tests.contract.oracles import gated_delta as oracle
 from tests.contract.targets import targets_of
+from tests.support import arrays
 
 TARGETS = targets_of("gated_delta_update")
 

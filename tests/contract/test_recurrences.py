@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests import arrays
 from tests.contract.cases import CONV, RECURRENT, T, every_op, full, per_token, tokens
 from tests.contract.targets import NATIVE
+from tests.support import arrays
 
 OPS = RECURRENT
 OFFSETS = [0, 1, 3, 67, 130]

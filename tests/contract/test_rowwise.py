@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from mlxkernels.algorithms.rowwise import logsumexp, norm, rope, sampling
-from mlxkernels.algorithms.rowwise.sampling import Top
+from mlxkernels.ops.rowwise import logsumexp, norm, rope, sampling
+from mlxkernels.ops.rowwise.sampling import Top
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
-from tests import arrays
 from tests.contract.oracles import rowwise as oracle
 from tests.contract.targets import NATIVE, targets_of
+from tests.support import arrays
 
 NAMES = ["gated_norm", "rope", "logsumexp", "keep_top", "pick"]
 TARGETS = targets_of("gated_norm")

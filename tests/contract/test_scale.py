@@ -8,8 +8,8 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels.core import hardware
-from tests import arrays
 from tests.contract.cases import RECURRENT, full
+from tests.support import arrays
 
 OPS = RECURRENT
 

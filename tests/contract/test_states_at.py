@@ -9,9 +9,9 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels.metal import sim
-from tests import arrays
 from tests.contract.cases import CONV, RECURRENT, SCAN, T, every_op, full, per_token
 from tests.contract.targets import NATIVE
+from tests.support import arrays
 
 OPS = RECURRENT
 POSITIONS = [0, 1, 1, 34, 67, T]

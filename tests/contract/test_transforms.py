@@ -9,10 +9,10 @@ from mlxkernels.core import hardware
 from mlxkernels.ops.explain import call_of
 from mlxkernels.portable.xla.engine import engine_for
 from mlxkernels.runtime.validation import validate
-from tests import arrays
 from tests.contract.cases import RECURRENT, every_op
 from tests.contract.targets import NATIVE, Target
-from tests.oracle import relative_rms
+from tests.support import arrays
+from tests.support.oracle import relative_rms
 
 OPS = RECURRENT
 readable = pytest.mark.targets(

@@ -32,6 +32,6 @@ def jax_gpu(monkeypatch):
 
 
 @pytest.fixture(params=["jax", "mlx"])
-def door(request):
+def binding(request):
     """A library, and the stand-in for its GPU."""
     return request.param, request.getfixturevalue(f"{request.param}_gpu")

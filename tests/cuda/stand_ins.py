@@ -1,4 +1,4 @@
-"""Stand-ins for a GPU behind each of the two real doors. Both run a kernel in the simulator."""
+"""Stand-ins for a GPU behind each of the two real bindings. Both run a kernel in the simulator."""
 
 import ctypes
 import functools
@@ -16,7 +16,7 @@ from mlxkernels.core import build_cache, hardware
 from mlxkernels.core.arrays import Spec, convert, spec_of, to_numpy
 from mlxkernels.core.build_cache import Library, Unit
 from mlxkernels.portable.cuda import nvrtc
-from mlxkernels.portable.cuda.doors import xla_ffi
+from mlxkernels.portable.cuda.bindings import xla_ffi
 from mlxkernels.portable.cuda.sim.launching import simulate
 from mlxkernels.portable.cuda.source import Program
 

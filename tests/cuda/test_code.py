@@ -14,7 +14,7 @@ import pytest
 from mlxkernels.core.arrays import dtype_in
 from mlxkernels.ops.explain import call_of
 from mlxkernels.portable.cuda import nvrtc
-from mlxkernels.portable.cuda.binding import CudaGpu
+from mlxkernels.portable.cuda.gpu import CudaGpu
 from mlxkernels.portable.cuda.table import table
 from tests.contract.cases import full
 from tests.contract.layer_cases import FORMS

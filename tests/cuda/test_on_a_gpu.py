@@ -1,4 +1,4 @@
-"""The kernels on a real GPU. The tests of the doors make the same checks on stand-ins."""
+"""The kernels on a real GPU. The tests of the bindings make the same checks on stand-ins."""
 
 import pytest
 

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests import arrays, executions
 from tests.contract.cases import full
 from tests.contract.oracles import attention as oracle
 from tests.contract.targets import AUTOMATIC, Target
-from tests.oracle import relative_rms
+from tests.support import arrays, executions
+from tests.support.oracle import relative_rms
 
 TARGETS = [target for target in AUTOMATIC if not target.jit and target.backend != "cuda-sim"]
 # Relative RMS error of a round trip of normal noise. Zeros have an error of 1.

@@ -13,7 +13,7 @@ from mlx_lm.models import base
 
 import mlxkernels as mk
 from mlxkernels.kv import pool
-from mlxkernels.lm.paged import PagedLayer
+from mlxkernels.lm.cache.paged import PagedLayer
 from mlxkernels.runtime import first_use
 from tests.contract.test_every_op import python_calls
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests import arrays
 from tests.contract.cases import full
+from tests.support import arrays
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import pytest
 from mlx_lm.models import base
 
 import mlxkernels as mk
-from mlxkernels.runtime import race
+from mlxkernels.runtime import autotune
 from tests.contract.cases import full
 from tests.contract.oracles import attention as oracle
 from tests.contract.targets import NATIVE
@@ -77,6 +77,6 @@ def test_mlx_lm_s_quantized_cache_under_the_patch(patch, bits):
 
 @pytest.mark.all_kernels
 def test_mlx_lm_s_own_attention_wins_no_race_where_it_would_leak(mac, monkeypatch):
-    monkeypatch.setattr(race, "_race", lambda *arguments, **options: "stock")
+    monkeypatch.setattr(autotune, "_race", lambda *arguments, **options: "stock")
     with mk.patch():
         check_mlx_lm_s_cache(4)

@@ -7,7 +7,7 @@ import mlxkernels as mk
 from tests.contract.oracles import attention as oracle
 from tests.contract.targets import NATIVE
 from tests.kv.test_cache import TARGETS, Cache, assert_attends, noise  # noqa: F401
-from tests.oracle import relative_rms
+from tests.support.oracle import relative_rms
 
 LIMITS = {"int8": 0.02, "fp8": 0.1, "int4": 0.2}
 

@@ -11,7 +11,7 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.sample_utils import make_sampler
 
 import mlxkernels as mk
-from tests import models
+from tests.support import models
 
 WORDS = 1100
 

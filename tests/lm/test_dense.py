@@ -15,12 +15,12 @@ from mlx_lm.tuner import linear_to_lora_layers
 from mlx_lm.tuner.trainer import default_loss
 
 import mlxkernels as mk
-from mlxkernels.lm import digests
+from mlxkernels.lm.patching import digests
 from mlxkernels.runtime import plans
-from tests import models, pretrained
 from tests.contract.cases import full
-from tests.oracle import relative_rms
-from tests.rollback.running import TEXT, feed
+from tests.lm.cache.running import TEXT, feed
+from tests.support import models, pretrained
+from tests.support.oracle import relative_rms
 
 pytestmark = pytest.mark.skipif(
     mx.metal.is_available() or mx.default_device() != mx.cpu,

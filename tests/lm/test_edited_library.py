@@ -12,9 +12,9 @@ import mlx_lm
 import pytest
 
 import mlxkernels as mk
-from mlxkernels.lm import trial
-from tests import models, processes
-from tests.oracle import relative_rms
+from mlxkernels.lm.patching import trial
+from tests.support import models, processes
+from tests.support.oracle import relative_rms
 
 pytestmark = pytest.mark.libraries
 

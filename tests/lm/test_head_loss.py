@@ -10,8 +10,8 @@ from mlx_lm.tuner.trainer import default_loss
 
 import mlxkernels as mk
 from mlxkernels.lm.training import head_loss
-from tests import models
-from tests.oracle import relative_rms
+from tests.support import models
+from tests.support.oracle import relative_rms
 
 BATCH = mx.array([list(b"One row is long enough."), [*b"One is short.", *[0] * 10]])
 LENGTHS = mx.array([[4, 23], [0, 13]])

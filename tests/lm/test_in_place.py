@@ -6,8 +6,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import base
 
 import mlxkernels as mk
-from tests import models
-from tests.oracle import relative_rms
+from tests.support import models
+from tests.support.oracle import relative_rms
 
 PROMPT, TOKEN = mx.array([list(b"in place")]), mx.array([[7]])
 

@@ -6,10 +6,10 @@ import pytest
 from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 
 import mlxkernels as mk
-from tests import models
 from tests.contract.cases import full
-from tests.oracle import relative_rms
-from tests.rollback.running import TEXT, feed
+from tests.lm.cache.running import TEXT, feed
+from tests.support import models
+from tests.support.oracle import relative_rms
 
 QUICK = ["qwen3_5", "kimi_linear", "mamba2", "jamba"]
 families = pytest.mark.parametrize("name", [x if x in QUICK else full(x) for x in models.CONFIGS])

@@ -19,9 +19,9 @@ from mlxkernels.lm.training import batches, head_loss, packed_model
 from mlxkernels.lm.training.checkpoints import checkpointed
 from mlxkernels.lm.training.examples import Example
 from mlxkernels.lm.training.packing_trial import require_packable
-from tests import lora, models, vision
-from tests.oracle import relative_rms
-from tests.rollback.running import TEXT
+from tests.lm.cache.running import TEXT
+from tests.support import lora, models, vision
+from tests.support.oracle import relative_rms
 
 ROWS = [
     [Example(TEXT[:20], 0), Example(TEXT[100:102], 0), Example(TEXT[200:229], 11)],

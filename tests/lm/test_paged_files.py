@@ -8,9 +8,9 @@ import pytest
 from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
 
 import mlxkernels as mk
-from mlxkernels.lm import paged_files
-from tests import models
-from tests.rollback.running import TEXT, feed
+from mlxkernels.lm.cache import paged_files
+from tests.lm.cache.running import TEXT, feed
+from tests.support import models
 
 pytestmark = pytest.mark.usefixtures("patch")
 

@@ -15,8 +15,8 @@ from mlx_lm.utils import load_model
 import mlxkernels as mk
 from mlxkernels.lm.families import family
 from mlxkernels.runtime import registry
-from tests import models, processes
-from tests.oracle import relative_rms
+from tests.support import models, processes
+from tests.support.oracle import relative_rms
 
 TOKENS = mx.array([list(b"A recurrent state cannot be cut back like a cache of keys.")])
 

@@ -9,9 +9,9 @@ from mlx_lm.generate import batch_generate, generate_step
 from mlx_lm.models import cache as stock
 
 import mlxkernels as mk
-from tests import models
-from tests.oracle import relative_rms
-from tests.rollback.running import TEXT, feed
+from tests.lm.cache.running import TEXT, feed
+from tests.support import models
+from tests.support.oracle import relative_rms
 
 
 def logprobs(model, prompt, steps=4, **options):

@@ -8,7 +8,7 @@ from mlx_lm.tuner.lora import LoRALinear
 
 import mlxkernels as mk
 from mlxkernels.cli import main
-from tests import models
+from tests.support import models
 
 
 def verdicts(text):

@@ -19,8 +19,8 @@ from mlx_lm.utils import load, load_tokenizer
 import mlxkernels as mk
 from mlxkernels.cli import main
 from mlxkernels.core import progress
-from tests import lora, models, processes, vision
-from tests.oracle import relative_rms
+from tests.support import lora, models, processes, vision
+from tests.support.oracle import relative_rms
 
 # The prompt for a new turn ends in a thinking block, which a finished turn lacks.
 THINKING = vision.TEMPLATE.replace(

@@ -8,8 +8,8 @@ from mlx.utils import tree_flatten
 
 import mlxkernels as mk
 from mlxkernels.cli import main
-from tests import lora, models
-from tests.oracle import relative_rms
+from tests.support import lora, models
+from tests.support.oracle import relative_rms
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ import mlxkernels as mk
 from mlxkernels.cli import main
 from mlxkernels.lm.families.family import _verdict
 from mlxkernels.lm.families.table import FAMILIES
-from tests import models, processes, vision
-from tests.oracle import relative_rms
+from tests.support import models, processes, vision
+from tests.support.oracle import relative_rms
 
 pytestmark = pytest.mark.libraries
 

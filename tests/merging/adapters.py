@@ -11,7 +11,7 @@ from mlx_lm import load
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxkernels as mk
-from tests import models
+from tests.support import models
 
 TOKENS = mx.array([list(b"Merged, it must say the same.")])
 

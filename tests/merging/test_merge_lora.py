@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests import arrays, processes
+from tests.support import arrays, processes
 
 
 @pytest.mark.parametrize("kind", arrays.TYPES)

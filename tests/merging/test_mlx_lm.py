@@ -12,9 +12,9 @@ import pytest
 import mlxkernels as mk
 from mlxkernels.cli import main
 from mlxkernels.merging import arithmetic
-from tests import models
 from tests.merging.adapters import edit_json, logits, make_adapter, pair, quantize
-from tests.oracle import relative_rms
+from tests.support import models
+from tests.support.oracle import relative_rms
 
 
 def assert_merges(base, adapter, out):

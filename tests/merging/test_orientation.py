@@ -12,7 +12,7 @@ from mlx_lm.utils import load_adapters, load_model
 
 import mlxkernels as mk
 from tests.merging.adapters import assert_refused, edit_json
-from tests.oracle import relative_rms
+from tests.support.oracle import relative_rms
 
 torch, peft = map(pytest.importorskip, ("torch", "peft"))
 from tests.merging import architectures, sweep  # noqa: E402

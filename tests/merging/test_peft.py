@@ -11,9 +11,9 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model
 
 import mlxkernels as mk
-from tests import models, pretrained
 from tests.merging.adapters import edit_json
-from tests.oracle import relative_rms
+from tests.support import models, pretrained
+from tests.support.oracle import relative_rms
 
 torch, peft, transformers = map(pytest.importorskip, ("torch", "peft", "transformers"))
 Auto = transformers.AutoModelForCausalLM

@@ -15,9 +15,9 @@ import pytest
 import mlxkernels as mk
 from mlxkernels.cli import main
 from mlxkernels.merging import folders, tensors
-from tests import processes
 from tests.merging.adapters import assert_refused, logits, pair
-from tests.oracle import relative_rms
+from tests.support import processes
+from tests.support.oracle import relative_rms
 
 MODULE = "language_model.model.layers.0.mlp.up_proj"
 

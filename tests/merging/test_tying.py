@@ -10,7 +10,7 @@ from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 import mlxkernels as mk
 from tests.merging.adapters import edit_json
 from tests.merging.test_peft import ASKS_FOR_TYING, SMALL, TIED, Auto, adapted, trained
-from tests.oracle import relative_rms
+from tests.support.oracle import relative_rms
 
 torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
 safetensors = pytest.importorskip("safetensors.torch")

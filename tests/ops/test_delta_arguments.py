@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests import arrays
 from tests.contract.delta_cases import OP, make
 from tests.contract.oracles import gated_delta as oracle
-from tests.oracle import relative_rms
+from tests.support import arrays
+from tests.support.oracle import relative_rms
 
 
 def ones(*shape, dtype=np.float32):

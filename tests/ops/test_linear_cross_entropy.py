@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from mlxkernels.ops import head_blocks, head_gradients
+from mlxkernels.ops.linear_cross_entropy import blocks as head_blocks
+from mlxkernels.ops.linear_cross_entropy import gradients as head_gradients
 from tests.contract.cases import full
-from tests.oracle import relative_rms
+from tests.support.oracle import relative_rms
 
 WORDS, WIDTH = 200, 64
 

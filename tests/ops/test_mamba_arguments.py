@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests import arrays
 from tests.contract.cases import CONV, SCAN, SSD, every_op
+from tests.support import arrays
 
 
 def f(*shape, dtype=np.float32):

@@ -15,11 +15,11 @@ import pytest
 import mlxkernels as mk
 from mlxkernels.core import build_cache, environment, hardware, progress
 from mlxkernels.core.build_cache import Library, Unit
+from mlxkernels.lm.cache import layer_call
 from mlxkernels.portable.cpu import library
-from mlxkernels.rollback import layer_call
-from tests import arrays, models, processes
 from tests.contract.cases import CONV
 from tests.contract.targets import NATIVE
+from tests.support import arrays, models, processes
 
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int answer() { return VALUE; }'
 

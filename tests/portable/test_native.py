@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 
 from mlxkernels.portable.cpu import library
-from tests import arrays
 from tests.contract import cases as mamba
 from tests.contract import layer_cases, test_attention, test_layers, test_linear, test_rowwise
 from tests.contract.delta_cases import OP, check_gradients, cotangents, make
 from tests.contract.oracles import gated_delta as oracle
 from tests.contract.targets import NATIVE
 from tests.kv import test_cache
-from tests.oracle import relative_rms
+from tests.support import arrays
+from tests.support.oracle import relative_rms
 
 
 @pytest.fixture(autouse=True)

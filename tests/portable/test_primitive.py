@@ -13,9 +13,9 @@ import pytest
 from mlx_lm.tuner.trainer import grad_checkpoint
 
 import mlxkernels as mk
-from tests import arrays, models, processes
 from tests.contract.cases import DELTA, every_op, tokens
 from tests.contract.targets import NATIVE
+from tests.support import arrays, models, processes
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import mlxkernels as mk
 from tests.contract import test_attention
 from tests.contract.cases import CONV, DELTA, SCAN, SSD
 from tests.contract.oracles import attention as attention_oracle
-from tests.oracle import relative_rms
+from tests.support.oracle import relative_rms
 
 BY_TOKEN, BY_HEAD, BY_ROW = jax.P("batch", None, "heads"), jax.P("heads"), jax.P("batch")
 STATE = jax.P("batch", "heads")

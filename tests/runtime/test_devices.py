@@ -9,8 +9,8 @@ import mlx.core as mx
 import pytest
 
 from mlxkernels.cli import main
-from tests import models, processes
-from tests.oracle import relative_rms
+from tests.support import models, processes
+from tests.support.oracle import relative_rms
 
 ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}
 RANK = """

@@ -10,12 +10,12 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels.core import hardware
-from tests import arrays
 from tests.contract.cases import CONV, SCAN, SSD
 from tests.contract.delta_cases import OP, make
 from tests.contract.oracles import gated_delta as oracle
-from tests.oracle import relative_rms
-from tests.processes import python
+from tests.support import arrays
+from tests.support.oracle import relative_rms
+from tests.support.processes import python
 
 
 @pytest.mark.parametrize("kind", arrays.TYPES)

@@ -16,22 +16,22 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from mlxkernels.algorithms.blocks import Blockwise
-from mlxkernels.algorithms.sequence import count_sequences, masked
 from mlxkernels.bench import harness, variants
 from mlxkernels.cli import main
 from mlxkernels.core.arrays import Spec, float32
 from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.core.op import MASK, OFFSETS, Examples, Input, Op, Role
 from mlxkernels.ops import explain
+from mlxkernels.ops.common.blocks import Blockwise
+from mlxkernels.ops.common.sequence import count_sequences, masked
 from mlxkernels.portable import backend as portable
 from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 from mlxkernels.runtime import dispatch, plans, registry
 from mlxkernels.runtime.call import Call
-from tests import arrays
 from tests.contract.targets import NATIVE, Target
-from tests.oracle import relative_rms, sequences
+from tests.support import arrays
+from tests.support.oracle import relative_rms, sequences
 
 
 class Inputs(NamedTuple):
@@ -120,9 +120,9 @@ FIELDS = [*BATCH, *integers("C"), *tensors("level decay x total y new_level new_
 def native_row(fields=FIELDS):
     schema = Schema("leaky_sum", Path(__file__).with_name("leaky_sum.cpp"), fields)
 
-    def bind(door, signature):
+    def bind(binding, signature):
         return bind_call(
-            *(door, schema, signature),
+            *(binding, schema, signature),
             scalars=batch_of(signature) | {"C": signature.specs.x.shape[2]},
             results=dict(zip(("y", "new_level", "new_total"), signature.results, strict=True)),
             work=signature.specs.x.size,
@@ -204,7 +204,7 @@ def test_without_a_kernel_it_falls_back_unless_the_back_end_is_an_order(gpu):
     [NATIVE, Target("jax", "native", "jax"), Target("jax", "native", "jax", True)],
     ids=str,
 )
-def test_a_new_kernel_is_one_row_and_has_all_three_doors(add_kernel, target, calls):
+def test_a_new_kernel_is_one_row_and_has_all_three_bindings(add_kernel, target, calls):
     add_kernel(native_row())
     case = make()
     with mx.stream(mx.cpu), jax.default_device(jax.devices("cpu")[0]):

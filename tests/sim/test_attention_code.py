@@ -11,14 +11,14 @@ import mlx.core as mx
 import pytest
 
 import mlxkernels as mk
-from mlxkernels.algorithms import samples
-from mlxkernels.algorithms.attention import OP
-from mlxkernels.algorithms.attention_inputs import Inputs, Options
-from mlxkernels.algorithms.formats import Format
 from mlxkernels.kv.cache import FORMATS
 from mlxkernels.metal import sim
 from mlxkernels.metal.mlx_launch import MetalGpu
 from mlxkernels.metal.table import table
+from mlxkernels.ops.attention.declaration import OP
+from mlxkernels.ops.attention.inputs import Inputs, Options
+from mlxkernels.ops.common import samples
+from mlxkernels.ops.kv_quantize.formats import Format
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 from mlxkernels.runtime.validation import validate

@@ -11,11 +11,11 @@ from mlxkernels.metal import sim
 from mlxkernels.metal.sim.lint import lint
 from mlxkernels.ops.explain import call_of
 from mlxkernels.runtime import registry
-from tests import arrays
 from tests.contract import layer_cases
 from tests.contract.cases import CONV, SCAN, SSD, full
 from tests.contract.delta_cases import OP, make
 from tests.sim.launching import launch_if_supported
+from tests.support import arrays
 
 
 def our_calls(dtype, small):

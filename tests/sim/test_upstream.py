@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from mlxkernels.metal import sim
-from tests import arrays
 from tests.contract.cases import SSD
 from tests.contract.delta_cases import OP, make
 from tests.contract.oracles import gated_delta as oracle
 from tests.contract.targets import Target
-from tests.oracle import relative_rms
 from tests.sim import upstream
+from tests.support import arrays
+from tests.support.oracle import relative_rms
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlxkernels.metal import sim
-from tests import arrays
 from tests.contract.delta_cases import make
+from tests.support import arrays
 
 _INCLUDE = Path(mx.__file__).parent / "include"
 _KERNELS = "mlx/backend/metal/kernels"

@@ -1,6 +1,6 @@
 """What the patch changes on a CPU alone: the rest of a model, and the sampler."""
 
 from mlxkernels.lm.dense import functions, products, sampler
-from mlxkernels.lm.patch_targets import MLX_LM, Finder
+from mlxkernels.lm.patching.patch_targets import MLX_LM, Finder
 
 FINDERS = [*products.FINDERS, *functions.FINDERS, Finder(MLX_LM, sampler.find)]

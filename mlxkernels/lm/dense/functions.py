@@ -8,15 +8,17 @@ import importlib
 import sys
 from typing import Any
 
-from mlxkernels.algorithms import attention, attention_inputs, causal_conv1d
-from mlxkernels.algorithms.key_ranges import Window
-from mlxkernels.algorithms.rowwise import logsumexp, norm, rope
 from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.core.tracing import is_traced
-from mlxkernels.lm import digests, patch_targets, trial
 from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
-from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM, Finder, Site
+from mlxkernels.lm.patching import digests, patch_targets, trial
+from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM, Finder, Site
 from mlxkernels.lm.step.keys import Keys
+from mlxkernels.ops.attention import declaration as attention
+from mlxkernels.ops.attention import inputs as attention_inputs
+from mlxkernels.ops.attention.key_ranges import Window
+from mlxkernels.ops.causal_conv1d import declaration as causal_conv1d
+from mlxkernels.ops.rowwise import logsumexp, norm, rope
 
 _GATE_ALONE = norm.Options()
 _CAUSAL, _WHOLE = Window(None, 0), Window()

@@ -4,14 +4,14 @@ import functools
 import importlib
 from typing import Any
 
-from mlxkernels.algorithms.linear import OP, Inputs, Options
-from mlxkernels.algorithms.weights import Layout, checked_layout
 from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.lm import digests, patch_targets
 from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
-from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM, Finder, Site
+from mlxkernels.lm.patching import digests, patch_targets
+from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM, Finder, Site
+from mlxkernels.ops.linear.declaration import OP, Inputs, Options
+from mlxkernels.ops.linear.weights import Layout, checked_layout
 
 _DENSE, _TRANSPOSED = Options(), Options(transposed=True)
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from mlxkernels.algorithms.rowwise.sampling import KEEP_TOP, PICK, Draws, Logits, Top
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.lm import digests, patch_targets
 from mlxkernels.lm.dense.functions import LEAST_VOCABULARY
 from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
+from mlxkernels.lm.patching import digests, patch_targets
+from mlxkernels.ops.rowwise.sampling import KEEP_TOP, PICK, Draws, Logits, Top
 
 
 def _fits(x: Array) -> bool:

@@ -9,7 +9,7 @@ from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.op import AnyOp, Results
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.rollback.modes import on_trial
+from mlxkernels.lm.cache.modes import on_trial
 from mlxkernels.runtime import plans, registry
 from mlxkernels.runtime.call import Call
 

@@ -3,12 +3,12 @@
 import functools
 from typing import Any
 
-from mlxkernels.algorithms.causal_conv1d import OP, Inputs, Options
-from mlxkernels.algorithms.layers.common import by_head, flat
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm import patch_targets
-from mlxkernels.rollback.layer_call import LayerCall, taps_of
-from mlxkernels.rollback.replay_log import Translation
+from mlxkernels.lm.cache.history import Translation
+from mlxkernels.lm.cache.layer_call import LayerCall, taps_of
+from mlxkernels.lm.patching import patch_targets
+from mlxkernels.ops.causal_conv1d.declaration import OP, Inputs, Options
+from mlxkernels.ops.layers.common import by_head, flat
 
 _NO_ACTIVATION = Options(silu=False)
 

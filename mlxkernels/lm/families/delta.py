@@ -7,12 +7,12 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from mlxkernels.algorithms.layers import delta
-from mlxkernels.algorithms.layers.delta_inputs import Options
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.op import AnyOp
-from mlxkernels.rollback.layer_call import LayerCall, taps_of
-from mlxkernels.rollback.replay_log import Operands
+from mlxkernels.lm.cache.history import Operands
+from mlxkernels.lm.cache.layer_call import LayerCall, taps_of
+from mlxkernels.ops.layers import delta
+from mlxkernels.ops.layers.delta_inputs import Options
 
 
 def _delta(

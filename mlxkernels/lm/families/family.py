@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from mlxkernels.lm import gated_delta, patch_targets, rivals, ssd, trial
-from mlxkernels.lm.families import tiny_layer, tiny_settings
-from mlxkernels.lm.patch_targets import Change, Changed, Finder, Site
-from mlxkernels.rollback import caches
-from mlxkernels.rollback.layer_call import RIVALS
+from mlxkernels.lm.cache import caches
+from mlxkernels.lm.cache.layer_call import UPSTREAM
+from mlxkernels.lm.families import gated_delta, ssd, tiny_layer, tiny_settings, upstream
+from mlxkernels.lm.patching import patch_targets, trial
+from mlxkernels.lm.patching.patch_targets import Change, Changed, Finder, Site
 
 FAMILY = "_mlxkernels_family"  # an attribute of a patched layer's class
 
@@ -32,7 +32,7 @@ class Family:
     replacement: Callable[..., Any]
     recurrence: str | None  # the op that follows its convolution
     slots: int = 2  # of its cache
-    library: rivals.Library = rivals.Library.LM
+    library: upstream.Library = upstream.Library.LM
     convolves: bool = True
     attends: bool = False  # its cache is a pair, whose second half holds keys and values
     heeds_padding: bool = True  # so the trial may pad. Otherwise only ours gets such rows right
@@ -65,7 +65,7 @@ class Family:
         verdict = _verdict(self, layer, _surroundings(module))
         changes: list[Change] = [(layer, "__call__", _either(self, layer, verdict))]
         changes += [(layer, FAMILY, self), *self.more_changes(module)]
-        changes += [(layer, RIVALS, self.library)] if verdict.trusts_kernels else []
+        changes += [(layer, UPSTREAM, self.library)] if verdict.trusts_kernels else []
         for model in vars(module).values():
             is_own = isinstance(model, type) and model.__module__ == module.__name__
             if is_own and "make_cache" in vars(model) and not self.is_in_vlm:

@@ -8,13 +8,14 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from mlxkernels.algorithms import mamba, ssd
-from mlxkernels.algorithms.layers.common import by_head, flat
 from mlxkernels.core.arrays import Array, kind_of, namespace
-from mlxkernels.lm import patch_targets
-from mlxkernels.lm.patch_targets import Change
-from mlxkernels.rollback.layer_call import LayerCall
-from mlxkernels.rollback.replay_log import Translation
+from mlxkernels.lm.cache.history import Translation
+from mlxkernels.lm.cache.layer_call import LayerCall
+from mlxkernels.lm.patching import patch_targets
+from mlxkernels.lm.patching.patch_targets import Change
+from mlxkernels.ops.common import mamba
+from mlxkernels.ops.layers.common import by_head, flat
+from mlxkernels.ops.ssd import declaration as ssd
 
 _OPTIONS = mamba.Options()
 

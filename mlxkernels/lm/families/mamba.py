@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mlxkernels.algorithms.layers import mamba2 as mamba2_layer
-from mlxkernels.algorithms.layers import mamba_convolution, mamba_scan
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm import ssd
-from mlxkernels.rollback.layer_call import LayerCall, taps_of
+from mlxkernels.lm.cache.layer_call import LayerCall, taps_of
+from mlxkernels.lm.families import ssd
+from mlxkernels.ops.layers import mamba2 as mamba2_layer
+from mlxkernels.ops.layers import mamba_convolution, mamba_scan
 
 _X_THEN_Z = mamba_convolution.Options()
 

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from mlxkernels.lm import rivals
-from mlxkernels.lm.families import convolution, delta, lightning, mamba
+from mlxkernels.lm.families import convolution, delta, lightning, mamba, upstream
 from mlxkernels.lm.families.family import Family
 
 _DELTA, _SCAN, _SSD = "gated_delta_update", "selective_scan", "ssd"
@@ -54,7 +53,7 @@ _IN_LM = (
 
 def _as_in_lm(name: str) -> Family:
     (family,) = [family for family in _IN_LM if family.models[0] == name]
-    return replace(family, library=rivals.Library.VLM)
+    return replace(family, library=upstream.Library.VLM)
 
 
 # mlx-vlm's other delta layers differ from mlx-lm's, so only their recurrence is replaced.
@@ -65,7 +64,7 @@ _IN_VLM = (
         "Qwen3_5GatedDeltaNet",
         delta.in_vlm_qwen3_5,
         _DELTA,
-        library=rivals.Library.VLM_QWEN,
+        library=upstream.Library.VLM_QWEN,
     ),
     *map(_as_in_lm, _SHARED),
     replace(_as_in_lm("bailing_moe_linear"), more_changes=lightning.keeping_the_offset),

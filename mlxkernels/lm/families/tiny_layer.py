@@ -9,8 +9,8 @@ import numpy as np
 
 from mlxkernels.core.arrays import Array, namespace, present
 from mlxkernels.core.tracing import is_traced
-from mlxkernels.lm import patch_targets, trial
 from mlxkernels.lm.families.tiny_settings import WIDTH, Settings
+from mlxkernels.lm.patching import patch_targets, trial
 
 # A small row shows where a norm puts its epsilon, and a large one shows a clamp.
 _ROW_SCALES = (1.0, 0.003, 8.0)

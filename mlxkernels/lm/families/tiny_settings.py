@@ -7,7 +7,7 @@ has gained an option that a trial would not exercise, so it is left alone.
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from mlxkernels.lm.patch_targets import Changed
+from mlxkernels.lm.patching.patch_targets import Changed
 
 WIDTH = 32
 _LAST_LAYER = 7

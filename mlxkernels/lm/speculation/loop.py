@@ -14,8 +14,8 @@ from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm.cache_options import quantizable
-from mlxkernels.lm.nan_logits import require_probability
+from mlxkernels.lm.cache.options import quantizable
+from mlxkernels.lm.serving.nan_logits import require_probability
 from mlxkernels.lm.speculation.drafters import Drafter
 from mlxkernels.lm.speculation.pacing import MOST_DRAFTS, Pacer
 from mlxkernels.lm.speculation.track import Track

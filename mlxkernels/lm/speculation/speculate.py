@@ -11,9 +11,9 @@ from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.checks import Checker
+from mlxkernels.lm.cache import caches
 from mlxkernels.lm.speculation import drafters, unfinished
 from mlxkernels.lm.speculation.loop import Quantizer, Sampling, Speculation, Step, Tally
-from mlxkernels.rollback import caches
 
 _CHECK = Checker("speculate")
 MOST_FIXED_DRAFTS = 4096

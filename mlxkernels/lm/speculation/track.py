@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm import trimming
-from mlxkernels.rollback.caches import history_of, leaves
+from mlxkernels.lm.cache import trimming
+from mlxkernels.lm.cache.caches import history_of, leaves
 
 
 class _Mark(NamedTuple):

@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm.paged import PagedLayer
-from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM
+from mlxkernels.lm.cache.caches import HISTORY, history_of
+from mlxkernels.lm.cache.history import Feed, Replay
+from mlxkernels.lm.cache.paged import PagedLayer
+from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM
 from mlxkernels.lm.step.errors import NotRecordable
-from mlxkernels.rollback.caches import HISTORY, history_of
-from mlxkernels.rollback.replay_log import Feed, Replay
 
 # A tape overwrites an array only if it has as many references as we know of: the cache's own, and
 # ours. Otherwise someone else holds it, and it is copied first.

@@ -5,14 +5,14 @@ Only attention can read them. So the recording cannot depend on how many keys th
 
 from typing import Any, NamedTuple, NoReturn
 
-from mlxkernels.algorithms.attention import OP
-from mlxkernels.algorithms.attention_inputs import Options
-from mlxkernels.algorithms.formats import Format, stores_in
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.op import Results
-from mlxkernels.lm.paged import Pages
+from mlxkernels.lm.cache.paged import Pages
 from mlxkernels.lm.step.errors import NotRecordable
-from mlxkernels.ops.attending import inputs_of
+from mlxkernels.ops.attention.arguments import inputs_of
+from mlxkernels.ops.attention.declaration import OP
+from mlxkernels.ops.attention.inputs import Options
+from mlxkernels.ops.kv_quantize.formats import Format, stores_in
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 
@@ -35,9 +35,7 @@ class Mask:
 class Keys(Pages):
     """`arrays` hold the keys and then the values. A paged cache has a `table` too."""
 
-    def __init__(
-        self, arrays: list[Array], span: Span, form: Format, table: Array | None = None
-    ) -> None:
+    def __init__(self, arrays: list[Array], span: Span, form: Format, table: Any = None) -> None:
         self._arrays, self._span, self._form, self._table = arrays, span, form, table
 
     def attention(self, q: Array, scale: float, mask: Any) -> Results:

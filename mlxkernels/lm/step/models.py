@@ -11,9 +11,9 @@ from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.lm import patch_targets
 from mlxkernels.lm.dense import standing_in
-from mlxkernels.lm.patch_targets import Change, Finder, Site
+from mlxkernels.lm.patching import patch_targets
+from mlxkernels.lm.patching.patch_targets import Change, Finder, Site
 from mlxkernels.lm.step import recordings
 from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.lm.step.inputs import Inputs
@@ -68,7 +68,8 @@ def _changes(model_class: type) -> list[Change]:
 
 
 def _subclasses(base: type) -> Iterator[type]:
-    for child in base.__subclasses__():
+    children: list[type] = base.__subclasses__()
+    for child in children:
         yield child
         yield from _subclasses(child)
 
@@ -92,7 +93,9 @@ FINDER = Finder("mlx.nn", _find)
 
 def why_not_recorded(model: Any) -> str | None:
     """Builds the graph of a model's second token, and computes nothing."""
-    model = model if hasattr(type(model).__call__, "unrecorded") else model.get("language_model", model)
+    model = (
+        model if hasattr(type(model).__call__, "unrecorded") else model.get("language_model", model)
+    )
     if (stock := getattr(type(model).__call__, "unrecorded", None)) is None:
         return "it is not one of mlx-lm's or mlx-vlm's language models"
     known = recordings.of(model)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm.step import inputs
 from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.lm.step.inputs import Inputs, Kind, Outcome
 from mlxkernels.lm.step.stand_ins import StandIns
+from mlxkernels.ops.common.samples import relative_error
 
 _COLLECTIVES = ("AllReduce", "AllGather", "ReduceScatter")  # the ends of their names
 _REFUSED = {"RandomBits": "it draws random numbers"}

@@ -170,7 +170,9 @@ class Recordings:
             raise NotRecordable(f"it computes over {MOST_BYTES >> 20} MiB from its weights alone")
         kept = self._recordings
         kept[key] = made
-        while len(kept) > MOST_RECORDINGS or sum(x.tape.own_bytes for x in kept.values()) > MOST_BYTES:
+        while (
+            len(kept) > MOST_RECORDINGS or sum(x.tape.own_bytes for x in kept.values()) > MOST_BYTES
+        ):
             del kept[next(iter(kept))]
 
 

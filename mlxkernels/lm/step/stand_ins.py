@@ -6,17 +6,17 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from mlxkernels.algorithms.formats import Format
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm import digests
-from mlxkernels.lm.paged import PagedLayer
-from mlxkernels.lm.patch_targets import Changed
+from mlxkernels.lm.cache.caches import HISTORY
+from mlxkernels.lm.cache.history import Feed, History, Replay, States
+from mlxkernels.lm.cache.paged import PagedLayer
+from mlxkernels.lm.patching import digests
+from mlxkernels.lm.patching.patch_targets import Changed
 from mlxkernels.lm.step import inputs
 from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.lm.step.inputs import Inputs, Outcome
 from mlxkernels.lm.step.keys import Keys, Mask, Span
-from mlxkernels.rollback.caches import HISTORY
-from mlxkernels.rollback.replay_log import Feed, History, Replay, States
+from mlxkernels.ops.kv_quantize.formats import Format
 
 # The digests of the methods whose work `inputs.py` and `_KeyCache` do, in both libraries.
 _KNOWN_CODE = {
@@ -47,7 +47,7 @@ class StandIns:
         self.key_arrays: dict[int, int] = {}  # for each input that holds keys, its `Position`
         self.tokens, self._numbers = self.take(), self.take()
         classes = {inputs.KEYS: _KeyCache, inputs.STATES: _StateCache, inputs.PAGES: _PagedCache}
-        self.layers = {
+        self.layers: dict[inputs.Kind, list[Any]] = {
             kind: [classes[kind](layer, self) for layer in layers]
             for kind, layers in step.layers.items()
         }
@@ -138,7 +138,7 @@ class _KeyCache:
             if window_size is not None and window_size < self.real.max_size:
                 raise NotRecordable("its window is shorter than its cache")
             window_size = None
-        first, stop = span.ranges.split(2, axis=2)
+        first, stop = mx.split(span.ranges, 2, axis=2)
         if window_size is not None:
             first = mx.maximum(first, stop - window_size)
             span = span._replace(ranges=mx.concatenate([first, stop], axis=2))
@@ -153,7 +153,9 @@ class _KeyCache:
     def update_and_fetch(self, keys: Array, values: Array) -> tuple[Any, Any]:
         rows = [keys, values]
         if bits := self._form.bits:
-            rows = [y for x in rows for y in namespace("mlx").quantize(x, self.real.group_size, bits)]
+            rows = [
+                y for x in rows for y in namespace("mlx").quantize(x, self.real.group_size, bits)
+            ]
         self._write(rows)
         return self.keys_and_values()
 
@@ -163,7 +165,9 @@ class _KeyCache:
         if self._owner.shows_keys:
             keys, values = map(copy.copy, self._arrays)
             return keys, values
-        return Keys(self._arrays, self._span, self._form), Keys(self._arrays, self._span, self._form)
+        return Keys(self._arrays, self._span, self._form), Keys(
+            self._arrays, self._span, self._form
+        )
 
     def outcome(self, add: AddOutput) -> Outcome:
         return Outcome(list(map(add, self._arrays)) if self._is_written else [])
@@ -202,7 +206,9 @@ class _PagedCache(_KeyCache):
         return self.real.make_mask(N, return_array, window_size)
 
     def update_and_fetch(self, keys: Array, values: Array) -> tuple[Any, Any]:
-        stores = self.real.pages._stores_of(keys.swapaxes(1, 2), values.swapaxes(1, 2), *self._centres)
+        stores = self.real.pages._stores_of(
+            keys.swapaxes(1, 2), values.swapaxes(1, 2), *self._centres
+        )
         self._write([x.swapaxes(1, 2) for x in stores])
         return self.keys_and_values()
 

@@ -12,7 +12,17 @@ from mlxkernels.lm.step.errors import NotRecordable
 
 # Their code does the same again, unless a `Snapshot` shows a change.
 LIBRARIES = ("mlx.", "mlx_lm.", "mlx_vlm.", "mlxkernels.")
-_HELPERS = ("collections", "functools", "contextlib", "copy", "typing", "enum", "abc", "dataclasses", "namedtuple_")
+_HELPERS = (
+    "collections",
+    "functools",
+    "contextlib",
+    "copy",
+    "typing",
+    "enum",
+    "abc",
+    "dataclasses",
+    "namedtuple_",
+)
 # What these call has no say in the graph, or is a plan, which holds while the step's key does.
 PASSED_OVER = ["mlxkernels.runtime.", "mlxkernels.portable.", "importlib", "_frozen_importlib"]
 PASSED_OVER += ["mlxkernels.core.", "numpy"]

@@ -9,8 +9,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from mlxkernels.lm import digests, patch_targets
-from mlxkernels.lm.patch_targets import Site
+from mlxkernels.lm.patching import digests, patch_targets
+from mlxkernels.lm.patching.patch_targets import Site
 
 DATASETS = "mlx_lm.tuner.datasets"
 _OTHER_ANSWERS = "A", "b"  # at least one starts otherwise than any given answer

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm import digests, patch_targets
-from mlxkernels.lm.patch_targets import Site
+from mlxkernels.lm.patching import digests, patch_targets
+from mlxkernels.lm.patching.patch_targets import Site
 from mlxkernels.lm.training.head_loss import TRAINER
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from mlxkernels.core.arrays import namespace
 from mlxkernels.core.errors import UnsupportedError
-from mlxkernels.lm import patch_targets
+from mlxkernels.lm.patching import patch_targets
 from mlxkernels.lm.training import batches, loop, packed_model
 from mlxkernels.lm.training.data_files import BadData, load_local_dataset
 from mlxkernels.lm.training.packing_trial import require_packable

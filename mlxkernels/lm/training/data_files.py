@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mlxkernels.lm import patch_targets
+from mlxkernels.lm.patching import patch_targets
 
 # The forms of an example, in the order that mlx-lm tries them. Each field has its usual name, and
 # the setting that gives it another.

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm import digests, patch_targets
 from mlxkernels.lm.dense.products import would_train_codes
-from mlxkernels.lm.patch_targets import Site
+from mlxkernels.lm.patching import digests, patch_targets
+from mlxkernels.lm.patching.patch_targets import Site
 from mlxkernels.lm.training import batches
-from mlxkernels.ops.linear_cross_entropy import linear_cross_entropy
+from mlxkernels.ops.linear_cross_entropy.api import linear_cross_entropy
 
 TRAINER = "mlx_lm.tuner.trainer"
 

@@ -17,8 +17,8 @@ from typing import Any
 from mlxkernels.core import hardware, progress
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.lm import digests, patch_targets
-from mlxkernels.lm.patch_targets import Changed, Site
+from mlxkernels.lm.patching import digests, patch_targets
+from mlxkernels.lm.patching.patch_targets import Changed, Site
 from mlxkernels.lm.training import updates
 from mlxkernels.lm.training.checkpoints import checkpointed
 from mlxkernels.lm.training.data_files import BadData

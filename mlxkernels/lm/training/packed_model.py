@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from mlxkernels.algorithms.attention import OP as ATTENTION
-from mlxkernels.algorithms.attention_inputs import Inputs, Options
-from mlxkernels.algorithms.key_ranges import Window
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.errors import UnsupportedError
-from mlxkernels.lm import patch_targets
+from mlxkernels.lm.cache.modes import packed_offsets
 from mlxkernels.lm.dense.functions import with_sinks
+from mlxkernels.lm.patching import patch_targets
 from mlxkernels.lm.training import head_loss
 from mlxkernels.lm.training.batches import Batch
-from mlxkernels.rollback.modes import packed_offsets
+from mlxkernels.ops.attention.declaration import OP as ATTENTION
+from mlxkernels.ops.attention.inputs import Inputs, Options
+from mlxkernels.ops.attention.key_ranges import Window
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from mlxkernels.algorithms.samples import relative_error
 from mlxkernels.core import hardware, progress
 from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.core.errors import UnsupportedError
-from mlxkernels.lm import patch_targets
-from mlxkernels.lm.patch_targets import Change
+from mlxkernels.lm.patching import patch_targets
+from mlxkernels.lm.patching.patch_targets import Change
 from mlxkernels.lm.training import head_loss, packed_model
 from mlxkernels.lm.training.batches import batch_of
 from mlxkernels.lm.training.examples import Example
+from mlxkernels.ops.common.samples import relative_error
 
 _TOKENS = 8  # of the example that is watched
 _SHORT_ROW = 48

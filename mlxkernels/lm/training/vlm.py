@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm import digests, patch_targets
-from mlxkernels.lm.patch_targets import MLX_VLM, Finder, Site
+from mlxkernels.lm.patching import digests, patch_targets
+from mlxkernels.lm.patching.patch_targets import MLX_VLM, Finder, Site
 from mlxkernels.lm.training import updates
 from mlxkernels.lm.training.answers import Chat, start_of_answer
 from mlxkernels.lm.training.checkpoints import grad_checkpoint

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlxkernels.algorithms import attention_inputs as attention
-from mlxkernels.algorithms.attention import OP
-from mlxkernels.algorithms.attention_inputs import Inputs, Signature
 from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array, Spec
 from mlxkernels.core.kernel import Run
 from mlxkernels.core.op import Results
-from mlxkernels.portable.cpu.library import Buffers, Door
+from mlxkernels.ops.attention import inputs as attention
+from mlxkernels.ops.attention.declaration import OP
+from mlxkernels.ops.attention.inputs import Inputs, Signature
+from mlxkernels.portable.cpu.library import Binding, Buffers
 from mlxkernels.portable.cpu.native import Native
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 
@@ -31,7 +31,7 @@ BACKWARD = Schema(
 
 
 def _bind(
-    door: Door,
+    binding: Binding,
     schema: Schema,
     signature: Signature,
     results: Mapping[str, Spec],
@@ -53,7 +53,7 @@ def _bind(
     }
     given = [name != "ranges" and spec is not None for name, spec in specs._asdict().items()]
     names = [*itertools.compress(specs._fields, given), "ranges", *further]
-    invoke = door.open(schema, Buffers(names, results, in_place={}))
+    invoke = binding.open(schema, Buffers(names, results, in_place={}))
     work_for_each_key = 2 * specs.q.size
 
     def run(inputs: Inputs[Array], further: Results = ()) -> Results:
@@ -61,26 +61,24 @@ def _bind(
         ranges = inputs.ranges
         if ranges is None:
             ranges = attention.whole_ranges(kind, options.window, sizes.B, sizes.Tq, positions)
-        packed = schema.pack(
-            fixed | {"page_size": page_size, "positions": positions}
-        )
+        packed = schema.pack(fixed | {"page_size": page_size, "positions": positions})
         arrays: list[Any] = [*itertools.compress(inputs, given), ranges, *further]
         return invoke(arrays, packed, work_for_each_key * positions)
 
     return run
 
 
-def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+def _forward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
     y, lse = signature.results
-    return _bind(door, FORWARD, signature, {"y": y, "lse": lse})
+    return _bind(binding, FORWARD, signature, {"y": y, "lse": lse})
 
 
-def _backward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+def _backward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
     """Only the inputs are kept between the passes, so the output is computed again, in float32."""
     specs, (y, lse) = signature.specs, signature.results
-    forward = _bind(door, FORWARD, signature, {"y": y._replace(dtype="float32"), "lse": lse})
+    forward = _bind(binding, FORWARD, signature, {"y": y._replace(dtype="float32"), "lse": lse})
     gradients = {"dq": specs.q, "dk": specs.k, "dv": specs.v}
-    backward = _bind(door, BACKWARD, signature, gradients, ["y", "lse", "dy", "d_lse"])
+    backward = _bind(binding, BACKWARD, signature, gradients, ["y", "lse", "dy", "d_lse"])
 
     def run(inputs: Inputs[Array], cotangents: Results = ()) -> Results:
         return backward(inputs, [*forward(inputs), *cotangents])

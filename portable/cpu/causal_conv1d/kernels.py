@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from mlxkernels.algorithms.causal_conv1d import OP, Inputs, Signature, parameter_gradients
 from mlxkernels.core.arrays import Array, float32
 from mlxkernels.core.kernel import Run
 from mlxkernels.core.op import Results
-from mlxkernels.portable.cpu.library import Door
+from mlxkernels.ops.causal_conv1d.declaration import OP, Inputs, Signature, parameter_gradients
+from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call, bind_recurrence
 from mlxkernels.portable.cpu.schema import Schema, integers, tensors
 
@@ -30,15 +30,15 @@ def _work(signature: Signature) -> int:
     return signature.specs.x.size * (signature.specs.weight.shape[1] + 16)
 
 
-def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
-    return bind_recurrence(door, FORWARD, signature, _scalars(signature), _work(signature))
+def _forward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
+    return bind_recurrence(binding, FORWARD, signature, _scalars(signature), _work(signature))
 
 
-def _backward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+def _backward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
     specs, (y, state) = signature.specs, signature.results
     C, K = specs.weight.shape
     kernel = bind_call(
-        *(door, BACKWARD, signature),
+        *(binding, BACKWARD, signature),
         scalars=_scalars(signature),
         cotangents=["dy", "d_new_state"],
         results={"dx": y, "d_taps": float32(specs.sequences, K + 1, C), "d_state": state},

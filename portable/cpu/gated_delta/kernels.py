@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from mlxkernels.algorithms.gated_delta import OP, Inputs, Signature, around_kernel
 from mlxkernels.core.arrays import Array, float32, namespace
 from mlxkernels.core.kernel import Run
 from mlxkernels.core.op import Results
-from mlxkernels.portable.cpu.library import Door
+from mlxkernels.ops.gated_delta.declaration import OP, Inputs, Signature, around_kernel
+from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call, bind_recurrence
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 
@@ -35,15 +35,15 @@ def _work(signature: Signature) -> int:
     return 3 * signature.specs.v.size * signature.specs.k.shape[3]
 
 
-def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
-    return bind_recurrence(door, FORWARD, signature, _scalars(signature), _work(signature))
+def _forward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
+    return bind_recurrence(binding, FORWARD, signature, _scalars(signature), _work(signature))
 
 
-def _backward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+def _backward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
     specs, (y, state), xp = signature.specs, signature.results, namespace(signature.kind)
     keys, gamma, beta = (float32(*x.shape) for x in (specs.k, specs.gamma, specs.beta))
     kernel = bind_call(
-        *(door, BACKWARD, signature),
+        *(binding, BACKWARD, signature),
         scalars=_scalars(signature) | {"qk_l2norm": False},
         cotangents=["dy", "d_new_state"],
         results={

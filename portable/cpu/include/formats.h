@@ -1,4 +1,4 @@
-// The codes of a quantized row. `algorithms/formats.py` describes them.
+// The codes of a quantized row. `ops/kv_quantize/formats.py` describes them.
 #pragma once
 
 #include "tensor.h"

@@ -59,7 +59,7 @@ struct Float16 {
   }
 };
 
-// Six 64-bit words, filled in by one of the doors. Missing axes have stride 0.
+// Six 64-bit words, filled in by one of the bindings. Missing axes have stride 0.
 struct Tensor {
   char* data;  // null for an optional argument that was not given
   Dtype dtype;

@@ -37,7 +37,7 @@ void rotate(const Quantize& a, const float* cos, const float* sin, float* x) {
   }
 }
 
-// As `mix` in algorithms/outliers.py.
+// As `mix` in ops/kv_quantize/outliers.py.
 void mix(const Quantize& a, float* x) {
   const int64_t group = a.format.group;
   const auto apply_signs = [&](float factor) {

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from mlxkernels.algorithms.kv_quantize import OP, Inputs, Signature
 from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import Run
-from mlxkernels.portable.cpu.library import Door
+from mlxkernels.ops.kv_quantize.declaration import OP, Inputs, Signature
+from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.native import Native, bind_call
 from mlxkernels.portable.cpu.schema import Schema, integers, tensors
 
@@ -24,7 +24,7 @@ FORWARD = Schema(
 )
 
 
-def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+def _forward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
     specs, options = signature.specs, signature.options
     scalars = dict(zip(("B", "T", "Hk", "D"), specs.k.shape, strict=True)) | {
         "format.bits": options.form.bits,
@@ -37,7 +37,7 @@ def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
     }
     names = _STORES.split() if options.form.bits else ["keys.data", "values.data"]
     return bind_call(
-        *(door, FORWARD, signature),
+        *(binding, FORWARD, signature),
         scalars=scalars,
         results=dict(zip(names, signature.results, strict=False)),
         work=_WORK_FOR_EACH_CHANNEL * specs.k.size,

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mlxkernels.algorithms.layers import delta, delta_inputs, mamba2, mamba_scan
 from mlxkernels.core.kernel import AnySignature, Run
-from mlxkernels.portable.cpu.library import Door
+from mlxkernels.ops.layers import delta, delta_inputs, mamba2, mamba_scan
+from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 
@@ -57,11 +57,11 @@ def _too_long(signature: AnySignature) -> str | None:
 
 
 def _bind(
-    door: Door, schema: Schema, signature: AnySignature, scalars: Mapping[str, float]
+    binding: Binding, schema: Schema, signature: AnySignature, scalars: Mapping[str, float]
 ) -> Run[Any]:
     in_place = {f"new_{name}": name for name in signature.op.states}
     return bind_call(
-        *(door, schema, signature),
+        *(binding, schema, signature),
         scalars=batch_of(signature) | dict(scalars),
         results=dict(zip(["y", *in_place], signature.results, strict=True)),
         work=3 * signature.mean_length * signature.results[-1].size,
@@ -76,7 +76,7 @@ def _delta_refusal(signature: delta_inputs.Signature) -> str | None:
     return _too_long(signature)
 
 
-def _delta(door: Door, signature: delta_inputs.Signature) -> Run[Any]:
+def _delta(binding: Binding, signature: delta_inputs.Signature) -> Run[Any]:
     specs, options = signature.specs, signature.options
     scalars = delta_inputs.sizes_of(specs, options)._asdict() | {
         "A_log_axis": specs.A_log.shape.index(specs.A_log.size),
@@ -90,17 +90,17 @@ def _delta(door: Door, signature: delta_inputs.Signature) -> Run[Any]:
     for prefix in ("", "q_", "k_", "v_"):
         weight = getattr(specs, f"{prefix}weight", None)
         scalars[f"{prefix}K"] = 0 if weight is None else weight.shape[1]
-    return _bind(door, DELTA, signature, scalars)
+    return _bind(binding, DELTA, signature, scalars)
 
 
-def _mamba2(door: Door, signature: mamba2.Signature) -> Run[Any]:
+def _mamba2(binding: Binding, signature: mamba2.Signature) -> Run[Any]:
     specs, options = signature.specs, signature.options
     scalars = mamba2.sizes_of(specs, options)._asdict() | options._asdict()
     del scalars["groups"]
-    return _bind(door, MAMBA2, signature, scalars | {"K": specs.weight.shape[1]})
+    return _bind(binding, MAMBA2, signature, scalars | {"K": specs.weight.shape[1]})
 
 
-def _mamba_scan(door: Door, signature: mamba_scan.Signature) -> Run[Any]:
+def _mamba_scan(binding: Binding, signature: mamba_scan.Signature) -> Run[Any]:
     specs, options = signature.specs, signature.options
     scalars = options._asdict() | {
         "channels": specs.x.shape[2],
@@ -108,7 +108,7 @@ def _mamba_scan(door: Door, signature: mamba_scan.Signature) -> Run[Any]:
         "has_norms": options.eps is not None,
         "eps": options.eps or 0.0,
     }
-    return _bind(door, MAMBA_SCAN, signature, scalars)
+    return _bind(binding, MAMBA_SCAN, signature, scalars)
 
 
 KERNELS: list[Native[Any, Any, Any]] = [

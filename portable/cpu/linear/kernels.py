@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlxkernels.algorithms import linear
-from mlxkernels.algorithms.linear import OP, Inputs, Options, Signature
 from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.kernel import DIRECTIONS, Run
 from mlxkernels.core.op import Results
-from mlxkernels.portable.cpu.library import Door
+from mlxkernels.ops.linear import declaration as linear
+from mlxkernels.ops.linear.declaration import OP, Inputs, Options, Signature
+from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.native import Native, bind_call
 from mlxkernels.portable.cpu.schema import Schema, integers, tensors
 
@@ -49,7 +49,7 @@ def _needs(signature: Signature) -> Sequence[Schema]:
     return [own] if signature.direction == "forward" else [own, DENSE]
 
 
-def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+def _forward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
     specs, options, (y,) = signature.specs, signature.options, signature.results
     scalars = dict(zip("BTK", specs.x.shape, strict=True)) | {
         "N": y.shape[2],
@@ -61,13 +61,13 @@ def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
     }
     work = y.size * scalars["K"] // 8  # its multiply-adds are that much faster than a recurrence's
     schema = _schema_of(options)
-    return bind_call(door, schema, signature, scalars=scalars, results={"y": y}, work=work)
+    return bind_call(binding, schema, signature, scalars=scalars, results={"y": y}, work=work)
 
 
-def _backward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+def _backward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
     def product(inputs: Inputs[Array], options: Options) -> Array:
         related = dataclasses.replace(signature, specs=OP.specs_of(inputs), options=options)
-        return _forward(door, related)(inputs)[0]
+        return _forward(binding, related)(inputs)[0]
 
     def run(inputs: Inputs[Array], cotangents: Results = ()) -> Results:
         xp = namespace(signature.kind)

@@ -6,11 +6,11 @@ A task takes up to `slab` heads. The selective scan's channels count as heads of
 import math
 from pathlib import Path
 
-from mlxkernels.algorithms.mamba import Inputs, Signature, sum_parts
 from mlxkernels.core.arrays import Array, Spec, float32
 from mlxkernels.core.kernel import Run
 from mlxkernels.core.op import Results, Role
-from mlxkernels.portable.cpu.library import Door
+from mlxkernels.ops.common.mamba import Inputs, Signature, sum_parts
+from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.native import BATCH, batch_of, bind_call, bind_recurrence
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 
@@ -60,19 +60,21 @@ def _work(specs: Inputs[Spec]) -> int:
     return 8 * specs.x.size * specs.B.shape[-1]
 
 
-def bind_forward(door: Door, schema: Schema, signature: Signature, slab: int) -> Run[Inputs[Array]]:
+def bind_forward(
+    binding: Binding, schema: Schema, signature: Signature, slab: int
+) -> Run[Inputs[Array]]:
     return bind_recurrence(
-        door, schema, signature, _scalars(signature, slab), _work(signature.specs)
+        binding, schema, signature, _scalars(signature, slab), _work(signature.specs)
     )
 
 
 def bind_backward(
-    door: Door, schema: Schema, signature: Signature, slab: int
+    binding: Binding, schema: Schema, signature: Signature, slab: int
 ) -> Run[Inputs[Array]]:
     op, specs = signature.op, signature.specs
     shares = _share_specs(specs, slab)
     kernel = bind_call(
-        *(door, schema, signature),
+        *(binding, schema, signature),
         scalars=_scalars(signature, slab),
         cotangents=["dy", "d_new_state"],
         results={_SHARES[name]: spec for name, spec in shares.items()},

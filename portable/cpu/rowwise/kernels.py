@@ -4,12 +4,12 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from mlxkernels.algorithms.rowwise import logsumexp, norm, rope, sampling
 from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array, dtype_name, float32, namespace
 from mlxkernels.core.kernel import DIRECTIONS, AnySignature, Run
 from mlxkernels.core.op import Results
-from mlxkernels.portable.cpu.library import Door
+from mlxkernels.ops.rowwise import logsumexp, norm, rope, sampling
+from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.native import Native, bind_call
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 
@@ -51,11 +51,11 @@ SAMPLING = Schema(
 
 
 def _bind(
-    door: Door, schema: Schema, signature: AnySignature, scalars: dict[str, Any], **rest: Any
+    binding: Binding, schema: Schema, signature: AnySignature, scalars: dict[str, Any], **rest: Any
 ) -> Run[Any]:
     scalars = scalars | {"threads": environment.threads()}
     work = _WORK * signature.specs.x.size
-    return bind_call(door, schema, signature, scalars=scalars, work=work, **rest)
+    return bind_call(binding, schema, signature, scalars=scalars, work=work, **rest)
 
 
 def _norm_scalars(signature: norm.Signature) -> dict[str, Any]:
@@ -73,23 +73,23 @@ def _norm_scalars(signature: norm.Signature) -> dict[str, Any]:
     }
 
 
-def _norm(door: Door, signature: norm.Signature) -> Run[norm.Inputs[Array]]:
+def _norm(binding: Binding, signature: norm.Signature) -> Run[norm.Inputs[Array]]:
     results = {"y": signature.results[0]}
-    return _bind(door, NORM, signature, _norm_scalars(signature), results=results)
+    return _bind(binding, NORM, signature, _norm_scalars(signature), results=results)
 
 
-def _norm_backward(door: Door, signature: norm.Signature) -> Run[norm.Inputs[Array]]:
+def _norm_backward(binding: Binding, signature: norm.Signature) -> Run[norm.Inputs[Array]]:
     """The weight's gradient comes from a call of its own, which a frozen weight never runs."""
     specs, xp = signature.specs, namespace(signature.kind)
     results = {"dx": specs.x} if specs.z is None else {"dx": specs.x, "dz": specs.z}
     kernel = _bind(
-        door, NORM, signature, _norm_scalars(signature), results=results, cotangents=["dy"]
+        binding, NORM, signature, _norm_scalars(signature), results=results, cotangents=["dy"]
     )
     if specs.weight is None:
         return kernel
     bare = dataclasses.replace(signature, specs=specs._replace(weight=None))
     without_weight = _bind(
-        door, NORM, bare, _norm_scalars(bare), results={"y": float32(*specs.x.shape)}
+        binding, NORM, bare, _norm_scalars(bare), results={"y": float32(*specs.x.shape)}
     )
     shape, dtype = specs.weight.shape, getattr(xp, dtype_name(specs.weight))
 
@@ -100,7 +100,7 @@ def _norm_backward(door: Door, signature: norm.Signature) -> Run[norm.Inputs[Arr
     return run
 
 
-def _rope(door: Door, signature: rope.Signature) -> Run[rope.Inputs[Array]]:
+def _rope(binding: Binding, signature: rope.Signature) -> Run[rope.Inputs[Array]]:
     """The gradient is the cotangent, turned back."""
     specs, options, is_backward = (
         signature.specs,
@@ -113,7 +113,7 @@ def _rope(door: Door, signature: rope.Signature) -> Run[rope.Inputs[Array]]:
         "base": options.base or 0.0,
         "scale": -options.scale if is_backward else options.scale,
     }
-    kernel = _bind(door, ROPE, signature, scalars, results={"y": specs.x})
+    kernel = _bind(binding, ROPE, signature, scalars, results={"y": specs.x})
 
     def backward(inputs: rope.Inputs[Array], cotangents: Results = ()) -> Results:
         return kernel(inputs._replace(x=cotangents[0]))
@@ -125,23 +125,23 @@ def _sizes_of_logits(signature: AnySignature) -> dict[str, Any]:
     return dict(zip("BTV", signature.specs.x.shape, strict=True))
 
 
-def _logsumexp(door: Door, signature: logsumexp.Signature) -> Run[logsumexp.Inputs[Array]]:
+def _logsumexp(binding: Binding, signature: logsumexp.Signature) -> Run[logsumexp.Inputs[Array]]:
     sizes = _sizes_of_logits(signature)
     if signature.direction == "forward":
-        return _bind(door, LOGSUMEXP, signature, sizes, results={"y": signature.results[0]})
+        return _bind(binding, LOGSUMEXP, signature, sizes, results={"y": signature.results[0]})
     results = {"dx": signature.specs.x}
-    return _bind(door, LOGSUMEXP, signature, sizes, results=results, cotangents=["dy"])
+    return _bind(binding, LOGSUMEXP, signature, sizes, results=results, cotangents=["dy"])
 
 
-def _keep_top(door: Door, signature: AnySignature) -> Run[sampling.Logits[Array]]:
+def _keep_top(binding: Binding, signature: AnySignature) -> Run[sampling.Logits[Array]]:
     scalars = _sizes_of_logits(signature) | signature.options._asdict() | {"temperature": 1.0}
-    return _bind(door, SAMPLING, signature, scalars, results={"kept": signature.specs.x})
+    return _bind(binding, SAMPLING, signature, scalars, results={"kept": signature.specs.x})
 
 
-def _pick(door: Door, signature: AnySignature) -> Run[sampling.Draws[Array]]:
+def _pick(binding: Binding, signature: AnySignature) -> Run[sampling.Draws[Array]]:
     scalars = _sizes_of_logits(signature) | sampling.Top()._asdict()
     scalars["temperature"] = signature.options
-    return _bind(door, SAMPLING, signature, scalars, results={"token": signature.results[0]})
+    return _bind(binding, SAMPLING, signature, scalars, results={"token": signature.results[0]})
 
 
 KERNELS: list[Native[Any, Any, Any]] = [

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from mlxkernels.algorithms.mamba import Inputs, Signature
-from mlxkernels.algorithms.selective_scan import OP
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import Run
-from mlxkernels.portable.cpu.library import Door
+from mlxkernels.ops.common.mamba import Inputs, Signature
+from mlxkernels.ops.selective_scan.declaration import OP
+from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.mamba import arguments
 from mlxkernels.portable.cpu.native import Native
 
@@ -23,12 +23,12 @@ def _channels_in_a_task(signature: Signature) -> int:
     return min(max(_STATES // signature.specs.A.shape[1] // 32, 1), 4) * 32
 
 
-def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
-    return arguments.bind_forward(door, FORWARD, signature, _channels_in_a_task(signature))
+def _forward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
+    return arguments.bind_forward(binding, FORWARD, signature, _channels_in_a_task(signature))
 
 
-def _backward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
-    return arguments.bind_backward(door, BACKWARD, signature, _channels_in_a_task(signature))
+def _backward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
+    return arguments.bind_backward(binding, BACKWARD, signature, _channels_in_a_task(signature))
 
 
 KERNELS = [

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from mlxkernels.algorithms.mamba import Inputs, Signature
-from mlxkernels.algorithms.ssd import OP
 from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import Run
-from mlxkernels.portable.cpu.library import Door
+from mlxkernels.ops.common.mamba import Inputs, Signature
+from mlxkernels.ops.ssd.declaration import OP
+from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.mamba import arguments
 from mlxkernels.portable.cpu.native import Native
 
@@ -17,16 +17,16 @@ _BACKWARD_HEADS = 4  # fixed, so that dB and dC do not depend on the number of t
 FORWARD, BACKWARD = arguments.schemas("ssd", Path(__file__).parent)
 
 
-def _forward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
+def _forward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
     """The heads of a task share C B^T, so it takes as many as leave no thread idle."""
     specs = signature.specs
     (H, P), N = specs.x.shape[2:], specs.B.shape[3]
     heads = max(min(_STATES // (P * N), specs.sequences * H // environment.threads()), 1)
-    return arguments.bind_forward(door, FORWARD, signature, heads)
+    return arguments.bind_forward(binding, FORWARD, signature, heads)
 
 
-def _backward(door: Door, signature: Signature) -> Run[Inputs[Array]]:
-    return arguments.bind_backward(door, BACKWARD, signature, _BACKWARD_HEADS)
+def _backward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
+    return arguments.bind_backward(binding, BACKWARD, signature, _BACKWARD_HEADS)
 
 
 KERNELS = [

@@ -1,5 +1,5 @@
 // Notes what some Python objects hold, and tells in microseconds whether they still do.
-#include "doors/mlx_node.h"
+#include "bindings/mlx_node.h"
 
 namespace mk {
 namespace {

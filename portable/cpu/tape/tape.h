@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "doors/mlx_node.h"
+#include "bindings/mlx_node.h"
 
 namespace mk {
 

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
-from mlxkernels.algorithms.gated_delta import Inputs, Signature
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
 from mlxkernels.metal.gated_delta import kernels as metal
@@ -12,6 +11,7 @@ from mlxkernels.metal.gated_delta.launches import prepare
 from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.launch import MAX_COUNT
 from mlxkernels.metal.stops import bind_scan
+from mlxkernels.ops.gated_delta.declaration import Inputs, Signature
 from mlxkernels.portable.cuda.gated_delta import launches
 
 VARIANT = "mma"
@@ -58,7 +58,7 @@ def rows(gpu: Gpu, architecture: Architecture) -> list[AnyKernel]:
     """In the order of stepping down. Only the forward scan is not Metal's."""
     shared = {(row.variant, row.direction): row for row in metal.rows(gpu)}
     forward = dataclasses.replace(
-        shared["simdgroup", "forward"], bind=partial(_forward, gpu), is_rough=True
+        shared["simdgroup", "forward"], bind=partial(_forward, gpu), uses_tf32=True
     )
     return [
         _on_tensor_cores(forward, architecture),

@@ -1,9 +1,9 @@
 """The launch plan of the scan on tensor cores. Metal's plans serve its other launches."""
 
-from mlxkernels.algorithms.gated_delta import Inputs, Options
 from mlxkernels.core.arrays import Spec
 from mlxkernels.metal.gated_delta import launches
 from mlxkernels.metal.launch import Launch
+from mlxkernels.ops.gated_delta.declaration import Inputs, Options
 
 CHUNK = 16
 

@@ -1,7 +1,7 @@
 """The table of the "cuda-sim" back end: the CUDA rows, with the simulator for a GPU."""
 
 from mlxkernels.metal.sim.rows import simulated_backend
-from mlxkernels.portable.cuda.binding import CudaGpu
+from mlxkernels.portable.cuda.gpu import CudaGpu
 from mlxkernels.portable.cuda.sim import launching
 from mlxkernels.portable.cuda.table import table
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from mlxkernels.core.arrays import Array, HostArray, Spec, convert, to_numpy
 from mlxkernels.metal.sim.execute import Buffer, execute_both_ways, unwritten
-from mlxkernels.portable.cuda.binding import Invoke
+from mlxkernels.portable.cuda.gpu import Invoke
 from mlxkernels.portable.cuda.sim.program import Simulated
 from mlxkernels.portable.cuda.source import CudaLaunch, Program
 

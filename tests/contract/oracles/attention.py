@@ -5,7 +5,7 @@ import itertools
 import mlx.core as mx
 import numpy as np
 
-from tests.oracle import relative_rms
+from tests.support.oracle import relative_rms
 
 
 def seen(Tq, Tk, causal=False, window=None, cu_seqlens_q=None, cu_seqlens_k=None):

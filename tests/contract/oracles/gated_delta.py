@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tests.oracle import sequences
+from tests.support.oracle import sequences
 
 
 class _Token:

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from tests import arrays
+from tests.support import arrays
 
 
 def dense_weight(weight, scales=None, biases=None, **layout):

@@ -6,7 +6,7 @@ with every state kept. A complex gradient is d/d(real) + i d/d(imaginary).
 
 import numpy as np
 
-from tests.oracle import sequences
+from tests.support.oracle import sequences
 
 
 def _wide(x):

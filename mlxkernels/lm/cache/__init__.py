@@ -1,0 +1,1 @@
+"""Prompt caches: rollback, prefixes, pages and files."""

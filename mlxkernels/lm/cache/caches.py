@@ -1,0 +1,108 @@
+"""Attaches a `History` to mlx-lm's `ArraysCache`, and keeps it in step with that cache's rows.
+
+The cache keeps its class and its `state`, so its files and its life after `undo` are stock.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlxkernels.core.arrays import namespace
+from mlxkernels.lm.cache.history import History, Options, settle
+
+HISTORY = "_mlxkernels_history"  # an attribute of a cache
+_ROLLS_BACK = "_mlxkernels_rolls_back"  # an attribute of the class whose methods keep it in step
+
+defaults = Options(window=0, snapshots=0)  # the latest live patch's
+
+
+def leaves(caches: Iterable[Any]) -> Iterator[Any]:
+    """A prompt cache's entries, with every `CacheList` opened."""
+    for cache in caches:
+        if hasattr(cache, "caches"):
+            yield from leaves(cache.caches)
+        elif cache is not None:
+            yield cache
+
+
+def history_of(cache: Any) -> History | None:
+    """None unless a patched layer owns this cache. It starts anew if others have set the state."""
+    history = getattr(cache, HISTORY, None)
+    if history is None or all(map(operator.is_, history.states, cache.cache)):
+        return history
+    return attach(cache, History(history.options, cache.cache))
+
+
+def attach(cache: Any, history: History) -> History:
+    setattr(cache, HISTORY, history)
+    return history
+
+
+def adopt(cache: Any) -> History | None:
+    """A patched layer's history. None if rollback is off, or the cache is mlx-vlm's."""
+    if (history := history_of(cache)) is None and defaults.window and hasattr(cache, _ROLLS_BACK):
+        return attach(cache, History(defaults, cache.cache))
+    return history
+
+
+def adopting(make_cache: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    @functools.wraps(make_cache)
+    def wrapper(*args: Any, **kwargs: Any) -> Sequence[Any]:
+        caches = make_cache(*args, **kwargs)
+        for cache in leaves(caches):
+            adopt(cache)
+        return caches
+
+    return wrapper
+
+
+def _parts(caches: Sequence[Any]) -> list[tuple[History, int]]:
+    """Empty if none of them has a history."""
+    histories = list(map(history_of, caches))
+    if (known := next(filter(None, histories), None)) is None:
+        return []
+    pairs = zip(histories, caches, strict=True)
+    return [(history or History(known.options, c.cache), c.batch_size) for history, c in pairs]
+
+
+def changes(owner: Any) -> list[tuple[Any, str, Any]]:
+    """The attributes to set on `ArraysCache`, so that a history follows its cache's rows."""
+    stock = {name: getattr(owner, name) for name in ("filter", "extract", "extend", "merge")}
+    stock_nbytes = owner.nbytes.fget
+
+    def filter_(self: Any, batch_indices: Any) -> None:
+        history = history_of(self)
+        stock["filter"](self, batch_indices)
+        if history:
+            attach(self, history.taken(np.array(batch_indices).tolist(), self.cache))
+
+    def extract(self: Any, idx: int) -> Any:
+        cache = stock["extract"](self, idx)
+        # Copies, since a slice would keep the whole batch's states alive.
+        cache.cache = list(map(namespace("mlx").contiguous, cache.cache))
+        settle(cache.cache)
+        if history := history_of(self):
+            attach(cache, history.taken([idx], cache.cache))
+        return cache
+
+    def extend(self: Any, other: Any) -> None:
+        parts = _parts([self, other])
+        stock["extend"](self, other)
+        if parts:
+            attach(self, History.joined(parts, self.cache))
+
+    def merge(cls: Any, caches: Sequence[Any]) -> Any:
+        cache = stock["merge"].__func__(cls, caches)
+        if parts := _parts(caches):
+            attach(cache, History.joined(parts, cache.cache))
+        return cache
+
+    def nbytes(self: Any) -> int:
+        return stock_nbytes(self) + (history.nbytes if (history := history_of(self)) else 0)
+
+    methods = {"filter": filter_, "extract": extract, "extend": extend}
+    others = {"merge": classmethod(merge), "nbytes": property(nbytes), _ROLLS_BACK: True}
+    return [(owner, name, value) for name, value in (methods | others).items()]

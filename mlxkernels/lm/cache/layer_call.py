@@ -1,0 +1,140 @@
+"""Runs the ops of a recurrent layer on its cache, and notes what they were fed for its history."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from mlxkernels.core.arrays import Array, namespace, present
+from mlxkernels.core.kernel import DIRECTIONS
+from mlxkernels.core.op import IN_PARTS, AnyOp, Results, Role
+from mlxkernels.core.tracing import is_traced
+from mlxkernels.lm.cache import caches
+from mlxkernels.lm.cache.history import Feed, Operands, Replay, Translation, settle
+from mlxkernels.lm.cache.modes import on_trial, packed_offsets
+from mlxkernels.ops.layers import parts_of_layer
+from mlxkernels.runtime import dispatch, plans
+from mlxkernels.runtime.call import Call, Request
+from mlxkernels.runtime.plans import Plan
+
+UPSTREAM = (
+    "_mlxkernels_upstream"  # an attribute of a layer's class: its library's own way to run an op
+)
+
+# The gradient of a fused kernel would have to run the op's parts a second time.
+_FOR_TRAINING = Request(IN_PARTS, "training", is_required=True)
+_NO_STATES = [None] * 4  # no layer has more slots
+
+
+def taps_of(conv: Any) -> tuple[Array, Array | None]:
+    """The weight and any bias of a depthwise `nn.Conv1d`."""
+    return conv["weight"], conv.get("bias")
+
+
+def within_lengths(mask: Array | None, lengths: Array, T: int) -> Array:
+    """The mask, less the padding that follows each row's length."""
+    within = namespace("mlx").arange(T) < lengths[:, None]
+    return within if mask is None else mask & within
+
+
+class LayerCall:
+    """One call of a layer. Its ops take the cache's slots in order, and `finish` writes them back.
+
+    The cache is an `ArraysCache`, a list, or None. `offsets` are those of packed sequences, which
+    have no cache.
+    """
+
+    def __init__(
+        self, layer: Any, x: Array, mask: Array | None, cache: Any, offsets: Array | None = None
+    ) -> None:
+        if cache is None and offsets is None:
+            offsets = packed_offsets.get()
+        self._layer, self._cache, self._length, self._offsets = layer, cache, x.shape[1], offsets
+        if (lengths := getattr(cache, "lengths", None)) is not None:
+            mask = cache.make_mask(self._length) if mask is None else mask
+            mask = within_lengths(mask, lengths, self._length)
+        self._mask, self._history = mask, caches.adopt(cache)
+        self._stops = self._history.stops(self._length) if self._history else ()
+        self._before: Operands = _NO_STATES if cache is None else getattr(cache, "cache", cache)
+        self._states: list[Array] = []
+        self._at_stops: list[Array] = []
+        self._tokens: list[Operands] = []
+        self._replays: list[Replay] = []
+
+    def run(
+        self,
+        op: AnyOp,
+        options: Hashable,
+        tokens: Operands,
+        parameters: Operands,
+        translation: Translation | None = None,
+    ) -> Any:
+        """The op's output. Its inputs are the tokens, the parameters, its states and the mask."""
+        slot, mask = len(self._states), self._mask
+        kept = *parameters, *self._before[slot : slot + len(op.states)]
+        inputs = (translation.inputs if translation else op.record)(*tokens, *kept, mask)
+        if self._offsets is not None or on_trial.get():
+            y, *states = self._unplanned(op, inputs, options)
+            self._history = None
+        else:
+            upstream = getattr(type(self._layer), UPSTREAM, None)
+            replay = Replay(op.name, options, parameters, upstream, translation)
+            y, *states = self._plan(op, inputs, replay).run_unprepared(inputs, self._stops)
+            states, at_stops = states[: len(op.states)], states[len(op.states) :]
+            self._at_stops += map(translation.stored, at_stops) if translation else at_stops
+            self._tokens.append(tokens)
+            self._replays.append(replay)
+        self._states += map(translation.stored, states) if translation else states
+        return y
+
+    def _plan(self, op: AnyOp, inputs: Any, replay: Replay) -> Plan:
+        is_training = self._cache is None and self._layer.training
+        _get_ready(op, replay.options, is_training)
+        variant = _FOR_TRAINING if is_training and op.parts else None
+        return plans.find(
+            Call(op, inputs, replay.options, variant=variant, upstream=replay.upstream)
+        )
+
+    def _unplanned(self, op: AnyOp, inputs: Any, options: Hashable) -> Results:
+        """A layer's own op packs no sequences, but the recurrent ones among its parts do."""
+        mx = namespace("mlx")
+        if on_trial.get():
+            return op.definition(mx, inputs, options)
+
+        def packed(part: AnyOp, given: Any, settings: Hashable, stops: object = ()) -> Results:
+            if not part.states:
+                return dispatch.run(Call(part, given, settings))
+            rows = part.first(given, Role.TOKENS).shape[:2]
+            if self._offsets is packed_offsets.get():
+                given = part.map(given, lambda x: mx.flatten(x, 0, 1)[None], Role.TOKENS, Role.MASK)
+            y, *states = dispatch.run(Call(part, given._replace(offsets=self._offsets), settings))
+            return y.reshape(*rows, *y.shape[2:]), *states
+
+        _get_ready(op, options, self._layer.training)
+        return op.parts(mx, packed, inputs, options) if op.parts else packed(op, inputs, options)
+
+    def finish(self) -> None:
+        cache, history, mask = self._cache, self._history, self._mask
+        if cache is None:
+            return
+        for slot, state in enumerate(self._states):
+            cache[slot] = state
+        if hasattr(cache, "advance"):
+            cache.advance(self._length)
+        # A call that cannot be replayed is left out, and the history then starts anew.
+        if history is None or (self._stops and mask is not None and is_traced("mlx", [mask])):
+            return
+        # mlx-lm reads only one layer's counters, so the others' graphs would grow.
+        if (cache.left_padding is not None or cache.lengths is not None) and history.is_due():
+            settle(present([cache.left_padding, cache.lengths]))
+        feed = Feed(self._tokens, mask, self._length)
+        history.add(feed, self._replays, self._states, self._at_stops)
+
+
+@functools.lru_cache(maxsize=32)
+def _get_ready(op: AnyOp, options: Hashable, is_training: bool) -> None:
+    """At a layer's first call, the kernels of all its parts are built together."""
+    parts = parts_of_layer(op, options) if op.parts else []
+    if is_training:
+        dispatch.get_ready(parts or [op], DIRECTIONS)
+    else:
+        dispatch.get_ready([*parts, op], ["forward"])

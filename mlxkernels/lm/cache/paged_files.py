@@ -1,0 +1,114 @@
+"""Lets mlx-lm's `save_prompt_cache` and `load_prompt_cache` take a paged cache.
+
+The file is mlx-lm's. A paged layer is saved under a class name of ours, as its settings in JSON and
+then its rows' pages. The file's metadata gets a digest of all its arrays.
+"""
+
+import hashlib
+import importlib
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mlxkernels.core.arrays import Array, kind_of, to_numpy
+from mlxkernels.kv.cache import KVCache
+from mlxkernels.lm.cache.caches import leaves
+from mlxkernels.lm.cache.paged import PagedLayer, replaced
+from mlxkernels.lm.patching import digests, patch_targets
+from mlxkernels.lm.speculation import unfinished
+
+FORMAT = 1
+_DIGEST = "mlxkernels_digest"
+
+
+class MlxkernelsPages:
+    """A paged layer as it is saved. mlx-lm finds this class by its name."""
+
+    def __init__(self, state: Sequence[Any]) -> None:
+        self.state = state
+
+    @classmethod
+    def from_state(cls, state: Sequence[Any]) -> "MlxkernelsPages":
+        return cls(state)
+
+
+def _saved(layer: PagedLayer) -> MlxkernelsPages:
+    if layer._remaining is not None:
+        raise ValueError("[save_prompt_cache] The cache is inside a padded prefill; finalize it.")
+    settings = {"version": FORMAT, "options": layer._options, "lengths": layer.lengths}
+    if layer._cache is None or layer.empty():
+        return MlxkernelsPages([json.dumps(settings)])
+    cache = layer._cache
+    settings["head"] = cache._heads, cache._D
+    return MlxkernelsPages([json.dumps(settings), cache._table.centres, *cache._table.contents()])
+
+
+def _restored(saved: MlxkernelsPages) -> PagedLayer:
+    text, *arrays = saved.state
+    settings = json.loads(text)
+    layer = PagedLayer(settings["options"], len(settings["lengths"]))
+    if arrays:
+        layer._cache = KVCache(len(settings["lengths"]), *settings["head"], **settings["options"])
+        layer._cache._table.fill(settings["lengths"], arrays[1:], centres=arrays[0])
+    return layer
+
+
+def _digest(cache: Sequence[Any]) -> str:
+    digest, flatten = hashlib.sha256(), importlib.import_module("mlx.utils").tree_flatten
+    for name, value in flatten([layer.state for layer in cache]):
+        array: Array | None = value if kind_of(value) else None
+        digest.update(f"{name} {value if array is None else (array.shape, array.dtype)}".encode())
+        if array is not None:
+            digest.update(to_numpy(array).tobytes())
+    return digest.hexdigest()
+
+
+def _save(
+    stock: Callable[..., None], file_name: str, cache: list[Any], metadata: Any = None
+) -> None:
+    unfinished.close(cache)
+    if any(isinstance(layer, PagedLayer) for layer in leaves(cache)):
+        cache = replaced(cache, PagedLayer, _saved)
+        metadata = {**(metadata or {}), _DIGEST: _digest(cache)}
+    stock(file_name, cache, metadata)
+
+
+def _load(stock: Callable[..., Any], file_name: str, return_metadata: bool = False) -> Any:
+    try:
+        cache, metadata = stock(file_name, True)
+    except (KeyError, IndexError, TypeError, OverflowError, ValueError) as error:
+        raise _damaged(file_name, f"reading it raised {error!r}") from error
+    if pages := [layer for layer in leaves(cache) if isinstance(layer, MlxkernelsPages)]:
+        _require_known_format(file_name, pages[0])
+        if not isinstance(metadata, dict) or metadata.pop(_DIGEST, None) != _digest(cache):
+            raise _damaged(file_name, "its contents do not match their digest")
+        cache = replaced(cache, MlxkernelsPages, _restored)
+    return (cache, metadata) if return_metadata else cache
+
+
+def _require_known_format(file_name: str, saved: MlxkernelsPages) -> None:
+    try:
+        version = int(json.loads(saved.state[0])["version"])
+    except (ValueError, TypeError, KeyError, IndexError):
+        raise _damaged(file_name, "a paged layer's settings cannot be read") from None
+    if version > FORMAT:
+        raise ValueError(
+            f"[load_prompt_cache] {file_name} has pages in format {version}, and this mlxkernels "
+            f"reads up to {FORMAT}. Upgrade it."
+        )
+
+
+def _damaged(file_name: str, cause: str) -> ValueError:
+    return ValueError(f"[load_prompt_cache] {file_name} is damaged: {cause}.")
+
+
+def find() -> patch_targets.Site:
+    module = patch_targets.module("models.cache")
+    digests.require_source(module, "save_prompt_cache", "3e14d289")
+    digests.require_source(module, "load_prompt_cache", "3d376eb5")
+    changes = [
+        (module, MlxkernelsPages.__name__, MlxkernelsPages),
+        *patch_targets.in_place(module, "save_prompt_cache", _save),
+        *patch_targets.in_place(module, "load_prompt_cache", _load),
+    ]
+    return patch_targets.Site("a paged cache can be saved and loaded", changes)

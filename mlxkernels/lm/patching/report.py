@@ -1,0 +1,271 @@
+"""Says which layers of a model run on our kernels. It builds each kind's graph, and watches."""
+
+import importlib
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mlxkernels.core.arrays import Array, dtype_name, namespace
+from mlxkernels.core.checks import Checker
+from mlxkernels.core.op import IN_PARTS
+from mlxkernels.lm.families import family as patched_families
+from mlxkernels.lm.families import tiny_layer
+from mlxkernels.lm.families.family import FAMILY, Family
+from mlxkernels.lm.families.table import FAMILIES
+from mlxkernels.lm.patching import patch_targets
+from mlxkernels.lm.patching.patch_targets import Finder
+from mlxkernels.runtime import plans
+from mlxkernels.runtime.call import Explanation
+
+_PROMPT = 256  # tokens
+_OURS, _PARTLY, _STOCK, _UNKNOWN = _VERDICTS = "ours", "partly ours", "stock", "not known"
+# The names that libraries give to layers that mix tokens.
+_ATTENTION = re.compile(r"(Attention|Attn|MLA)(Block)?$")
+_RECURRENT = re.compile(r"(Mixer|Mixing|DeltaNet|KDA|RecurrentBlock)$")
+
+
+class State(NamedTuple):
+    """What the patch knows about the reasons."""
+
+    is_live: bool
+    problems: Mapping[Finder, str]
+    why_not_dense: str | None
+
+
+class Use(NamedTuple):
+    phase: str  # "prefill", "decoding", or nothing if they are alike
+    op: str
+    explanation: Explanation
+
+
+class Finding(NamedTuple):
+    kind: str
+    layers: int
+    whose: str
+    why: str
+    uses: Sequence[Use] = ()
+
+
+class _Layer(NamedTuple):
+    module: Any
+    parent: Any
+
+
+def findings(model: Any, state: State) -> list[Finding]:
+    """Our layers come first, and of those the ones that mix tokens."""
+    if not isinstance(model, importlib.import_module("mlx.nn").Module):
+        message = f"model is a {type(model).__name__}; expected an mlx.nn.Module."
+        raise Checker("Patch.report").type_error(message)
+    has_own_head = any(name.endswith("lm_head") for name, _ in model.named_modules())
+    kinds: dict[tuple[type, str], list[_Layer]] = {}
+    for layer in _layers(_Layer(model, model)):
+        if not (has_own_head and hasattr(layer.module, "as_linear")):  # it only looks rows up
+            kinds.setdefault((type(layer.module), _kind(layer.module)), []).append(layer)
+    found = [
+        Finding(kind, len(layers), *_judged(layers[0], state))
+        for (_, kind), layers in sorted(kinds.items(), key=lambda x: not _mixes(x[1][0].module))
+    ]
+    return sorted(found, key=lambda finding: _VERDICTS.index(finding.whose))
+
+
+def as_table(found: Sequence[Finding]) -> str:
+    lines = []
+    for finding in found:
+        lines.append(f"{finding.kind} x {finding.layers}: {finding.whose}, since {finding.why}")
+        ops: dict[tuple[str, Explanation], list[str]] = {}
+        for use in finding.uses:
+            ops.setdefault((use.phase, use.explanation), []).append(use.op)
+        for (phase, explanation), names in ops.items():
+            when = f"in {phase}, " if phase else ""
+            lines.append(f"    {when}{', '.join(names)} on {explanation}")
+    return "\n".join(lines) or "The model has no layers."
+
+
+def as_line(found: Sequence[Finding]) -> str:
+    groups: dict[str, list[str]] = {}
+    for finding in found:
+        kernels = ", ".join(dict.fromkeys(_kernel(use.explanation) for use in finding.uses))
+        whose = f"{finding.whose} ({kernels})" if kernels else finding.whose
+        groups.setdefault(whose, []).append(f"{finding.kind} x {finding.layers}")
+    return "; ".join(f"{whose}: {', '.join(kinds)}" for whose, kinds in groups.items())
+
+
+def _kernel(explanation: Explanation) -> str:
+    is_native = explanation.variant == "native"
+    return "C++" if is_native else f"{explanation.backend}/{explanation.variant}"
+
+
+def _layers(layer: _Layer) -> Iterator[_Layer]:
+    """Those that mix tokens, and those that have weights and no layers inside."""
+    module, children = layer.module, _children(layer.module)
+    if _mixes(module) or (not children and "weight" in module):
+        yield layer
+    for name, child in children:
+        if not (_is_whole(module) and patched_families.is_read(name, child)):
+            yield from _layers(_Layer(child, module))
+
+
+def _children(module: Any) -> list[tuple[str, Any]]:
+    is_module = importlib.import_module("mlx.nn").Module.is_module
+    flatten = importlib.import_module("mlx.utils").tree_flatten
+    return list(flatten(module.children(), is_leaf=is_module))
+
+
+def _kind(module: Any) -> str:
+    name = type(module).__name__
+    if "scales" not in module:
+        return name
+    mode = getattr(module, "mode", "affine")
+    return (
+        f"{name} ({getattr(module, 'bits', '?')} bits)" if mode == "affine" else f"{name} ({mode})"
+    )
+
+
+def _family_of(module: Any) -> Family | None:
+    classes = {(owner.__module__, owner.__name__) for owner in type(module).__mro__}
+    return next((x for x in FAMILIES if (x.module, x.layer) in classes), None)
+
+
+def _is_in_nn(module: Any) -> bool:
+    is_ours = any(owner.__module__.startswith("mlxkernels.nn") for owner in type(module).__mro__)
+    return is_ours and hasattr(module, "make_cache")
+
+
+def _is_whole(module: Any) -> bool:
+    """Whether all that lies between its projections is ours."""
+    is_patched = hasattr(type(module), FAMILY) and not patched_families.why_stock(module)
+    return is_patched or _is_in_nn(module)
+
+
+def _mixes(module: Any) -> bool:
+    if _family_of(module) is not None or _is_in_nn(module) or "A_log" in module:
+        return True
+    return any(pattern.search(type(module).__name__) for pattern in (_ATTENTION, _RECURRENT))
+
+
+def _judged(layer: _Layer, state: State) -> tuple[str, str, Sequence[Use]]:
+    module = layer.module
+    if not state.is_live and not _is_in_nn(module):
+        return _STOCK, "no patch is live", ()
+    if not _mixes(module):
+        return _judged_dense(module, state)
+    uses = _mixer_uses(layer)
+    if uses and not _is_in_nn(module):  # MLX keeps any attention that has no C++ kernel
+        uses = [x for x in uses if x.op != "attention" or x.explanation.variant == "native"]
+    if _is_whole(module):
+        why = "it is one of mk.nn's" if _is_in_nn(module) else "the patch replaces this layer"
+        return _OURS, why, uses or ()
+    if (family := _family_of(module)) is not None:
+        why = state.problems.get(family.finder, "its class is not the one that was patched")
+        why = patched_families.why_stock(module) or why
+        return _UNKNOWN if uses is None else _PARTLY if uses else _STOCK, why, uses or ()
+    ops = {use.op for use in uses or ()}
+    if ops - {"attention"}:
+        return _PARTLY, "its own code runs around ops of ours", uses or ()
+    if ops:
+        return _OURS, "on a CPU the patch replaces MLX's attention", uses or ()
+    attends = _ATTENTION.search(type(module).__name__) and "A_log" not in module
+    if attends and state.why_not_dense:
+        return _STOCK, f"{state.why_not_dense}; mlx-lm's quantized caches use our attention", ()
+    if uses is None:
+        return _UNKNOWN, "it takes inputs of its own, and could not be tried", ()
+    library = type(module).__module__.partition(".")[0]
+    broken = [why for key, why in state.problems.items() if key.module.startswith(library)]
+    return _STOCK, "; ".join(["it makes no call that the patch takes", *broken]), ()
+
+
+def _judged_dense(module: Any, state: State) -> tuple[str, str, Sequence[Use]]:
+    if state.why_not_dense:
+        return _STOCK, state.why_not_dense, ()
+    uses = _watched("", lambda: _call_dense(module)) or []
+    is_embedding = hasattr(module, "as_linear")
+    if uses and all(use.explanation.variant == "native" for use in uses):
+        why = "it serves as the head" if is_embedding else "MLX is slow on this CPU"
+        return _OURS, why, uses
+    if uses:
+        return _STOCK, f"no C++ kernel takes it ({uses[-1].explanation.reason})", ()
+    edits = [why for why in state.problems.values() if why.startswith(f"{type(module).__name__}.")]
+    return _STOCK, edits[0] if edits else "the patch has no kernel for it", ()
+
+
+def _call_dense(module: Any) -> None:
+    mx, weight = namespace("mlx"), module["weight"]
+    is_quantized = "scales" in module
+    width = weight.shape[-1] * 32 // module.bits if is_quantized else weight.shape[-1]
+    dtype = module["scales"].dtype if is_quantized else weight.dtype
+    x = mx.zeros((1, 1, width), dtype if mx.issubdtype(dtype, mx.floating) else mx.bfloat16)
+    if hasattr(module, "num_experts"):
+        module(x, mx.zeros(1, mx.uint32))
+    elif weight.ndim == 3:  # a convolution
+        module(mx.zeros((1, weight.shape[1], weight.shape[0]), dtype))
+    else:
+        getattr(module, "as_linear", module)(x)
+
+
+def _mixer_uses(layer: _Layer) -> list[Use] | None:
+    """The ops that mix tokens, in a prefill and in decoding. None if the layer cannot be called."""
+    module, mx = layer.module, namespace("mlx")
+    if (like := _like_its_input(layer)) is None:
+        return None
+
+    def run(T: int, cache: Any) -> None:
+        x = mx.zeros((1, T, like.size), like.dtype)
+        tiny_layer.call(type(module).__call__, module, x, None, cache)
+
+    def decode() -> None:
+        cache = _new_cache(module)
+        for _ in range(2):
+            run(1, cache)
+
+    prefill, decoding = (
+        _watched("prefill", lambda: run(_PROMPT, None)),
+        _watched("decoding", decode),
+    )
+    if prefill is None and decoding is None:
+        return None
+    uses = [use for use in (*(prefill or ()), *(decoding or ())) if _is_a_mixing_op(use)]
+    return list({(use.phase, use.op): use for use in uses}.values())
+
+
+def _is_a_mixing_op(use: Use) -> bool:
+    return use.op not in ("linear", "gated_norm", "rope", "kv_quantize")
+
+
+def _like_its_input(layer: _Layer) -> Array | None:
+    """An array with the size and the dtype of one token, from its last projection or a norm."""
+    if _is_in_nn(layer.module):
+        mx, flatten = namespace("mlx"), importlib.import_module("mlx.utils").tree_flatten
+        dtypes = [x.dtype for _, x in flatten(layer.module.parameters()) if x.ndim > 1]
+        token: Array = mx.zeros(layer.module._dims, next(x for x in dtypes if x != mx.uint32))
+        return token
+    if (projection := layer.module.get("out_proj", layer.module.get("o_proj"))) is not None:
+        projection = projection.get("linear", projection)  # under an adapter
+        floats = projection.get("scales", projection.get("weight"))
+        if floats is not None and "float" in dtype_name(floats):
+            column: Array = floats[:, 0]
+            return column
+    norms = [child for name, child in _children(layer.parent) if "norm" in name or "ln" in name]
+    return next((norm["weight"] for norm in norms if "weight" in norm), None)
+
+
+def _new_cache(module: Any) -> Any:
+    if _is_in_nn(module):
+        return module.make_cache()
+    if (family := _family_of(module)) is not None:
+        return family.new_cache()
+    home = inspect.getmodule(type(module))
+    library = home.__name__.partition(".")[0] if home else patch_targets.MLX_LM
+    stock = patch_targets.module("models.cache", library)
+    return stock.ArraysCache(4) if "A_log" in module else stock.KVCache()
+
+
+def _watched(phase: str, build: Callable[[], object]) -> list[Use] | None:
+    """The kernels in a graph. None if other people's code does not take our guess of its inputs."""
+    try:
+        with plans.watched() as found:
+            build()
+    except Exception:
+        return None
+    uses = [Use(phase, plan.signature.op.name, plan.explain(inputs)) for plan, inputs in found]
+    return [use for use in uses if use.explanation.variant != IN_PARTS]

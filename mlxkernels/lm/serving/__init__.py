@@ -1,0 +1,1 @@
+"""What the patch changes in mlx-lm's server."""

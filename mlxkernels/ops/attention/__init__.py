@@ -1,0 +1,1 @@
+"""Softmax attention, on arrays or on pages."""

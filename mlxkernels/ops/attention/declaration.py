@@ -1,0 +1,156 @@
+"""Attention: its declaration, reference and examples. `online_softmax` is its array form."""
+
+import math
+from collections.abc import Hashable
+
+import numpy as np
+
+from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec
+from mlxkernels.core.checks import ACTIVATIONS
+from mlxkernels.core.op import Casts, Examples, Input, InputChecker, Op, Role
+from mlxkernels.ops.attention import online_softmax
+from mlxkernels.ops.attention.inputs import (
+    MAX_TOKENS,
+    MIN_KEYS_TO_SPLIT,
+    Inputs,
+    Options,
+    extent,
+    results,
+)
+from mlxkernels.ops.attention.key_ranges import Window
+from mlxkernels.ops.kv_quantize import formats
+
+_STORED = (*ACTIVATIONS, "uint32")
+
+
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+    sizes, bits = checker.sizes, options.form.bits
+    checker.match("q")
+    checker.not_empty("q", specs.q, 2, "one head and one channel")
+    checker.count("the length of q", sizes["Tq"], 0, MAX_TOKENS)
+    pages = "B" if specs.table is None else "pages"
+    rows = f"{pages} Hk Tk" if options.heads_first else f"{pages} Tk Hk"
+    for name, spec, channels in (("k", specs.k, "words" if bits else "D"), ("v", specs.v, "Dv")):
+        checker.shape(name, spec, sizes, f"{rows} {channels}")
+        checker.dtype(name, spec, ["uint32"] if bits else ACTIVATIONS)
+        if not sizes["Hk"] or not sizes[channels]:
+            checker.not_empty(name, spec, 0, "one head and one channel")
+    if (width := formats.width(specs.k, options.form)) != sizes["D"]:
+        raise checker.value_error(f"k holds {width} channels; expected D={sizes['D']}.")
+    checker.count("the length of k", sizes["Tk"], 0, MAX_TOKENS)
+    checker.multiple("q has {} heads", sizes["H"], "k's {}", sizes["Hk"])
+    return {}
+
+
+def standardise(
+    xp: Namespace, inputs: Inputs[Array], options: Options
+) -> tuple[Inputs[Array], Options]:
+    if options.scale is None:
+        options = options._replace(scale=inputs.q.shape[3] ** -0.5)
+    return inputs, options
+
+
+def when_empty(specs: Inputs[Spec], options: Options) -> tuple[float, float] | None:
+    """A query that sees no key gives zero, and a log-sum-exp of minus infinity."""
+    has_work = specs.q.size and specs.k.size and extent(specs, options)[1]
+    return None if has_work else (0.0, -math.inf)
+
+
+def no_gradient(specs: Inputs[Spec], options: Options) -> str | None:
+    is_cache = specs.table is not None or options.heads_first
+    return "Attention on a cache cannot be differentiated." if is_cache else None
+
+
+def plan_key(inputs: Inputs[Array], options: Options) -> Hashable:
+    """Leaves out how many keys and pages there are, except for what a check or a kernel asks."""
+    q, k, v, k_scales, k_biases, v_scales, v_biases, table, ranges, seen, shifts = inputs
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    pages, length, Hk, row = k_shape
+    if options.heads_first:
+        length, Hk = Hk, length
+    positions = length if table is None else length * table.shape[1]
+    return (
+        *(type(q), type(k), type(v), q.dtype, k.dtype, v.dtype, q_shape, Hk, row, v_shape[3:]),
+        k_shape[:3] == v_shape[:3],
+        pages if table is None else (pages > 0, table.shape[0], table.size < 8),
+        (positions > 0, positions >= q_shape[1], positions >= MIN_KEYS_TO_SPLIT),
+        (max(positions, MIN_KEYS_TO_SPLIT).bit_length() + 1) // 2,  # a GPU races at each fourfold
+        (length > MAX_TOKENS, positions > MAX_TOKENS),
+        (ranges is None, shifts is None),
+        None if seen is None else (seen.dtype, seen.shape == (*q_shape[:2], positions)),
+        None if k_scales is None else (k_scales.dtype, k_scales.shape[3]),
+        None if v_scales is None else (v_scales.dtype, v_scales.shape[3]),
+        None if k_biases is None or v_biases is None else (k_biases.dtype, v_biases.dtype),
+    )
+
+
+def describe(
+    B: int, T: int, dtype: str, H: int, Hk: int, D: int, keys: int
+) -> tuple[Inputs[Spec], Options]:
+    stored, options = Spec((B, keys, Hk, D), dtype), Options(None, Window(None, 0))
+    return Inputs(Spec((B, T, H, D), dtype), stored, stored), options
+
+
+def condition(
+    noise: Inputs[HostArray], options: Options, random: np.random.Generator
+) -> Inputs[HostArray]:
+    """Codes that decode to moderate numbers, shuffled pages, and ranges that end inside them."""
+    if options.form.bits:
+        greatest = formats.FP8_MAX if options.form.fp8 else 2**options.form.bits
+        scales = {name: getattr(noise, name) / greatest for name in ("k_scales", "v_scales")}
+        valid = np.uint32(0xF7F7F7F7 if options.form.fp8 else 0xFFFFFFFF)  # e4m3 has two NaNs
+        noise = noise._replace(k=noise.k & valid, v=noise.v & valid, **scales)
+    if noise.table is not None:
+        noise = noise._replace(table=np.resize(random.permutation(len(noise.k)), noise.table.shape))
+    if noise.ranges is not None:
+        (B, Tq), (_, positions) = noise.q.shape[:2], extent(noise, options)
+        first = np.broadcast_to((1 + np.arange(Tq)) % positions, (B, Tq))
+        stop = np.minimum(first + 81, positions)
+        noise = noise._replace(ranges=np.stack([first, stop], axis=-1))
+    return noise
+
+
+def reference(inputs: Inputs[HostArray], options: Options) -> tuple[HostArray, HostArray]:
+    """Causal attention and its log-sum-exp, for scores of a moderate size."""
+    q = inputs.q
+    k, v = (np.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (inputs.k, inputs.v))
+    seen = np.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1])[:, None]
+    weights = seen * np.exp(np.einsum("bihd,bjhd->bihj", q, k) * q.shape[3] ** -0.5)
+    totals = weights.sum(axis=3)
+    return np.einsum("bihj,bjhd->bihd", weights / totals[..., None], v), np.log(totals)
+
+
+OP = Op[Inputs[Array], Inputs[Spec], Options](
+    name="attention",
+    record=Inputs,
+    inputs={
+        "q": Input(Role.TOKENS, "B Tq H D", ACTIVATIONS),
+        "k": Input(Role.MEMORY, None, _STORED),
+        "v": Input(Role.MEMORY, None, _STORED),
+        "k_scales": Input(Role.CONSTANT, optional=True),
+        "k_biases": Input(Role.CONSTANT, optional=True),
+        "v_scales": Input(Role.CONSTANT, optional=True),
+        "v_biases": Input(Role.CONSTANT, optional=True),
+        "table": Input(Role.CONSTANT, "B width", ["int32"], optional=True),
+        "ranges": Input(Role.CONSTANT, "B Tq two", ["int32"], optional=True),
+        "seen": Input(Role.CONSTANT, "B Tq Tk", ["bool"], optional=True),
+        "shifts": Input(Role.CONSTANT, "B Tq H", ["float32"], optional=True),
+    },
+    check=check,
+    standardise=standardise,
+    results=results,
+    result_layouts=("B Tq H Dv", "B Tq H"),
+    array_form=online_softmax.blockwise,
+    definition=online_softmax.directly,
+    when_empty=when_empty,
+    no_gradient=no_gradient,
+    plan_key=plan_key,
+    examples=Examples(
+        describe=describe,
+        condition=condition,
+        reference=reference,
+        real_sizes={"H": 8, "Hk": 2, "D": 256, "keys": 512},  # Qwen3.5-0.8B
+        small_sizes=[{"H": 4, "Hk": 2, "D": 64, "keys": 90}],
+        keywords={"causal": True},
+    ),
+)

@@ -1,0 +1,1 @@
+"""The private op that prepares keys and values for a cache."""

@@ -1,0 +1,112 @@
+"""What an append does to new keys and values: RoPE, the steps of `outliers`, and then the format.
+
+Without values and with a format of floats, it prepares queries and outputs in the same way.
+"""
+
+from typing import Generic, NamedTuple, TypeAlias
+
+from mlxkernels.core import kernel
+from mlxkernels.core.arrays import Array, Namespace, ShapedT, Spec, cast, present
+from mlxkernels.core.checks import ACTIVATIONS
+from mlxkernels.core.op import Examples, Input, Op, Results, Role
+from mlxkernels.ops.kv_quantize import formats, outliers
+
+# The relative RMS error of a round trip of normal noise, by the bits of a code and its kind.
+_ROUND_TRIPS = {(0, False): 2e-3, (8, True): 3e-2, (8, False): 8e-3, (4, False): 1e-1}
+
+
+class Inputs(NamedTuple, Generic[ShapedT]):
+    k: ShapedT
+    v: ShapedT | None
+    turns: ShapedT | None = None  # for each pair, a cosine and a sine with any xPos factor
+    centres: ShapedT | None = None  # taken off each row's turned keys
+
+
+class Options(NamedTuple):
+    form: formats.Format
+    group: int
+    dtype: str  # of the data
+    interleaved: bool = False
+    mixed: bool = False
+
+    def results(self, shape: tuple[int, ...]) -> list[Spec]:
+        """The keys' store, and then the values'."""
+        *rows, D = shape
+        if not self.form.bits:
+            return [Spec(shape, self.dtype)] * 2
+        by_group = Spec((*rows, D // self.group), "bfloat16")
+        return [Spec((*rows, D * self.form.bits // 32), self.dtype), by_group, by_group] * 2
+
+
+Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]
+
+
+def rotate(xp: Namespace, x: Array, turns: Array | None, interleaved: bool) -> Array:
+    """In float32. Channels past the pairs are left alone."""
+    x = x.astype(xp.float32)
+    if turns is None:
+        return x
+    cos, sin, pairs = turns[:, :, None, 0], turns[:, :, None, 1], turns.shape[3]
+    a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
+    if interleaved:
+        a, b = x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+    turned = xp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1 if interleaved else -2)
+    return xp.concatenate([turned.reshape(*x.shape[:3], 2 * pairs), x[..., 2 * pairs :]], axis=-1)
+
+
+def directly(xp: Namespace, inputs: Inputs[Array], options: Options) -> Results:
+    keys = rotate(xp, inputs.k, inputs.turns, options.interleaved)
+    rows = [keys if inputs.centres is None else keys - inputs.centres[:, None]]
+    rows += [] if inputs.v is None else [inputs.v.astype(xp.float32)]
+    if options.mixed:
+        rows = [outliers.mix(xp, x, options.group) for x in rows]
+    if not options.form.bits:
+        return tuple(cast(xp, x, options.dtype) for x in rows)
+    stores = [formats.encode(xp, x, options.form, options.group) for x in rows]
+    return tuple(x for store in stores for x in present(store))
+
+
+def decode(xp: Namespace, found: Results, options: Options) -> Results:
+    """The keys and the values that the results stand for."""
+    if not options.form.bits:
+        return [x.astype(xp.float32) for x in found]
+    return [formats.decode(xp, store, options.form) for store in formats.stores_in(found)]
+
+
+def results(specs: Inputs[Spec], options: Options) -> list[Spec]:
+    both = options.results(specs.k.shape)
+    return both[: len(both) // 2] if specs.v is None else both
+
+
+def describe(
+    B: int, T: int, dtype: str, Hk: int, D: int, bits: int, fp8: int = 0
+) -> tuple[Inputs[Spec], Options]:
+    rows, form = Spec((B, T, Hk, D), dtype), formats.Format(bits, bool(fp8))
+    options = Options(form, 64, "uint32") if bits else Options(form, D, "bfloat16")
+    return Inputs(rows, rows), options
+
+
+OP = Op[Inputs[Array], Inputs[Spec], Options](
+    name="kv_quantize",
+    record=Inputs,
+    inputs={
+        "k": Input(Role.TOKENS, "B T Hk D", ACTIVATIONS),
+        "v": Input(Role.TOKENS, "B T Hk D", ACTIVATIONS, optional=True),
+        "turns": Input(Role.TOKENS, "B T two pairs", optional=True),
+        "centres": Input(Role.CONSTANT, "B Hk D", ["float32"], optional=True),
+    },
+    check=lambda checker, specs, options: {},
+    results=results,
+    array_form=lambda engine, op, inputs, options, cotangents: directly(engine.xp, inputs, options),
+    definition=directly,
+    no_gradient=lambda specs, options: "Storing keys and values cannot be differentiated.",
+    examples=Examples(
+        describe=describe,
+        condition=lambda noise, options, random: noise,
+        reference=lambda inputs, options: (inputs.k, inputs.v),
+        real_sizes={"Hk": 8, "D": 128, "bits": 4},
+        small_sizes=[{"Hk": 2, "D": 64, "bits": bits, "fp8": fp8} for bits, fp8 in _ROUND_TRIPS],
+        decode=decode,
+        rounding=lambda options: _ROUND_TRIPS[options.form],
+    ),
+)

@@ -1,0 +1,1 @@
+"""The product with a dense or quantized weight."""

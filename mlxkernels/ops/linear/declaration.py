@@ -1,0 +1,214 @@
+"""The product with a dense or quantized weight: its declaration, array form and examples."""
+
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeAlias
+
+import numpy as np
+
+from mlxkernels.core import kernel
+from mlxkernels.core.arrays import (
+    Array,
+    HostArray,
+    Namespace,
+    ShapedT,
+    Spec,
+    cast,
+    dtype_name,
+    present,
+)
+from mlxkernels.core.checks import ACTIVATIONS, FLOATS
+from mlxkernels.core.op import Casts, Examples, Input, InputChecker, Op, Results, Role
+from mlxkernels.ops.common import stateless
+from mlxkernels.ops.linear import weights
+from mlxkernels.ops.linear.weights import Layout
+
+
+class Inputs(NamedTuple, Generic[ShapedT]):
+    x: ShapedT
+    weight: ShapedT
+    scales: ShapedT | None = None
+    biases: ShapedT | None = None
+    bias: ShapedT | None = None
+    # Each token's expert, for MLX arrays. The four arrays above then have a first axis of experts.
+    indices: ShapedT | None = None
+    residual: ShapedT | None = None  # it is added to the result, and decides its dtype
+
+
+class Options(NamedTuple):
+    layout: Layout | None = None  # None for a dense weight
+    transposed: bool = False  # the weight is [K, N], and a quantized one has its groups along N
+    dtype: str | None = None  # of the result, where that does not follow from the inputs
+    rough: bool = False  # a float32 result need be no more exact than one in the dtype of x
+
+
+Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]
+
+
+def outputs_of(inputs: Inputs[ShapedT], options: Options) -> int:
+    rows, stored = inputs.weight.shape[-2:]
+    if not options.transposed:
+        return rows
+    return stored if options.layout is None else stored * 32 // options.layout.bits
+
+
+def results(inputs: Inputs[ShapedT], options: Options) -> list[Spec]:
+    deciding = inputs if inputs.residual is None else [inputs.residual]
+    dtype = options.dtype or stateless.promoted(deciding)
+    return [Spec((*inputs.x.shape[:2], outputs_of(inputs, options)), dtype)]
+
+
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+    checker.match("x")
+    sizes, layout = checker.sizes, options.layout
+    experts = "" if specs.indices is None else "E "
+    rows, columns = ("K", "N") if options.transposed else ("N", "K")
+    if layout is None:
+        checker.dtype("weight", specs.weight, (*FLOATS, "uint32"))
+        if specs.weight.dtype == "uint32":
+            raise checker.type_error("weight has dtype uint32, so it needs its scales.")
+        checker.shape("weight", specs.weight, sizes, f"{experts}{rows} {columns}")
+    else:
+        checker.dtype("a weight with scales", specs.weight, ["uint32"])
+        checker.shape("weight", specs.weight, sizes, f"{experts}{rows} words")
+        _check_groups(checker, specs, layout, f"{experts}{rows} groups", columns)
+    checker.not_empty("weight", specs.weight, 0, "one row and one column")
+    if specs.bias is not None:
+        checker.shape("bias", specs.bias, sizes, f"{experts}N")
+    return {}
+
+
+def _check_groups(
+    checker: InputChecker, specs: Inputs[Spec], layout: Layout, axes: str, columns: str
+) -> None:
+    sizes, held = checker.sizes, checker.sizes["words"] * 32
+    if held != sizes.setdefault(columns, held // layout.bits) * layout.bits:
+        raise checker.value_error(
+            f"a row of weight holds {held / layout.bits:g} codes of {layout.bits} bits, but x has "
+            f"{sizes['K']} features."
+        )
+    checker.multiple("a row of weight has {} codes", sizes[columns], "group_size={}", layout.group)
+    sizes["groups"], is_affine = sizes[columns] // layout.group, layout.mode == "affine"
+    if is_affine != (specs.biases is not None):
+        raise checker.value_error(
+            f"the {layout.mode} mode {'needs' if is_affine else 'has no'} biases."
+        )
+    for name in ("scales", "biases"):
+        if (spec := getattr(specs, name)) is not None:
+            checker.shape(name, spec, sizes, axes)
+            checker.dtype(name, spec, FLOATS if is_affine else ["uint8"])
+
+
+def definition(xp: Namespace, inputs: Inputs[Array], options: Options) -> Results:
+    x, weight, scales, biases, bias, indices, residual = inputs
+    if options.layout is not None and scales is not None:
+        weight = weights.dequantized(xp, weight, scales, biases, options.layout)
+    x, weight = x.astype(xp.float32), weight.astype(xp.float32)
+    matrix = weight if options.transposed else weight.swapaxes(-1, -2)
+    if indices is None:
+        y = x @ matrix
+    else:
+        indices = xp.stop_gradient(indices)
+        y = xp.gather_mm(x[:, :, None], matrix, rhs_indices=indices).squeeze(2)
+        bias = None if bias is None else bias[indices]
+    for addend in present([bias, residual]):
+        y = y + addend
+    return (cast(xp, y, results(inputs, options)[0].dtype),)
+
+
+def gradients(
+    xp: Namespace,
+    product: Callable[[Inputs[Array], Options], Array],
+    inputs: Inputs[Array],
+    options: Options,
+    dy: Array,
+) -> Results:
+    """The backward pass, from a kernel of the forward one."""
+    x, weight, scales, biases, bias, indices, residual = inputs
+    layout = options.layout
+    turned = Options(layout, not options.transposed, dtype_name(x))
+    found = {"x": product(Inputs(dy, weight, scales, biases, None, indices), turned)}
+
+    is_dense = layout is None
+    if indices is None:
+        dtype = dtype_name(weight) if is_dense else "float32"
+        left, right = (x, dy) if options.transposed else (dy, x)
+        found["weight"] = _summed_outer_products(product, left, right, dtype)
+    else:
+        found["weight"] = _by_expert(xp, *((x, dy) if options.transposed else (dy, x)), inputs)
+    if layout is not None and biases is not None:
+        by_group = found["weight"].reshape(*biases.shape, layout.group)
+        found["scales"] = (by_group * weights.grouped_codes(xp, weight, layout)).sum(axis=-1)
+        found["biases"] = by_group.sum(axis=-1)
+    if bias is not None and indices is None:
+        found["bias"] = dy.astype(xp.float32).sum(axis=(0, 1))
+    elif bias is not None:
+        found["bias"] = xp.zeros(bias.shape).at[indices].add(dy.astype(xp.float32))
+    if residual is not None:
+        found["residual"] = dy
+    names = OP.differentiable(inputs)
+    return [cast(xp, found[name], dtype_name(getattr(inputs, name))) for name in names]
+
+
+def _summed_outer_products(
+    product: Callable[[Inputs[Array], Options], Array], left: Array, right: Array, dtype: str
+) -> Array:
+    """left.T @ right, over all tokens. A kernel copies its x, so the narrower takes that place."""
+    left, right = (x.reshape(-1, x.shape[2]) for x in (left, right))
+    options = Options(transposed=True, dtype=dtype)
+    if left.shape[1] <= right.shape[1]:
+        return product(Inputs(left.T[None], right), options).reshape(left.shape[1], -1)
+    return product(Inputs(right.T[None], left), options).reshape(right.shape[1], -1).T
+
+
+def _by_expert(mx: Namespace, left: Array, right: Array, inputs: Inputs[Array]) -> Array:
+    """The same over the tokens of each expert, as the gradient of MLX's own product."""
+    rows, cotangent = (x.astype(mx.float32)[:, :, None] for x in (left, right))
+    indices = mx.stop_gradient(inputs.indices)
+    blank = mx.zeros((len(inputs.weight), left.shape[2], right.shape[2]))
+    return mx.vjp(lambda w: mx.gather_mm(rows, w, rhs_indices=indices), [blank], [cotangent])[1][0]
+
+
+def describe(B: int, T: int, dtype: str, N: int, K: int, bits: int) -> tuple[Inputs[Spec], Options]:
+    x = Spec((B, T, K), dtype)
+    if not bits:
+        return Inputs(x, Spec((N, K), dtype)), Options()
+    words, groups = Spec((N, K * bits // 32), "uint32"), Spec((N, K // 64), dtype)
+    return Inputs(x, words, groups, groups), Options(Layout("affine", bits, 64))
+
+
+def reference(inputs: Inputs[HostArray], options: Options) -> list[HostArray]:
+    weight, layout = inputs.weight, options.layout
+    if layout is not None:
+        digits = np.unpackbits(weight.view(np.uint8), axis=1, bitorder="little")
+        codes = digits.reshape(len(weight), -1, layout.bits) @ 2.0 ** np.arange(layout.bits)
+        scales, biases = (np.repeat(np.array(x), layout.group, axis=1) for x in inputs[2:4])
+        weight = codes * scales + biases
+    return [inputs.x @ weight.T]
+
+
+OP = Op[Inputs[Array], Inputs[Spec], Options](
+    name="linear",
+    record=Inputs,
+    inputs={
+        "x": Input(Role.TOKENS, "B T K", ACTIVATIONS),
+        "weight": Input(Role.PARAMETER, None, (*FLOATS, "uint32")),
+        "scales": Input(Role.PARAMETER, None, (*FLOATS, "uint8"), optional=True),
+        "biases": Input(Role.PARAMETER, optional=True),
+        "bias": Input(Role.PARAMETER, optional=True),
+        "indices": Input(Role.TOKENS, "B T", ("int32", "uint32"), optional=True),
+        "residual": Input(Role.TOKENS, "B T N", ACTIVATIONS, optional=True),
+    },
+    check=check,
+    results=results,
+    result_layouts=("B T N",),
+    array_form=stateless.array_form,
+    definition=definition,
+    falls_back=True,
+    examples=Examples(
+        describe=describe,
+        condition=lambda noise, options, random: noise,
+        reference=reference,
+        real_sizes={"N": 3584, "K": 1024, "bits": 4},  # Qwen3.5-0.8B
+        small_sizes=[{"N": 70, "K": 192, "bits": bits} for bits in (0, 4)],
+    ),
+)

@@ -1,0 +1,1 @@
+"""The sum of a weight and an adapter, in array operations."""
