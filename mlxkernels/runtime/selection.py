@@ -140,7 +140,7 @@ def _within(name: str, signature: AnySignature, preferences: Preferences, why: s
 
 
 def _rows(backend: Backend, signature: AnySignature, preferences: Preferences) -> list[AnyKernel]:
-    """In the order of stepping down: its kernels, an upstream kernel, the op's parts, and the array form."""
+    """In the order of stepping down: its kernels, upstream's, the op's parts, and the array form."""
     op, direction = signature.op, signature.direction
     rows = backend.own_rows(op, direction, signature.platform)
     is_free = preferences.backend is None and direction == "forward"
