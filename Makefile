@@ -30,7 +30,7 @@ test-release: .venv/.dev
 	rm -rf .venv/release
 	$(BIN)/python -m pip install --quiet --no-deps --target .venv/release "$(MLX_LM)"
 	PYTHONPATH=.venv/release $(PYTEST) -m "not full and not libraries" tests/lm $(ARGS)
-	PYTHONPATH=.venv/release $(PYTEST) -m "not full" tests/lm/cache tests/lm/speculation $(ARGS)
+	PYTHONPATH=.venv/release $(PYTEST) -m "not full" tests/lm/cache tests/lm/speculation tests/lm/serving $(ARGS)
 
 test-releases: .venv/.dev
 	for version in $$($(BIN)/python -c 'from mlxkernels.core.versions import TESTED; print(*TESTED["mlx-lm"])'); \

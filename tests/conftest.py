@@ -24,6 +24,8 @@ import jax
 import mlx.core as mx
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+
 import mlxkernels as mk
 from mlxkernels.core import errors, hardware
 from mlxkernels.metal.sim import generated, static
@@ -34,7 +36,6 @@ from mlxkernels.runtime import (
     plans,
     registry,
 )
-from tests.contract.targets import targets_of
 from tests.support import (
     executions,
     gpu_features,
@@ -43,6 +44,7 @@ from tests.support.gpu import (
     Gpu,
     stock_kernels,
 )
+from tests.support.targets import targets_of
 
 executions.install()
 

@@ -1,5 +1,6 @@
-"""The Python in the manual and the notebooks runs."""
+"""The Python in the manual and the notebooks runs, and the names that the manual shows exist."""
 
+import pkgutil
 import re
 from pathlib import Path
 
@@ -9,12 +10,19 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
-PAGES = [
-    path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if BLOCK.search(path.read_text())
-]
+NAME = re.compile(r"(?<![\w./])(?:mk|mlxkernels)((?:\.\w+)+)")
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WITH_EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text())]
 
 
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda path: path.name)
+def test_every_name_in_the_manual_exists():
+    names = {f"mlxkernels{name}" for page in PAGES for name in NAME.findall(page.read_text())}
+    assert "mlxkernels.lm.paged_cache" in names
+    for name in sorted(names):
+        pkgutil.resolve_name(name)
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda path: path.name)
 def test_manual(page, capsys):
     exec("\n".join(BLOCK.findall(page.read_text())), {})
     assert capsys.readouterr().out

@@ -1,3 +1,4 @@
+import ast
 import subprocess
 import sys
 import zipfile
@@ -19,3 +20,24 @@ def test_a_wheel_built_from_the_sdist_holds_every_source(tmp_path):
     }
     assert "mlxkernels/metal/sim/include/metal_stdlib" in expected
     assert names == expected
+
+
+def test_only_public_modules_lie_at_the_root():
+    names = {path.name for path in ROOT.glob("mlxkernels/*.py")}
+    assert names == {"__init__.py", "__main__.py", "device.py", "nn.py"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_no_test_module_is_imported():
+    """What tests share belongs in tests/support."""
+    paths = list(ROOT.glob("tests/**/*.py"))
+    tests = {path.stem for path in paths if path.stem.startswith("test_")}
+    found = [(path.name, x) for path in paths for x in imports(path) if tests & {*x.split(".")}]
+    assert found == []

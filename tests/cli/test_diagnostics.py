@@ -13,10 +13,10 @@ from mlxkernels.bench import harness, limits, variants
 from mlxkernels.cli import check, main
 from mlxkernels.ops import table
 from mlxkernels.runtime import plans, registry, tuning
-from tests.contract.delta_cases import OP, make
-from tests.lm.cache.running import TEXT, assert_holds, filled
 from tests.support import arrays, executions, models
+from tests.support.delta_cases import OP, make
 from tests.support.gpu import stock_kernels
+from tests.support.running import TEXT, assert_holds, filled
 
 
 def test_doctor(capsys, monkeypatch):

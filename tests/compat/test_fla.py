@@ -11,10 +11,10 @@ from mlxkernels.compat import (
     fused_recurrent_gated_delta_rule,
     fused_recurrent_kda,
 )
-from tests.contract.delta_cases import make, packed
-from tests.contract.oracles import gated_delta as oracle
 from tests.support import arrays
+from tests.support.delta_cases import make, packed
 from tests.support.oracle import relative_rms
+from tests.support.oracles import gated_delta as oracle
 
 PER_KEY = [chunk_kda, fused_recurrent_kda]
 FUNCTIONS = [chunk_gated_delta_rule, fused_recurrent_gated_delta_rule, *PER_KEY]

@@ -5,10 +5,10 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels import compat
-from tests.compat.test_mamba import assert_close, every_kind, run
-from tests.contract.oracles import attention as oracle
-from tests.contract.test_attention import MASKS, make, packed
 from tests.support.arrays import to_library
+from tests.support.attention_cases import MASKS, make, packed
+from tests.support.compat_checks import assert_close, every_kind, run
+from tests.support.oracles import attention as oracle
 
 
 @every_kind

@@ -6,23 +6,12 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels import compat
-from tests.contract.cases import CONV, SCAN, SSD, T
-from tests.contract.oracles import mamba as oracle
 from tests.support import arrays
-from tests.support.oracle import relative_rms
+from tests.support.cases import CONV, SCAN, SSD, T
+from tests.support.compat_checks import assert_close, every_kind, run
+from tests.support.oracles import mamba as oracle
 
-every_kind = pytest.mark.parametrize("kind", arrays.TYPES)
 FRESH = {"initial_state": None, "mask": None}
-
-
-def run(function, kind, **arguments):
-    results = function(**arrays.all_to(kind, arguments))
-    return [arrays.to_numpy(x) for x in (results if isinstance(results, tuple) else [results])]
-
-
-def assert_close(results, expected):
-    for got, want in zip(results, expected, strict=True):
-        assert relative_rms(got, want) < 1e-5
 
 
 def time_last(x):

@@ -15,7 +15,7 @@ import mlxkernels as mk
 from mlxkernels.kv import pool
 from mlxkernels.lm.cache.paged import PagedLayer
 from mlxkernels.runtime import first_use
-from tests.contract.test_every_op import python_calls
+from tests.support.executions import python_calls
 
 # Nodes that only describe their input anew, and launch nothing.
 VIEWS = {

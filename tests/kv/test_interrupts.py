@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests.contract.cases import full
 from tests.support import arrays
+from tests.support.cases import full
 
 
 @pytest.fixture(autouse=True)

@@ -7,11 +7,10 @@ from mlx_lm.models import base
 
 import mlxkernels as mk
 from mlxkernels.runtime import autotune
-from tests.contract.cases import full
-from tests.contract.oracles import attention as oracle
-from tests.contract.targets import NATIVE
-from tests.kv.test_cache import TARGETS, Cache, noise  # noqa: F401
-from tests.kv.test_outliers import biased
+from tests.support.cases import full
+from tests.support.kv_cases import TARGETS, Cache, biased, noise  # noqa: F401
+from tests.support.oracles import attention as oracle
+from tests.support.targets import NATIVE
 
 FORMATS = ["bfloat16", "int4", full("float16"), full("fp8"), full("int8")]
 

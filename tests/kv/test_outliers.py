@@ -4,19 +4,12 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests.contract.oracles import attention as oracle
-from tests.contract.targets import NATIVE
-from tests.kv.test_cache import TARGETS, Cache, assert_attends, noise  # noqa: F401
+from tests.support.kv_cases import TARGETS, Cache, assert_attends, biased, noise  # noqa: F401
 from tests.support.oracle import relative_rms
+from tests.support.oracles import attention as oracle
+from tests.support.targets import NATIVE
 
 LIMITS = {"int8": 0.02, "fp8": 0.1, "int4": 0.2}
-
-
-def biased(*shape, seed=0):
-    """Normal keys, plus a bias of norm 600 on four channels."""
-    keys = noise(*shape, seed=seed)
-    keys[..., [3, 17, 64, 100]] += [300, -300, 300, 300]
-    return keys
 
 
 @pytest.mark.parametrize("format", LIMITS)

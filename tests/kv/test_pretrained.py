@@ -6,9 +6,9 @@ import pytest
 from mlx_lm.models.cache import KVCache
 
 import mlxkernels as mk
-from tests.lm.cache.running import feed
 from tests.support import pretrained
 from tests.support.oracle import relative_rms
+from tests.support.running import feed
 
 pytestmark = pytest.mark.full
 

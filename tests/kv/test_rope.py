@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests.contract.cases import full
-from tests.contract.oracles import attention as oracle
-from tests.kv.test_cache import noise
 from tests.support import arrays
+from tests.support.cases import full
+from tests.support.kv_cases import noise
 from tests.support.oracle import relative_rms
+from tests.support.oracles import attention as oracle
 
 XPOS = mk.Rope(interleaved=True, xpos_scale_base=64.0, xpos_offset=20.0)
 ROPES = [mk.Rope(), mk.Rope(dims=6, periods=[1.0, 7.0, 90.0], scale=0.25), XPOS]

@@ -16,7 +16,7 @@ from tests.support.oracle import relative_rms
 
 torch, peft = map(pytest.importorskip, ("torch", "peft"))
 from tests.merging import architectures, sweep  # noqa: E402
-from tests.merging.test_peft import trained  # noqa: E402
+from tests.support.peft_models import trained  # noqa: E402
 
 pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore::UserWarning")]
 

@@ -14,47 +14,17 @@ import mlxkernels as mk
 from tests.merging.adapters import edit_json
 from tests.support import models, pretrained
 from tests.support.oracle import relative_rms
+from tests.support.peft_models import ASKS_FOR_TYING, TIED, Auto, adapted, trained
 
 torch, peft, transformers = map(pytest.importorskip, ("torch", "peft", "transformers"))
-Auto = transformers.AutoModelForCausalLM
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-SMALL = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
-SMALL |= {
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "tie_word_embeddings": False,
-    "pad_token_id": 0,
-}
 EXPERTS = {
     "num_experts": 3,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 16,
 }  # gate and up are square
-TIED = {"tie_word_embeddings": True}
 PROJECTIONS = {"target_modules": ["gate_proj", "up_proj", "down_proj", "q_proj"]}
-
-
-def adapted(folder, model_type, sizes, options, vocabulary=None):
-    """Saves a base and a trained-looking adapter, and returns PEFT's model."""
-    torch.manual_seed(0)
-    model = Auto.from_config(transformers.AutoConfig.for_model(model_type, **SMALL | sizes))
-    # Qwen3.5's published checkpoints have stacked experts, and mlx-lm reads no others.
-    by_expert = model_type != "qwen3_5_moe_text"
-    model.save_pretrained(folder / "base", max_shard_size="20KB", save_original_format=by_expert)
-    model = Auto.from_pretrained(folder / "base")
-    if vocabulary:
-        model.resize_token_embeddings(vocabulary, mean_resizing=False)
-    return trained(model, folder, options)
-
-
-def trained(model, folder, options, size=0.1):
-    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options))
-    with torch.no_grad():
-        for x in filter(lambda x: x.requires_grad, model.parameters()):
-            x += size * torch.randn_like(x)
-    model.save_pretrained(folder / "adapter")
-    return model.eval()
 
 
 def assert_equal_to_peft(folder, model):
@@ -165,7 +135,6 @@ def assert_logits_as_trained(folder, model):
 
 EMBEDDING, HEAD = {"target_modules": ["embed_tokens"]}, {"target_modules": ["lm_head"]}
 BOTH_ENDS = {"target_modules": ["embed_tokens", "lm_head"]}
-ASKS_FOR_TYING = {"ensure_weight_tying": True}
 TRAINED_APART = {
     "both": BOTH_ENDS,
     "dora": BOTH_ENDS | {"use_dora": True},

@@ -6,6 +6,7 @@ import pytest
 
 from tests.merging.adapters import assert_refused, edit_json
 from tests.merging.one_weight import merge, save_files
+from tests.support.tokenizer_files import save_tokenizer
 
 pytestmark = pytest.mark.libraries
 
@@ -13,14 +14,6 @@ pytestmark = pytest.mark.libraries
 @pytest.fixture
 def files(tmp_path):
     return save_files(tmp_path)
-
-
-def save_tokenizer(folder, words=("?", "hello", "<old>", "<new>"), **options):
-    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
-    numbers = {word: number for number, word in enumerate(words)}
-    raw = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "?"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=raw, **options).save_pretrained(folder)
-    return lambda folder: transformers.AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.mark.parametrize("template", ["in its own file", "in the config", None])

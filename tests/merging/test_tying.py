@@ -9,27 +9,29 @@ from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
 import mlxkernels as mk
 from tests.merging.adapters import edit_json
-from tests.merging.test_peft import ASKS_FOR_TYING, SMALL, TIED, Auto, adapted, trained
 from tests.support.oracle import relative_rms
+from tests.support.peft_models import (
+    ASKS_FOR_TYING,
+    SMALL,
+    TIED,
+    TOKENS,
+    Auto,
+    Translator,
+    Vision,
+    adapted,
+    assert_as_trained,
+    merge,
+    saved,
+    trained,
+)
 
 torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
 safetensors = pytest.importorskip("safetensors.torch")
 pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
-Vision, Translator = transformers.AutoModelForImageTextToText, transformers.AutoModelForSeq2SeqLM
-TOKENS = torch.arange(3, 9)[None]
 TRANSLATORS = {
     "t5": {"d_model": 32, "d_kv": 16, "d_ff": 24, "num_layers": 1, "num_heads": 2},
     "bart": {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1},
 }
-
-
-def saved(folder, auto, model_type, **sizes):
-    torch.manual_seed(0)
-    model = auto.from_config(transformers.AutoConfig.for_model(model_type, **sizes))
-    if hasattr(model, "final_logits_bias"):
-        model.final_logits_bias.normal_()
-    model.save_pretrained(folder / "base")
-    return auto.from_pretrained(folder / "base")
 
 
 def translator(folder, layout):
@@ -49,20 +51,6 @@ def translator(folder, layout):
         weights["model.decoder.embed_tokens.weight"] = weights.pop("model.shared.weight")
     safetensors.save_file(weights, path, {"format": "pt"})
     return Translator.from_pretrained(folder / "base")
-
-
-def merge(folder):
-    return mk.merge_adapter(folder / "base", folder / "adapter", folder / "out")
-
-
-def assert_as_trained(folder, auto, model, **inputs):
-    merged, problems = auto.from_pretrained(merge(folder).folder, output_loading_info=True)
-    assert not problems["missing_keys"]
-    if "input_features" not in inputs:
-        inputs["input_ids"] = TOKENS
-    with torch.no_grad():
-        got, expected = (m(**inputs)[0] for m in (merged, model))
-    assert relative_rms(got, expected) < 1e-5
 
 
 @pytest.mark.parametrize("module", ["embed_tokens", "lm_head"])

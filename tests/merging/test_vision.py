@@ -10,9 +10,8 @@ from mlx.utils import tree_flatten
 
 import mlxkernels as mk
 from tests.merging.adapters import edit_json
-from tests.merging.test_peft import SMALL, TIED, trained
-from tests.merging.test_tokenizer import save_tokenizer
-from tests.merging.test_tying import Vision, assert_as_trained, merge, saved
+from tests.support.peft_models import SMALL, TIED, Vision, assert_as_trained, merge, saved, trained
+from tests.support.tokenizer_files import save_tokenizer
 
 torch = pytest.importorskip("torch")
 from tests.merging import architectures, sweep  # noqa: E402

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests.contract.delta_cases import OP, make
-from tests.contract.oracles import gated_delta as oracle
 from tests.support import arrays
+from tests.support.delta_cases import OP, make
 from tests.support.oracle import relative_rms
+from tests.support.oracles import gated_delta as oracle
 
 
 def ones(*shape, dtype=np.float32):

@@ -11,7 +11,7 @@ import pytest
 import mlxkernels as mk
 from mlxkernels.ops.linear_cross_entropy import blocks as head_blocks
 from mlxkernels.ops.linear_cross_entropy import gradients as head_gradients
-from tests.contract.cases import full
+from tests.support.cases import full
 from tests.support.oracle import relative_rms
 
 WORDS, WIDTH = 200, 64

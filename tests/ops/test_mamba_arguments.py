@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import mlxkernels as mk
-from tests.contract.cases import CONV, SCAN, SSD, every_op
 from tests.support import arrays
+from tests.support.cases import CONV, SCAN, SSD, every_op
 
 
 def f(*shape, dtype=np.float32):

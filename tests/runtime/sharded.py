@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 import mlxkernels as mk
-from tests.contract import test_attention
-from tests.contract.cases import CONV, DELTA, SCAN, SSD
-from tests.contract.oracles import attention as attention_oracle
+from tests.support import attention_cases
+from tests.support.cases import CONV, DELTA, SCAN, SSD
 from tests.support.oracle import relative_rms
+from tests.support.oracles import attention as attention_oracle
 
 BY_TOKEN, BY_HEAD, BY_ROW = jax.P("batch", None, "heads"), jax.P("heads"), jax.P("batch")
 STATE = jax.P("batch", "heads")
@@ -25,7 +25,7 @@ def calls():
     yield SSD.function, SSD.make(), SSD.oracle, {"initial_state": STATE}, STATE
     yield CONV.function, CONV.make(C=36) | {"initial_state": None}, CONV.oracle, {}, BY_TOKEN
     with_lse = functools.partial(mk.attention, return_lse=True)
-    yield with_lse, test_attention.make(causal=True), attention_oracle.attention, {}, STATE
+    yield with_lse, attention_cases.make(causal=True), attention_oracle.attention, {}, STATE
 
 
 def check(op, case, oracle, specs, second):

@@ -13,16 +13,15 @@ from mlxkernels.core.tracing import is_traced
 from mlxkernels.lm.families import upstream
 from mlxkernels.metal import sim
 from mlxkernels.runtime import autotune, dispatch, plans
-from tests.contract import layer_cases
-from tests.contract.cases import SSD, full
-from tests.contract.delta_cases import OP, make
-from tests.contract.oracles import gated_delta as oracle
-from tests.contract.test_layers import assert_close
-from tests.lm.cache.running import TEXT, feed
-from tests.sim.test_attention_code import mlx_lm_call
-from tests.support import arrays, models
+from tests.support import arrays, layer_cases, models
+from tests.support.attention_shapes import mlx_lm_call
+from tests.support.cases import SSD, full
+from tests.support.delta_cases import OP, make
 from tests.support.gpu import FAULTS
+from tests.support.layer_checks import assert_close
 from tests.support.oracle import relative_rms
+from tests.support.oracles import gated_delta as oracle
+from tests.support.running import TEXT, feed
 
 STOCK_DELTA, STOCK_SSM = "gated_delta_step", "ssm_kernel"
 

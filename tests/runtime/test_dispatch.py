@@ -10,11 +10,11 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels.core import hardware
-from tests.contract.cases import CONV, SCAN, SSD
-from tests.contract.delta_cases import OP, make
-from tests.contract.oracles import gated_delta as oracle
 from tests.support import arrays
+from tests.support.cases import CONV, SCAN, SSD
+from tests.support.delta_cases import OP, make
 from tests.support.oracle import relative_rms
+from tests.support.oracles import gated_delta as oracle
 from tests.support.processes import python
 
 

@@ -5,13 +5,13 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels.metal import sim
-from tests.contract.cases import CONV, SCAN, SSD, every_op
-from tests.contract.delta_cases import OP, check_gradients, cotangents, make, packed
-from tests.contract.oracles import gated_delta as oracle
-from tests.contract.targets import Target
 from tests.support import arrays
+from tests.support.cases import CONV, SCAN, SSD, every_op
+from tests.support.delta_cases import OP, check_gradients, cotangents, make, packed
 from tests.support.gpu import FAULTS
 from tests.support.oracle import relative_rms
+from tests.support.oracles import gated_delta as oracle
+from tests.support.targets import Target
 
 METAL = Target("metal", "automatic", "mlx")
 

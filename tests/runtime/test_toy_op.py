@@ -29,9 +29,9 @@ from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 from mlxkernels.runtime import dispatch, plans, registry
 from mlxkernels.runtime.call import Call
-from tests.contract.targets import NATIVE, Target
 from tests.support import arrays
 from tests.support.oracle import relative_rms, sequences
+from tests.support.targets import NATIVE, Target
 
 
 class Inputs(NamedTuple):

@@ -11,11 +11,11 @@ import pytest
 import mlxkernels as mk
 from mlxkernels.core import tracing
 from mlxkernels.core.tracing import is_traced
-from tests.contract.delta_cases import OP, both_decays, cotangents, make, packed
-from tests.contract.oracles import gated_delta as oracle
-from tests.contract.targets import targets_of
 from tests.support import arrays
+from tests.support.delta_cases import OP, both_decays, cotangents, make, packed
 from tests.support.oracle import relative_rms
+from tests.support.oracles import gated_delta as oracle
+from tests.support.targets import targets_of
 
 TARGETS = targets_of("gated_delta_update")
 readable = pytest.mark.targets(

@@ -4,10 +4,10 @@ import mlx.core as mx
 import pytest
 
 import mlxkernels as mk
-from tests.contract.cases import DELTA, SSD
-from tests.contract.targets import Target
 from tests.support import gpu_features
+from tests.support.cases import DELTA, SSD
 from tests.support.gpu_features import NO_BFLOAT, NO_MATRICES, NO_NAX
+from tests.support.targets import Target
 
 SEQUENTIAL, SIMDGROUP, AUTOMATIC = (
     Target("metal", variant, "mlx") for variant in ("sequential", "simdgroup", "automatic")

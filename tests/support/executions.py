@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
+import mlxkernels as mk
 from mlxkernels.core.op import IN_PARTS, Role
 from mlxkernels.lm.step import watching
 from mlxkernels.runtime import binding
@@ -54,3 +57,22 @@ def install():
 
     binding.bind = bind_reporting
     watching.PASSED_OVER.append(__name__)  # it is part of a plan, and not the code of a model
+
+
+PACKAGE = str(Path(mk.__file__).parent)
+
+
+def python_calls(function):
+    """The names of the package's own functions that one call of `function` enters."""
+    entered = []
+
+    def profile(frame, event, argument):
+        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
+            entered.append(frame.f_code.co_qualname)
+
+    sys.setprofile(profile)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return entered

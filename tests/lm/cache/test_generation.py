@@ -13,8 +13,8 @@ from mlx_lm.models import llama
 
 import mlxkernels as mk
 from mlxkernels.cli import main
-from tests.lm.cache.running import MAIN, TEXT, assert_holds, every_family, feed, filled
 from tests.support import models
+from tests.support.running import MAIN, TEXT, assert_holds, every_family, feed, filled
 
 GENERATE = importlib.import_module("mlx_lm.generate")
 PROMPT, STEPS = mx.array(TEXT[:50]), 24

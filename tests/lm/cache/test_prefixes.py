@@ -1,11 +1,6 @@
 """Resuming from a shared prefix: `PrefixCache`, mlx-lm's store of prompts, and its server."""
 
-import contextlib
 import json
-import socket
-import subprocess
-import sys
-import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,8 +12,9 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import LRUPromptCache
 
 import mlxkernels as mk
-from tests.lm.cache.running import MAIN, TEXT, assert_holds, filled
-from tests.support import models, processes
+from tests.support import models
+from tests.support.running import MAIN, TEXT, assert_holds, filled
+from tests.support.server import server
 
 
 @pytest.mark.parametrize("name", [*MAIN, "falcon_h1"])
@@ -71,26 +67,6 @@ def test_a_cache_that_speculation_left_short_of_its_key(patch):
     cache, rest = store.fetch_nearest_cache("m", TEXT[:55])
     assert rest == TEXT[49:55]
     assert_holds(model, cache, TEXT[:49])
-
-
-@contextlib.contextmanager
-def server(log, before, after):
-    port = processes.free_port()
-    command = [sys.executable, "-m", "mlxkernels", "lm", *before, "server", *after]
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)], stdout=output, stderr=output
-        )
-    try:
-        for _ in range(600):
-            assert process.poll() is None, log.read_text()
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                break
-            time.sleep(0.1)
-        yield f"http://127.0.0.1:{port}/v1/completions"
-    finally:
-        process.kill()
-        process.wait()
 
 
 @pytest.mark.parametrize(

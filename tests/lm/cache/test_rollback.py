@@ -9,8 +9,8 @@ from mlx_lm.models import cache as stock
 from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_prompt_cache
 
 import mlxkernels as mk
-from tests.lm.cache.running import TEXT, assert_holds, every_family, feed, filled
 from tests.support import models
+from tests.support.running import TEXT, assert_holds, every_family, feed, filled
 
 
 def assert_refused(cache, count):

@@ -15,17 +15,15 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 import mlxkernels as mk
 from mlxkernels.cli import main
 from mlxkernels.lm.speculation import drafters, loop
-from tests.lm.cache.running import TEXT, assert_holds, feed
-from tests.lm.speculation.drafts import assert_same, know_the_answer, plain, random_head
-from tests.lm.speculation.test_mtp import as_hugging_face
 from tests.support import models
-
-
-def save_with_head(folder):
-    models.save("qwen3_5", folder)
-    weights = as_hugging_face(random_head(models.build("qwen3_5")))
-    mx.save_safetensors(folder / "mtp.safetensors", weights)
-    return str(folder)
+from tests.support.drafts import (
+    assert_same,
+    know_the_answer,
+    plain,
+    random_head,
+    save_with_head,
+)
+from tests.support.running import TEXT, assert_holds, feed
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 import mlxkernels as mk
 from mlxkernels.lm.speculation import drafters, loop
-from tests.contract.cases import full
-from tests.lm.cache.running import TEXT, assert_holds, feed
-from tests.lm.speculation.drafts import assert_same, know_the_answer, plain, random_head
 from tests.support import models
+from tests.support.cases import full
+from tests.support.drafts import assert_same, know_the_answer, plain, random_head
+from tests.support.running import TEXT, assert_holds, feed
 
 PROMPT = TEXT[:30]
 NAMES = ["qwen3_5", "falcon_h1", "llama", "gemma3_text", "rwkv7"]

@@ -15,10 +15,10 @@ from mlx.utils import tree_flatten
 import mlxkernels as mk
 from mlxkernels.lm.speculation import drafters
 from mlxkernels.lm.speculation.mtp_head import MtpHead
-from tests.lm.cache.running import TEXT
-from tests.lm.speculation.drafts import assert_same, plain, random_head
 from tests.support import models
+from tests.support.drafts import as_hugging_face, assert_same, plain, random_head
 from tests.support.oracle import relative_rms
+from tests.support.running import TEXT
 
 TOKENS = mx.array([TEXT[:21]])
 MOE = {"num_experts": 3, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
@@ -26,22 +26,6 @@ MOE = {"num_experts": 3, "moe_intermediate_size": 32, "shared_expert_intermediat
 
 def logits_of(head, model):
     return np.float64(head.logits(model, head(model, TOKENS[:, 1:], model.model(TOKENS[:, :-1]))))
-
-
-def as_hugging_face(head, fused=False):
-    found = {}
-    for key, x in tree_flatten(head.parameters()):
-        block, _, part = key.partition(".switch_mlp.")
-        if not part:
-            found[f"mtp.{key}"] = x - 1 if "norm" in key else x
-        elif not fused:
-            found |= {f"mtp.{block}.experts.{n}.{part}": expert for n, expert in enumerate(x)}
-        else:
-            own = head.layers[0].mlp.switch_mlp
-            joined = mx.concatenate([own.gate_proj.weight, own.up_proj.weight], axis=1)
-            found[f"mtp.{block}.experts.gate_up_proj"] = joined
-            found[f"mtp.{block}.experts.down_proj"] = own.down_proj.weight
-    return found
 
 
 def write(folder, layout, head):

@@ -1,0 +1,53 @@
+"""The code that a GPU's compiler makes of the layers' kernels, at the sizes of real models."""
+
+from typing import NamedTuple
+
+import pytest
+
+from mlxkernels.metal import sim
+from mlxkernels.runtime import dispatch
+from tests.support.cases import full
+from tests.support.layer_cases import FORMS
+from tests.support.layer_shapes import MORE, REAL
+from tests.support.limits import assert_within_limits, kernel_name, state_width
+
+pytestmark = [pytest.mark.usefixtures("gpu_clang"), pytest.mark.all_kernels]
+
+
+class Limit(NamedTuple):
+    branches: int  # divergent ones in the main loop. Each guards the stores of a token or a state
+    all_branches: int
+    simdgroups: int  # the fewest, at batch 1
+    reads_state: bool = False
+
+
+LIMITS = {
+    "delta_step": Limit(1, 8, 256, reads_state=True),
+    "delta_inputs": Limit(0, 6, 256),
+    "mamba2_step": Limit(2, 5, 1024, reads_state=True),
+    "mamba2_inputs": Limit(0, 5, 128),
+    "gated_norm": Limit(0, 6, 1),
+    "mamba_convolution": Limit(0, 1, 64),
+    "mamba_scan": Limit(3, 3, 512, reads_state=True),
+}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", full("float32")])
+@pytest.mark.parametrize("T", [1, full(8), 128])
+@pytest.mark.parametrize("form", [*REAL, *map(full, MORE)])
+def test_a_layers_kernels(form, T, dtype):
+    layer = FORMS[form](T=T, rows=1, dtype=dtype, **(REAL | MORE)[form]).changed(mask=None)
+    with sim.dry_run() as launches:
+        dispatch.run(layer.call("metal-sim"))
+    ours = [launch for launch in launches if kernel_name(launch).startswith("layers_")]
+    assert ours or (form, T) == ("plamo2 scan", 128)  # which runs in parts, on the SSD kernels
+    for launch in ours:
+        limit = next(x for name, x in LIMITS.items() if name in kernel_name(launch))
+        code = assert_within_limits(
+            launch, branches=limit.branches, load_width=0, simdgroups=limit.simdgroups
+        )
+        assert code.whole.divergent_branches <= limit.all_branches
+        if limit.reads_state:
+            assert state_width(code, layer.call("metal-sim").inputs.state) == 16
+        if launch.threadgroup[1] > 12:
+            assert code.registers <= 104  # or an M1 would refuse so large a threadgroup

@@ -1,0 +1,56 @@
+"""Inputs for `mk.linear`, and its comparison with the oracle."""
+
+import mlx.core as mx
+import numpy as np
+
+import mlxkernels as mk
+from tests.support import arrays
+from tests.support.oracle import relative_rms
+from tests.support.oracles import linear as oracle
+from tests.support.targets import NATIVE
+
+DENSE, FOUR_BITS = None, ("affine", 4, 64)
+AFFINE = [("affine", bits, group) for bits in (1, 2, 3, 4, 5, 6, 8) for group in (32, 64, 128)]
+ONE_FOR_EACH_KERNEL = [DENSE, *(x for x in AFFINE if x[2] == 64), ("mxfp4", 4, 32)]
+
+
+def make(T=5, N=70, K=384, dtype="float32", layout=DENSE, rows=(1,), bias=False):
+    random, to = np.random.default_rng(0), arrays.DTYPES[dtype]
+    x, weight = random.standard_normal((*rows, T, K)), random.standard_normal((N, K)) / K**0.5
+    case = {"x": x.astype(to), "weight": weight.astype(to)}
+    if layout is not None:
+        mode, bits, group = layout
+        parts = mx.quantize(arrays.to_library(case["weight"], "mlx"), group, bits, mode)
+        case |= zip(("weight", "scales", "biases"), map(arrays.to_numpy, parts), strict=False)
+        case |= {"mode": mode, "bits": bits, "group_size": group}
+    return case | {"bias": random.standard_normal(N).astype(to)} if bias else case
+
+
+def in_a_tuple(**arguments):
+    return (mk.linear(**arguments),)
+
+
+def check(target, case):
+    """A 16-bit result may add a little to its own rounding: x becomes 16-bit integers."""
+    (y,), expected = target.run(in_a_tuple, **case), oracle.linear(**case)
+    assert (y.shape, y.dtype) == (expected.shape, case["x"].dtype)
+    limit = 1e-5 + 1.1 * relative_rms(expected.astype(y.dtype), expected) * (y.itemsize == 2)
+    assert relative_rms(y, expected) <= limit
+
+
+def check_gradients(target, case):
+    dy = np.random.default_rng(1).standard_normal(oracle.linear(**case).shape)
+    dy = dy.astype(case["x"].dtype)
+    _, found = target.gradients(in_a_tuple, [dy], **case)
+    expected = oracle.gradients(dy, **case)
+    assert found.keys() == expected.keys()
+    for name, got in found.items():
+        rounding = relative_rms(expected[name].astype(got.dtype), expected[name])
+        assert relative_rms(got, expected[name]) <= 1e-5 + 1.5 * rounding, name
+
+
+def check_sample(dtype, layout):
+    """One C++ kernel, for builds that are too slow to run all of the tests above."""
+    for T in (1, 3, 37):
+        check(NATIVE, make(T, dtype=dtype, layout=layout, bias=True))
+    check_gradients(NATIVE, make(dtype=dtype, layout=layout))
