@@ -15,10 +15,10 @@ from mlxkernels.core.tracing import is_traced
 from mlxkernels.kv.layer_cache import AttentionCache
 from mlxkernels.kv.rope import Rope, require_fit
 from mlxkernels.lm.cache import caches
-from mlxkernels.lm.cache.layer_call import LayerCall, taps_of
+from mlxkernels.lm.cache.modes import packed_offsets, set_to
+from mlxkernels.lm.families import delta, mamba
 from mlxkernels.ops.attention.api import attention
 from mlxkernels.ops.attention.key_ranges import ClosedUp
-from mlxkernels.ops.layers import delta, delta_inputs, mamba2, mamba_convolution, mamba_scan
 
 __all__ = ["Attention", "GatedDeltaNet", "KimiDeltaAttention", "Mamba", "Mamba2"]
 
@@ -83,7 +83,6 @@ class _Recurrent(_Layer):
     """Convolutions, whose states are the cache's first slots, and then a recurrence."""
 
     _slots = 2
-    _output = "out_proj"  # the name of the last projection
 
     def make_cache(self) -> Any:
         """mlx-lm's `ArraysCache`, which rolls back under `mk.patch()`. Without mlx-lm, a list."""
@@ -103,10 +102,10 @@ class _Recurrent(_Layer):
             mask = cache.make_mask(x.shape[1])
         if mask is not None and cache is None:  # or a NaN would reach the projections' gradients
             x = mx.where(mask[..., None], x, 0)
-        call = LayerCall(self, x, mask, cache, offsets)
-        y = self._mix(call, x)
-        call.finish()
-        return self[self._output](y)
+        if offsets is None:
+            return self._mix(x, mask, cache)
+        with set_to(packed_offsets, offsets):
+            return self._mix(x, mask, cache)
 
 
 def _foreign(cache: object) -> str:
@@ -146,7 +145,7 @@ class GatedDeltaNet(_Recurrent):
             conv_size=conv_size,
         )
         self._check.multiple("num_value_heads is {}", heads, "num_heads={}", num_heads)
-        self._key_heads = num_heads
+        self.num_k_heads = num_heads
         channels = 2 * num_heads * key_dim + heads * value_dim
         self.in_proj_qkv = nn.Linear(dims, channels, bias=False)
         self.in_proj_z = nn.Linear(dims, heads * value_dim, bias=False)
@@ -156,11 +155,7 @@ class GatedDeltaNet(_Recurrent):
         self.norm = nn.RMSNorm(value_dim, eps)
         self.out_proj = nn.Linear(heads * value_dim, dims, bias=False)
 
-    def _mix(self, call: LayerCall, x: mx.array) -> mx.array:
-        tokens = self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_b(x), self.in_proj_a(x)
-        parameters = *taps_of(self.conv1d), self.A_log, self.dt_bias, self.norm.weight
-        options = delta_inputs.Options(self._key_heads, self.norm.eps)
-        return call.run(delta.JOINED, options, tokens, parameters)
+    _mix = delta.unsharded_qwen3_5
 
 
 class _ShortConvolution(nn.Module):
@@ -178,7 +173,6 @@ class KimiDeltaAttention(_Recurrent):
     """
 
     _slots = 4
-    _output = "o_proj"
 
     def __init__(
         self,
@@ -196,7 +190,7 @@ class KimiDeltaAttention(_Recurrent):
                 f"lower_bound is {lower_bound}; expected a negative number, since it bounds the "
                 "logarithm of a decay."
             )
-        self._heads = num_heads
+        self.num_heads = num_heads
         self._lower_bound = None if lower_bound is None else float(lower_bound)
         inner = num_heads * head_dim
         for name in "qkv":
@@ -213,15 +207,8 @@ class KimiDeltaAttention(_Recurrent):
         self.o_norm = nn.RMSNorm(head_dim, eps)
         self.o_proj = nn.Linear(inner, dims, bias=False)
 
-    def _mix(self, call: LayerCall, x: mx.array) -> mx.array:
-        gate, decay = self.g_b_proj(self.g_a_proj(x)), self.f_b_proj(self.f_a_proj(x))
-        tokens = self.q_proj(x), self.k_proj(x), self.v_proj(x), gate, self.b_proj(x), decay
-        taps = *taps_of(self.q_conv.conv), *taps_of(self.k_conv.conv), *taps_of(self.v_conv.conv)
-        parameters = *taps, self.A_log, self.dt_bias, self.o_norm.weight
-        options = delta_inputs.Options(
-            self._heads, self.o_norm.eps, silu_gate=False, lower_bound=self._lower_bound
-        )
-        return call.run(delta.APART, options, tokens, parameters)
+    def _mix(self, x: mx.array, mask: mx.array | None, cache: Any) -> Any:
+        return delta.kimi(self, x, mask, cache, self._lower_bound)
 
 
 class Mamba(_Recurrent):
@@ -240,29 +227,23 @@ class Mamba(_Recurrent):
         super().__init__(
             dims=dims, state_size=state_size, expand=expand, dt_rank=rank, conv_size=conv_size
         )
-        channels, self._rank = expand * dims, rank
+        channels, self.time_step_rank, self.ssm_state_size = expand * dims, rank, state_size
         self.in_proj = nn.Linear(dims, 2 * channels, bias=False)
         self.conv1d = _depthwise(channels, conv_size, bias=True)
         self.x_proj = nn.Linear(channels, rank + 2 * state_size, bias=False)
         self.dt_proj = nn.Linear(rank, channels)
         self.dt_proj.bias = _step_bias(channels)
-        self.A_log, self.D = (
-            mx.tile(mx.log(mx.arange(1.0, state_size + 1)), (channels, 1)),
-            mx.ones(channels),
-        )
+        self.A_log = mx.tile(mx.log(mx.arange(1.0, state_size + 1)), (channels, 1))
+        self.D = mx.ones(channels)
         self.out_proj = nn.Linear(channels, dims, bias=False)
 
-    def _mix(self, call: LayerCall, x: mx.array) -> mx.array:
-        xz = self.in_proj(x)
-        x = call.run(mamba_convolution.OP, mamba_convolution.Options(), [xz], taps_of(self.conv1d))
-        projected = self.x_proj(x)
-        tokens = x, xz, self.dt_proj(projected[..., : self._rank]), projected
-        options = mamba_scan.Options(self.A_log.shape[1])
-        return call.run(mamba_scan.OP, options, tokens, [self.A_log, self.D, None, None, None])
+    _mix = mamba.mixer
 
 
 class Mamba2(_Recurrent):
     """Mamba-2's mixer. `groups` divides `num_heads`, and the norm spans all heads."""
+
+    time_step_limit = 0.0, math.inf
 
     def __init__(
         self,
@@ -284,7 +265,7 @@ class Mamba2(_Recurrent):
             conv_size=conv_size,
         )
         self._check.multiple("num_heads is {}", num_heads, "groups={}", groups)
-        inner, self._groups = num_heads * head_dim, groups
+        inner, self.n_groups = num_heads * head_dim, groups
         channels = inner + 2 * groups * state_size
         self.in_proj = nn.Linear(dims, inner + channels + num_heads, bias=False)
         self.conv1d = _depthwise(channels, conv_size, bias=True)
@@ -293,10 +274,7 @@ class Mamba2(_Recurrent):
         self.norm = nn.RMSNorm(inner, eps)
         self.out_proj = nn.Linear(inner, dims, bias=False)
 
-    def _mix(self, call: LayerCall, x: mx.array) -> mx.array:
-        parameters = *taps_of(self.conv1d), self.A_log, self.D, self.dt_bias, self.norm.weight
-        options = mamba2.Options(self._groups, eps=self.norm.eps)
-        return call.run(mamba2.OP, options, [self.in_proj(x)], parameters)
+    _mix = mamba.mamba2
 
 
 class Attention(_Layer):

@@ -15,6 +15,7 @@ from tests.support import arrays
 from tests.support.cases import full
 from tests.support.kv_cases import (
     ERRORS,
+    TARGETS,  # noqa: F401
     Cache,
     assert_attends,
     assert_round_trip,

@@ -3,6 +3,7 @@
 The cache keeps its class and its `state`, so its files and its life after `undo` are stock.
 """
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,12 +29,30 @@ def leaves(caches: Iterable[Any]) -> Iterator[Any]:
             yield cache
 
 
+def replaced(caches: Iterable[Any], kind: type | None, change: Callable[[Any], Any]) -> list[Any]:
+    """A new prompt cache, with each entry of exactly this class changed. None means every class."""
+
+    def new(cache: Any) -> Any:
+        if not hasattr(cache, "caches"):
+            return change(cache) if kind in (None, type(cache)) else cache
+        group = copy.copy(cache)
+        group.caches = tuple(map(new, cache.caches))
+        return group
+
+    return list(map(new, caches))
+
+
 def history_of(cache: Any) -> History | None:
     """None unless a patched layer owns this cache. It starts anew if others have set the state."""
     history = getattr(cache, HISTORY, None)
     if history is None or all(map(operator.is_, history.states, cache.cache)):
         return history
     return attach(cache, History(history.options, cache.cache))
+
+
+def histories(caches: Iterable[Any]) -> list[History]:
+    """Those of a prompt cache's recurrent layers."""
+    return list(filter(None, map(history_of, leaves(caches))))
 
 
 def attach(cache: Any, history: History) -> History:
@@ -61,11 +80,9 @@ def adopting(make_cache: Callable[..., Sequence[Any]]) -> Callable[..., Sequence
 
 def _parts(caches: Sequence[Any]) -> list[tuple[History, int]]:
     """Empty if none of them has a history."""
-    histories = list(map(history_of, caches))
-    if (known := next(filter(None, histories), None)) is None:
+    if not (known := histories(caches)):
         return []
-    pairs = zip(histories, caches, strict=True)
-    return [(history or History(known.options, c.cache), c.batch_size) for history, c in pairs]
+    return [(history_of(c) or History(known[0].options, c.cache), c.batch_size) for c in caches]
 
 
 def changes(owner: Any) -> list[tuple[Any, str, Any]]:

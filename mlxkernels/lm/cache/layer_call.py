@@ -16,9 +16,8 @@ from mlxkernels.runtime import dispatch, plans
 from mlxkernels.runtime.call import Call, Request
 from mlxkernels.runtime.plans import Plan
 
-UPSTREAM = (
-    "_mlxkernels_upstream"  # an attribute of a layer's class: its library's own way to run an op
-)
+# An attribute of a layer's class: its library's own way to run an op.
+UPSTREAM = "_mlxkernels_upstream"
 
 # The gradient of a fused kernel would have to run the op's parts a second time.
 _FOR_TRAINING = Request(IN_PARTS, "training", is_required=True)
@@ -39,15 +38,11 @@ def within_lengths(mask: Array | None, lengths: Array, T: int) -> Array:
 class LayerCall:
     """One call of a layer. Its ops take the cache's slots in order, and `finish` writes them back.
 
-    The cache is an `ArraysCache`, a list, or None. `offsets` are those of packed sequences, which
-    have no cache.
+    The cache is an `ArraysCache`, a list, or None. Packed sequences have none.
     """
 
-    def __init__(
-        self, layer: Any, x: Array, mask: Array | None, cache: Any, offsets: Array | None = None
-    ) -> None:
-        if cache is None and offsets is None:
-            offsets = packed_offsets.get()
+    def __init__(self, layer: Any, x: Array, mask: Array | None, cache: Any) -> None:
+        offsets = packed_offsets.get() if cache is None else None
         self._layer, self._cache, self._length, self._offsets = layer, cache, x.shape[1], offsets
         if (lengths := getattr(cache, "lengths", None)) is not None:
             mask = cache.make_mask(self._length) if mask is None else mask
@@ -104,8 +99,7 @@ class LayerCall:
             if not part.states:
                 return dispatch.run(Call(part, given, settings))
             rows = part.first(given, Role.TOKENS).shape[:2]
-            if self._offsets is packed_offsets.get():
-                given = part.map(given, lambda x: mx.flatten(x, 0, 1)[None], Role.TOKENS, Role.MASK)
+            given = part.map(given, lambda x: mx.flatten(x, 0, 1)[None], Role.TOKENS, Role.MASK)
             y, *states = dispatch.run(Call(part, given._replace(offsets=self._offsets), settings))
             return y.reshape(*rows, *y.shape[2:]), *states
 

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mlxkernels.lm.cache.paged import replaced
+from mlxkernels.lm.cache.caches import replaced
 from mlxkernels.lm.patching import digests, patch_targets
 
 _KEPT_TOKENS = 4  # at the start of the text, as in mlx-lm
@@ -25,18 +25,14 @@ def _make_prompt_cache(
     )
 
 
-def is_sliding_window(layer: Any) -> bool:
-    """A model's own window. One that `max_kv_size` has made also keeps its first tokens."""
-    rotating = importlib.import_module("mlx_lm.models.cache").RotatingKVCache
-    return type(layer) is rotating and not layer.keep
-
-
 def quantizable(prompt_cache: Sequence[Any]) -> Iterator[Any]:
-    """The layers that `kv_bits` is for. A sliding window does not grow, and stays as it is."""
+    """The layers that `kv_bits` is for. A model's own sliding window does not grow, and stays."""
+    rotating = importlib.import_module("mlx_lm.models.cache").RotatingKVCache
     for layer in prompt_cache:
         is_pair = any(hasattr(part, "cache") for part in getattr(layer, "caches", ()))
         for part in layer.caches if is_pair else [layer]:  # keys beside a recurrent state
-            if hasattr(part, "to_quantized") and not is_sliding_window(part):
+            is_own_window = type(part) is rotating and not part.keep  # unlike `max_kv_size`'s
+            if hasattr(part, "to_quantized") and not is_own_window:
                 yield part
 
 
@@ -49,27 +45,16 @@ def _maybe_quantize(
 ) -> None:
     if kv_bits is None:
         return
-    for old in list(quantizable(prompt_cache)):
-        new = [old]
-        stock(new, quantized_kv_start, kv_group_size, kv_bits)
-        if new[0] is not old:
-            _replace(prompt_cache, old, new[0])
-
-
-def _replace(prompt_cache: list[Any], old: Any, new: Any) -> None:
-    for index, layer in enumerate(prompt_cache):
-        if layer is old:
-            prompt_cache[index] = new
-        elif hasattr(layer, "caches"):
-            layer.caches = tuple(new if part is old else part for part in layer.caches)
+    old = list(quantizable(prompt_cache))
+    stock(new := list(old), quantized_kv_start, kv_group_size, kv_bits)
+    if changed := {id(a): b for a, b in zip(old, new, strict=True) if a is not b}:
+        prompt_cache[:] = replaced(prompt_cache, None, lambda layer: changed.get(id(layer), layer))
 
 
 def find() -> patch_targets.Site:
     module, generate = patch_targets.module("models.cache"), patch_targets.module("generate")
-    digests.require_source(module, "make_prompt_cache", "d5731d0d")
-    digests.require_source(generate, "maybe_quantize_kv_cache", "8508eb76")
     changes = [
-        *patch_targets.in_place(module, "make_prompt_cache", _make_prompt_cache),
-        *patch_targets.in_place(generate, "maybe_quantize_kv_cache", _maybe_quantize),
+        *digests.replacing(module, "make_prompt_cache", _make_prompt_cache, "d5731d0d"),
+        *digests.replacing(generate, "maybe_quantize_kv_cache", _maybe_quantize, "8508eb76"),
     ]
     return patch_targets.Site("max_kv_size and kv_bits reach a model's own caches", changes)

@@ -2,7 +2,7 @@
 
 import copy
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.kv.cache import Ends, KVCache
+from mlxkernels.lm.cache.caches import leaves, replaced
 
-_FITS = "_mlxkernels_reads_pages"  # an attribute of a model that has been tried out
+_FITS = "_mlxkernels_reads_pages"  # an attribute of a model that is known to read pages
 
 
 def paged_cache(
@@ -28,24 +29,24 @@ def paged_cache(
     options: dict[str, Any] = {"format": format, "page_size": page_size, "group_size": group_size}
     KVCache(0, 1, 128, **options)  # checks them now
     make_plain = importlib.import_module("mlx_lm.models.cache").make_prompt_cache
-    if _reads_pages() and _FITS not in vars(model):
-        _try_out(model, with_pages(make_plain(model), {"format": "bfloat16"}))
+    if _is_patched() and _FITS not in vars(model):
+        require_reads_pages(model, with_pages(make_plain(model), {"format": "bfloat16"}))
+        vars(model)[_FITS] = True
     return with_pages(make_plain(model), options)
 
 
-def _reads_pages() -> bool:
+def _is_patched() -> bool:
     base = importlib.import_module("mlx_lm.models.base")
     return hasattr(base.quantized_scaled_dot_product_attention, "reads_pages")
 
 
-def _try_out(model: Any, cache: list[Any]) -> None:
-    """A model that goes round mlx-lm's attention would fail with an error that names no cause."""
+def require_reads_pages(model: Any, cache: list[Any]) -> None:
+    """A model that bypasses mlx-lm's attention would fail with an error that names no cause."""
     try:
         model(namespace("mlx").array([[0, 0]]), cache=cache)
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
-        _unsupported(f"This model attends in a way of its own, which cannot read pages ({cause})")
-    vars(model)[_FITS] = True
+        _unsupported(f"This model's attention cannot read these pages ({cause})")
 
 
 def with_pages(cache: Sequence[Any], options: dict[str, Any]) -> list[Any]:
@@ -53,16 +54,8 @@ def with_pages(cache: Sequence[Any], options: dict[str, Any]) -> list[Any]:
     return replaced(cache, plain, lambda layer: PagedLayer(options))
 
 
-def replaced(cache: Sequence[Any], kind: type, change: Callable[[Any], Any]) -> list[Any]:
-    """A new prompt cache, in which each layer of exactly this class has been changed."""
-    group = importlib.import_module("mlx_lm.models.cache").CacheList
-
-    def new(layer: Any) -> Any:
-        if isinstance(layer, group):
-            return group(*map(new, layer.caches))
-        return change(layer) if type(layer) is kind else layer
-
-    return list(map(new, cache))
+def has_pages(cache: Sequence[Any]) -> bool:
+    return any(isinstance(layer, PagedLayer) for layer in leaves(cache))
 
 
 def _unsupported(what: str) -> NoReturn:
@@ -105,11 +98,8 @@ class PagedLayer:
 
     @property
     def offset(self) -> int | Array:
-        return (
-            lengths[0]
-            if len(set(lengths := self.lengths)) == 1
-            else namespace("mlx").array(lengths)
-        )
+        lengths = self.lengths
+        return lengths[0] if len(set(lengths)) == 1 else namespace("mlx").array(lengths)
 
     @property
     def state(self) -> list[Any]:
@@ -135,7 +125,7 @@ class PagedLayer:
         return "causal"
 
     def update_and_fetch(self, keys: Array, values: Array) -> tuple[Pages, Pages]:
-        if not _reads_pages():
+        if not _is_patched():
             _unsupported("This cache works only under mk.patch()")
         if keys.shape != values.shape:
             _unsupported(f"Keys of {keys.shape} and values of {values.shape} differ in shape")
@@ -143,10 +133,9 @@ class PagedLayer:
         cache = self._cache or KVCache(B, Hk, D, **self._options)
         lengths = None if self._remaining is None else np.clip(self._remaining, 0, T).tolist()
         cache.append(keys.swapaxes(1, 2), values.swapaxes(1, 2), lengths=lengths)
-        self._cache, self._remaining = (
-            cache,
-            None if self._remaining is None else self._remaining - T,
-        )
+        self._cache = cache
+        if self._remaining is not None:
+            self._remaining = self._remaining - T
         return Pages(cache, lengths), Pages(cache, lengths)
 
     @property
@@ -188,9 +177,8 @@ class PagedLayer:
     def filter(self, batch_indices: Any) -> None:
         self._rows = len(batch_indices)
         self._cache = self._cache and self._cache.fork(batch_indices)
-        self._remaining = (
-            None if self._remaining is None else self._remaining[np.array(batch_indices)]
-        )
+        if self._remaining is not None:
+            self._remaining = self._remaining[np.array(batch_indices)]
 
     def extend(self, other: "PagedLayer") -> None:
         if not isinstance(other, PagedLayer) or other._options != self._options:

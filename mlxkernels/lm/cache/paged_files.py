@@ -12,8 +12,8 @@ from typing import Any
 
 from mlxkernels.core.arrays import Array, kind_of, to_numpy
 from mlxkernels.kv.cache import KVCache
-from mlxkernels.lm.cache.caches import leaves
-from mlxkernels.lm.cache.paged import PagedLayer, replaced
+from mlxkernels.lm.cache.caches import leaves, replaced
+from mlxkernels.lm.cache.paged import PagedLayer, has_pages
 from mlxkernels.lm.patching import digests, patch_targets
 from mlxkernels.lm.speculation import unfinished
 
@@ -67,7 +67,7 @@ def _save(
     stock: Callable[..., None], file_name: str, cache: list[Any], metadata: Any = None
 ) -> None:
     unfinished.close(cache)
-    if any(isinstance(layer, PagedLayer) for layer in leaves(cache)):
+    if has_pages(cache):
         cache = replaced(cache, PagedLayer, _saved)
         metadata = {**(metadata or {}), _DIGEST: _digest(cache)}
     stock(file_name, cache, metadata)
@@ -104,11 +104,9 @@ def _damaged(file_name: str, cause: str) -> ValueError:
 
 def find() -> patch_targets.Site:
     module = patch_targets.module("models.cache")
-    digests.require_source(module, "save_prompt_cache", "3e14d289")
-    digests.require_source(module, "load_prompt_cache", "3d376eb5")
     changes = [
         (module, MlxkernelsPages.__name__, MlxkernelsPages),
-        *patch_targets.in_place(module, "save_prompt_cache", _save),
-        *patch_targets.in_place(module, "load_prompt_cache", _load),
+        *digests.replacing(module, "save_prompt_cache", _save, "3e14d289"),
+        *digests.replacing(module, "load_prompt_cache", _load, "3d376eb5"),
     ]
     return patch_targets.Site("a paged cache can be saved and loaded", changes)

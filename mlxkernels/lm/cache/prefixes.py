@@ -7,7 +7,7 @@ from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.checks import Checker
-from mlxkernels.lm.cache.caches import history_of, leaves
+from mlxkernels.lm.cache.caches import histories, history_of, leaves
 
 _CHECK = Checker("PrefixCache")
 _MAX_PROMPTS = 1024
@@ -52,15 +52,14 @@ class PrefixCache:
         cache, rest = self._store.fetch_nearest_cache(None, tokens)
         if cache is None or not rest:
             cache, rest = fresh, tokens
-        histories = list(filter(None, map(history_of, leaves(cache))))
-        for history in histories:
+        for history in histories(cache):
             history.keep_snapshots(self._snapshots)
         for start in range(0, len(rest) - 1, step):
             self._model(mx.array([rest[:-1][start : start + step]]), cache=cache)
             mx.eval([layer.state for layer in cache])
         if len(rest) > 1:
             self._remember(tokens[:-1], copy.deepcopy(cache))
-        for history in histories:
+        for history in histories(cache):
             history.keep_snapshots(0)
         return cache, len(tokens) - len(rest)
 
@@ -79,6 +78,6 @@ class PrefixCache:
             if not count:
                 return
             count //= 2
-            for history in filter(None, map(history_of, leaves(cache))):
+            for history in histories(cache):
                 history.keep_snapshots(count)
         self._store.insert_cache(None, tokens, cache)

@@ -3,49 +3,37 @@ it asks only for what a cache can reach.
 """
 
 import copy
-import functools
-import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from mlxkernels.lm.cache import caches, trimming
 from mlxkernels.lm.cache.caches import history_of
+from mlxkernels.lm.cache.modes import set_to
 from mlxkernels.lm.patching import digests, patch_targets
-from mlxkernels.lm.speculation import speculate, unfinished
+from mlxkernels.lm.patching import mlx_lm_private as private
+from mlxkernels.lm.speculation import speculate
 
-_DIGESTS = {"fetch_nearest_cache": "785798af", "insert_cache": "599d264b"}
-
-
-class _Thread(threading.local):
-    declining = False  # recurrent caches say that they cannot be trimmed, as they do in stock
+_is_inserting = ContextVar("is_inserting", default=False)
 
 
-_thread = _Thread()
-
-
-def _declining(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        _thread.declining = True
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _thread.declining = False
-
-    return wrapper
+def _insert_cache(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Told that a cache can be trimmed, the store would drop all its stored prefixes."""
+    with set_to(_is_inserting, True):
+        return stock(*args, **kwargs)
 
 
 def _is_trimmable(self: Any) -> bool:
-    return not _thread.declining and history_of(self) is not None
+    return not _is_inserting.get() and history_of(self) is not None
 
 
 def _trim_prompt_cache(stock: Callable[..., int], cache: Sequence[Any], num_tokens: int) -> int:
-    unfinished.close(cache)
     return trimming.trim_all(cache, num_tokens)
 
 
-def resume(trie: Any, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
+def _fetch(stock: object, store: Any, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
     """A copy of the best stored cache or None, and the tokens that it lacks: at least one."""
+    trie = getattr(store, private.TRIE)
     found, options = trie.search(model, tokens[:-1]), []
     for key in filter(None, (found.exact, found.shorter, found.longer)):
         cache = trie.get(model, key).prompt_cache
@@ -65,25 +53,16 @@ def resume(trie: Any, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
 
 def find() -> patch_targets.Site:
     module = patch_targets.module("models.cache")
-    arrays, store = (
-        patch_targets.class_in(module, name) for name in ("ArraysCache", "LRUPromptCache")
-    )
-    for name, digest in _DIGESTS.items():
-        digests.require_source(store, name, digest)
-    digests.require_source(module, "trim_prompt_cache", "d04262a7")
+    arrays = patch_targets.class_in(module, "ArraysCache")
+    store = patch_targets.class_in(module, "LRUPromptCache")
     digests.require_source(module, "ArraysCache", "8d73b33a")
-
-    def fetch(self: Any, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
-        return resume(self._trie, model, tokens)
-
     changes = [
         *caches.changes(arrays),
         (arrays, "is_trimmable", _is_trimmable),
         (arrays, "trim", trimming.trim_layer),
-        *patch_targets.in_place(module, "trim_prompt_cache", _trim_prompt_cache),
-        (store, "fetch_nearest_cache", fetch),
-        # Told that a cache can be trimmed, the store would drop all its stored prefixes.
-        (store, "insert_cache", _declining(store.insert_cache)),
+        *digests.replacing(module, "trim_prompt_cache", _trim_prompt_cache, "d04262a7"),
+        *digests.replacing(store, "fetch_nearest_cache", _fetch, "785798af"),
+        *digests.replacing(store, "insert_cache", _insert_cache, "599d264b"),
     ]
     return patch_targets.Site(
         "recurrent caches roll back, for speculative decoding and prefix reuse", changes

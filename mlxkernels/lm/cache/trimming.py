@@ -9,7 +9,7 @@ import numpy as np
 from mlxkernels.core.arrays import Array, HostArray
 from mlxkernels.core.checks import Checker
 from mlxkernels.kv.layer_cache import AttentionCache
-from mlxkernels.lm.cache.caches import history_of, leaves
+from mlxkernels.lm.cache.caches import history_of, leaves, replaced
 from mlxkernels.lm.cache.paged import PagedLayer
 from mlxkernels.lm.speculation import unfinished
 
@@ -43,7 +43,8 @@ def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
         else:
             _check_keys(layer, amounts)
     if len(set(amounts)) > 1:
-        cache[:] = map(_with_own_offsets, cache)
+        plain = importlib.import_module("mlx_lm.models.cache").KVCache
+        cache[:] = replaced(cache, plain, _with_own_offsets)
     for layer in leaves(cache):
         if history_of(layer):
             _rewind(layer, _targets(layer, amounts))
@@ -84,6 +85,7 @@ def trim_all(cache: Sequence[Any], n: int) -> int:
 
     No layer has changed then.
     """
+    unfinished.close(cache)
     if not cache or n == 0:
         return 0
     for layer in leaves(cache):
@@ -188,17 +190,7 @@ def _check_keys(layer: Any, amounts: HostArray) -> None:
 
 def _with_own_offsets(layer: Any) -> Any:
     """A `KVCache` has one offset for all rows, so a `BatchKVCache` takes its place."""
-    stock = importlib.import_module("mlx_lm.models.cache")
-    if isinstance(layer, stock.CacheList):
-        layer.caches = tuple(map(_with_own_offsets, layer.caches))
-    if type(layer) is not stock.KVCache:
-        return layer
-    batch = stock.BatchKVCache([0] * len(layer.keys))
-    batch.state = (
-        layer.keys,
-        layer.values,
-        batch.offset + layer.offset,
-        batch.left_padding,
-        layer.offset,
-    )
+    batch = importlib.import_module("mlx_lm.models.cache").BatchKVCache([0] * len(layer.keys))
+    offsets = batch.offset + layer.offset
+    batch.state = layer.keys, layer.values, offsets, batch.left_padding, layer.offset
     return batch

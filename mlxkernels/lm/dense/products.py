@@ -42,7 +42,8 @@ def _head(self: Any, x: Array) -> Any:
 
 def would_train_codes(layer: Any) -> bool:
     """MLX refuses that with an error, where our gradient would be zeros."""
-    return "weight" not in layer._no_grad and mlx_probe().may_be_tracing()
+    is_trainable = layer.trainable_parameter_filter(layer, "weight", layer["weight"])
+    return is_trainable and mlx_probe().may_be_tracing()
 
 
 def _quantized_linear(self: Any, x: Array) -> Any:

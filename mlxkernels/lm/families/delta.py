@@ -35,7 +35,7 @@ def _taps_of_each(*convolutions: Any) -> Operands:
     return [x for conv in convolutions for x in taps_of(conv)]
 
 
-def _qwen3_5(layer: Any, x: Array, mask: Array | None, cache: Any) -> Array:
+def unsharded_qwen3_5(layer: Any, x: Array, mask: Array | None, cache: Any) -> Array:
     tokens = [layer[name](x) for name in ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")]
     norm, taps = layer["norm"], taps_of(layer["conv1d"])
     options = Options(layer.num_k_heads, norm.eps)
@@ -44,9 +44,10 @@ def _qwen3_5(layer: Any, x: Array, mask: Array | None, cache: Any) -> Array:
 
 def qwen3_5(self: Any, inputs: Array, mask: Array | None = None, cache: Any = None) -> Array:
     if (group := self.sharding_group) is None:
-        return _qwen3_5(self, inputs, mask, cache)
+        return unsharded_qwen3_5(self, inputs, mask, cache)
     inputs = importlib.import_module("mlx.nn.layers.distributed").sum_gradients(group)(inputs)
-    return namespace("mlx").distributed.all_sum(_qwen3_5(self, inputs, mask, cache), group=group)
+    y = unsharded_qwen3_5(self, inputs, mask, cache)
+    return namespace("mlx").distributed.all_sum(y, group=group)
 
 
 def qwen3_next(self: Any, inputs: Array, mask: Array | None = None, cache: Any = None) -> Array:
@@ -81,10 +82,14 @@ def _kimi_gates(layer: Any, x: Array) -> list[Array]:
 
 
 def kimi_linear(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
+    return kimi(self, x, mask, cache, None)
+
+
+def kimi(self: Any, x: Array, mask: Array | None, cache: Any, lower_bound: float | None) -> Array:
     tokens = self["q_proj"](x), self["k_proj"](x), self["v_proj"](x), *_kimi_gates(self, x)
     taps = _taps_of_each(self["q_conv"]["conv"], self["k_conv"]["conv"], self["v_conv"]["conv"])
     norm = self["o_norm"]
-    options = Options(self.num_heads, norm.eps, silu_gate=False)
+    options = Options(self.num_heads, norm.eps, silu_gate=False, lower_bound=lower_bound)
     return self["o_proj"](_delta(self, delta.APART, options, tokens, taps, norm, mask, cache))
 
 
@@ -102,4 +107,4 @@ def in_vlm_qwen3_5(
     window = None if cache is None else cache[0]
     if any(x is not None and len(x) != len(inputs) for x in (mask, window)):
         return None
-    return _qwen3_5(self, inputs, mask, cache)
+    return unsharded_qwen3_5(self, inputs, mask, cache)

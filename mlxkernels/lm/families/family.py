@@ -14,7 +14,8 @@ from mlxkernels.lm.families import gated_delta, ssd, tiny_layer, tiny_settings, 
 from mlxkernels.lm.patching import patch_targets, trial
 from mlxkernels.lm.patching.patch_targets import Change, Changed, Finder, Site
 
-FAMILY = "_mlxkernels_family"  # an attribute of a patched layer's class
+# An attribute of a patched class: it tells why an instance keeps the stock code, or gives None.
+WHY_STOCK = "_mlxkernels_why_stock"
 
 
 class Verdict(NamedTuple):
@@ -36,9 +37,7 @@ class Family:
     convolves: bool = True
     attends: bool = False  # its cache is a pair, whose second half holds keys and values
     heeds_padding: bool = True  # so the trial may pad. Otherwise only ours gets such rows right
-    more_settings: Sequence[
-        Mapping[str, object]
-    ] = ()  # besides those that every family is tried with
+    more_settings: Sequence[Mapping[str, object]] = ()  # besides those for every family
     more_changes: Callable[[ModuleType], Sequence[Change]] = lambda module: ()
 
     @property
@@ -63,8 +62,7 @@ class Family:
         module = sys.modules[self.module]
         layer = patch_targets.class_in(module, self.layer)
         verdict = _verdict(self, layer, _surroundings(module))
-        changes: list[Change] = [(layer, "__call__", _either(self, layer, verdict))]
-        changes += [(layer, FAMILY, self), *self.more_changes(module)]
+        changes = [*_replacing_call(self, layer, verdict), *self.more_changes(module)]
         changes += [(layer, UPSTREAM, self.library)] if verdict.trusts_kernels else []
         for model in vars(module).values():
             is_own = isinstance(model, type) and model.__module__ == module.__name__
@@ -141,15 +139,8 @@ def _trusts_kernels(family: Family) -> bool:
     return True
 
 
-def why_stock(layer: Any) -> str | None:
-    """Why this instance of a patched class keeps the stock code, or None if it does not."""
-    patched = next((owner for owner in type(layer).__mro__ if FAMILY in vars(owner)), None)
-    reason_of = getattr(patched and patched.__call__, "why_stock", None)
-    return reason_of(layer) if reason_of else None
-
-
-def _either(family: Family, layer_class: Any, verdict: Verdict) -> Callable[..., Any]:
-    """The new `__call__`: ours, unless the stock code would do something that ours does not."""
+def _replacing_call(family: Family, layer_class: Any, verdict: Verdict) -> list[Change]:
+    """The new `__call__` is ours, unless the stock code would do something that ours does not."""
     stock, ours, is_in_vlm = layer_class.__call__, family.replacement, family.is_in_vlm
     methods = {name for name in vars(layer_class) if not name.startswith("__")}
     names, classes = list(verdict.parts), list(verdict.parts.values())
@@ -174,5 +165,4 @@ def _either(family: Family, layer_class: Any, verdict: Verdict) -> Callable[...,
         y = None if is_stock else ours(self, *args, **kwargs)
         return stock(self, *args, **kwargs) if y is None else y
 
-    vars(either).update(why_stock=why_stock)
-    return either
+    return [(layer_class, "__call__", either), (layer_class, WHY_STOCK, why_stock)]

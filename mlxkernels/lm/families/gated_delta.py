@@ -12,7 +12,7 @@ from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.op import Role
 from mlxkernels.lm.cache.modes import on_trial
 from mlxkernels.lm.families import upstream
-from mlxkernels.lm.patching import patch_targets, trial
+from mlxkernels.lm.patching import mlx_vlm_private, patch_targets, trial
 from mlxkernels.lm.patching.patch_targets import Finder, Site
 from mlxkernels.ops.gated_delta import declaration as rule
 from mlxkernels.runtime import dispatch, plans
@@ -104,6 +104,6 @@ FINDERS = [
         gated_delta_ops=(),
         gated_delta_kernel=(),
         gated_delta_chunked=("C",),
-        _gated_delta_with_states_ops=(_STEPS,),
+        **{mlx_vlm_private.GATED_DELTA_WITH_STATES: (_STEPS,)},
     ),
 ]

@@ -11,7 +11,7 @@ from typing import Any
 from mlxkernels.core.arrays import Array, kind_of, namespace
 from mlxkernels.lm.cache.history import Translation
 from mlxkernels.lm.cache.layer_call import LayerCall
-from mlxkernels.lm.patching import patch_targets
+from mlxkernels.lm.patching import mlx_lm_private, patch_targets
 from mlxkernels.lm.patching.patch_targets import Change
 from mlxkernels.ops.common import mamba
 from mlxkernels.ops.layers.common import by_head, flat
@@ -44,7 +44,7 @@ def bailing(
     if self.use_qk_norm:
         q, k = self["query_layernorm"](q), self["key_layernorm"](k)
     q, k = (self["rope"](part.swapaxes(1, 2), offset=offset).swapaxes(1, 2) for part in (q, k))
-    y = call.run(ssd.OP, _OPTIONS, (q * self.scale, k, v), (self["_slope"],), _AS_SSD)
+    y = call.run(ssd.OP, _OPTIONS, (q * self.scale, k, v), (self[mlx_lm_private.SLOPE],), _AS_SSD)
     call.finish()
     gate = namespace("mlx").sigmoid(self["g_proj"](x))
     return self["dense"](self["g_norm"](flat(y)) * gate)

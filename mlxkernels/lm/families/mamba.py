@@ -24,13 +24,8 @@ def _mamba2(
     call = LayerCall(layer, x, mask, cache)
     limits = ssd.limits_of(*layer.time_step_limit)
     options = mamba2_layer.Options(layer.n_groups, *limits, *norm_options)
-    parameters = (
-        *taps_of(layer["conv1d"]),
-        layer["A_log"],
-        layer["D"],
-        layer["dt_bias"],
-        norm_weight,
-    )
+    taps = taps_of(layer["conv1d"])
+    parameters = *taps, layer["A_log"], layer["D"], layer["dt_bias"], norm_weight
     y = call.run(mamba2_layer.OP, options, (layer["in_proj"](x),), parameters)
     call.finish()
     return layer["out_proj"](y)
@@ -59,19 +54,29 @@ def falcon_h1(
 
 
 def mamba(self: Any, x: Array, cache: Any) -> Array:
-    return _mamba(
-        self, x, cache, self.args.mixer_rms_eps if self.use_bcdt_rms else None, [None] * 3
-    )
+    eps = self.args.mixer_rms_eps if self.use_bcdt_rms else None
+    return mixer(self, x, _mask_of(cache, x), cache, eps)
 
 
 def jamba(self: Any, x: Array, cache: Any) -> Array:
     weights = [self[name]["weight"] for name in ("dt_layernorm", "b_layernorm", "c_layernorm")]
-    return _mamba(self, x, cache, self["dt_layernorm"].eps, weights)
+    return mixer(self, x, _mask_of(cache, x), cache, self["dt_layernorm"].eps, weights)
 
 
-def _mamba(layer: Any, x: Array, cache: Any, eps: float | None, weights: Sequence[Any]) -> Array:
+def _mask_of(cache: Any, x: Array) -> Array | None:
+    """For layers that are handed no mask."""
+    return None if cache is None else cache.make_mask(x.shape[1])
+
+
+def mixer(
+    layer: Any,
+    x: Array,
+    mask: Array | None,
+    cache: Any,
+    eps: float | None = None,
+    weights: Sequence[Any] = (None, None, None),
+) -> Array:
     """`weights` are those of the norms of dt, B and C. Without `eps` there are no norms."""
-    mask = None if cache is None else cache.make_mask(x.shape[1])  # these layers are handed none
     call, xz = LayerCall(layer, x, mask, cache), layer["in_proj"](x)
     x = call.run(mamba_convolution.OP, _X_THEN_Z, (xz,), taps_of(layer["conv1d"]))
     projected = layer["x_proj"](x)

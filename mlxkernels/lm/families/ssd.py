@@ -47,12 +47,11 @@ def _as_call(
 
 
 def _update(
-    library: upstream.Library, stock: Callable[..., Results], *args: Array, **kwargs: Array
+    library: upstream.Library, stock: Callable[..., Results], *args: Any, **kwargs: Any
 ) -> Results:
     if on_trial.get():
         return stock(*args, **kwargs)
-    as_call: Callable[..., Call[Inputs[Array], Options]] = _as_call
-    return dispatch.run(as_call(*args, **kwargs)._replace(upstream=library))
+    return dispatch.run(_as_call(*args, **kwargs)._replace(upstream=library))
 
 
 @functools.lru_cache(maxsize=16)

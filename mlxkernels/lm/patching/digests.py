@@ -7,10 +7,11 @@ import ast
 import functools
 import hashlib
 import inspect
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from mlxkernels.lm.patching.patch_targets import Changed
+from mlxkernels.lm.patching.patch_targets import Change, Changed, in_place
 
 _UNKNOWN = "unknown"
 _MEANINGLESS_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
@@ -21,8 +22,14 @@ def require_source(owner: Any, name: str, *known: str) -> None:
     _require(owner, name, _of_object(getattr(owner, name, None)), known)
 
 
+def replacing(owner: Any, name: str, ours: Callable[..., Any], *known: str) -> list[Change]:
+    """As `in_place`, for a function that must have one of these digests."""
+    require_source(owner, name, *known)
+    return in_place(owner, name, ours)
+
+
 def require_definition(owner: ModuleType, name: str, *known: str) -> None:
-    """The same for a function that `mx.compile` may have wrapped, and so hidden its source."""
+    """As `require_source`, for a function whose source `mx.compile` may have hidden."""
     _require(owner, name, _definitions(owner).get(name, _UNKNOWN), known)
 
 

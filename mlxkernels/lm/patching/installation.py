@@ -5,7 +5,7 @@ import importlib
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from mlxkernels.core.errors import FallbackWarning
 from mlxkernels.lm.patching.import_watcher import ImportWatcher
@@ -44,13 +44,12 @@ class Installation:
         self._watcher.start()
         self._patch({x.module for x in self._finders if sys.modules.get(x.module) is not None})
 
-    def import_all(self, is_wanted: Callable[[str], bool]) -> None:
-        """Imports the modules that it waits for. A release may lack some of them."""
-        for name in filter(is_wanted, dict.fromkeys(finder.module for finder in self._waiting)):
-            try:
-                importlib.import_module(name)
-            except ImportError:
-                continue
+    def import_all(self, library: str) -> None:
+        """Imports the modules of a library that it waits for. A release may lack some of them."""
+        for name in dict.fromkeys(finder.module for finder in self._waiting):
+            if name.partition(".")[0] == library:
+                with contextlib.suppress(ImportError):
+                    importlib.import_module(name)
 
     def undo(self) -> None:
         self._watcher.stop()

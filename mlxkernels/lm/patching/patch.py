@@ -20,7 +20,7 @@ from mlxkernels.lm.patching.report import Finding, State, as_table, findings
 from mlxkernels.lm.serving import nan_logits, server, server_exit, server_models, server_requests
 from mlxkernels.lm.speculation import drafting
 from mlxkernels.lm.speculation.loop import Tally
-from mlxkernels.lm.speculation.speculate import total
+from mlxkernels.lm.speculation.speculate import check_draft, total
 from mlxkernels.lm.step import models as step_models
 from mlxkernels.lm.training import answers, checkpoints, head_loss, loop, vlm
 
@@ -35,14 +35,17 @@ _ON_A_CPU = [*dense_parts.FINDERS, step_models.FINDER]
 _MAX_COUNT = 4096
 _FAST_ENOUGH = "MLX has good kernels for it on a GPU or a Mac"
 
-_live: dict["Patch", Installation] = {}
+_GROUPS = {"everywhere": _FINDERS, "dense": _ON_A_CPU}
+
+_live: list["Patch"] = []  # the latest decides the settings
+_installed: dict[str, Installation] = {}  # each group that some live patch wants
 
 
 class Patch:
     """What `patch` changed. The libraries are stock again once every live `Patch` is undone."""
 
     _options = Options(window=0, snapshots=0)
-    _dense: Installation | None = None
+    _groups: tuple[str, ...] = ()
     _draft: object = None
     _before = Tally()  # of the drafts in this process when it was made
 
@@ -62,7 +65,7 @@ class Patch:
             TypeError: `model` is not an `mlx.nn.Module`.
         """
         lines = [as_table(self._findings(model))]
-        if _live and next(reversed(_live))._dense:
+        if standing_in.is_on:
             reason = step_models.why_not_recorded(model)
             lines.append(
                 f"Its step: not recorded, since {reason}" if reason else "Its step: recorded"
@@ -71,30 +74,27 @@ class Patch:
 
     def _findings(self, model: Any) -> list[Finding]:
         """They tell what runs now, which the latest live patch decides."""
-        latest = next(reversed(_live), self)
+        latest = _live[-1] if _live else self
         problems = {key: why for part in latest._parts() for key, why in part.problems.items()}
         why_not_dense = "the patch has dense=False" if _is_on_a_slow_cpu() else _FAST_ENOUGH
-        state = State(bool(_live), problems, None if latest._dense else why_not_dense)
+        state = State(bool(_live), problems, None if standing_in.is_on else why_not_dense)
         return findings(model, state)
 
     def _parts(self) -> list[Installation]:
-        return [part for part in (_live[self], self._dense) if part] if self in _live else []
+        return [_installed[group] for group in self._groups] if self in _live else []
 
     def _in_full(self) -> list[Installation]:
         """Its parts, once they have seen all of mlx-lm."""
         for part in self._parts():
-            part.import_all(lambda name: name.partition(".")[0] == MLX_LM)
+            part.import_all(MLX_LM)
         return self._parts()
 
     def undo(self) -> None:
         """Withdraw this patch. Calling it again does nothing."""
         with lock:
-            installation = _live.pop(self, None)
-            if installation and self._dense and _dense_in_place() is None:
-                self._dense.undo()
-            if installation and not _live:
-                installation.undo()
-            _follow_the_latest()
+            if self in _live:
+                _live.remove(self)
+                _follow_live_patches()
 
     def __enter__(self) -> Self:
         return self
@@ -113,14 +113,17 @@ class Patch:
         return "\n".join(lines + [warning for part in parts for warning in part.warnings])
 
 
-def _follow_the_latest() -> None:
-    latest = next(reversed(_live)) if _live else Patch()  # a new one has the settings of stock
-    caches.defaults, standing_in.is_on = latest._options, latest._dense is not None
+def _follow_live_patches() -> None:
+    latest = _live[-1] if _live else Patch()  # a new one has the settings of stock
+    caches.defaults, standing_in.is_on = latest._options, "dense" in latest._groups
     drafting.draft = latest._draft
-
-
-def _dense_in_place() -> Installation | None:
-    return next((live._dense for live in _live if live._dense), None)
+    for group in reversed(list(_installed)):
+        if not any(group in live._groups for live in _live):
+            _installed.pop(group).undo()
+    for group in latest._groups:
+        if group not in _installed:
+            _installed[group] = Installation(_GROUPS[group])
+            _installed[group].start()
 
 
 def _is_on_a_slow_cpu() -> bool:
@@ -161,25 +164,16 @@ def patch(
     if not is_installed(MLX_LM) and not is_installed(MLX_VLM):
         raise ImportError("[patch] mlx-lm is not installed. The `lm` extra installs it.")
     importlib.import_module("mlx.nn")
+    check_draft(check, draft, [None, *drafting.NAMES])
 
     result = Patch()
-    result._options, result._before = options, copy.copy(total)
-    result._draft = drafting.checked_draft(check, draft)
+    result._options, result._draft, result._before = options, draft, copy.copy(total)
+    result._groups = tuple(_GROUPS) if wants_dense and _is_on_a_slow_cpu() else ("everywhere",)
     wait_for_imports([*_FINDERS, *_ON_A_CPU])
     with lock:
-        new = []
-        if (installation := next(iter(_live.values()), None)) is None:
-            new.append(installation := Installation(_FINDERS))
-        if wants_dense and _is_on_a_slow_cpu():
-            result._dense = _dense_in_place()
-            if result._dense is None:
-                result._dense = Installation(_ON_A_CPU)
-                new.append(result._dense)
-        _live[result] = installation
-        _follow_the_latest()
+        _live.append(result)
         try:
-            for part in new:
-                part.start()
+            _follow_live_patches()
         except BaseException:  # such as a warning that the caller has made an error
             result.undo()
             raise

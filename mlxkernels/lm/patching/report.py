@@ -1,7 +1,6 @@
 """Says which layers of a model run on our kernels. It builds each kind's graph, and watches."""
 
 import importlib
-import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +8,8 @@ from typing import Any, NamedTuple
 from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.core.op import IN_PARTS
-from mlxkernels.lm.families import family as patched_families
 from mlxkernels.lm.families import tiny_layer
-from mlxkernels.lm.families.family import FAMILY, Family
+from mlxkernels.lm.families.family import WHY_STOCK, Family, is_read
 from mlxkernels.lm.families.table import FAMILIES
 from mlxkernels.lm.patching import patch_targets
 from mlxkernels.lm.patching.patch_targets import Finder
@@ -102,7 +100,7 @@ def _layers(layer: _Layer) -> Iterator[_Layer]:
     if _mixes(module) or (not children and "weight" in module):
         yield layer
     for name, child in children:
-        if not (_is_whole(module) and patched_families.is_read(name, child)):
+        if not (_is_whole(module) and is_read(name, child)):
             yield from _layers(_Layer(child, module))
 
 
@@ -116,10 +114,8 @@ def _kind(module: Any) -> str:
     name = type(module).__name__
     if "scales" not in module:
         return name
-    mode = getattr(module, "mode", "affine")
-    return (
-        f"{name} ({getattr(module, 'bits', '?')} bits)" if mode == "affine" else f"{name} ({mode})"
-    )
+    mode, bits = getattr(module, "mode", "affine"), getattr(module, "bits", "?")
+    return f"{name} ({bits} bits)" if mode == "affine" else f"{name} ({mode})"
 
 
 def _family_of(module: Any) -> Family | None:
@@ -134,8 +130,8 @@ def _is_in_nn(module: Any) -> bool:
 
 def _is_whole(module: Any) -> bool:
     """Whether all that lies between its projections is ours."""
-    is_patched = hasattr(type(module), FAMILY) and not patched_families.why_stock(module)
-    return is_patched or _is_in_nn(module)
+    why_stock = getattr(type(module), WHY_STOCK, None)
+    return not why_stock(module) if why_stock else _is_in_nn(module)
 
 
 def _mixes(module: Any) -> bool:
@@ -158,7 +154,8 @@ def _judged(layer: _Layer, state: State) -> tuple[str, str, Sequence[Use]]:
         return _OURS, why, uses or ()
     if (family := _family_of(module)) is not None:
         why = state.problems.get(family.finder, "its class is not the one that was patched")
-        why = patched_families.why_stock(module) or why
+        if why_stock := getattr(type(module), WHY_STOCK, None):
+            why = why_stock(module)
         return _UNKNOWN if uses is None else _PARTLY if uses else _STOCK, why, uses or ()
     ops = {use.op for use in uses or ()}
     if ops - {"attention"}:
@@ -218,10 +215,8 @@ def _mixer_uses(layer: _Layer) -> list[Use] | None:
         for _ in range(2):
             run(1, cache)
 
-    prefill, decoding = (
-        _watched("prefill", lambda: run(_PROMPT, None)),
-        _watched("decoding", decode),
-    )
+    prefill = _watched("prefill", lambda: run(_PROMPT, None))
+    decoding = _watched("decoding", decode)
     if prefill is None and decoding is None:
         return None
     uses = [use for use in (*(prefill or ()), *(decoding or ())) if _is_a_mixing_op(use)]
@@ -254,8 +249,7 @@ def _new_cache(module: Any) -> Any:
         return module.make_cache()
     if (family := _family_of(module)) is not None:
         return family.new_cache()
-    home = inspect.getmodule(type(module))
-    library = home.__name__.partition(".")[0] if home else patch_targets.MLX_LM
+    library = type(module).__module__.partition(".")[0]
     stock = patch_targets.module("models.cache", library)
     return stock.ArraysCache(4) if "A_log" in module else stock.KVCache()
 

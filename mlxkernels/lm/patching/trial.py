@@ -11,7 +11,7 @@ import numpy as np
 from mlxkernels.core import hardware, versions
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.lm.cache.modes import on_trial
+from mlxkernels.lm.cache.modes import on_trial, set_to
 from mlxkernels.lm.patching.patch_targets import Change, Changed, applied
 
 _TOLERANCE = 1e-4
@@ -29,17 +29,14 @@ _passed: weakref.WeakSet[Any] = weakref.WeakSet()
 @contextlib.contextmanager
 def trying(title: str) -> Iterator[np.random.Generator]:
     """Surrounds a trial, and gives it random numbers. An error means that the code has changed."""
-    token = on_trial.set(True)
     try:
-        with mlx_probe().uncompiled(), applied(_with_own_keys()):
+        with set_to(on_trial, True), mlx_probe().uncompiled(), applied(_with_own_keys()):
             yield np.random.default_rng(0)
     except Changed as change:
         raise Changed(f"{title} {change}") from None
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(".")
         raise Changed(f"{title} fails on a tiny input ({cause})") from error
-    finally:
-        on_trial.reset(token)
 
 
 def _with_own_keys() -> list[Change]:
@@ -69,11 +66,11 @@ def require_same_in_depth(code: Any, stock: Function, ours: Function, draw: Draw
     mx = namespace("mlx")
     with mx.stream(mx.cpu):
         arrays = draw(_SEVERAL_CHUNKS)
-        _compare(stock(arrays), ours(arrays), _LONG_TOLERANCE, " in a long sequence")
+        require_same(stock(arrays), ours(arrays), _LONG_TOLERANCE, " in a long sequence")
         arrays = draw(_FEW_TOKENS)
         narrow = [x.astype(mx.bfloat16) for x in arrays]
-        _compare(stock(narrow), ours(narrow), _BFLOAT16_TOLERANCE, " in bfloat16")
-        _compare(
+        require_same(stock(narrow), ours(narrow), _BFLOAT16_TOLERANCE, " in bfloat16")
+        require_same(
             _gradient(stock, arrays), _gradient(ours, arrays), _LONG_TOLERANCE, " in gradients"
         )
 
@@ -92,14 +89,11 @@ def _gradient(function: Function, arrays: Sequence[Array]) -> list[Array]:
     return [x[None] for x in mx.grad(mixed)(list(arrays))]
 
 
-def require_same(stock: Sequence[Array], ours: Sequence[Array]) -> None:
-    _compare(stock, ours, _TOLERANCE if hardware.mlx_platform() == "cpu" else _GPU_TOLERANCE)
-
-
-def _compare(
-    stock: Sequence[Array], ours: Sequence[Array], tolerance: float, where: str = ""
+def require_same(
+    stock: Sequence[Array], ours: Sequence[Array], tolerance: float = 0.0, where: str = ""
 ) -> None:
-    """Each row is judged by itself, so that a small one counts as much as a large one."""
+    """Each row is compared by itself, so that a small one counts as much as a large one."""
+    tolerance = tolerance or (_TOLERANCE if hardware.mlx_platform() == "cpu" else _GPU_TOLERANCE)
     float32 = namespace("mlx").float32
     if [x.shape for x in stock] != [x.shape for x in ours]:
         raise Changed(f"gives other shapes than ours{where}")

@@ -1,4 +1,4 @@
-"""mlx-lm's server: pages for a quantized cache, so that it batches, and its lone requests."""
+"""mlx-lm's server: pages for a quantized cache, so that it batches, and unbatched requests."""
 
 import functools
 import importlib
@@ -8,9 +8,9 @@ from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.errors import UnsupportedError
-from mlxkernels.lm.cache.caches import leaves
-from mlxkernels.lm.cache.paged import PagedLayer, with_pages
+from mlxkernels.lm.cache.paged import has_pages, require_reads_pages, with_pages
 from mlxkernels.lm.patching import digests, flags, patch_targets
+from mlxkernels.lm.patching import mlx_lm_private as private
 from mlxkernels.lm.speculation import drafting, speculate
 from mlxkernels.lm.speculation.mtp_files import NoHead
 
@@ -18,7 +18,7 @@ _FORMATS = {4: "int4", 8: "int8"}
 _log = logging.getLogger("mlxkernels")
 
 
-def _give_pages(model: Any, arguments: Any) -> bool:
+def _use_pages(model: Any, arguments: Any) -> bool:
     """Makes every new cache of this model a paged one, if the flags and the model allow."""
     bits, group, start = arguments.kv_bits, arguments.kv_group_size, arguments.quantized_kv_start
     if bits not in _FORMATS or not (start == 0 or isinstance(start, flags.Default)):
@@ -27,25 +27,24 @@ def _give_pages(model: Any, arguments: Any) -> bool:
     make_plain = getattr(model, "make_cache", lambda: [stock.KVCache() for _ in model.layers])
     group_size = None if isinstance(group, flags.Default) else group
     options = {"format": _FORMATS[bits], "group_size": group_size}
-    try:
-        probe = with_pages(make_plain(), options)
-        namespace("mlx").eval(model(namespace("mlx").array([[0, 0]]), cache=probe))
-    except (UnsupportedError, TypeError, ValueError, AttributeError, IndexError) as reason:
-        _log.info("The KV cache stays mlx-lm's, which is not batched: %s", reason)
+    if not has_pages(probe := with_pages(make_plain(), options)):
         return False
-    if not any(isinstance(layer, PagedLayer) for layer in leaves(probe)):
+    try:
+        require_reads_pages(model, probe)
+    except UnsupportedError as reason:
+        _log.info("The KV cache stays mlx-lm's, which is not batched: %s", reason)
         return False
     vars(model)["make_cache"] = lambda: with_pages(make_plain(), options)
     _log.info("The KV cache is in %s pages, from the first token on.", options["format"])
     return True
 
 
-def _for_a_lone_request(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _for_an_unbatched_request(stock: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a request that is not batched get the answer that it would get in a batch."""
 
     def stream_generate(**options: Any) -> Any:
         cache, mx = options["prompt_cache"], namespace("mlx")
-        if any(isinstance(layer, PagedLayer) for layer in leaves(cache)):
+        if has_pages(cache):
             options["kv_bits"] = None
         if reused := list(speculate.remembered(cache)):  # mlx-lm would hide it from a penalty
             options["logits_processors"] = [
@@ -63,43 +62,43 @@ def _after_prefix(
     return processor(namespace("mlx").concatenate([prefix, tokens]), logits)
 
 
+def _load(stock: Callable[..., Any], provider: Any, *args: Any, **kwargs: Any) -> Any:
+    before, loaded = provider.model_key, stock(provider, *args, **kwargs)
+    if provider.model_key == before:
+        return loaded
+    provider._mlxkernels_has_pages = _use_pages(provider.model, provider.cli_args)
+    try:
+        if provider.draft_model is None:
+            drafting.drafter_for(provider.model)  # a missing head is reported before any answer
+    except NoHead:
+        provider.reset()  # or the next request would take the model for loaded
+        raise
+    return loaded
+
+
+def _serve_one(stock: Callable[..., None], generator: Any, *args: Any) -> None:
+    """mlx-lm obeys `--prompt-cache-bytes` only in a batch."""
+    stock(generator, *args)
+    if generator.cli_args.prompt_cache_bytes is not None:
+        generator.prompt_cache.trim_to(n_bytes=generator.cli_args.prompt_cache_bytes)
+
+
+def _can_batch(stock: object, generator: Any, args: Any) -> bool:
+    """Speculation serves one request at a time."""
+    own = generator.model_provider
+    fits = generator.cli_args.kv_bits is None or getattr(own, "_mlxkernels_has_pages", False)
+    return own.is_batchable and args.seed is None and fits and drafting.draft is None
+
+
 def find() -> patch_targets.Site:
     server = patch_targets.module("server")
     provider = patch_targets.class_in(server, "ModelProvider")
     generator = patch_targets.class_in(server, "ResponseGenerator")
-    digests.require_source(generator, "_is_batchable", "37409b84")
-    digests.require_source(generator, "_serve_single", "79f1ca06", "d4402924")
-    stock_load, stock_serve = patch_targets.function_in(provider, "_load"), generator._serve_single
-
-    @functools.wraps(stock_load)
-    def load(self: Any, *args: Any, **kwargs: Any) -> None:
-        stock_load(self, *args, **kwargs)
-        self._mlxkernels_has_pages = _give_pages(self.model, self.cli_args)
-        try:
-            if self.draft_model is None:
-                drafting.drafter_for(self.model)  # a missing head is reported before any answer
-        except NoHead:
-            self.reset()  # or the next request would take the model for loaded
-            raise
-
-    @functools.wraps(stock_serve)
-    def serve_single(self: Any, *args: Any) -> None:
-        """mlx-lm obeys `--prompt-cache-bytes` only in a batch."""
-        stock_serve(self, *args)
-        if self.cli_args.prompt_cache_bytes is not None:
-            self.prompt_cache.trim_to(n_bytes=self.cli_args.prompt_cache_bytes)
-
-    def is_batchable(self: Any, args: Any) -> bool:
-        """Speculation serves one request at a time."""
-        own = self.model_provider
-        fits = self.cli_args.kv_bits is None or getattr(own, "_mlxkernels_has_pages", False)
-        return own.is_batchable and args.seed is None and fits and drafting.draft is None
-
     changes = [
-        (provider, "_load", load),
-        (generator, "_is_batchable", is_batchable),
-        (generator, "_serve_single", serve_single),
-        (server, "stream_generate", _for_a_lone_request(server.stream_generate)),
+        *digests.replacing(provider, "load", _load, "142c3dc2"),
+        *digests.replacing(generator, private.IS_BATCHABLE, _can_batch, "37409b84"),
+        *digests.replacing(generator, private.SERVE_SINGLE, _serve_one, "79f1ca06", "d4402924"),
+        (server, "stream_generate", _for_an_unbatched_request(server.stream_generate)),
         flags.marking_defaults(server, "main"),
     ]
     return patch_targets.Site("the server batches with --kv-bits 4 or 8, on pages", changes)

@@ -1,11 +1,11 @@
 """Ends mlx-lm's server when either of its threads fails. In stock the other goes on for ever."""
 
-import functools
 from collections.abc import Callable
 from http.server import ThreadingHTTPServer
 from typing import Any
 
 from mlxkernels.lm.patching import digests, patch_targets
+from mlxkernels.lm.patching import mlx_lm_private as private
 
 _FAILURE = "_mlxkernels_failure"  # an attribute of a `ResponseGenerator`
 
@@ -19,7 +19,7 @@ def _raise_any_failure(generator: Any) -> None:
         raise ServerFailed(f"the server cannot generate: {cause}") from cause
 
 
-def _run_http_server(
+def _serve(
     stock: Callable[..., None],
     host: str,
     port: int,
@@ -40,29 +40,27 @@ def _run_http_server(
         response_generator.stop_and_join()
 
 
+def _generate(stock: Callable[..., None], generator: Any) -> None:
+    try:
+        stock(generator)
+    except Exception as failure:
+        setattr(generator, _FAILURE, failure)
+        raise
+
+
+def _join(stock: Callable[..., None], generator: Any) -> None:
+    """Of several processes, all but the first wait here."""
+    stock(generator)
+    _raise_any_failure(generator)
+
+
 def find() -> patch_targets.Site:
     server = patch_targets.module("server")
     generator = patch_targets.class_in(server, "ResponseGenerator")
-    digests.require_source(server, "_run_http_server", "ef1a8635")
-    patch_targets.require_call(generator, "_run_generate", "_generate")
-    stock_generate, stock_join = (
-        patch_targets.function_in(generator, name) for name in ("_generate", "join")
-    )
-
-    @functools.wraps(stock_generate)
-    def generate(self: Any) -> None:
-        try:
-            stock_generate(self)
-        except Exception as failure:
-            setattr(self, _FAILURE, failure)
-            raise
-
-    @functools.wraps(stock_join)
-    def join(self: Any) -> None:
-        """Of several processes, all but the first wait here."""
-        stock_join(self)
-        _raise_any_failure(self)
-
-    changes = patch_targets.in_place(server, "_run_http_server", _run_http_server)
-    changes += [(generator, "_generate", generate), (generator, "join", join)]
+    patch_targets.require_call(generator, private.RUN_GENERATE, private.GENERATE)
+    changes = [
+        *digests.replacing(server, private.RUN_HTTP_SERVER, _serve, "ef1a8635"),
+        *patch_targets.in_place(generator, private.GENERATE, _generate),
+        *patch_targets.in_place(generator, "join", _join),
+    ]
     return patch_targets.Site("a server that cannot work exits with an error", changes)

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mlxkernels.core.arrays import Array
+from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm.patching import digests, patch_targets
+from mlxkernels.lm.patching import mlx_lm_private as private
 from mlxkernels.lm.serving import nan_logits, request_fields
 from mlxkernels.lm.serving.request_fields import BadRequest
 
@@ -30,7 +31,7 @@ def _do_post(stock: Callable[..., None], handler: Any) -> None:
         with patch_targets.applied([(handler, "rfile", io.BytesIO(body))]):
             stock(handler)
     except BadRequest as error:
-        handler._set_completion_headers(400)
+        getattr(handler, private.SET_COMPLETION_HEADERS)(400)
         handler.end_headers()
         handler.wfile.write(json.dumps({"error": str(error)}).encode())
     except nan_logits.NanLogits as error:
@@ -40,8 +41,8 @@ def _do_post(stock: Callable[..., None], handler: Any) -> None:
 def _fail(handler: Any, error: str) -> None:
     """mlx-lm has begun its reply with status 200, which only a stream has sent yet."""
     if not handler.stream:
-        handler._headers_buffer.clear()
-        handler._set_completion_headers(500)
+        getattr(handler, private.HEADERS_BUFFER).clear()
+        getattr(handler, private.SET_COMPLETION_HEADERS)(500)
         handler.end_headers()
     handler.wfile.write((f"data: {error}\n\n" if handler.stream else error).encode())
 
@@ -92,14 +93,15 @@ def _generate(
     context, responses = stock(generator, request, generation_args, *args, **kwargs)
     responses = nan_logits.checked_responses(responses)
     if words := generation_args.stop_words:
-        responses = _until_stop(responses, words, drains=generator._is_distributed)
+        drains = namespace("mlx").distributed.init().size() > 1
+        responses = _until_stop(responses, words, drains)
     return context, responses
 
 
 def _until_stop(responses: Iterator[Any], words: Sequence[str], drains: bool) -> Iterator[Any]:
     """mlx-lm stops only at a word's own tokens. Inside other tokens it drops the word and goes on.
 
-    Several processes cannot break off a lone request, so with `drains` it runs to its end unseen.
+    Several processes cannot break off an unbatched request, so `drains` runs it to its end.
     """
     before, longest = "", max(map(len, words))
     for response in responses:
@@ -116,7 +118,7 @@ def _until_stop(responses: Iterator[Any], words: Sequence[str], drains: bool) ->
             pass
 
 
-class _Likeliest(NamedTuple):
+class _TopLogprobs(NamedTuple):
     """It brings the tokenizer along, since the server may have loaded another by the reply."""
 
     entries: list[dict[str, Any]]
@@ -125,9 +127,9 @@ class _Likeliest(NamedTuple):
 
 def _top_logprobs(
     stock: Callable[..., Any], logprobs: Array, top_n: int, tokenizer: Any
-) -> _Likeliest:
+) -> _TopLogprobs:
     found = stock(logprobs, top_n, tokenizer)
-    return _Likeliest(sorted(found, key=lambda entry: -entry["logprob"]), tokenizer)
+    return _TopLogprobs(sorted(found, key=lambda entry: -entry["logprob"]), tokenizer)
 
 
 def _response(stock: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -144,24 +146,21 @@ def _response(stock: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any
 
 def find() -> patch_targets.Site:
     server = patch_targets.module("server")
-    handler, generator = (
-        patch_targets.class_in(server, name) for name in ("APIHandler", "ResponseGenerator")
-    )
-    digests.require_source(handler, "do_POST", "9446439e", "9fe7f951")  # which reads the fields
-    digests.require_source(handler, "generate_response", "6f2ac67e")
+    handler = patch_targets.class_in(server, "APIHandler")
+    generator = patch_targets.class_in(server, "ResponseGenerator")
     patch_targets.require_parameters(
-        generator, "_tokenize", ["self", "tokenizer", "request", "args"]
+        generator, private.TOKENIZE, ["self", "tokenizer", "request", "args"]
     )
     patch_targets.require_parameters(
-        server, "_format_top_logprobs", ["logprobs", "top_n", "tokenizer"]
+        server, private.FORMAT_TOP_LOGPROBS, ["logprobs", "top_n", "tokenizer"]
     )
     changes = [
-        *patch_targets.in_place(handler, "do_POST", _do_post),
+        *digests.replacing(handler, "do_POST", _do_post, "9446439e", "9fe7f951"),
+        *digests.replacing(handler, "generate_response", _response, "6f2ac67e"),
         *patch_targets.in_place(handler, "validate_model_parameters", _validate),
-        *patch_targets.in_place(handler, "_set_completion_headers", _set_headers),
-        *patch_targets.in_place(handler, "generate_response", _response),
-        *patch_targets.in_place(generator, "_tokenize", _tokenize),
+        *patch_targets.in_place(handler, private.SET_COMPLETION_HEADERS, _set_headers),
+        *patch_targets.in_place(generator, private.TOKENIZE, _tokenize),
         *patch_targets.in_place(generator, "generate", _generate),
-        *patch_targets.in_place(server, "_format_top_logprobs", _top_logprobs),
+        *patch_targets.in_place(server, private.FORMAT_TOP_LOGPROBS, _top_logprobs),
     ]
     return patch_targets.Site("the server honours a request's fields, or refuses them", changes)

@@ -6,13 +6,12 @@ from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from mlxkernels.core.arrays import Array
-from mlxkernels.core.checks import Checker
 from mlxkernels.lm.patching import flags, patch_targets
 from mlxkernels.lm.serving import nan_logits
 from mlxkernels.lm.speculation import unfinished
 from mlxkernels.lm.speculation.load_mtp import load_mtp
 from mlxkernels.lm.speculation.mtp_files import NoHead
-from mlxkernels.lm.speculation.speculate import is_drafter, speculate
+from mlxkernels.lm.speculation.speculate import speculate
 
 NAMES = ("lookup", "mtp")
 _SOURCE, _HEAD = "_mlxkernels_source", "_mlxkernels_head"  # attributes of a loaded model
@@ -27,13 +26,6 @@ class _DraftRequest(NamedTuple):
     draft: object
     progress: Callable[[int, int], None] | None = None
     embeddings: Array | None = None
-
-
-def checked_draft(check: Checker, given: object) -> object:
-    if given is None or (given in NAMES if isinstance(given, str) else is_drafter(given)):
-        return given
-    found = repr(given) if isinstance(given, str) else f"a {type(given).__name__}"
-    raise check.value_error(f'draft is {found}; expected None, "lookup", "mtp", a head or a model.')
 
 
 def drafter_for(model: Any) -> object:
@@ -122,10 +114,8 @@ def find() -> patch_targets.Site:
     generate, utils = patch_targets.module("generate"), patch_targets.module("utils")
     patch_targets.require_call(generate, "stream_generate", "speculative_generate_step")
     stock = inspect.signature(patch_targets.function_in(generate, "speculative_generate_step"))
-    if unknown := stock.parameters.keys() - {
-        "draft_model",
-        *inspect.signature(speculate).parameters,
-    }:
+    known = {"draft_model", *inspect.signature(speculate).parameters}
+    if unknown := stock.parameters.keys() - known:
         raise patch_targets.Changed(f"speculative_generate_step now takes {', '.join(unknown)}")
     changes = [
         *patch_targets.in_place(generate, "speculative_generate_step", _speculative_generate_step),

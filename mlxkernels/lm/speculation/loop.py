@@ -118,11 +118,6 @@ class Speculation:
         self._agreed = 0  # how many of the tokens in the cache are known to be right
         self._shown = 0  # how many of their hidden states the drafter has seen
 
-    @property
-    def _held(self) -> int:
-        """The tokens in the cache, which may end in drafts."""
-        return self._track.held
-
     def prefill(
         self,
         prompt: list[int],
@@ -136,7 +131,7 @@ class Speculation:
         for start in range(0, len(prompt) - 1, step):
             progress(start, len(prompt))
             self._add(prompt[start : min(start + step, len(prompt) - 1)])
-            self._feed_known(mx.array(self.tokens[self._held :]))
+            self._feed_known(mx.array(self.tokens[self._track.held :]))
             self._drafter.catch_up()
             mx.eval([layer.state for layer in self._track.layers])
             mx.clear_cache()
@@ -161,14 +156,14 @@ class Speculation:
             self._track.recover(length)
         else:
             self._drop_drafts()
-        if self._held < len(self.tokens):
-            self._feed_known(self._mx.array(self.tokens[self._held :]))
+        if self._track.held < len(self.tokens):
+            self._feed_known(self._mx.array(self.tokens[self._track.held :]))
         self._drafter.finish(length, was_interrupted)
         self._track.start_computing()
 
     def _kinds(self, end: float) -> list[int]:
         """Those of the drafts that the next step should have."""
-        behind = max(len(self.tokens) - self._held, 1)
+        behind = max(len(self.tokens) - self._track.held, 1)
         most: float = MOST_DRAFTS if self._fixed is None else self._fixed
         most = min(most, end - len(self.tokens) - (self._fixed is None))
         most = min(
@@ -180,12 +175,12 @@ class Speculation:
         return kinds if self._fixed else kinds[: self._pacer.choose(kinds)]
 
     def _is_in_embeddings(self) -> bool:
-        return self._embeddings is not None and self._held < len(self._embeddings)
+        return self._embeddings is not None and self._track.held < len(self._embeddings)
 
     def _plain_steps(self, end: float) -> Iterator[Step]:
         """At least one token. Like mlx-lm, it starts on the next before it reads the last."""
         mx = self._mx
-        drawn, logprobs = self._start_step(mx.array(self.tokens[self._held :]))
+        drawn, logprobs = self._start_step(mx.array(self.tokens[self._track.held :]))
         for index in itertools.count():
             began = perf_counter()
             goes_on = len(self.tokens) + 1 < end and not self._kinds(end)
@@ -207,7 +202,7 @@ class Speculation:
         return drawn, logprobs
 
     def _drafted_step(self, kinds: list[int], end: float) -> Iterator[Step]:
-        began, first = perf_counter(), self._held
+        began, first = perf_counter(), self._track.held
         drafts = self._drafter.propose(len(kinds), self._vocabulary)
         fed = [*self.tokens[first:], *drafts]
         logits, hidden = self._track.feed(self._mx.array(fed))
@@ -232,16 +227,16 @@ class Speculation:
         self._pacer.after_drafts(kinds, accepted, seconds)
 
     def _drop_drafts(self) -> None:
-        self._track.take_back(max(self._held - self._agreed, 0))
+        self._track.take_back(max(self._track.held - self._agreed, 0))
         self._quantize.apply(self._track.layers)
 
     def _feed_known(self, tokens: Array) -> Array:
-        first, inputs = self._held, {}
+        first, inputs = self._track.held, {}
         if self._embeddings is not None and self._is_in_embeddings():
             inputs["input_embeddings"] = self._embeddings[None, first : first + len(tokens)]
         logits, hidden = self._track.feed(tokens, **inputs)
-        self._agreed, self._vocabulary = self._held, logits.shape[-1]
-        self._show(hidden, first, self._held)
+        self._agreed, self._vocabulary = self._track.held, logits.shape[-1]
+        self._show(hidden, first, self._track.held)
         self._quantize.apply(self._track.layers)
         return logits
 

@@ -70,6 +70,7 @@ def speculate(
             f"input_embeddings has {len(input_embeddings)} rows; expected {len(tokens)}, one for "
             "each token of the prompt."
         )
+    check_draft(_CHECK, draft, ["lookup"])
     unfinished.close(prompt_cache)
     own, others = _split(prompt_cache, model, draft)
     quantize = Quantizer(quantized_kv_start, kv_group_size, kv_bits)
@@ -127,16 +128,18 @@ def remembered(cache: Sequence[Any]) -> Sequence[int]:
     return getattr(cache[0], _EARLIER_TOKENS, []) if cache else []
 
 
-def is_head(draft: object) -> bool:
-    return isinstance(draft, importlib.import_module("mlxkernels.lm.speculation.mtp_head").MtpHead)
-
-
-def is_drafter(draft: object) -> bool:
-    return is_head(draft) or _is_model(draft)
+def check_draft(check: Checker, draft: object, names: Sequence[str | None]) -> None:
+    """Raises unless this is one of the names, a head or a model."""
+    is_name = draft is None or isinstance(draft, str)
+    if not (draft in names if is_name else callable(draft) and hasattr(draft, "layers")):
+        found = repr(draft) if is_name else f"a {type(draft).__name__}"
+        expected = f"{', '.join(map(repr, names))}, a head from mk.lm.load_mtp, or a model"
+        raise check.value_error(f"draft is {found}; expected {expected}.")
 
 
 def _is_model(draft: object) -> bool:
-    return callable(draft) and hasattr(draft, "layers") and not is_head(draft)
+    head = importlib.import_module("mlxkernels.lm.speculation.mtp_head").MtpHead
+    return not isinstance(draft, (str, head))
 
 
 def _split(given: list[Any] | None, model: Any, draft: object) -> tuple[list[Any], list[Any]]:
@@ -161,16 +164,11 @@ def _split(given: list[Any] | None, model: Any, draft: object) -> tuple[list[Any
 def _drafter(
     draft: object, model: Any, layers: list[Any], earlier: Sequence[int], quantize: Quantizer
 ) -> drafters.Drafter:
-    if isinstance(draft, str) and draft == "lookup":
+    if isinstance(draft, str):
         return drafters.Lookup(earlier)
-    if is_head(draft):
-        return drafters.PredictionHead(draft, model)
     if _is_model(draft):
         return drafters.SecondModel(draft, layers, quantize.apply)
-    found = repr(draft) if isinstance(draft, str) else f"a {type(draft).__name__}"
-    raise _CHECK.value_error(
-        f'draft is {found}; expected "lookup", a head from mk.lm.load_mtp, or a model.'
-    )
+    return drafters.PredictionHead(draft, model)
 
 
 def _report(tally: Tally) -> None:

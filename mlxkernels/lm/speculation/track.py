@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm.cache import trimming
-from mlxkernels.lm.cache.caches import history_of, leaves
+from mlxkernels.lm.cache.caches import histories, history_of, leaves
 
 
 class _Mark(NamedTuple):
@@ -52,8 +52,7 @@ class Track:
 
     def start_computing(self) -> None:
         """MLX evaluates only a thread's own graphs, and the cache may go on in another thread."""
-        histories = filter(None, map(history_of, leaves(self.layers)))
-        logged = [history.latest_inputs() for history in histories]
+        logged = [history.latest_inputs() for history in histories(self.layers)]
         namespace("mlx").async_eval([layer.state for layer in self.layers], logged)
 
     def begin_guess(self) -> None:

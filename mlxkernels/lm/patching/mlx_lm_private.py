@@ -1,0 +1,17 @@
+"""The private names of mlx-lm that we use. Any release may change them."""
+
+# In `mlx_lm.server`.
+FORMAT_TOP_LOGPROBS = "_format_top_logprobs"
+RUN_HTTP_SERVER = "_run_http_server"
+# Of its `APIHandler`.
+HEADERS_BUFFER = "_headers_buffer"
+SET_COMPLETION_HEADERS = "_set_completion_headers"
+# Of its `ResponseGenerator`.
+GENERATE = "_generate"
+IS_BATCHABLE = "_is_batchable"
+RUN_GENERATE = "_run_generate"
+SERVE_SINGLE = "_serve_single"
+TOKENIZE = "_tokenize"
+
+SLOPE = "_slope"  # of a lightning attention layer, in mlx-vlm too
+TRIE = "_trie"  # of `LRUPromptCache`
