@@ -97,7 +97,7 @@ class _Recurrent(_Layer):
         self, x: mx.array, mask: mx.array | None, cache: Any, offsets: mx.array | None
     ) -> mx.array:
         if isinstance(cache, AttentionCache):
-            raise self._check.type_error(_foreign(cache))
+            raise self._check.type_error(_wrong_cache(cache))
         if mask is None and hasattr(cache, "make_mask"):
             mask = cache.make_mask(x.shape[1])
         if mask is not None and cache is None:  # or a NaN would reach the projections' gradients
@@ -108,7 +108,7 @@ class _Recurrent(_Layer):
             return self._mix(x, mask, cache)
 
 
-def _foreign(cache: object) -> str:
+def _wrong_cache(cache: object) -> str:
     return f"cache is a {type(cache).__name__}; expected one from this layer's make_cache()."
 
 
@@ -285,7 +285,7 @@ class Attention(_Layer):
         num_heads: The query heads.
         num_kv_heads: The heads of keys and values, which divide `num_heads`. As many by default.
         head_dim: `dims // num_heads` by default.
-        rope: Turns queries and keys. Without it, they carry no positions.
+        rope: Rotates queries and keys. Without it, they carry no positions.
         window: How many tokens a query sees, its own included. All earlier ones by default.
         qk_norm: Puts each head of the queries and keys through an RMS norm first, as in Qwen3.
         bias: Gives the four projections biases.
@@ -342,7 +342,7 @@ class Attention(_Layer):
 
     def _check_cache(self, cache: object, x: mx.array, mask: mx.array | None) -> None:
         if not isinstance(cache, AttentionCache):
-            raise self._check.type_error(_foreign(cache))
+            raise self._check.type_error(_wrong_cache(cache))
         if cache.lengths and len(cache.lengths) != len(x):
             raise self._check.value_error(
                 f"x has {len(x)} rows; the cache has {len(cache.lengths)}."
@@ -363,7 +363,7 @@ class Attention(_Layer):
         if "q_norm" in self:
             q, k = self.q_norm(q), self.k_norm(k)
         window = self._keys_before, 0
-        if cache is not None:  # it turns the keys and queries itself
+        if cache is not None:  # it rotates the keys and queries itself
             cache.append(k, v, lengths)
             y = cache.pages.attend(q, lengths=lengths, window=window)
         else:

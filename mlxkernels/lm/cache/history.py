@@ -1,4 +1,4 @@
-"""What lets one layer's recurrent cache go back.
+"""The rollback log of one layer's recurrent cache.
 
 The recent past is one or two segments: the states at some point, and the inputs of the layer's ops
 since. Going back replays them. Further back there may be snapshots. A position counts a row's
@@ -236,7 +236,7 @@ class History:
         return max(_MIN_SPACING, -(-position // self.options.snapshots))
 
     def _retire(self) -> None:
-        """Lets the first segment go. Its states may stay as a snapshot."""
+        """Drops the first segment. Its states may stay as a snapshot."""
         segment, before = self._segments[0], self._rows
         if segment.has_mask:
             ends = self.positions(1).tolist()
@@ -252,7 +252,7 @@ class History:
             point = np.array([row.start for row in before]), present(segment.states)
             self._offer([point], np.array(ends), gap)
         elif first.start >= max(first.snapshots, default=0) + gap:
-            # The states of a lone row hold no other row's memory, and so need no copy.
+            # The states of a single row hold no other row's memory, and so need no copy.
             snapshots = first.snapshots | {first.start: segment.states}
             kept = _thinned(snapshots, self.options.snapshots, ends[0])
             self._rows = [_Row(ends[0], first.from_empty, kept)]

@@ -58,7 +58,7 @@ def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
             layer.finalize()
 
 
-def forgets_exactly(layer: Any) -> bool:
+def trims_exactly(layer: Any) -> bool:
     """Whether this layer holds every token, so that any trim leaves it as if they had not come."""
     stock = importlib.import_module("mlx_lm.models.cache")
     return type(layer) in (stock.KVCache, stock.QuantizedKVCache, *_PAGED)

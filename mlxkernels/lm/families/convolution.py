@@ -19,11 +19,11 @@ def _from_conv1d(
     return Inputs(x, weight.reshape(weight.shape[:2]), bias, window, mask)
 
 
-def _as_it_is(window: Array) -> Array:
+def _unchanged(window: Array) -> Array:
     return window
 
 
-_CONV1D = Translation(_from_conv1d, _as_it_is)
+_CONV1D = Translation(_from_conv1d, _unchanged)
 
 
 def _convolve(call: LayerCall, x: Array, conv: Any) -> Any:

@@ -36,7 +36,7 @@ class Family:
     library: upstream.Library = upstream.Library.LM
     convolves: bool = True
     attends: bool = False  # its cache is a pair, whose second half holds keys and values
-    heeds_padding: bool = True  # so the trial may pad. Otherwise only ours gets such rows right
+    handles_padding: bool = True  # so the trial may pad. Otherwise only ours gets such rows right
     more_settings: Sequence[Mapping[str, object]] = ()  # besides those for every family
     more_changes: Callable[[ModuleType], Sequence[Change]] = lambda module: ()
 
@@ -61,7 +61,7 @@ class Family:
     def _find(self) -> Site:
         module = sys.modules[self.module]
         layer = patch_targets.class_in(module, self.layer)
-        verdict = _verdict(self, layer, _surroundings(module))
+        verdict = _verdict(self, layer, _reachable_code(module))
         changes = [*_replacing_call(self, layer, verdict), *self.more_changes(module)]
         changes += [(layer, UPSTREAM, self.library)] if verdict.trusts_kernels else []
         for model in vars(module).values():
@@ -77,7 +77,7 @@ class Family:
         return Site(f"{title} runs on mlxkernels.{ops}", changes, self.models)
 
 
-def _surroundings(module: ModuleType) -> tuple[Hashable, ...]:
+def _reachable_code(module: ModuleType) -> tuple[Hashable, ...]:
     """The code that a layer of this module can reach. While it is the same, a verdict holds."""
     library = module.__name__.partition(".")[0]
     homes = {getattr(x, "__module__", None) for x in vars(module).values() if callable(x)}
@@ -89,9 +89,9 @@ def _surroundings(module: ModuleType) -> tuple[Hashable, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def _verdict(family: Family, layer_class: Any, surroundings: Hashable) -> Verdict:
+def _verdict(family: Family, layer_class: Any, reachable_code: Hashable) -> Verdict:
     stock, ours = patch_targets.function_in(layer_class, "__call__"), family.replacement
-    is_padded = family.heeds_padding and "mask" in patch_targets.parameter_names(ours)
+    is_padded = family.handles_padding and "mask" in patch_targets.parameter_names(ours)
     mask, parts = "causal" if family.attends else None, dict[str, type]()
     with trial.trying(f"{family.module}.{family.layer}") as random:
         _require_own_code(family, layer_class)
@@ -117,7 +117,7 @@ def is_read(name: str, part: object) -> bool:
 
 
 def _require_own_code(family: Family, layer_class: Any) -> None:
-    """Someone else's wrapper may do more than compute, and ours would go round it."""
+    """Someone else's wrapper may do more than compute, and ours would bypass it."""
     for name, method in vars(layer_class).items():
         home = method.__globals__.get("__name__", "") if inspect.isfunction(method) else None
         if home is not None and home.partition(".")[0] != family.library.package:

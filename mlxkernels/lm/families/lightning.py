@@ -20,7 +20,7 @@ from mlxkernels.ops.ssd import declaration as ssd
 _OPTIONS = mamba.Options()
 
 
-def _turned(state: Array) -> Array:
+def _transposed(state: Array) -> Array:
     """The libraries keep a state as [keys, values], and SSD the other way round."""
     return state.swapaxes(-1, -2)
 
@@ -29,11 +29,11 @@ def _as_ssd(
     q: Array, k: Array, v: Array, slopes: Array, state: Array | None, mask: Array | None
 ) -> mamba.Inputs[Array]:
     steps = namespace("mlx").ones(v.shape[:3])
-    state = None if state is None else _turned(state)
+    state = None if state is None else _transposed(state)
     return mamba.Inputs(v, steps, slopes, k, q, state=state, mask=mask)
 
 
-_AS_SSD = Translation(_as_ssd, _turned)
+_AS_SSD = Translation(_as_ssd, _transposed)
 
 
 def bailing(
@@ -50,7 +50,7 @@ def bailing(
     return self["dense"](self["g_norm"](flat(y)) * gate)
 
 
-def keeping_the_offset(module: ModuleType) -> list[Change]:
+def copying_the_offset(module: ModuleType) -> list[Change]:
     """mlx-vlm's model hands every lightning layer the offset of an attention layer's cache. In a
     batch that cache adds to the very array, which would shift the positions of all later layers.
     """

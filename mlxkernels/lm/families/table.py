@@ -8,16 +8,16 @@ from mlxkernels.lm.families.family import Family
 _DELTA, _SCAN, _SSD = "gated_delta_update", "selective_scan", "ssd"
 
 
-def _lightning(model: str, heeds_padding: bool) -> Family:
+def _lightning(model: str, handles_padding: bool) -> Family:
     layer = (model,), "LinearAttention", lightning.bailing, _SSD
-    return Family(*layer, slots=1, convolves=False, heeds_padding=heeds_padding)
+    return Family(*layer, slots=1, convolves=False, handles_padding=handles_padding)
 
 
 _IN_LM = (
     Family(("qwen3_next",), "Qwen3NextGatedDeltaNet", delta.qwen3_next, _DELTA),
     Family(("qwen3_5",), "GatedDeltaNet", delta.qwen3_5, _DELTA),
     Family(
-        ("olmo_hybrid",), "GatedDeltaNet", delta.olmo_hybrid, _DELTA, slots=4, heeds_padding=False
+        ("olmo_hybrid",), "GatedDeltaNet", delta.olmo_hybrid, _DELTA, slots=4, handles_padding=False
     ),
     Family(("bailing_moe_v3",), "BailingKDA", delta.bailing, _DELTA, slots=4),
     Family(("kimi_linear",), "KimiDeltaAttention", delta.kimi_linear, _DELTA, slots=4),
@@ -37,17 +37,17 @@ _IN_LM = (
     Family(("plamo2",), "Mamba", mamba.plamo2, _SSD),
     Family(("lfm2",), "ShortConv", convolution.lfm2, None, slots=1),
     Family(("lfm2_moe",), "ShortConv", convolution.lfm2, None, slots=1),
-    Family(("gear",), "ConvKVGatedMixer", convolution.gear, None, heeds_padding=False),
+    Family(("gear",), "ConvKVGatedMixer", convolution.gear, None, handles_padding=False),
     Family(
         ("baichuan_m1",),
         "Attention",
         convolution.baichuan_m1,
         None,
         attends=True,
-        heeds_padding=False,
+        handles_padding=False,
     ),
-    _lightning("bailing_moe_linear", heeds_padding=False),
-    _lightning("bailing_hybrid", heeds_padding=True),
+    _lightning("bailing_moe_linear", handles_padding=False),
+    _lightning("bailing_hybrid", handles_padding=True),
 )
 
 
@@ -67,7 +67,7 @@ _IN_VLM = (
         library=upstream.Library.VLM_QWEN,
     ),
     *map(_as_in_lm, _SHARED),
-    replace(_as_in_lm("bailing_moe_linear"), more_changes=lightning.keeping_the_offset),
+    replace(_as_in_lm("bailing_moe_linear"), more_changes=lightning.copying_the_offset),
     replace(_as_in_lm("plamo2"), models=("plamo2vl",)),
     replace(_as_in_lm("lfm2"), replacement=convolution.in_vlm_lfm2),
 )

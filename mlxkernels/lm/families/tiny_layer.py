@@ -18,7 +18,7 @@ _TOKENS = 5
 
 
 def built(layer_class: Any, settings: Mapping[str, object], random: np.random.Generator) -> Any:
-    """A layer in which no parameter has a value that would hide it, and states fade slowly."""
+    """A layer in which no parameter has a value that would hide it, and states decay slowly."""
     mx, utils = namespace("mlx"), importlib.import_module("mlx.utils")
     _, _, *others = patch_targets.parameter_names(layer_class.__init__)
     if others not in ([], ["layer_idx"]):

@@ -11,7 +11,7 @@ from mlxkernels.core.errors import FallbackWarning
 from mlxkernels.lm.patching.import_watcher import ImportWatcher
 from mlxkernels.lm.patching.patch_targets import Changed, Finder, Site, applied
 
-lock = threading.RLock()  # a finder may import a module that wakes another
+lock = threading.RLock()  # a finder may import a module that another waits for
 
 
 def wait_for_imports(finders: Sequence[Finder]) -> None:
@@ -22,7 +22,7 @@ def wait_for_imports(finders: Sequence[Finder]) -> None:
 
 
 class Installation:
-    """Changes that are undone together. Each site stands or falls alone."""
+    """Changes that are undone together. A site that fails its check affects no other."""
 
     def __init__(self, finders: Sequence[Finder]) -> None:
         self._finders, self._waiting = finders, list(finders)

@@ -19,7 +19,7 @@ from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM, Finder, is_ins
 from mlxkernels.lm.patching.report import Finding, State, as_table, findings
 from mlxkernels.lm.serving import nan_logits, server, server_exit, server_models, server_requests
 from mlxkernels.lm.speculation import drafting
-from mlxkernels.lm.speculation.loop import Tally
+from mlxkernels.lm.speculation.loop import DraftCounts
 from mlxkernels.lm.speculation.speculate import check_draft, total
 from mlxkernels.lm.step import models as step_models
 from mlxkernels.lm.training import answers, checkpoints, head_loss, loop, vlm
@@ -47,7 +47,7 @@ class Patch:
     _options = Options(window=0, snapshots=0)
     _groups: tuple[str, ...] = ()
     _draft: object = None
-    _before = Tally()  # of the drafts in this process when it was made
+    _before = DraftCounts()  # of the drafts in this process when it was made
 
     @property
     def models(self) -> tuple[str, ...]:
@@ -108,7 +108,9 @@ class Patch:
         lines = [site.summary for part in parts for site in part.sites]
         if is_installed(MLX_VLM):
             lines.append("each model of mlx-vlm is patched when it is imported")
-        drafts = Tally(total.drafted - self._before.drafted, total.accepted - self._before.accepted)
+        drafts = DraftCounts(
+            total.drafted - self._before.drafted, total.accepted - self._before.accepted
+        )
         lines += [str(drafts)] if drafts.drafted else []
         return "\n".join(lines + [warning for part in parts for warning in part.warnings])
 

@@ -1,4 +1,4 @@
-"""Says which layers of a model run on our kernels. It builds each kind's graph, and watches."""
+"""Says which layers of a model run on our kernels. It builds a graph for each kind."""
 
 import importlib
 import re
@@ -17,7 +17,7 @@ from mlxkernels.runtime import plans
 from mlxkernels.runtime.call import Explanation
 
 _PROMPT = 256  # tokens
-_OURS, _PARTLY, _STOCK, _UNKNOWN = _VERDICTS = "ours", "partly ours", "stock", "not known"
+_OURS, _PARTLY, _STOCK, _UNKNOWN = _STATUSES = "ours", "partly ours", "stock", "not known"
 # The names that libraries give to layers that mix tokens.
 _ATTENTION = re.compile(r"(Attention|Attn|MLA)(Block)?$")
 _RECURRENT = re.compile(r"(Mixer|Mixing|DeltaNet|KDA|RecurrentBlock)$")
@@ -40,7 +40,7 @@ class Use(NamedTuple):
 class Finding(NamedTuple):
     kind: str
     layers: int
-    whose: str
+    status: str
     why: str
     uses: Sequence[Use] = ()
 
@@ -61,16 +61,16 @@ def findings(model: Any, state: State) -> list[Finding]:
         if not (has_own_head and hasattr(layer.module, "as_linear")):  # it only looks rows up
             kinds.setdefault((type(layer.module), _kind(layer.module)), []).append(layer)
     found = [
-        Finding(kind, len(layers), *_judged(layers[0], state))
+        Finding(kind, len(layers), *_classify(layers[0], state))
         for (_, kind), layers in sorted(kinds.items(), key=lambda x: not _mixes(x[1][0].module))
     ]
-    return sorted(found, key=lambda finding: _VERDICTS.index(finding.whose))
+    return sorted(found, key=lambda finding: _STATUSES.index(finding.status))
 
 
 def as_table(found: Sequence[Finding]) -> str:
     lines = []
     for finding in found:
-        lines.append(f"{finding.kind} x {finding.layers}: {finding.whose}, since {finding.why}")
+        lines.append(f"{finding.kind} x {finding.layers}: {finding.status}, since {finding.why}")
         ops: dict[tuple[str, Explanation], list[str]] = {}
         for use in finding.uses:
             ops.setdefault((use.phase, use.explanation), []).append(use.op)
@@ -84,9 +84,9 @@ def as_line(found: Sequence[Finding]) -> str:
     groups: dict[str, list[str]] = {}
     for finding in found:
         kernels = ", ".join(dict.fromkeys(_kernel(use.explanation) for use in finding.uses))
-        whose = f"{finding.whose} ({kernels})" if kernels else finding.whose
-        groups.setdefault(whose, []).append(f"{finding.kind} x {finding.layers}")
-    return "; ".join(f"{whose}: {', '.join(kinds)}" for whose, kinds in groups.items())
+        status = f"{finding.status} ({kernels})" if kernels else finding.status
+        groups.setdefault(status, []).append(f"{finding.kind} x {finding.layers}")
+    return "; ".join(f"{status}: {', '.join(kinds)}" for status, kinds in groups.items())
 
 
 def _kernel(explanation: Explanation) -> str:
@@ -140,12 +140,12 @@ def _mixes(module: Any) -> bool:
     return any(pattern.search(type(module).__name__) for pattern in (_ATTENTION, _RECURRENT))
 
 
-def _judged(layer: _Layer, state: State) -> tuple[str, str, Sequence[Use]]:
+def _classify(layer: _Layer, state: State) -> tuple[str, str, Sequence[Use]]:
     module = layer.module
     if not state.is_live and not _is_in_nn(module):
         return _STOCK, "no patch is live", ()
     if not _mixes(module):
-        return _judged_dense(module, state)
+        return _classify_dense(module, state)
     uses = _mixer_uses(layer)
     if uses and not _is_in_nn(module):  # MLX keeps any attention that has no C++ kernel
         uses = [x for x in uses if x.op != "attention" or x.explanation.variant == "native"]
@@ -172,7 +172,7 @@ def _judged(layer: _Layer, state: State) -> tuple[str, str, Sequence[Use]]:
     return _STOCK, "; ".join(["it makes no call that the patch takes", *broken]), ()
 
 
-def _judged_dense(module: Any, state: State) -> tuple[str, str, Sequence[Use]]:
+def _classify_dense(module: Any, state: State) -> tuple[str, str, Sequence[Use]]:
     if state.why_not_dense:
         return _STOCK, state.why_not_dense, ()
     uses = _watched("", lambda: _call_dense(module)) or []
@@ -203,7 +203,7 @@ def _call_dense(module: Any) -> None:
 def _mixer_uses(layer: _Layer) -> list[Use] | None:
     """The ops that mix tokens, in a prefill and in decoding. None if the layer cannot be called."""
     module, mx = layer.module, namespace("mlx")
-    if (like := _like_its_input(layer)) is None:
+    if (like := _sample_token(layer)) is None:
         return None
 
     def run(T: int, cache: Any) -> None:
@@ -227,7 +227,7 @@ def _is_a_mixing_op(use: Use) -> bool:
     return use.op not in ("linear", "gated_norm", "rope", "kv_quantize")
 
 
-def _like_its_input(layer: _Layer) -> Array | None:
+def _sample_token(layer: _Layer) -> Array | None:
     """An array with the size and the dtype of one token, from its last projection or a norm."""
     if _is_in_nn(layer.module):
         mx, flatten = namespace("mlx"), importlib.import_module("mlx.utils").tree_flatten

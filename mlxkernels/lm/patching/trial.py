@@ -1,4 +1,4 @@
-"""Judging a library's code by what it does: it and ours take the same tiny inputs."""
+"""Compares a library's code with ours on the same tiny inputs."""
 
 import contextlib
 import functools

@@ -1,11 +1,11 @@
-"""The three ways to guess the next tokens. A wrong guess costs time, and changes no result."""
+"""The three ways to draft the next tokens. A wrong draft costs time, and changes no result."""
 
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm.speculation.track import Track
+from mlxkernels.lm.speculation.cached_model import CachedModel
 
 _MOST_UNREAD = 256  # tokens that a drafter lets pile up while it is not asked
 
@@ -84,43 +84,43 @@ class SecondModel(Drafter):
     def __init__(
         self, model: Any, layers: list[Any], quantize: Callable[[list[Any]], None]
     ) -> None:
-        self._track, self._quantize = Track(model, layers), quantize
+        self._cached, self._quantize = CachedModel(model, layers), quantize
         self._tokens: list[int] = []
         self._vocabulary = vocabulary_of(model)
 
     def read(self, tokens: Sequence[int]) -> None:
         """A target may have more tokens than its drafter, and MLX does not check an index."""
         self._tokens += [min(token, self._vocabulary - 1) for token in tokens]
-        if len(self._tokens) - self._track.held > _MOST_UNREAD:
+        if len(self._tokens) - self._cached.held > _MOST_UNREAD:
             self.catch_up()
 
     def catch_up(self) -> None:
-        if self._track.held < len(self._tokens) - 1:
+        if self._cached.held < len(self._tokens) - 1:
             self._feed_up_to(len(self._tokens) - 1)
-            namespace("mlx").eval([layer.state for layer in self._track.layers])
+            namespace("mlx").eval([layer.state for layer in self._cached.layers])
 
     def finish(self, length: int, was_interrupted: bool) -> None:
         if was_interrupted:
-            self._track.recover(length)
-        if self._track.held < length:
+            self._cached.recover(length)
+        if self._cached.held < length:
             self._feed_up_to(length)
-        self._track.start_computing()
+        self._cached.async_eval()
 
     def propose(self, count: int, vocabulary: int) -> list[int]:
         """It takes all its drafts back at once. Those that are accepted come again as tokens."""
         mx, logits = namespace("mlx"), self._feed_up_to(len(self._tokens))
-        drafts = [_likeliest(logits, vocabulary)]
+        drafts = [_greedy_token(logits, vocabulary)]
         if count > 1:
-            self._track.begin_guess()
+            self._cached.begin_drafts()
             for _ in range(count - 1):
                 mx.async_eval(drafts[-1])
-                drafts.append(_likeliest(self._track.feed(drafts[-1]), vocabulary))
-            self._track.take_back(count - 1)
+                drafts.append(_greedy_token(self._cached.feed(drafts[-1]), vocabulary))
+            self._cached.trim(count - 1)
         return mx.concatenate(drafts).tolist()
 
     def _feed_up_to(self, length: int) -> Array:
-        logits = self._track.feed(namespace("mlx").array(self._tokens[self._track.held : length]))
-        self._quantize(self._track.layers)
+        logits = self._cached.feed(namespace("mlx").array(self._tokens[self._cached.held : length]))
+        self._quantize(self._cached.layers)
         return logits
 
 
@@ -161,7 +161,7 @@ class PredictionHead(Drafter):
         for _ in range(count):
             if drafts:
                 hidden = self._head(self._model, drafts[-1][None], hidden, self._cache)
-            drafts.append(_likeliest(self._head.logits(self._model, hidden), vocabulary))
+            drafts.append(_greedy_token(self._head.logits(self._model, hidden), vocabulary))
         for layer in self._cache:
             layer.trim(count - 1)
         return mx.concatenate(drafts).tolist()
@@ -181,7 +181,7 @@ def vocabulary_of(model: Any) -> int:
     return model(namespace("mlx").array([[0]]), cache=cache).shape[-1]
 
 
-def _likeliest(logits: Array, vocabulary: int) -> Array:
+def _greedy_token(logits: Array, vocabulary: int) -> Array:
     """`[1]`. A drafter's vocabulary may be padded further than its target's."""
     greedy = importlib.import_module("mlx_lm.sample_utils").greedy_sampler
     return greedy(logits[:, -1, :vocabulary])

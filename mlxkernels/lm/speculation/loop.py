@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, TypeAlias
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm.cache.options import quantizable
 from mlxkernels.lm.serving.nan_logits import require_probability
+from mlxkernels.lm.speculation.cached_model import CachedModel
 from mlxkernels.lm.speculation.drafters import Drafter
-from mlxkernels.lm.speculation.pacing import MOST_DRAFTS, Pacer
-from mlxkernels.lm.speculation.track import Track
+from mlxkernels.lm.speculation.scheduler import MOST_DRAFTS, DraftScheduler
 
 # A token, the log-probabilities from which it was drawn, and whether a draft had guessed it.
 Step: TypeAlias = tuple[int, Array, bool]
@@ -28,7 +28,7 @@ _TOKENS_BETWEEN_CLEARS = 256
 
 
 @dataclass
-class Tally:
+class DraftCounts:
     drafted: int = 0
     accepted: int = 0
 
@@ -106,14 +106,14 @@ class Speculation:
         fixed: int | None,
     ) -> None:
         self._mx = namespace("mlx")
-        self._track, self._drafter = Track(drafter.run_target(model), layers), drafter
+        self._cached, self._drafter = CachedModel(drafter.run_target(model), layers), drafter
         self._sampling, self._quantize, self._fixed = sampling, quantize, fixed
         # The ranks of a sharded model must all make the same choices.
         is_alone = self._mx.distributed.init().size() == 1
-        self._pacer = Pacer(drafter.priors, drafter.step_cost, timed=is_alone)
+        self._scheduler = DraftScheduler(drafter.priors, drafter.step_cost, timed=is_alone)
         self._vocabulary = 0  # until the first logits
         self._embeddings: Array | None = None  # of the prompt, in place of its tokens' own
-        self.tally = Tally()
+        self.counts = DraftCounts()
         self.tokens: list[int] = []  # of the prompt, and those that have been drawn
         self._agreed = 0  # how many of the tokens in the cache are known to be right
         self._shown = 0  # how many of their hidden states the drafter has seen
@@ -131,9 +131,9 @@ class Speculation:
         for start in range(0, len(prompt) - 1, step):
             progress(start, len(prompt))
             self._add(prompt[start : min(start + step, len(prompt) - 1)])
-            self._feed_known(mx.array(self.tokens[self._track.held :]))
+            self._feed_known(mx.array(self.tokens[self._cached.held :]))
             self._drafter.catch_up()
-            mx.eval([layer.state for layer in self._track.layers])
+            mx.eval([layer.state for layer in self._cached.layers])
             mx.clear_cache()
         self._add(prompt[-1:])
 
@@ -146,48 +146,48 @@ class Speculation:
                 cleared = len(self.tokens)
                 self._mx.clear_cache()
 
-    def settle(self, length: int, was_interrupted: bool) -> None:
+    def finish(self, length: int, was_interrupted: bool) -> None:
         """Makes the cache hold the first `length` tokens, and no other.
 
         An exception may have come at any point of a step, even between two layers.
         """
         del self.tokens[length:]
         if was_interrupted:
-            self._track.recover(length)
+            self._cached.recover(length)
         else:
             self._drop_drafts()
-        if self._track.held < len(self.tokens):
-            self._feed_known(self._mx.array(self.tokens[self._track.held :]))
+        if self._cached.held < len(self.tokens):
+            self._feed_known(self._mx.array(self.tokens[self._cached.held :]))
         self._drafter.finish(length, was_interrupted)
-        self._track.start_computing()
+        self._cached.async_eval()
 
     def _kinds(self, end: float) -> list[int]:
         """Those of the drafts that the next step should have."""
-        behind = max(len(self.tokens) - self._track.held, 1)
+        behind = max(len(self.tokens) - self._cached.held, 1)
         most: float = MOST_DRAFTS if self._fixed is None else self._fixed
         most = min(most, end - len(self.tokens) - (self._fixed is None))
         most = min(
-            most, self._quantize.room(self._track.layers) - behind, self._track.room() - behind
+            most, self._quantize.room(self._cached.layers) - behind, self._cached.room() - behind
         )
         if most < 1 or behind > _MOST_REPLAYED or not self._vocabulary or self._is_in_embeddings():
             return []
         kinds = self._drafter.kinds(int(most))
-        return kinds if self._fixed else kinds[: self._pacer.choose(kinds)]
+        return kinds if self._fixed else kinds[: self._scheduler.choose(kinds)]
 
     def _is_in_embeddings(self) -> bool:
-        return self._embeddings is not None and self._track.held < len(self._embeddings)
+        return self._embeddings is not None and self._cached.held < len(self._embeddings)
 
     def _plain_steps(self, end: float) -> Iterator[Step]:
         """At least one token. Like mlx-lm, it starts on the next before it reads the last."""
         mx = self._mx
-        drawn, logprobs = self._start_step(mx.array(self.tokens[self._track.held :]))
+        drawn, logprobs = self._start_step(mx.array(self.tokens[self._cached.held :]))
         for index in itertools.count():
             began = perf_counter()
             goes_on = len(self.tokens) + 1 < end and not self._kinds(end)
             following = self._start_step(drawn) if goes_on else None
             require_probability(drawn.tolist()[0], logprobs)
             self._add(drawn.tolist())
-            self._pacer.after_plain_step(perf_counter() - began if index and goes_on else None)
+            self._scheduler.after_plain_step(perf_counter() - began if index and goes_on else None)
             yield self.tokens[-1], logprobs, False
             if following is None:
                 return
@@ -202,10 +202,10 @@ class Speculation:
         return drawn, logprobs
 
     def _drafted_step(self, kinds: list[int], end: float) -> Iterator[Step]:
-        began, first = perf_counter(), self._track.held
+        began, first = perf_counter(), self._cached.held
         drafts = self._drafter.propose(len(kinds), self._vocabulary)
         fed = [*self.tokens[first:], *drafts]
-        logits, hidden = self._track.feed(self._mx.array(fed))
+        logits, hidden = self._cached.feed(self._mx.array(fed))
         self._agreed, self._vocabulary = len(self.tokens), logits.shape[-1]
         accepted, seconds = 0, 0.0
         for token, logprobs in self._sampling.draws(logits[0, -len(drafts) - 1 :]):
@@ -214,8 +214,8 @@ class Speculation:
             self._show(hidden, first, len(self.tokens))
             self._add([drafts[accepted] if is_accepted else token])
             accepted += is_accepted
-            self.tally.accepted += is_accepted
-            self.tally.drafted += 1 if is_accepted else len(drafts) - accepted
+            self.counts.accepted += is_accepted
+            self.counts.drafted += 1 if is_accepted else len(drafts) - accepted
             self._agreed = len(self.tokens) - (not is_accepted)
             if not is_accepted:
                 self._drop_drafts()
@@ -224,20 +224,20 @@ class Speculation:
             if not is_accepted or len(self.tokens) == end:
                 break
             began = perf_counter()
-        self._pacer.after_drafts(kinds, accepted, seconds)
+        self._scheduler.after_drafts(kinds, accepted, seconds)
 
     def _drop_drafts(self) -> None:
-        self._track.take_back(max(self._track.held - self._agreed, 0))
-        self._quantize.apply(self._track.layers)
+        self._cached.trim(max(self._cached.held - self._agreed, 0))
+        self._quantize.apply(self._cached.layers)
 
     def _feed_known(self, tokens: Array) -> Array:
-        first, inputs = self._track.held, {}
+        first, inputs = self._cached.held, {}
         if self._embeddings is not None and self._is_in_embeddings():
             inputs["input_embeddings"] = self._embeddings[None, first : first + len(tokens)]
-        logits, hidden = self._track.feed(tokens, **inputs)
-        self._agreed, self._vocabulary = self._track.held, logits.shape[-1]
-        self._show(hidden, first, self._track.held)
-        self._quantize.apply(self._track.layers)
+        logits, hidden = self._cached.feed(tokens, **inputs)
+        self._agreed, self._vocabulary = self._cached.held, logits.shape[-1]
+        self._show(hidden, first, self._cached.held)
+        self._quantize.apply(self._cached.layers)
         return logits
 
     def _show(self, hidden: Array | None, first: int, stop: int) -> None:

@@ -13,14 +13,14 @@ from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.lm.cache import caches
 from mlxkernels.lm.speculation import drafters, unfinished
-from mlxkernels.lm.speculation.loop import Quantizer, Sampling, Speculation, Step, Tally
+from mlxkernels.lm.speculation.loop import DraftCounts, Quantizer, Sampling, Speculation, Step
 
 _CHECK = Checker("speculate")
 MOST_FIXED_DRAFTS = 4096
 _EARLIER_TOKENS = "_mlxkernels_tokens"  # an attribute of a cache's first layer
 
 _log = logging.getLogger("mlxkernels")
-total = Tally()  # of all answers in this process
+total = DraftCounts()  # of all answers in this process
 
 
 def speculate(
@@ -107,11 +107,11 @@ def speculate(
             if prompt_cache:
                 try:
                     with on_stream(stream):
-                        run.settle(kept, was_interrupted)
+                        run.finish(kept, was_interrupted)
                 finally:
                     unfinished.give_back(prompt_cache)
                 remember(prompt_cache, [*earlier, *run.tokens])
-            _report(run.tally)
+            _report(run.counts)
 
     generator = answer()
     itself = weakref.ref(generator)  # or it would not be closed as soon as it is dropped
@@ -171,7 +171,7 @@ def _drafter(
     return drafters.PredictionHead(draft, model)
 
 
-def _report(tally: Tally) -> None:
-    total.drafted += tally.drafted
-    total.accepted += tally.accepted
-    _log.info("%s", tally)
+def _report(counts: DraftCounts) -> None:
+    total.drafted += counts.drafted
+    total.accepted += counts.accepted
+    _log.info("%s", counts)

@@ -13,7 +13,8 @@ from tests.support import models
 
 def verdicts(text):
     """Each kind of layer, and whose it is."""
-    heads = [line.partition(", since ")[0] for line in text.splitlines() if line[0] != " "]
+    lines = [line for line in text.splitlines() if not line.startswith((" ", "Its step: "))]
+    heads = [line.partition(", since ")[0] for line in lines]
     return dict(head.split(": ") for head in heads)
 
 
@@ -40,6 +41,7 @@ def test_it_names_the_kernels_that_run_on_a_cpu(patch, calls):
     }
     kernels = kernels_that_run(model, calls, ["gated_delta_update", "delta_layer", "attention"])
     assert len(kernels) == 3
+    assert text.endswith("Its step: recorded")
     assert all(kernel in text for kernel in kernels)
 
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 MOST_DRAFTS = 7  # with the token before them, as many as a fused layer step takes
 _PRIOR_WEIGHT = 2.0  # in drafts
-_MEMORY = 0.98  # of what has been seen, with each step. So a drafter that lost gets another turn
+_DECAY = 0.98  # of what has been seen, with each step. So a poor drafter is tried again
 _LEAST_GAIN = 1.05
 _SAMPLES = 7
 _STALE_STEPS = 128  # without drafts, after which one sample of their cost is forgotten
 _WARM_UP_STEPS = 2
 
 
-class Pacer:
+class DraftScheduler:
     """A step with k drafts is taken to cost 1 + c * (k + 1) plain ones, with c measured.
 
     Without a `timed` clock it keeps the first guess of c, and so always makes the same choices.
@@ -41,7 +41,7 @@ class Pacer:
 
     def after_plain_step(self, seconds: float | None) -> None:
         """`seconds` is None for a step that was not timed by itself."""
-        self._fade()
+        self._decay()
         if seconds is not None and self._timed:
             self._plain.append(seconds)
         self._idle_steps += 1
@@ -50,7 +50,7 @@ class Pacer:
             self._update_cost()
 
     def after_drafts(self, kinds: Sequence[int], accepted: int, seconds: float) -> None:
-        self._fade()
+        self._decay()
         self._idle_steps = 0
         for index, kind in enumerate(kinds[: accepted + 1]):
             self._tried[kind] += 1
@@ -64,6 +64,6 @@ class Pacer:
         """The first guess takes part, so that one step that compiled a kernel decides nothing."""
         self._cost = statistics.median_low([self._step_cost, *self._costs])
 
-    def _fade(self) -> None:
-        self._tried = [_MEMORY * x for x in self._tried]
-        self._accepted = [_MEMORY * x for x in self._accepted]
+    def _decay(self) -> None:
+        self._tried = [_DECAY * x for x in self._tried]
+        self._accepted = [_DECAY * x for x in self._accepted]

@@ -4,23 +4,23 @@ import random
 
 import pytest
 
-from mlxkernels.lm.speculation.pacing import MOST_DRAFTS, Pacer
+from mlxkernels.lm.speculation.scheduler import MOST_DRAFTS, DraftScheduler
 
 
 def speed_up(chances, cost):
     """Over plain decoding, in 1,000 tokens for each chance. A draft adds `cost` plain steps."""
-    pacer, draw, found = Pacer((0.75, 0.65), 0.3, timed=True), random.Random(0), []
+    scheduler, draw, found = DraftScheduler((0.75, 0.65), 0.3, timed=True), random.Random(0), []
     for chance in chances:
         tokens = seconds = 0
         while tokens < 1000:
             kinds = [min(depth, 1) for depth in range(MOST_DRAFTS)]
-            count = pacer.choose(kinds)
+            count = scheduler.choose(kinds)
             accepted = next((i for i in range(count) if draw.random() >= chance), count)
             taken = 1 + cost * count
             if count:
-                pacer.after_drafts(kinds[:count], accepted, taken)
+                scheduler.after_drafts(kinds[:count], accepted, taken)
             else:
-                pacer.after_plain_step(taken)
+                scheduler.after_plain_step(taken)
             tokens, seconds = tokens + accepted + 1, seconds + taken
         found.append(tokens / seconds)
     return found

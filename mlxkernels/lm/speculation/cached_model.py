@@ -1,4 +1,4 @@
-"""A model's cache that can take back the tokens of a guess, whatever kinds of layer it has."""
+"""A model and its cache, from which drafts can be trimmed whatever kinds of layer it has."""
 
 import copy
 import importlib
@@ -11,7 +11,7 @@ from mlxkernels.lm.cache import trimming
 from mlxkernels.lm.cache.caches import histories, history_of, leaves
 
 
-class _Mark(NamedTuple):
+class _Checkpoint(NamedTuple):
     """What is needed to come back to a point."""
 
     held: int
@@ -19,8 +19,8 @@ class _Mark(NamedTuple):
     attributes: list[tuple[Any, dict[str, Any]]]  # of the other layers
 
 
-class Track:
-    """Feeds a model, and can go back to where its latest call or its latest guess began.
+class CachedModel:
+    """Feeds a model, and can go back to where its latest call or its latest drafts began.
 
     `layers` is the list that the model is given, and its entries may be replaced.
     """
@@ -29,15 +29,15 @@ class Track:
         self._model, self.layers = model, layers
         self._rotating = importlib.import_module("mlx_lm.models.cache").RotatingKVCache
         self.held = 0  # the tokens that it has fed and not taken back
-        self._first: _Mark | None = None
-        self._latest: _Mark | None = None
-        self._is_guessing = False
+        self._first: _Checkpoint | None = None
+        self._latest: _Checkpoint | None = None
+        self._is_drafting = False
 
     def feed(self, tokens: Array, **inputs: Array) -> Any:
         if self._first is None:
-            self._first = self._mark(is_for_one_call=False)
-        if not self._is_guessing:
-            self._latest = self._mark(is_for_one_call=True)
+            self._first = self._checkpoint(is_for_one_call=False)
+        if not self._is_drafting:
+            self._latest = self._checkpoint(is_for_one_call=True)
         result = self._model(tokens[None], cache=self.layers, **inputs)
         self.held += len(tokens)
         return result
@@ -47,76 +47,78 @@ class Track:
 
         A full window that keeps its first tokens shows them only to a token that comes alone.
         """
-        keeping = [x for x in leaves(self.layers) if self._slides(x) and x.keep]
+        keeping = [x for x in leaves(self.layers) if self._is_sliding_window(x) and x.keep]
         return min((x.max_size - x.offset for x in keeping), default=math.inf)
 
-    def start_computing(self) -> None:
+    def async_eval(self) -> None:
         """MLX evaluates only a thread's own graphs, and the cache may go on in another thread."""
         logged = [history.latest_inputs() for history in histories(self.layers)]
         namespace("mlx").async_eval([layer.state for layer in self.layers], logged)
 
-    def begin_guess(self) -> None:
-        """Makes the calls up to the next `take_back` count as one."""
-        self._latest, self._is_guessing = self._mark(is_for_one_call=False), True
+    def begin_drafts(self) -> None:
+        """Makes the calls up to the next `trim` count as one."""
+        self._latest, self._is_drafting = self._checkpoint(is_for_one_call=False), True
 
-    def take_back(self, count: int) -> None:
-        """Forgets the last tokens. If some layer cannot, all forget the whole call or guess."""
-        if count and all(self._can_forget(layer, count) for layer in leaves(self.layers)):
-            self._forget(leaves(self.layers), count)
+    def trim(self, count: int) -> None:
+        """Trims the last tokens. If some layer cannot, all go back to the latest checkpoint."""
+        if count and all(self._can_trim(layer, count) for layer in leaves(self.layers)):
+            self._trim_layers(leaves(self.layers), count)
             self.held -= count
         elif count:
             self._restore(self._latest)
         if count:
-            self.start_computing()
-        self._is_guessing = False
+            self.async_eval()
+        self._is_drafting = False
 
     def recover(self, most: int) -> None:
         """After an exception, goes back to where all layers agree, and hold up to `most` tokens."""
         self._restore(self._latest if self._latest and self._latest.held <= most else self._first)
-        self._is_guessing = False
+        self._is_drafting = False
 
-    def _mark(self, is_for_one_call: bool) -> _Mark:
+    def _checkpoint(self, is_for_one_call: bool) -> _Checkpoint:
         """No array is copied until it is written to."""
         sizes: list[int | None] = []
         attributes = []
         for layer in leaves(self.layers):
-            sizes.append(trimming.size_of(layer, 0) if trimming.forgets_exactly(layer) else None)
+            sizes.append(trimming.size_of(layer, 0) if trimming.trims_exactly(layer) else None)
             if sizes[-1] is not None:
                 continue
             if history_of(layer):  # our layers give a cache new states
                 attributes.append((layer, {"cache": list(layer.cache)}))
-            elif is_for_one_call and self._slides(layer):  # it overwrites only a key that expires
+            elif is_for_one_call and self._is_sliding_window(
+                layer
+            ):  # it overwrites only a key that expires
                 attributes.append((layer, dict(vars(layer))))
             else:
                 attributes.append((layer, copy.deepcopy(vars(layer))))
-        return _Mark(self.held, sizes, attributes)
+        return _Checkpoint(self.held, sizes, attributes)
 
-    def _restore(self, mark: _Mark | None) -> None:
-        if mark is None:
+    def _restore(self, checkpoint: _Checkpoint | None) -> None:
+        if checkpoint is None:
             return
-        for layer, size in zip(leaves(self.layers), mark.sizes, strict=True):
+        for layer, size in zip(leaves(self.layers), checkpoint.sizes, strict=True):
             if size is not None:
                 layer.trim(trimming.size_of(layer, 0) - size)
-        for layer, attributes in mark.attributes:
+        for layer, attributes in checkpoint.attributes:
             vars(layer).update(attributes)
-        self.held = mark.held
+        self.held = checkpoint.held
 
-    def _slides(self, layer: Any) -> bool:
+    def _is_sliding_window(self, layer: Any) -> bool:
         return type(layer) is self._rotating
 
-    def _can_forget(self, layer: Any, count: int) -> bool:
+    def _can_trim(self, layer: Any, count: int) -> bool:
         if history_of(layer):
             return trimming.reaches(layer, count)
         # After a call of several tokens, a sliding window still holds all that came before them.
         is_after_several = self._latest is not None and self.held - self._latest.held > 1
-        is_in_order = self._slides(layer) and is_after_several and not self._is_guessing
-        return is_in_order or trimming.forgets_exactly(layer)
+        is_in_order = self._is_sliding_window(layer) and is_after_several and not self._is_drafting
+        return is_in_order or trimming.trims_exactly(layer)
 
-    def _forget(self, layers: Iterable[Any], count: int) -> None:
+    def _trim_layers(self, layers: Iterable[Any], count: int) -> None:
         for layer in layers:
             if history_of(layer):
                 trimming.trim_layer(layer, count)
                 continue
             layer.trim(count)
-            if self._slides(layer):
+            if self._is_sliding_window(layer):
                 layer.keys, layer.values = layer.keys[:, :, :-count], layer.values[:, :, :-count]
