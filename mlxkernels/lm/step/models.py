@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from mlxkernels.core import interrupts
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.lm.dense import standing_in
@@ -48,11 +49,13 @@ def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
         def call(tokens: Array, layers: list[Any]) -> Any:
             return stock(model, tokens, cache=layers, **options)
 
-        token = _is_in_a_model.set(True)
-        try:
-            return recordings.of(model).run(model, call, args[0], cache, (stock, *options.items()))
-        finally:
-            _is_in_a_model.reset(token)
+        settings = stock, *options.items()
+        with interrupts.deferred():  # or some layers would hold the token, and others not
+            token = _is_in_a_model.set(True)
+            try:
+                return recordings.of(model).run(model, call, args[0], cache, settings)
+            finally:
+                _is_in_a_model.reset(token)
 
     vars(either).update(unrecorded=stock)
     return either

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from mlxkernels.core import environment, interrupts
+from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.lm.step import recording, snapshot
@@ -82,8 +82,7 @@ class Recordings:
             if (found := self._recordings.pop(key, None)) is not None and found.fits(step):
                 self._recordings[key] = found
                 self.replays += 1
-                with interrupts.deferred():
-                    return found.commit(step, found.tape.replay(step.arrays, step.holders))
+                return found.commit(step, found.tape.replay(step.arrays, step.holders))
             self._runs[key] += 1
             if self._runs[key] > self._patience and key not in self.refusals:
                 return self._record(model, call, step, cache, key)
@@ -113,8 +112,7 @@ class Recordings:
             return call(tokens, cache)
         if graph.has_collective:
             self._keep(key, made)
-            with interrupts.deferred():
-                return made.commit(step, outputs)
+            return made.commit(step, outputs)
         found = recording.to_compare(made, outputs)
         del graph, outputs  # or the model would copy its keys to add to them
         result = call(tokens, cache)
