@@ -1,4 +1,4 @@
-"""Qwen3.5 models with random weights that are quick to build, and text for them to read."""
+"""Models with random weights that are quick to build, and text for them to read."""
 
 import importlib
 from typing import Any
@@ -20,6 +20,20 @@ REAL_SHAPE = {
     "linear_num_value_heads": 16,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
+    "tie_word_embeddings": True,
+}
+SMOL_SHAPE = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "num_hidden_layers": 30,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e5,
+    "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
 
@@ -53,15 +67,17 @@ def small_qwen(Hk: int = 16, Hv: int = 32, D: int = 128) -> Any:
 
 
 def real_qwen(layers: int, quantized: bool, words: int | None = None) -> Any:
-    """Qwen3.5-0.8B's shape in bfloat16, or at 4 bits in groups of 64.
-
-    Its matrices are made from random bits, since MLX would take a minute to draw and quantize them.
-    """
-    mx, qwen = namespace("mlx"), importlib.import_module("mlx_lm.models.qwen3_5")
-    nn, random = importlib.import_module("mlx.nn"), np.random.default_rng(0)
+    """Qwen3.5-0.8B's shape in bfloat16, or at 4 bits in groups of 64."""
     sizes = {"num_hidden_layers": layers, "vocab_size": words or REAL_SHAPE["vocab_size"]}
+    return of_shape(REAL_SHAPE | sizes, quantized)
+
+
+def of_shape(shape: dict[str, Any], quantized: bool) -> Any:
+    """Its matrices are random bits, since MLX would take a minute to draw and quantize them."""
+    mx, module = namespace("mlx"), importlib.import_module(f"mlx_lm.models.{shape['model_type']}")
+    nn, random = importlib.import_module("mlx.nn"), np.random.default_rng(0)
     mx.random.seed(0)
-    model = qwen.Model(qwen.ModelArgs.from_dict(REAL_SHAPE | sizes))
+    model = module.Model(module.ModelArgs.from_dict(shape))
     model.set_dtype(mx.bfloat16)
     if quantized:
         nn.quantize(model)

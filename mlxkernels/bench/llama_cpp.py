@@ -1,4 +1,4 @@
-"""llama.cpp as a peer, on the very weights of `example.real_qwen`."""
+"""llama.cpp as a peer, on the very weights of `example.of_shape`."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ class Llama:
         self._library = require("llama_cpp")
         path, threads = folder / "model.gguf", environment.threads()
         _write(model, path)
-        self._words = model.language_model.args.vocab_size
+        self._words = model.get("language_model", model).args.vocab_size
         self._llama = self._library.Llama(
             str(path),
             n_ctx=context,
@@ -76,8 +76,9 @@ class Llama:
 
 
 def _write(model: Any, path: Path) -> None:
-    gguf, args = require("gguf"), model.language_model.args
-    writer = gguf.GGUFWriter(path, "qwen35")
+    gguf, model = require("gguf"), model.get("language_model", model)
+    args, architecture = model.args, "llama" if model.model_type == "llama" else "qwen35"
+    writer = gguf.GGUFWriter(path, architecture)
     counts = {
         "vocab_size": args.vocab_size,
         "block_count": args.num_hidden_layers,
@@ -88,20 +89,28 @@ def _write(model: Any, path: Path) -> None:
         "attention.head_count_kv": args.num_key_value_heads,
         "attention.key_length": args.head_dim,
         "attention.value_length": args.head_dim,
-        "rope.dimension_count": int(args.head_dim * args.partial_rotary_factor),
-        "ssm.conv_kernel": args.linear_conv_kernel_dim,
-        "ssm.inner_size": args.linear_num_value_heads * args.linear_value_head_dim,
-        "ssm.state_size": args.linear_key_head_dim,
-        "ssm.time_step_rank": args.linear_num_value_heads,
-        "ssm.group_count": args.linear_num_key_heads,
+        "rope.dimension_count": int(args.head_dim * getattr(args, "partial_rotary_factor", 1)),
     }
+    if architecture == "qwen35":
+        writer.add_rope_dimension_sections([*args.rope_parameters["mrope_section"], 0])
+        counts |= {
+            "ssm.conv_kernel": args.linear_conv_kernel_dim,
+            "ssm.inner_size": args.linear_num_value_heads * args.linear_value_head_dim,
+            "ssm.state_size": args.linear_key_head_dim,
+            "ssm.time_step_rank": args.linear_num_value_heads,
+            "ssm.group_count": args.linear_num_key_heads,
+        }
     for key, count in counts.items():
-        writer.add_uint32(f"qwen35.{key}", count)
+        writer.add_uint32(f"{architecture}.{key}", count)
     writer.add_layer_norm_rms_eps(args.rms_norm_eps)
     writer.add_rope_freq_base(args.rope_theta)
-    writer.add_rope_dimension_sections([*args.rope_parameters["mrope_section"], 0])
     writer.add_tokenizer_model("none")
-    for name, tensor, kind in _tensors(model.language_model.model):
+    for name, tensor, kind in _tensors(model.model):
+        if architecture == "llama":
+            name = name.replace("post_attention_norm", "ffn_norm")
+            if name.endswith(("attn_q.weight", "attn_k.weight")):  # its RoPE pairs neighbours
+                halves = tensor.reshape(-1, 2, args.head_dim // 2, tensor.shape[1])
+                tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
         writer.add_tensor(name, tensor, raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

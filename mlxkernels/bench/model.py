@@ -23,6 +23,7 @@ from mlxkernels.ops.common.samples import relative_error
 
 _MAX_TOKENS, _MAX_LAYERS = 8192, 64
 _CHECKED_TOKENS = 4
+_SMOL = "SmolLM2, 4 bits"
 _STOCK_ON_A_CPU = 8, 2  # the tokens of its prompt, and its steps. It needs seconds for each
 # 16-bit rounding moves a deep model's logits by up to a tenth. A wrong model is off by more than 1.
 _TOLERANCE = 0.25
@@ -41,7 +42,10 @@ class _Subject(NamedTuple):
     def build(self) -> Any:
         if self.settings.model:
             return generation.load(self.settings.model)[0]
-        sizes = self.settings.sizes
+        sizes, smol = self.settings.sizes, example.SMOL_SHAPE
+        if self.title == _SMOL:  # smaller sizes shrink it too
+            layers, words = sizes["layers"] * 30 // 24, min(sizes["words"], 49152)
+            return example.of_shape(smol | {"num_hidden_layers": layers, "vocab_size": words}, True)
         return example.real_qwen(sizes["layers"], self.quantized, sizes["words"])
 
 
@@ -53,8 +57,8 @@ def _rows(settings: Settings, rounds: int) -> list[Row]:
         raise ValueError(f"the model suite takes 4 to {_MAX_LAYERS} layers.")
     if not 256 <= settings.sizes["words"] <= 2**20:
         raise ValueError(f"the model suite takes 256 to {2**20} words.")
-    titles = [settings.model] if settings.model else ["4 bits", "bfloat16"]
-    subjects = [_Subject(title, settings, title == "4 bits") for title in titles]
+    titles = [settings.model] if settings.model else ["4 bits", "bfloat16", _SMOL]
+    subjects = [_Subject(title, settings, title != "bfloat16") for title in titles]
     return [row for x in subjects for row in _measure(x, rounds)]
 
 
@@ -78,7 +82,7 @@ def _measure(subject: _Subject, rounds: int) -> Iterator[Row]:
         rows["stock"]["note"] = f"timed once, on {length} tokens and {few} steps"
         del timers["stock"]
     if rows["patched"]["error"] <= _TOLERANCE:
-        timers["patched"] = _patched(lambda: generation.generate(model, prompt, steps))
+        timers["patched"] = functools.partial(_patched, model, prompt, steps)
 
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -105,12 +109,10 @@ def _measure(subject: _Subject, rounds: int) -> Iterator[Row]:
         yield {"model": subject.title, "name": name, **row}
 
 
-def _patched(timer: Timer) -> Timer:
-    def run() -> Sequence[float]:
-        with patch():
-            return timer()
-
-    return run
+def _patched(model: Any, prompt: Sequence[int], steps: int) -> Sequence[float]:
+    with patch():
+        generation.generate(model, prompt[:2], 4)  # a new patch records its step anew
+        return generation.generate(model, prompt, steps)
 
 
 def _in_turns(timers: Mapping[str, Timer], rounds: int) -> dict[str, list[float]]:
