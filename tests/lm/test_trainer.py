@@ -140,6 +140,62 @@ def test_a_run_that_diverges_stops_and_keeps_the_last_finite_adapter(base, tmp_p
         check_one_update(base, tmp_path, CHATS[:2])
 
 
+def test_a_failed_run_leaves_an_earlier_adapters_settings_and_resuming_needs_them(
+    base, tmp_path, capsys
+):
+    def train(*flags, **lora_parameters):
+        if lora_parameters:
+            settings = {"lora_parameters": lora_parameters | {"dropout": 0.0}}
+            (tmp_path / "settings.yaml").write_text(json.dumps(settings))
+            flags += "--config", tmp_path / "settings.yaml"
+        flags += "--fine-tune-type", "lora", "--batch-size", 2, "--iters", 1
+        return main(arguments(base, tmp_path, *flags)), capsys.readouterr().err
+
+    write_chats(tmp_path, CHATS[:2])
+    assert train(rank=8, scale=3.0)[0] == 0
+    before = {file: file.read_bytes() for file in (tmp_path / "adapter").iterdir()}
+    resume = "--resume-adapter-file", tmp_path / "adapter" / "adapters.safetensors"
+    assert "so training stops" in train("--learning-rate", "inf", rank=4, scale=2.0)[1]
+    assert "have no place in this run" in train(*resume, rank=4, scale=3.0)[1]
+    assert "a scale of 3.0" in train(*resume)[1]
+    assert before == {file: file.read_bytes() for file in (tmp_path / "adapter").iterdir()}
+    assert train(*resume, rank=8, scale=3.0)[0] == 0
+
+
+class Tokenized(list):
+    def process(self, example):
+        return example
+
+
+@pytest.mark.parametrize("form", [tuple, list, lambda tokens: [np.array(tokens), 0]])
+def test_it_takes_every_form_of_example_that_mlx_lm_does(patch, tmp_path, form):
+    model, log, tokens = models.build("llama"), lora.Log(), [7, 8, 9, 10]
+    expected = nn.losses.cross_entropy(model(mx.array([tokens[:-1]])), mx.array([tokens[1:]]))
+    settings = trainer.TrainingArgs(1, 1, steps_per_eval=0, adapter_file=tmp_path / "a.safetensors")
+    data = datasets.CacheDataset(Tokenized([form(tokens), form([])]))
+    trainer.train(model, optimizers.SGD(0.0), data, args=settings, training_callback=log)
+    np.testing.assert_allclose(log.losses, [expected.mean().item()], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        (lambda model, loss, count: (loss, 0 * count), "counted no target"),
+        (lambda model, loss, count: (loss if model.training else loss * np.nan, count), "is nan"),
+    ],
+)
+def test_a_loss_of_ones_own_that_cannot_train_is_an_error(patch, tmp_path, changed, message):
+    def loss(model, *batch):
+        return changed(model, *trainer.default_loss(model, *batch))
+
+    data, file = [([7, 8, 9], 1)], tmp_path / "a.safetensors"
+    settings = trainer.TrainingArgs(1, 1, val_batches=-1, adapter_file=file)
+    validation = data if message == "is nan" else None
+    with pytest.raises((ValueError, FloatingPointError), match=message):
+        trainer.train(models.build("llama"), optimizers.SGD(0.1), data, validation, settings, loss)
+    assert not file.exists()
+
+
 def test_typed_flags_are_obeyed_or_refused(base, tmp_path, capsys, monkeypatch):
     write_chats(tmp_path, CHATS[:2])
     schedule = {"lr_schedule": {"name": "cosine_decay", "arguments": [1e-5, 10]}}

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import json
 import logging
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,10 +14,12 @@ from typing import Any
 from mlxkernels.core.arrays import namespace
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.lm import patch_targets
+from mlxkernels.lm.nan_logits import NanLogits
 from mlxkernels.lm.training import batches, loop, packed_model
 from mlxkernels.lm.training.data_files import BadData, load_local_dataset
 from mlxkernels.lm.training.packing_trial import require_packable
 
+_CONFIG = "adapter_config.json"
 _log = logging.getLogger("mlxkernels")
 
 
@@ -31,6 +35,7 @@ def fine_tuning(pack: bool) -> Iterator[None]:
         raise UnsupportedError(
             f"This mlx-lm's trainer is not one that we know: {change}."
         ) from None
+    changes.append((lora, "evaluate", functools.partial(_evaluate, lora.evaluate)))
     with patch_targets.applied(changes), loop.without_compiling():
         yield
 
@@ -41,35 +46,61 @@ def _train_model(pack: bool, stock: Callable[..., Any], args: Any, model: Any, *
     if args.lr_schedule and lora.build_parser().parse_args().learning_rate is not None:
         _log.info("--learning-rate takes the place of the configuration file's lr_schedule.")
         args.lr_schedule = None
-    if (earlier := args.resume_adapter_file) is not None and not Path(earlier).is_file():
-        raise BadData(f"--resume-adapter-file is {earlier}, which is not a file.")
+    if args.resume_adapter_file is not None:
+        _require_resumable(args)
     # A configuration file may ask for packing too, and mlx-lm records it beside the adapter.
     args.pack = pack or getattr(args, "pack", False)
     with contextlib.ExitStack() as stack:
         if args.pack:
             stack.enter_context(packed_model.hooks())
             require_packable(model, args.max_seq_length)
-        changes = [(lora, "train", functools.partial(_train, lora.train, args))]
-        changes += [(lora, "save_config", functools.partial(_save_config, lora.save_config, model))]
+        module_class = importlib.import_module("mlx.nn").Module
+        changes = [
+            (lora, "train", functools.partial(_train, lora.train, args)),
+            (lora, "save_config", lambda config, file: None),  # it is saved with the weights
+            (module_class, "load_weights", _loading_all(module_class.load_weights)),
+        ]
+        save_config = functools.partial(_save_config, lora.save_config, args)
+        stack.callback(loop.after_saving.reset, loop.after_saving.set(save_config))
         stack.enter_context(patch_targets.applied(changes))
         return stock(args, model, *rest)
 
 
-def _save_config(stock: Callable[..., None], model: Any, config: dict[str, Any], to: Path) -> None:
-    """This is the first thing that mlx-lm writes, once it has added the adapter to the model."""
-    if (earlier := config["resume_adapter_file"]) is not None:
-        _require_all_resumed(model, earlier)
-    stock(config, to)
+def _save_config(stock: Callable[..., None], args: Any) -> None:
+    """mlx-lm saves it first, so a run that fails would spoil an earlier adapter in its folder."""
+    file = Path(args.adapter_path, _CONFIG)
+    partial = file.with_name(f".partial-{_CONFIG}")
+    stock(dict(vars(args)), partial)
+    partial.replace(file)
 
 
-def _require_all_resumed(model: Any, file: str) -> None:
-    """mlx-lm passes over the tensors that have no place in the model."""
-    own = dict(importlib.import_module("mlx.utils").tree_flatten(model.parameters()))
-    if lost := sorted(namespace("mlx").load(file).keys() - own.keys()):
-        raise BadData(
-            f"{len(lost)} tensors of {file}, such as {lost[0]}, have no place in this run. "
-            "Give the --num-layers and --fine-tune-type with which that adapter was trained."
-        )
+def _loading_all(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """mlx-lm resumes without the tensors that have no place in the model, and from any shapes."""
+
+    def load_weights(model: Any, file: str, strict: bool = True) -> Any:
+        own = dict(importlib.import_module("mlx.utils").tree_flatten(model.parameters()))
+        saved = namespace("mlx").load(file)
+        if lost := sorted(x for x in saved if x not in own or own[x].shape != saved[x].shape):
+            raise BadData(
+                f"{len(lost)} tensors of {file}, such as {lost[0]}, have no place in this run. "
+                "Give the --num-layers, --fine-tune-type and rank with which it was trained."
+            )
+        return stock(model, file, strict)
+
+    return load_weights
+
+
+def _require_resumable(args: Any) -> None:
+    file = Path(args.resume_adapter_file)
+    if not file.is_file():
+        raise BadData(f"--resume-adapter-file is {file}, which is not a file.")
+    if args.config is None and args.fine_tune_type != "full" and file.with_name(_CONFIG).is_file():
+        earlier = json.loads(file.with_name(_CONFIG).read_bytes()).get("lora_parameters") or {}
+        if earlier.get("scale") not in (None, scale := args.lora_parameters["scale"]):
+            raise BadData(
+                f"{file} was trained with a scale of {earlier['scale']}, and this run has the "
+                f"default of {scale}. Give lora_parameters in a --config file."
+            )
 
 
 def _train(train: Callable[..., None], flags: Any, args: Any, **others: Any) -> None:
@@ -78,3 +109,12 @@ def _train(train: Callable[..., None], flags: Any, args: Any, **others: Any) -> 
     if flags.pack:
         others |= {"loss": packed_model.loss, "iterate_batches": batches.packed_batches}
     train(args=args, **others)
+    if namespace("mlx").distributed.init().rank() == 0:
+        loop.after_saving.get()()  # for an mlx-lm whose own loop has run
+
+
+def _evaluate(stock: Callable[..., float], **arguments: Any) -> float:
+    """For --test."""
+    if math.isnan(loss := stock(**arguments)):
+        raise NanLogits()
+    return loss

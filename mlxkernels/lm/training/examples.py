@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from mlxkernels.core import progress
@@ -30,6 +31,8 @@ class Examples:
         self._cut: set[int] = set()
         self._left_out: set[int] = set()
         self._reported = 0, 0
+        if not len(dataset):
+            raise BadData(f"there is no {title} example.")
         with progress.shown(lambda: f"tokenizing {title} example {len(self._read) + 1}"):
             self.at(range(min(len(dataset), _READ_AT_ONCE)))
 
@@ -42,7 +45,7 @@ class Examples:
         examples = []
         for index in indices:
             item = self._tokenized(index)
-            has_prompt = isinstance(item, tuple) or isinstance(item[0], list)
+            has_prompt = len(item) == 2 and not isinstance(item[0], Integral)
             tokens, first_target = item if has_prompt else (item, 0)
             self._read.add(index)
             if max(first_target, 1) >= min(len(tokens), self._max_length):

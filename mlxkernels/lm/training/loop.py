@@ -11,6 +11,7 @@ import inspect
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,9 @@ _COUNTS = {
     "grad_accumulation_steps": "--grad-accumulation-steps",
 }
 _OTHER_SETTINGS = "iters", "val_batches", "adapter_file", "grad_checkpoint", "clear_cache_threshold"
+
+# For whatever describes the weights, and so must change when they do.
+after_saving = ContextVar[Callable[[], None]]("after_saving", default=lambda: None)
 
 
 def without_compiling() -> contextlib.AbstractContextManager[None]:
@@ -70,10 +74,13 @@ class _Run:
         self._world = namespace("mlx").distributed.init()
         self._ui = patch_targets.module("cli_ui").TrainUI(self.args.iters, rank=self._world.rank())
         self._activity, self._tally, self._trained = "reading the data", _Tally(), 0
+        self._has_had_a_target = False
 
     def train(self) -> None:
+        unused = set() if self.val_dataset else {"steps_per_eval"}
         for name, flag in _COUNTS.items():
-            if (value := getattr(self.args, name)) < 1:
+            value = getattr(self.args, name)
+            if name not in unused and value is not None and value < 1:
                 raise BadData(f"{name} ({flag}) is {value}; expected at least 1.")
         patch_targets.module("utils").maybe_set_recommended_wired_limit()
         blocks = set(map(type, self.model.layers)) if self.args.grad_checkpoint else ()
@@ -101,7 +108,8 @@ class _Run:
         pending: MeanGradient | None = None
         for iteration, batch in zip(range(1, args.iters + 1), batches, strict=False):
             is_last = iteration == args.iters
-            if iteration == 1 or iteration % args.steps_per_eval == 0 or is_last:
+            is_validated = self.val_dataset and args.val_batches
+            if is_validated and (iteration == 1 or iteration % args.steps_per_eval == 0 or is_last):
                 self._validate(iteration)
             self._activity, start = f"step {iteration} of {args.iters}", time.perf_counter()
             loss, count, pending = step(batch, pending)
@@ -144,6 +152,7 @@ class _Run:
         self._tally.targets += targets
         self._tally.steps += 1
         self._tally.seconds += seconds
+        self._has_had_a_target |= targets > 0
         self._trained += round(targets)
         self._ui.advance()
 
@@ -166,8 +175,6 @@ class _Run:
 
     def _validate(self, iteration: int) -> None:
         args = self.args
-        if not self.val_dataset or not args.val_batches:
-            return
         total = math.ceil(len(self.val_dataset) / args.batch_size)
         total = total if args.val_batches == -1 else min(total, args.val_batches)
         self._activity, start = f"validating before step {iteration}", time.perf_counter()
@@ -183,6 +190,8 @@ class _Run:
                 clear_cache_threshold=args.clear_cache_threshold,
                 progress_callback=advance,
             )
+        if math.isnan(loss):
+            raise Diverged(f"the validation loss is nan before iteration {iteration}")
         self.model.train()
         seconds = time.perf_counter() - start
         self._ui.report_val(iteration, loss, seconds)
@@ -192,15 +201,22 @@ class _Run:
 
     def _save(self, *files: Path) -> None:
         """A file is replaced in one step, so Ctrl-C or a full disk leaves the earlier one whole."""
+        if self.args.iters and not self._has_had_a_target:
+            raise BadData(
+                "the loss function has counted no target, so nothing has been trained. "
+                "Its second result weighs its gradient."
+            )
         weights = updates.finite_weights(self.model)
         for file in files if self._world.rank() == 0 else ():
             file = file if file.suffix == ".safetensors" else Path(f"{file}.safetensors")
+            file = file.resolve()  # a link stays a link
             partial = file.with_name(f".partial-{file.name}")
             try:
                 namespace("mlx").save_safetensors(str(partial), weights)
                 partial.replace(file)
             finally:
                 partial.unlink(missing_ok=True)
+            after_saving.get()()
 
 
 def _train(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
