@@ -92,7 +92,7 @@ class LayerCall:
         routine.states = list(map(translation.stored, states)) if translation else states
         self._states += routine.states
         self._tokens.append(tokens)
-        self._replays.append(routine.replay)
+        self._replays.append(routine.replay.with_present_weights())
         return y
 
     def _plan(self, op: AnyOp, inputs: Any, replay: Replay) -> Plan:
@@ -133,8 +133,8 @@ class LayerCall:
         # mlx-lm reads only one layer's counters, so the others' graphs would grow.
         if (cache.left_padding is not None or cache.lengths is not None) and history.is_due():
             settle(present([cache.left_padding, cache.lengths]))
-        feed = Feed(self._tokens, mask, self._length)
-        history.add(feed, self._replays, self._states, self._at_stops)
+        feed = Feed(self._tokens, mask, self._length, self._replays)
+        history.add(feed, self._states, self._at_stops)
 
 
 @functools.lru_cache(maxsize=32)

@@ -45,6 +45,11 @@ class Replay(NamedTuple):
     rivals: Rivals | None
     translation: Translation | None = None
 
+    def with_present_weights(self) -> "Replay":
+        """A second handle on an array keeps its value when the first is edited in place."""
+        handles = [None if x is None else x.__copy__() for x in self.parameters]
+        return Replay(self.op, self.options, handles, *self[3:])
+
     def states_after(self, tokens: Operands, states: States, mask: Array | None) -> States:
         """The op takes as many of these states as it has, and gives new ones for those."""
         op, translation = registry.op(self.op), self.translation
@@ -60,10 +65,26 @@ class Feed(NamedTuple):
     tokens: Sequence[Operands]
     mask: Array | None
     columns: int
+    replays: Sequence[Replay]  # with the weights that the ops had then
 
     def map(self, function: Callable[[Array], Array], columns: int) -> "Feed":
         tokens = [[None if x is None else function(x) for x in given] for given in self.tokens]
-        return Feed(tokens, None if self.mask is None else function(self.mask), columns)
+        return Feed(
+            tokens, None if self.mask is None else function(self.mask), columns, self.replays
+        )
+
+    def first(self, columns: int) -> "Feed":
+        return self.map(lambda x: x[:, :columns], columns)
+
+    def states_after(self, before: States) -> States:
+        states: list[Array | None] = []
+        for replay, tokens in zip(self.replays, self.tokens, strict=True):
+            states += replay.states_after(tokens, before[len(states) :], self.mask)
+        return states
+
+    def weights(self) -> list[bytes]:
+        """They are small, and nothing else tells whether one has been edited in place."""
+        return [bytes(memoryview(x)) for replay in self.replays for x in present(replay.parameters)]
 
     def live(self, rows: int) -> HostArray:
         return np.ones((rows, self.columns), bool) if self.mask is None else np.array(self.mask)
@@ -93,7 +114,6 @@ class History:
     def __init__(self, options: Options, states: States, rows: Sequence[_Row] = ()) -> None:
         self.options, self.states = options, list(states)
         self._rows, self._segments = list(rows), [_Segment(self.states)]
-        self._replays: Sequence[Replay] = ()
         if not rows and states[0] is not None:
             self._rows = [_Row(0, False, {})] * len(states[0])
 
@@ -117,13 +137,9 @@ class History:
             return History(self.options, states)
         rows = namespace("mlx").array(indices)
         other = History(self.options, states, [self._rows[i] for i in indices])
-        other._replays, other._segments = self._replays, []
+        other._segments = []
         for segment in self._segments:
-            feeds = (
-                [_joined(segment.feeds).map(lambda x: x[rows], segment.columns)]
-                if segment.feeds
-                else []
-            )
+            feeds = [x.map(lambda x: x[rows], x.columns) for x in _fewest(segment.feeds)]
             kept = [None if x is None else x[rows] for x in segment.states]
             other._segments.append(_Segment(kept, feeds, segment.columns))
         settle(list(other._arrays()))
@@ -168,9 +184,7 @@ class History:
         spacing = self._spacing(position + T)
         return *range(spacing - position % spacing, T - window, spacing), T - window
 
-    def add(
-        self, feed: Feed, replays: Sequence[Replay], states: States, at_stops: Sequence[Array]
-    ) -> None:
+    def add(self, feed: Feed, states: States, at_stops: Sequence[Array]) -> None:
         """Records a call. `at_stops` holds each slot's states at `stops`, if there are any."""
         if not self._rows:
             self._expect(len(present(states)[0]))
@@ -184,7 +198,7 @@ class History:
             segment = self._segments[-1]
             segment.feeds.append(feed)
             segment.columns += feed.columns
-        self._replays, self.states = replays, list(states)
+        self.states = list(states)
 
     def nearest(self, position: int) -> int | None:
         """The latest position up to this one that a single row can go back to."""
@@ -291,26 +305,30 @@ class History:
     def _replay(self, targets: HostArray) -> None:
         first = int(len(self._segments) > 1 and (targets >= self.positions(1)).all())
         base, counts = self._segments[first].states, targets - self.positions(first)
-        feed = _joined([feed for segment in self._segments[first:] for feed in segment.feeds])
-        live = feed.live(len(counts))
-        kept = live & (live.cumsum(axis=1) <= counts[:, None])
-        columns = int(np.flatnonzero(kept.any(axis=0)).max(initial=-1)) + 1
-        if not columns:
-            self.states, self._segments[first:] = list(base), [_Segment(base)]
-            return
-        mask = None if kept[:, :columns].all() else namespace("mlx").array(kept)
-        feed = feed._replace(mask=mask).map(lambda x: x[:, :columns], columns)
-        states: list[Array | None] = []
-        for replay, tokens in zip(self._replays, feed.tokens, strict=True):
-            states += replay.states_after(tokens, base[len(states) :], feed.mask)
-        self.states = states
-        self._segments[first:] = [_Segment(base, [feed], columns)]
+        states, feeds = base, []
+        for feed in _fewest([feed for segment in self._segments[first:] for feed in segment.feeds]):
+            live = feed.live(len(counts))
+            kept = live & (live.cumsum(axis=1) <= counts[:, None])
+            counts = counts - kept.sum(axis=1)
+            if columns := int(np.flatnonzero(kept.any(axis=0)).max(initial=-1)) + 1:
+                mask = None if kept[:, :columns].all() else namespace("mlx").array(kept)
+                feeds.append(feed._replace(mask=mask).first(columns))
+                states = feeds[-1].states_after(states)
+        self.states = list(states)
+        self._segments[first:] = [_Segment(base, feeds, sum(feed.columns for feed in feeds))]
 
 
 def settle(arrays: Sequence[Array]) -> None:
     """Starts computing lazy arrays, which until then hold on to all that they come from."""
     if arrays and not is_traced("mlx", arrays):
         namespace("mlx").async_eval(arrays)
+
+
+def _fewest(feeds: Sequence[Feed]) -> list[Feed]:
+    """Joins those in a row that have met the same weights."""
+    if len(feeds) < 2:
+        return list(feeds)
+    return [_joined(list(run)) for _, run in itertools.groupby(feeds, Feed.weights)]
 
 
 def _joined(feeds: Sequence[Feed]) -> Feed:
@@ -326,7 +344,7 @@ def _joined(feeds: Sequence[Feed]) -> Feed:
     mask = None
     if masks := present([feed.mask for feed in feeds]):
         mask = mx.array(np.concatenate([feed.live(len(masks[0])) for feed in feeds], axis=1))
-    return Feed(tokens, mask, sum(feed.columns for feed in feeds))
+    return Feed(tokens, mask, sum(feed.columns for feed in feeds), feeds[0].replays)
 
 
 def _thinned(snapshots: dict[int, States], count: int, end: int) -> dict[int, States]:

@@ -37,6 +37,26 @@ def test_a_weight(name):
         assert relative_rms(logits_after_a_change(name, in_place), expected) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["mamba", "mamba2", "qwen3_5"])
+@pytest.mark.parametrize("change", [in_place, by_replacing])
+def test_going_back_gives_each_token_the_weights_that_it_had(name, change):
+    def run(taken_back):
+        model = models.build(name)
+        cache = model.make_cache()
+        for tokens in (PROMPT, TOKEN, TOKEN):
+            mx.eval(model(tokens, cache=cache))
+        change(model)
+        for _ in range(2 + taken_back):
+            mx.eval(model(TOKEN, cache=cache))
+        if taken_back:
+            mk.lm.rollback(cache, taken_back)
+        return model(TOKEN, cache=cache)
+
+    expected = run(0)
+    with mk.patch():
+        assert relative_rms(run(1), expected) < 1e-4
+
+
 def rope(x, scale):
     return mx.fast.rope(x, 32, traditional=False, base=100.0, scale=scale, offset=3)
 
