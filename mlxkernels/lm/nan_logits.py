@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,21 @@ import numpy as np
 from mlxkernels.core.arrays import dtype_name
 from mlxkernels.lm import patch_targets
 
+_is_the_servers = ContextVar("is_the_servers", default=False)
+
 
 class NanLogits(FloatingPointError):
     def __init__(self) -> None:
         super().__init__(
-            "the model's logits hold a NaN, so no token can be drawn. Its weights or its adapter "
-            "may be damaged, or its activations too large for float16."
+            "the model's logits hold a NaN. Its weights or its adapter may be damaged, or its "
+            "activations too large for float16."
         )
 
 
 def require_probability(token: int, logprobs: Any) -> None:
     """One NaN among the logits spoils all of these. Indexing them would wait for the next token."""
-    if math.isnan(np.frombuffer(logprobs, dtype_name(logprobs))[token]):
+    drawn = memoryview(logprobs)[token : token + 1].tobytes()
+    if math.isnan(np.frombuffer(drawn, dtype_name(logprobs))[0]):
         raise NanLogits()
 
 
@@ -45,7 +49,27 @@ def _next_generated(stock: Callable[[Any], list[Any]], generator: Any) -> list[A
     return responses
 
 
+def _next(stock: Callable[[Any], Any], generator: Any) -> Any:
+    prompts, responses = stock(generator)
+    for response in () if _is_the_servers.get() else responses:
+        require_probability(response.token, response.logprobs)
+    return prompts, responses
+
+
+def _serve(stock: Callable[[Any], None], generator: Any) -> None:
+    """This runs as long as the server's generating thread."""
+    _is_the_servers.set(True)
+    stock(generator)
+
+
+def find_in_server() -> patch_targets.Site:
+    generator = patch_targets.class_in(patch_targets.module("server"), "ResponseGenerator")
+    changes = patch_targets.in_place(generator, "_run_generate", _serve)
+    return patch_targets.Site("in the server, a NaN stops its own request alone", changes)
+
+
 def find() -> patch_targets.Site:
     generator = patch_targets.class_in(patch_targets.module("generate"), "BatchGenerator")
     changes = patch_targets.in_place(generator, "next_generated", _next_generated)
+    changes += patch_targets.in_place(generator, "next", _next)
     return patch_targets.Site("a batch draws no token from a NaN", changes)

@@ -38,6 +38,7 @@ _FINDERS += [Finder(MLX_LM, part.find) for part in (prompt_store, attention, dra
 _FINDERS += [Finder(MLX_LM, part.find) for part in (cache_options, nan_logits)]
 _SERVER_PARTS = server, server_requests, server_models, server_exit  # the third wraps the second
 _FINDERS += [Finder(f"{MLX_LM}.server", part.find) for part in _SERVER_PARTS]
+_FINDERS += [Finder(f"{MLX_LM}.server", nan_logits.find_in_server)]
 _FINDERS += [Finder(head_loss.TRAINER, part.find) for part in (head_loss, checkpoints, loop)]
 _FINDERS += [Finder(answers.DATASETS, answers.find), *vlm.FINDERS]
 _MAX_COUNT = 4096

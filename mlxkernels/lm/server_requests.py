@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from mlxkernels.core.arrays import Array
@@ -14,6 +16,13 @@ from mlxkernels.lm.request_fields import BadRequest
 
 _TEXT_PATH = "/v1/completions"
 _PATHS = (_TEXT_PATH, "/v1/chat/completions", "/chat/completions")
+_END = "\U0010ffff"  # no text holds it. As a stop word, it lets out all that comes before it
+
+_tokenizer = ContextVar[Any]("tokenizer")  # that of the request which this thread answers
+
+
+class _Refusal(Exception):
+    """Takes an error of mlx-lm's, and its status, past mlx-lm's own reply."""
 
 
 def _do_post(stock: Callable[..., None], handler: Any) -> None:
@@ -28,21 +37,25 @@ def _do_post(stock: Callable[..., None], handler: Any) -> None:
         handler.headers.replace_header("Content-Length", str(len(body)))
         with patch_targets.applied([(handler, "rfile", io.BytesIO(body))]):
             stock(handler)
+        return
     except BadRequest as error:
-        handler._set_completion_headers(400)
-        handler.end_headers()
-        handler.wfile.write(json.dumps({"error": str(error)}).encode())
+        status, message = 400, str(error)
+    except _Refusal as refusal:
+        status, message = refusal.args
     except nan_logits.NanLogits as error:
-        _fail(handler, json.dumps({"error": str(error)}))
+        status, message = 500, str(error)
+    _fail(handler, status, json.dumps({"error": {"message": message}}))
 
 
-def _fail(handler: Any, error: str) -> None:
-    """mlx-lm has begun its reply with status 200, which only a stream has sent yet."""
-    if not handler.stream:
-        handler._headers_buffer.clear()
-        handler._set_completion_headers(500)
-        handler.end_headers()
-    handler.wfile.write((f"data: {error}\n\n" if handler.stream else error).encode())
+def _fail(handler: Any, status: int, error: str) -> None:
+    """By the time of a NaN, mlx-lm has begun a reply with status 200, which a stream has sent."""
+    if status == 500 and handler.stream:
+        handler.wfile.write(f"data: {error}\n\n".encode())
+        return
+    handler._headers_buffer = []
+    handler._set_completion_headers(status)
+    handler.end_headers()
+    handler.wfile.write(error.encode())
 
 
 @contextlib.contextmanager
@@ -61,7 +74,10 @@ def _validate(stock: Callable[..., None], handler: Any) -> None:
 
 def _set_headers(stock: Callable[..., None], handler: Any, status_code: int = 200) -> None:
     """mlx-lm answers every exception from its generating thread with 404, while it handles it."""
-    stock(handler, 400 if isinstance(sys.exception(), BadRequest) else status_code)
+    error = sys.exception()
+    if error is not None and status_code >= 400 and isinstance(handler.rfile, io.BytesIO):
+        raise _Refusal(400 if isinstance(error, BadRequest) else status_code, str(error))
+    stock(handler, status_code)
 
 
 def _tokenize(
@@ -92,7 +108,19 @@ def _generate(
     responses = nan_logits.checked_responses(responses)
     if words := generation_args.stop_words:
         responses = _until_stop(responses, words, drains=generator._is_distributed)
-    return context, responses
+    return context, map(_with_held_back_text, responses)
+
+
+def _with_held_back_text(response: Any) -> Any:
+    """At the end of a text, mlx-lm drops what might have begun a stop word or a marker."""
+    _tokenizer.set(tokenizer := response.top_tokens.tokenizer)
+    if response.finish_reason != "stop" or response.token not in tokenizer.eos_token_ids:
+        return response
+    return dataclasses.replace(response, text=response.text + _END, finish_reason=None)
+
+
+def _text_machine(stock: Callable[..., Any], tokenizer: Any, stop_words: Any = None) -> Any:
+    return stock(tokenizer, [*(stop_words or ()), _END])
 
 
 def _until_stop(responses: Iterator[Any], words: Sequence[str], drains: bool) -> Iterator[Any]:
@@ -130,14 +158,13 @@ def _top_logprobs(
 
 
 def _response(stock: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any) -> Any:
-    """With `top_logprobs`, mlx-lm reports one of the likeliest tokens as the one that was drawn."""
+    """mlx-lm names no token in `logprobs`, or one of the likeliest as the one that was drawn."""
     top_tokens = kwargs.pop("top_tokens", None)
     response = stock(handler, *args, **kwargs)
-    if top_tokens:
-        entries = response["choices"][0]["logprobs"]["content"]
-        for entry, likeliest in zip(entries, top_tokens, strict=True):
-            entry["token"] = likeliest.tokenizer.convert_ids_to_tokens(entry["id"])
-            entry["top_logprobs"] = likeliest.entries
+    entries = response["choices"][0].get("logprobs", {}).get("content", ())
+    for index, entry in enumerate(entries):
+        entry["token"] = _tokenizer.get().convert_ids_to_tokens(entry["id"])
+        entry["top_logprobs"] = top_tokens[index].entries if top_tokens else []
     return response
 
 
@@ -154,6 +181,7 @@ def find() -> patch_targets.Site:
     patch_targets.require_parameters(
         server, "_format_top_logprobs", ["logprobs", "top_n", "tokenizer"]
     )
+    text_machine = patch_targets.function_in(server, "make_text_state_machine")
     changes = [
         *patch_targets.in_place(handler, "do_POST", _do_post),
         *patch_targets.in_place(handler, "validate_model_parameters", _validate),
@@ -162,5 +190,6 @@ def find() -> patch_targets.Site:
         *patch_targets.in_place(generator, "_tokenize", _tokenize),
         *patch_targets.in_place(generator, "generate", _generate),
         *patch_targets.in_place(server, "_format_top_logprobs", _top_logprobs),
+        (server, "make_text_state_machine", functools.partial(_text_machine, text_machine)),
     ]
     return patch_targets.Site("the server honours a request's fields, or refuses them", changes)

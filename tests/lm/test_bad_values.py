@@ -33,6 +33,33 @@ def test_a_target_past_the_vocabulary_gives_nan(patch):
     assert losses[0, 3].item() == pytest.approx(-nn.log_softmax(logits)[0, 3, -1].item(), 1e-5)
 
 
+@pytest.mark.parametrize("shape", [(3,), (1, 3), (1, 1, 3)])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_also_in_a_call_that_is_left_to_mlx(shape, smoothing):
+    logits = mx.random.normal((*shape, WORDS))
+    targets, good = (mx.array([WORDS, x, 5], mx.int64).reshape(shape) for x in (2**33, 0))
+
+    def losses(logits, targets):
+        return nn.losses.cross_entropy(logits, targets, label_smoothing=smoothing).flatten()
+
+    expected = losses(logits, good % WORDS)[2].item()
+    with mk.patch():
+        found = losses(logits, targets)
+        gradient = mx.grad(lambda x: losses(x, targets).sum())(logits)
+    assert mx.isnan(found).tolist() == [True, True, False]
+    assert mx.isnan(gradient).any(axis=-1).flatten().tolist() == [True, True, False]
+    assert found[2].item() == pytest.approx(expected, 1e-5)
+
+
+def test_a_batch_that_is_stepped_by_hand_draws_no_token_from_a_nan(patch):
+    model = models.build("llama")
+    model.lm_head.weight[3] = np.nan
+    generator = BatchGenerator(model)
+    generator.insert([[1, 2, 3]])
+    with pytest.raises(FloatingPointError):
+        assert not any(generator.next()[1] for _ in range(4))
+
+
 @pytest.mark.parametrize("chosen", [[4], [1, 4, 3]])
 def test_so_does_an_expert_that_is_not_there(chosen):
     layer, x = SwitchLinear(32, 16, 4), mx.random.normal((len(chosen), 1, 32))

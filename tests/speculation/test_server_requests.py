@@ -89,6 +89,16 @@ def test_a_stop_string_inside_a_token_ends_the_answer(ask, seed):
         assert (choice["message"]["content"], choice["finish_reason"]) == (expected, "stop")
 
 
+@pytest.mark.parametrize("seed", [None, 1], ids=["in a batch", "alone"])
+def test_an_answer_may_end_like_the_start_of_a_stop_string(ask, folder, seed):
+    """The penalty lets the long token come once, and then the end of the text."""
+    bias = {LONG_TOKEN: 100, load(folder)[1].eos_token_id: 80}
+    fields = {"logit_bias": bias, "presence_penalty": 40, "seed": seed, "logprobs": True}
+    (choice,) = ask(fields | {"stop": "two!"})[1]["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("one. two", "stop")
+    assert choice["logprobs"]["content"][0]["token"] == "one.Ġtwo"
+
+
 def test_top_logprobs_come_in_order_beside_the_token_that_was_drawn(ask, folder):
     model, tokenizer = load(folder)
     fields = {"temperature": 2.0, "seed": 5, "logprobs": True}
@@ -143,7 +153,7 @@ def test_a_stream_ends_whatever_its_options_leave_out(ask):
 def test_what_cannot_be_honoured_is_refused_by_name(ask, fields):
     status, reply = ask(fields)
     assert status == 400
-    assert next(iter(fields)) in reply["error"]
+    assert next(iter(fields)) in reply["error"]["message"]
     assert ask({})[0] == 200
 
 
@@ -162,6 +172,6 @@ def test_a_request_that_meets_a_nan_fails_alone(folder, tmp_path):
             with pytest.raises(urllib.error.HTTPError) as failure:
                 post(prompt="Hi!", **more)
             assert failure.value.status == 500
-            assert "logits hold a NaN" in json.load(failure.value)["error"]
+            assert "logits hold a NaN" in json.load(failure.value)["error"]["message"]
         assert b"logits hold a NaN" in post(prompt="Hi!", stream=True).read()
         assert json.load(post(prompt="Hi"))["usage"]["completion_tokens"] == 1

@@ -5,7 +5,9 @@ Each takes the keywords that it knows. A call with any other, such as a stream, 
 
 import functools
 import importlib
+import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from mlxkernels.algorithms import attention, attention_inputs, causal_conv1d
@@ -14,6 +16,7 @@ from mlxkernels.algorithms.rowwise import logsumexp, norm, rope
 from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.lm import digests, patch_targets, trial
+from mlxkernels.lm.dense import standing_in
 from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
 from mlxkernels.lm.patch_targets import MLX_LM, MLX_VLM, Finder, Site
 
@@ -126,6 +129,30 @@ def _cross_entropy(logits: Array, targets: Array, *more: object, **others: objec
     return first(natively(logsumexp.OP, logsumexp.Inputs(logits, targets), None))
 
 
+def _with_checked_targets(stock: Callable[..., Array]) -> Callable[..., Array]:
+    """MLX's cross entropy reads and writes beyond its arrays for a class that does not exist."""
+
+    @functools.wraps(stock)
+    def checked(
+        logits: Array, targets: Array, weights: Any = None, axis: int = -1, *more: Any, **rest: Any
+    ) -> Array:
+        mx = namespace("mlx")
+        is_by_class = targets.ndim == logits.ndim - 1 and mx.issubdtype(targets.dtype, mx.integer)
+        if (
+            standing_in.is_on
+            and is_by_class
+            and (weights is None or weights.shape == targets.shape)
+        ):
+            classes, wide = logits.shape[axis], targets.astype(mx.int64)
+            exists = (wide >= -classes) & (wide < classes)
+            weights = mx.ones(targets.shape, logits.dtype) if weights is None else weights
+            weights = mx.where(exists | (weights == 0), weights, math.nan)
+            targets = mx.where(exists, targets, 0)
+        return stock(logits, targets, weights, axis, *more, **rest)
+
+    return checked
+
+
 def _find_in_mlx() -> Site:
     """These have the meaning that MLX documents, so no source needs to be checked."""
     mx, losses = namespace("mlx"), importlib.import_module("mlx.nn.losses")
@@ -134,9 +161,10 @@ def _find_in_mlx() -> Site:
         (mx.fast, "rope", _rope),
         (mx.fast, "scaled_dot_product_attention", _attention),
         (mx, "logsumexp", _logsumexp),
-        (losses, "cross_entropy", _cross_entropy),
     ]
     changes = [(owner, name, stand_in(getattr(owner, name), ours)) for owner, name, ours in places]
+    loss = stand_in(_with_checked_targets(losses.cross_entropy), _cross_entropy)
+    changes.append((losses, "cross_entropy", loss))
     return Site("on a CPU, RMS norms, RoPE, attention and the loss run on C++ kernels", changes)
 
 
