@@ -31,7 +31,8 @@ _PACKAGES = (
 
 
 def versions() -> dict[str, str]:
-    installed = {d.name: d.version for d in importlib.metadata.distributions()}
+    found = list(importlib.metadata.distributions())
+    installed = {d.name: d.version for d in reversed(found)}  # the first on the path is imported
     return {name: installed[name] for name in _PACKAGES if name in installed}
 
 

@@ -21,8 +21,8 @@ def run(call: AnyCall) -> tuple[Any, ...]:
         results = tuple(plan.run(inputs))
     else:
         results = tuple(plan.run_with_states(inputs, _positions(call)))
-    if plan.prepare is not None:  # a packed call always has that step
-        offsets, tokens = (call.op.first(call.inputs, x) for x in (Role.OFFSETS, Role.TOKENS))
+    if (offsets := getattr(call.inputs, "offsets", None)) is not None:
+        tokens = call.op.first(call.inputs, Role.TOKENS)
         results = nan_unless_valid(plan.signature.kind, offsets, tokens.shape[1], results)
     return results
 

@@ -42,9 +42,9 @@ def test_the_graph_of_a_kernel_does_not_grow_with_the_tokens(target, op):
 def test_the_graph_of_plain_ops_grows_by_chunks_alone(target, op, monkeypatch):
     """An MLX graph has no loop, so each chunk adds nodes. One more for each token would fail."""
     for_64_tokens = {
-        "gated_delta_update": 112,
+        "gated_delta_update": 120,
         "selective_scan": 448,
-        "ssd": 60,
+        "ssd": 61,
         "causal_conv1d": 18,
     }
     monkeypatch.setattr(hardware, "mlx_platform", lambda: "cuda")

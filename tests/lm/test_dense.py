@@ -102,8 +102,8 @@ def test_a_padded_batch_answers_as_stock_does(calls, name):
     assert "attention" in ops_in(calls)
 
 
-def gradients_of(model):
-    batch, lengths = mx.array([TEXT[:31], TEXT[40:71]]), mx.array([[0, 30], [4, 20]])
+def gradients_of(model, ends):
+    batch, lengths = mx.array([TEXT[:31], TEXT[40:71]]), mx.array([[0, ends[0]], [4, ends[1]]])
     (loss, _), found = nn.value_and_grad(model, default_loss)(model, batch, lengths)
     return {"loss": np.array(loss)} | {name: np.array(x) for name, x in tree_flatten(found)}
 
@@ -122,9 +122,9 @@ def test_training_gets_stocks_gradients(calls, name, trained):
         for part in (part for part in model.modules() if "lora_b" in part):
             part.lora_b = 0.1 * mx.random.normal(part.lora_b.shape)
     model.train()
-    expected = gradients_of(model)
+    expected = gradients_of(model, (30, 20))  # stock takes the token at the end for a target too
     with mk.patch():
-        found = gradients_of(model)
+        found = gradients_of(model, (31, 21))
     assert len(expected) > 10
     size = max(np.linalg.norm(x) for key, x in expected.items() if key != "loss")
     for key, wanted in expected.items():

@@ -1,5 +1,7 @@
 """Choosing a Metal kernel, checking it at first use, and stepping down."""
 
+import re
+
 import mlx.core as mx
 import pytest
 
@@ -115,8 +117,8 @@ def test_the_backward_pass_is_checked_and_steps_down_too(gpu, recwarn, fault, fa
                 lambda k: OP(**given | {"k": k}), [given["k"]], list(map(mx.array, weights))
             )[1]
     assert relative_rms(dk, oracle.gated_delta_gradients(weights, **case)["k"]) < 1e-4
-    last = ["simdgroup_keys", "sequential_keys", "simdgroup_float"][failing]
-    assert last in runs[-1].program.name
+    last = ["simdgroup_keys", "sequential_keys", "simdgroup_(7_Element_)?float"][failing]
+    assert re.search(last, runs[-1].program.name)  # MLX 0.33 adds the template's names
     assert sum("backward kernel" in str(warning.message) for warning in recwarn) == failing
 
 
