@@ -82,7 +82,7 @@ class LayerCall:
             states, at_stops = states[: len(op.states)], states[len(op.states) :]
             self._at_stops += map(translation.stored, at_stops) if translation else at_stops
             self._tokens.append(tokens)
-            self._replays.append(replay)
+            self._replays.append(replay.with_present_weights())
         self._states += map(translation.stored, states) if translation else states
         return y
 
@@ -126,8 +126,8 @@ class LayerCall:
         # mlx-lm reads only one layer's counters, so the others' graphs would grow.
         if (cache.left_padding is not None or cache.lengths is not None) and history.is_due():
             settle(present([cache.left_padding, cache.lengths]))
-        feed = Feed(self._tokens, mask, self._length)
-        history.add(feed, self._replays, self._states, self._at_stops)
+        feed = Feed(self._tokens, mask, self._length, self._replays)
+        history.add(feed, self._states, self._at_stops)
 
 
 @functools.lru_cache(maxsize=32)

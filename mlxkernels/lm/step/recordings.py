@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from mlxkernels.core import environment
@@ -26,6 +27,7 @@ _ATTEMPTS = 3
 # before they have paid for themselves.
 _FIRST_PATIENCE, _MOST_PATIENCE, _REPLAYS_THAT_PAY = 2, 256, 16
 
+is_in_a_model = ContextVar("is_in_a_model", default=False)  # whose parts are models too
 _all: "weakref.WeakSet[Recordings]" = weakref.WeakSet()
 
 
@@ -65,31 +67,33 @@ class Recordings:
         self._runs, self._failures = Counter(), Counter()
 
     def run(
-        self, model: Any, call: Call, tokens: Array, cache: list[Any], options: Hashable
+        self, model: Any, call: Call, given: Sequence[Array], cache: list[Any], options: Hashable
     ) -> Any:
         """The model's result. `options` stands for whatever else `call` passes to the model."""
         if not self._lock.acquire(blocking=False):  # another thread is in this model
-            return call(tokens, cache)
+            return call(given, cache)
         locks: list[Any] = []
         try:
             if self._snapshot is not None and not self._snapshot.holds(model, self):
                 self._go_stale()
             try:
-                step = Inputs(tokens, cache, locks)
+                step = Inputs(given, cache, locks)
             except NotRecordable:
-                return call(tokens, cache)
+                return call(given, cache)
             key = options, *map(environment.raw_value, _VARIABLES), *step.key
             if (found := self._recordings.pop(key, None)) is not None and found.fits(step):
                 self._recordings[key] = found
                 self.replays += 1
                 return found.commit(step, found.tape.replay(step.arrays, step.holders))
             self._runs[key] += 1
-            if self._runs[key] > self._patience and key not in self.refusals:
+            if key in self.refusals:
+                is_in_a_model.set(False)  # so that a model within this one may be recorded
+            elif self._runs[key] > self._patience:
                 return self._record(model, call, step, cache, key)
             if len(self._runs) > _MOST_KEYS:
                 self.forget()
             del step
-            return call(tokens, cache)
+            return call(given, cache)
         finally:
             for lock in locks:
                 lock.release()
@@ -103,19 +107,19 @@ class Recordings:
 
     def _record(self, model: Any, call: Call, step: Inputs, cache: list[Any], key: Hashable) -> Any:
         """The step is the model's own, unless it is sharded: a collective must run only once."""
-        tokens = step.arrays[0]
+        given = step.given
         try:
             graph = self.graph(model, call, step, cache)
             made, outputs = recording.lowered(graph, step)
         except NotRecordable as reason:
             self._refuse(key, reason)
-            return call(tokens, cache)
+            return call(given, cache)
         if graph.has_collective:
             self._keep(key, made)
             return made.commit(step, outputs)
         found = recording.to_compare(made, outputs)
         del graph, outputs  # or the model would copy its keys to add to them
-        result = call(tokens, cache)
+        result = call(given, cache)
         try:
             recording.require_same(found, result, step)
             self._keep(key, made)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm.cache.caches import HISTORY
-from mlxkernels.lm.cache.history import Feed, History, Replay, States
+from mlxkernels.lm.cache.history import Feed, History, States
 from mlxkernels.lm.cache.paged import PagedLayer
 from mlxkernels.lm.patching import digests
 from mlxkernels.lm.patching.patch_targets import Changed
@@ -45,7 +45,8 @@ class StandIns:
         self.link, self.step, self.shows_keys = link, step, shows_keys
         self.placeholders: list[Array] = []
         self.key_arrays: dict[int, int] = {}  # for each input that holds keys, its `Position`
-        self.tokens, self._numbers = self.take(), self.take()
+        self._numbers, self.given = self.take(), [self.take() for _ in step.given]
+        self.tokens = self.given[0]
         classes = {inputs.KEYS: _KeyCache, inputs.STATES: _StateCache, inputs.PAGES: _PagedCache}
         self.layers: dict[inputs.Kind, list[Any]] = {
             kind: [classes[kind](layer, self) for layer in layers]
@@ -230,14 +231,12 @@ class _PagedKeys(Keys):
 class _LoggedCall(History):
     """Keeps what a layer would log, for every replay to log again."""
 
-    call: tuple[Feed, Sequence[Replay]] | None = None
+    call: Feed | None = None
 
-    def add(
-        self, feed: Feed, replays: Sequence[Replay], states: States, at_stops: Sequence[Array]
-    ) -> None:
+    def add(self, feed: Feed, states: States, at_stops: Sequence[Array]) -> None:
         if at_stops or self.call is not None:
             raise NotRecordable("its rollback window is too short for this step")
-        self.call = feed, replays
+        self.call = feed
 
 
 class _StateCache:
@@ -266,6 +265,6 @@ class _StateCache:
         outcome = Outcome(list(map(add, own["cache"])), counters)
         if HISTORY not in own or own[HISTORY].call is None:
             return outcome
-        feed, replays = own[HISTORY].call
+        feed = own[HISTORY].call
         fed = [list(map(add, tokens)) for tokens in feed.tokens]
-        return outcome._replace(fed=fed, mask=add(feed.mask), replays=replays)
+        return outcome._replace(fed=fed, mask=add(feed.mask), replays=feed.replays)

@@ -230,7 +230,9 @@ def test_library_code_that_a_replay_cannot_repeat_is_reported(body, reason, monk
 def test_code_that_branches_on_the_position_is_not_recorded(monkeypatch):
     model = models.build("llama")
     kind = type(model.layers[0].self_attn)
-    source = "lambda self, x, mask, cache: (2 if cache.offset > 16 else 1) * self.stock(x, mask, cache)"
+    source = (
+        "lambda self, x, mask, cache: (2 if cache.offset > 16 else 1) * self.stock(x, mask, cache)"
+    )
     monkeypatch.setattr(kind, "stock", kind.__call__, raising=False)
     monkeypatch.setattr(kind, "__call__", eval(source, vars(sys.modules[kind.__module__])))
     expected = steps.decode(model, steps.prefilled(model), 12)

@@ -58,7 +58,7 @@ def test_mlx_vlms_language_model_is_recorded(tmp_path):
     expected = logprobs()
     with mk.patch() as patch:
         np.testing.assert_allclose(logprobs(), expected, atol=2e-4)
-        assert steps.replays(model.language_model) >= 6, patch.report(model)
+        assert steps.replays(model.language_model.model) >= 6, patch.report(model)
 
 
 @pytest.mark.full
