@@ -4,6 +4,7 @@ This runs at every token, so each function serves all layers of one kind. A laye
 grow or reorder its arrays is left to its own code for that step.
 """
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from mlxkernels.lm.step.errors import NotRecordable
 # A tape overwrites an array only if it has as many references as we know of: the cache's own, and
 # ours. Otherwise someone else holds it, and it is copied first.
 _READ_ONLY, _CACHE_AND_WE, _ALWAYS_COPIED = 0, 2, -1
+_SHAPE_AND_TYPE = operator.attrgetter("shape", "dtype")
 
 
 class MustGrow(NotRecordable):
@@ -39,11 +41,12 @@ class Inputs:
     Pages that other threads may use are locked, and the caller releases what is added to `locks`.
     """
 
-    def __init__(self, tokens: Array, cache: Sequence[Any], locks: list[Any]) -> None:
-        (self.B, self.T), self.locks = tokens.shape, locks
-        self.arrays: list[Any] = [tokens, None]  # the second holds the positions
-        self.holders = [_READ_ONLY, _READ_ONLY]
-        self.key: list[Hashable] = [tokens.shape, tokens.dtype]
+    def __init__(self, given: Sequence[Array], cache: Sequence[Any], locks: list[Any]) -> None:
+        self.given, self.locks = given, locks  # the tokens, and the call's other arrays
+        self.B, self.T = given[0].shape
+        self.arrays: list[Any] = [None, *given]  # the first will hold the positions
+        self.holders = [_READ_ONLY] * len(self.arrays)
+        self.key: list[Hashable] = list(map(_SHAPE_AND_TYPE, given))
         self.positions: dict[Position, int] = {}  # each with its place among them
         self.position_of: dict[int, int] = {}  # by the id of a layer
         self.layers: dict[Kind, list[Any]] = {}
@@ -52,7 +55,7 @@ class Inputs:
             if len(set(map(id, layers))) < len(layers):
                 raise NotRecordable("two layers share a cache")
             kind.gather(self, layers)
-        self.arrays[1] = self._numbers()
+        self.arrays[0] = self._numbers()
 
     def _sort(self, cache: Sequence[Any]) -> None:
         self.key.append(tuple(map(type, cache)))
@@ -152,7 +155,7 @@ def _commit_keys(
 
 def _gather_states(step: Inputs, layers: Sequence[Any]) -> None:
     """For the caches of recurrent layers."""
-    array_type = type(step.arrays[0])
+    array_type = type(step.given[0])
     for layer in layers:
         holders, options = _CACHE_AND_WE, None
         if (history := history_of(layer)) is not None:
@@ -185,7 +188,7 @@ def _commit_states(
             tokens = []
             for indices in fed:
                 tokens.append(list(map(output, indices)))
-            vars(layer)[HISTORY].add(Feed(tokens, outputs[mask], T), replays, layer.cache, ())
+            vars(layer)[HISTORY].add(Feed(tokens, outputs[mask], T, replays), layer.cache, ())
 
 
 def _gather_pages(step: Inputs, layers: Sequence[PagedLayer]) -> None:

@@ -5,10 +5,10 @@ import functools
 import importlib
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from mlxkernels.core import interrupts
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.lm.dense import standing_in
@@ -17,12 +17,11 @@ from mlxkernels.lm.patching.patch_targets import Change, Finder, Site
 from mlxkernels.lm.step import recordings
 from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.lm.step.inputs import Inputs
+from mlxkernels.lm.step.recordings import is_in_a_model
 
 MOST_TOKENS, MOST_ROWS = 8, 64
 _MODULES = re.compile(r"mlx_lm\.models\.|mlx_vlm\.models\..*\.language$")
 _CONSTANTS = {type(None), bool, int}
-
-_is_in_a_model = ContextVar("is_in_a_model", default=False)  # whose parts are models too
 
 
 def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,6 +32,9 @@ def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
     def either(model: Any, *args: Any, **kwargs: Any) -> Any:
         options = dict(kwargs)
         cache = args[1] if len(args) == 2 and has_cache_second else options.pop("cache", None)
+        arrays = {
+            name: options.pop(name) for name in [*options] if type(kwargs[name]) is array_type
+        }
         is_a_step = (
             type(cache) is list
             and len(args) == 1 + ("cache" not in kwargs)
@@ -42,17 +44,20 @@ def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
             and 0 < args[0].shape[1] <= MOST_TOKENS
             and _CONSTANTS.issuperset(map(type, options.values()))
         )
-        if not is_a_step or not standing_in.is_on or _is_in_a_model.get() or may_be_tracing():
+        if not is_a_step or not standing_in.is_on or is_in_a_model.get() or may_be_tracing():
             return stock(model, *args, **kwargs)
 
-        def call(tokens: Array, layers: list[Any]) -> Any:
-            return stock(model, tokens, cache=layers, **options)
+        def call(given: Sequence[Array], layers: list[Any]) -> Any:
+            named = dict(zip(arrays, given[1:], strict=True))
+            return stock(model, given[0], cache=layers, **named, **options)
 
-        token = _is_in_a_model.set(True)
-        try:
-            return recordings.of(model).run(model, call, args[0], cache, (stock, *options.items()))
-        finally:
-            _is_in_a_model.reset(token)
+        given, settings = (args[0], *arrays.values()), (stock, *arrays, *options.items())
+        with interrupts.deferred():  # or some layers would hold the token, and others not
+            token = is_in_a_model.set(True)
+            try:
+                return recordings.of(model).run(model, call, given, cache, settings)
+            finally:
+                is_in_a_model.reset(token)
 
     vars(either).update(unrecorded=stock)
     return either
@@ -101,13 +106,13 @@ def why_not_recorded(model: Any) -> str | None:
     known = recordings.of(model)
     library = stock.__module__.partition(".")[0]
     cache = patch_targets.module("models.cache", library).make_prompt_cache(model)
-    tokens, token = namespace("mlx").array([[0]]), _is_in_a_model.set(True)
+    tokens, token = namespace("mlx").array([[0]]), is_in_a_model.set(True)
     try:
         stock(model, tokens, cache=cache)
-        step = Inputs(tokens, cache, [])
-        known.graph(model, lambda tokens, layers: stock(model, tokens, cache=layers), step, cache)
+        step = Inputs([tokens], cache, [])
+        known.graph(model, lambda given, layers: stock(model, given[0], cache=layers), step, cache)
     except NotRecordable as reason:
         return str(reason)
     finally:
-        _is_in_a_model.reset(token)
+        is_in_a_model.reset(token)
     return next(iter(known.refusals.values()), None)

@@ -19,7 +19,7 @@ _REFUSED |= dict.fromkeys(["Send", "Recv"], "it sends its activations to another
 # How far a recording may lie from the model's own step. A mask changes the order of a sum.
 _APART, _APART_IN_16_BITS = 1e-4, 4e-2
 
-Call = Callable[[Array, list[Any]], Any]  # the model, on some tokens and a prompt cache
+Call = Callable[[Sequence[Array], list[Any]], Any]  # the model, on its arrays and a prompt cache
 
 
 class Graph(NamedTuple):
@@ -74,7 +74,7 @@ def graph_of(call: Call, stand_ins: StandIns) -> Graph:
 
     cache = list(stand_ins.cache)
     try:
-        logits, wrap = _unwrapped(call(stand_ins.tokens, cache))
+        logits, wrap = _unwrapped(call(stand_ins.given, cache))
     except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         if cause.startswith(("[eval]", "[async_eval]")):
