@@ -101,11 +101,11 @@ def _verdict(family: Family, layer_class: Any, reachable_code: Hashable) -> Verd
         more = [tiny_settings.ALL_ON | dict(changes) for changes in family.more_settings]
         for settings in (*tiny_settings.VARIANTS, *more):
             layer, x = tiny_layer.built(layer_class, settings, random), tiny_layer.inputs(random)
-            results = [
+            theirs, own = [
                 tiny_layer.results(function, layer, x, family.new_cache(), mask, is_padded)
                 for function in (stock, ours)
             ]
-            trial.require_same(*results)
+            trial.require_same(theirs, own)
             parts |= {name: type(part) for name, part in layer.items() if is_read(name, part)}
         tiny_layer.require_same_in_depth(stock, ours, layer, family.new_cache, mask, random)
     return Verdict(parts, _trusts_kernels(family))
