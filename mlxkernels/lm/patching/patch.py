@@ -64,10 +64,7 @@ class Patch:
         """
         lines = [as_table(self._findings(model))]
         if _live and next(reversed(_live))._dense:
-            reason = step_models.why_not_recorded(model)
-            lines.append(
-                f"Its step: not recorded, since {reason}" if reason else "Its step: recorded"
-            )
+            lines.append(f"Its step: {step_models.status(model)}")
         return "\n".join(lines)
 
     def _findings(self, model: Any) -> list[Finding]:

@@ -44,6 +44,7 @@ def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
             and 0 < args[0].shape[1] <= MOST_TOKENS
             and _CONSTANTS.issuperset(map(type, options.values()))
         )
+        known = recordings.of(model)  # at once, or a model around this one would see a change
         if not is_a_step or not standing_in.is_on or is_in_a_model.get() or may_be_tracing():
             return stock(model, *args, **kwargs)
 
@@ -55,7 +56,7 @@ def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
         with interrupts.deferred():  # or some layers would hold the token, and others not
             token = is_in_a_model.set(True)
             try:
-                return recordings.of(model).run(model, call, given, cache, settings)
+                return known.run(model, call, given, cache, settings)
             finally:
                 is_in_a_model.reset(token)
 
@@ -96,7 +97,17 @@ def _find() -> Site:
 FINDER = Finder("mlx.nn", _find)
 
 
-def why_not_recorded(model: Any) -> str | None:
+def status(model: Any) -> str:
+    """Whether its step is recorded, and why not."""
+    if (reason := _why_not_recorded(model)) is None:
+        return "recorded"
+    has_recorded_part = any(map(recordings.count_in, model.modules()))
+    if has_recorded_part and not recordings.count_in(model):
+        return f"recorded for its layers alone, since {reason}"
+    return f"not recorded, since {reason}"
+
+
+def _why_not_recorded(model: Any) -> str | None:
     """Builds the graph of a model's second token, and computes nothing."""
     model = (
         model if hasattr(type(model).__call__, "unrecorded") else model.get("language_model", model)

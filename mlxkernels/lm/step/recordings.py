@@ -39,6 +39,10 @@ def of(model: Any) -> "Recordings":
     return found
 
 
+def count_in(module: Any) -> int:
+    return len(vars(module).get(_ATTRIBUTE, ()))
+
+
 def forget_all() -> None:
     for recordings in list(_all):
         recordings.forget()
