@@ -32,7 +32,7 @@ def guessed(name):
                 settings.setdefault(field.name, False if field.type in (bool, "bool") else guess)
         mx.random.seed(0)
         model = module.Model(module.ModelArgs.from_dict(settings)).eval()
-    except Exception:
+    except (Exception, SystemExit):
         return None
     return model if mlx_lm.utils.get_total_parameters(model) < 5e6 else None
 
