@@ -10,6 +10,7 @@ import jax
 import mlx.core as mx
 import numpy as np
 
+from mlxkernels.core import environment
 from mlxkernels.runtime import dispatch, registry
 from mlxkernels.runtime.call import Request
 from tests.support import arrays, executions
@@ -110,9 +111,12 @@ class Target:
 
         is_named = self.has_gpu_kernels and self.variant != "automatic"
         # Not through putenv: XLA's threads call getenv, and crash if it is rewritten meanwhile.
-        variables = {b"MLXKERNELS_NATIVE": b"0"} if self.variant == "xla" else {}
+        variables = os.environ._data
         with (
-            mock.patch.dict(os.environ._data, variables) if variables else contextlib.nullcontext(),
+            mock.patch.dict(variables, {b"MLXKERNELS_NATIVE": b"0"})
+            if self.variant == "xla"
+            else contextlib.nullcontext(),
+            mock.patch.object(environment, "raw_value", variables.get),
             mock.patch.object(dispatch, "run", run_variant if is_named else run),
         ):
             yield
