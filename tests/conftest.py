@@ -41,6 +41,7 @@ from tests.support import (
 )
 from tests.support.gpu import (
     Gpu,
+    forget_races,
     stock_kernels,
 )
 
@@ -252,9 +253,9 @@ def mac(gpu, monkeypatch, tmp_path):
     monkeypatch.setattr(autotune, "_file", lambda key: tmp_path / key)
     monkeypatch.setattr(autotune, "_SHORT_CALLS", 2)  # the made-up clock has no noise
     monkeypatch.setattr(autotune, "_ROUNDS", 2)
-    autotune.forget()
+    forget_races()
     yield gpu
-    autotune.forget()
+    forget_races()
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """What the benchmarks know of an op beyond its declaration: who else computes it, and how."""
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,12 +11,9 @@ from mlxkernels.ops.gated_delta import declaration as gated_delta
 from mlxkernels.ops.selective_scan import declaration as selective_scan
 from mlxkernels.ops.ssd import declaration as ssd
 
-STOCK = "mlx-lm"
-
 
 class Peers(NamedTuple):
     by_name: Mapping[str, Peer]
-    stock_kernel_tokens: float = 0  # the longest call for which mlx-lm has a Metal kernel
     checked_part: CheckedPart = whole
 
 
@@ -25,23 +21,21 @@ _PEERS: dict[AnyOp, Peers] = {
     gated_delta.OP: Peers(
         {
             "mx.fast": Peer("mlx", gated_delta_peers.mx_fast),
-            STOCK: Peer("mlx", gated_delta_peers.mlx_lm),
+            "mlx-lm": Peer("mlx", gated_delta_peers.mlx_lm),
             "onnxruntime": Peer(None, gated_delta_peers.onnxruntime),
             "transformers": Peer(None, gated_delta_peers.transformers),
             "flash-linear-attention": Peer("jax", gated_delta_peers.flash_linear_attention),
         },
-        stock_kernel_tokens=math.inf,
         checked_part=gated_delta_peers.last_key_head,
     ),
-    selective_scan.OP: Peers({STOCK: Peer("mlx", mamba_peers.mlx_lm_scan)}),
+    selective_scan.OP: Peers({"mlx-lm": Peer("mlx", mamba_peers.mlx_lm_scan)}),
     ssd.OP: Peers(
         {
-            STOCK: Peer("mlx", mamba_peers.mlx_lm_ssd),
+            "mlx-lm": Peer("mlx", mamba_peers.mlx_lm_ssd),
             "transformers": Peer(None, mamba_peers.transformers_ssd),
         },
-        stock_kernel_tokens=1,
     ),
-    causal_conv1d.OP: Peers({STOCK: Peer("mlx", mamba_peers.mlx_lm_conv)}),
+    causal_conv1d.OP: Peers({"mlx-lm": Peer("mlx", mamba_peers.mlx_lm_conv)}),
 }
 
 

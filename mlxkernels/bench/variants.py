@@ -1,13 +1,12 @@
 """Every way in which this machine can run a call, past the automatic choice."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mlxkernels import device
 from mlxkernels.core import hardware
-from mlxkernels.core.arrays import Kind, missing, wait_for
-from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
-from mlxkernels.core.op import Results
+from mlxkernels.core.arrays import Kind, missing
+from mlxkernels.core.kernel import AnyKernel, AnySignature
 from mlxkernels.runtime import registry
 
 
@@ -53,14 +52,3 @@ def kernels(route: Route, signature: AnySignature) -> Iterator[AnyKernel]:
         is_a_detour = route == Route("jax", "mlx") and kernel.reads_arrays  # by way of JAX arrays
         if not is_a_detour and kernel.supports(signature) is None:
             yield kernel
-
-
-def waiting(kind: Kind, kernel: Run[Any]) -> Run[Any]:
-    """The same bound kernel, which returns only when its results are ready."""
-
-    def run(inputs: Any, cotangents: Results = ()) -> Results:
-        results = list(kernel(inputs, cotangents))
-        wait_for(kind, results)
-        return results
-
-    return run

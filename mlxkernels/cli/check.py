@@ -14,7 +14,7 @@ from mlxkernels.bench import variants
 from mlxkernels.bench.variants import Route
 from mlxkernels.bench.workload import read_all
 from mlxkernels.cli import doctor
-from mlxkernels.core.arrays import TITLES, HostArray, convert, namespace, to_numpy
+from mlxkernels.core.arrays import TITLES, HostArray, convert, namespace, to_numpy, wait_for
 from mlxkernels.core.kernel import DIRECTIONS, AnyKernel
 from mlxkernels.core.op import AnyOp, Role
 from mlxkernels.ops.attention import declaration as attention
@@ -106,10 +106,9 @@ def _error_of(route: Route, kernel: AnyKernel, sample: Sample) -> float:
     inputs = sample.on(route.kind)
     signature, prepare = validate(Call(op, inputs, sample.options, direction=kernel.direction))
     signature = dataclasses.replace(signature, run_part=plans.part_runner(route.backend))
-    bound = variants.waiting(route.kind, kernel.bind(signature))
-    found = bound(
-        prepare(inputs) if prepare else inputs, [convert(x, route.kind) for x in cotangents]
-    )
+    given = [convert(x, route.kind) for x in cotangents]
+    found = kernel.bind(signature)(prepare(inputs) if prepare else inputs, given)
+    wait_for(route.kind, found)
 
     if not is_backward:
         found = op.examples.decode(namespace(route.kind), found, sample.options)

@@ -94,7 +94,7 @@ class Kernel(Generic[ArraysT, SpecsT, OptionsT]):
     passed_over: Callable[[Signature[ArraysT, SpecsT, OptionsT]], str | None] = no_reason
     stands_for: Sequence[str] = ()  # variants that lack this direction, and get this kernel
     # It is offered only for arrays that lie there. Since the same back end serves other platforms
-    # without it, naming its variant is a preference, and never an order.
+    # without it, a call that names its variant may fall back.
     platform: str | None = None
     goes_first: bool = False  # the automatic choice takes it ahead of every other back end's
     has_own_rules: bool = False  # it is made of ops that MLX can differentiate and vectorise

@@ -1,19 +1,18 @@
-"""Times the kernels that fit a call when it is first made on a GPU, and keeps the winner."""
+"""Times the kernels that fit a call: at its first use on a GPU, or for `mlxkernels tune`."""
 
 import contextlib
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from mlxkernels.core import build_cache, environment, hardware
-from mlxkernels.core.arrays import Spec, dtype_in, namespace, present
+from mlxkernels.core import build_cache, environment, hardware, versions
+from mlxkernels.core.arrays import Array, Kind, Shaped, Spec, dtype_in, namespace, present, wait_for
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
 from mlxkernels.core.op import Role
 
@@ -27,6 +26,7 @@ _MARGIN = 0.95  # a kernel displaces an earlier one only if it is more than 5% f
 _HOPELESS = 2.0  # a kernel that takes this many times as long as the best is not timed again
 _RACE_SECONDS = 0.15  # after which a race starts no further round
 _BUDGET_SECONDS = 0.8  # of a process: so much for short calls, and as much again for long ones
+_PACKAGES = ("mlxkernels", "mlx", "mlx-lm")  # a new version of one is raced anew
 
 _lock = threading.RLock()
 _winners: dict[str, str] = {}
@@ -59,12 +59,6 @@ class _Budget:
 def _budget(is_short: bool) -> _Budget:
     """A model reads its prompt first, which must leave time for the races of decoding."""
     return _Budget()
-
-
-def forget() -> None:
-    """Makes this process as good as new. The saved winners stay."""
-    _winners.clear()
-    _budget.cache_clear()
 
 
 def winner(
@@ -104,48 +98,73 @@ def _race(
     is_right: Callable[[AnyKernel], bool],
     budget: _Budget,
 ) -> str | None:
-    inputs = _blank_inputs(signature)
-    clocks: dict[str, Callable[[], float]] = {}
-    for kernel in kernels:
-        if len(clocks) >= 2 and budget.is_used_up():
-            break
-        if is_right(kernel):
-            with contextlib.suppress(RuntimeError, ValueError):  # it then takes no part
-                run = kernel.bind(signature)
-                _seconds(run, signature, inputs, calls=1)  # MLX compiles a kernel only now
-                calls = _SHORT_CALLS if signature.mean_length <= _SHORT_TOKENS else 1
-                clocks[kernel.variant] = functools.partial(_seconds, run, signature, inputs, calls)
+    def admitted() -> Iterator[AnyKernel]:
+        count = 0
+        for kernel in kernels:
+            if (count < 2 or not budget.is_used_up()) and is_right(kernel):
+                count += 1
+                yield kernel
 
-    best, deadline = dict.fromkeys(clocks, math.inf), perf_counter() + _RACE_SECONDS
-    for _ in range(_ROUNDS):
+    inputs = signature.op.map(signature.specs, functools.partial(_blank, "mlx"))
+    return fastest(measure(admitted(), signature, inputs, _ROUNDS, _RACE_SECONDS))
+
+
+def measure(
+    kernels: Iterable[AnyKernel],
+    signature: AnySignature,
+    inputs: Any,
+    rounds: int,
+    seconds: float = math.inf,
+) -> dict[str, float]:
+    """Each variant's least time for a call. They take turns, for so many rounds or seconds."""
+    runs: dict[str, Run[Any]] = {}
+    for kernel in kernels:
+        with contextlib.suppress(RuntimeError, ValueError):  # it then takes no part
+            run = kernel.bind(signature)
+            _seconds(run, signature, inputs, calls=1)  # a kernel is compiled only now
+            runs[kernel.variant] = run
+
+    calls = _SHORT_CALLS if signature.mean_length <= _SHORT_TOKENS else 1
+    best, deadline = dict.fromkeys(runs, math.inf), perf_counter() + seconds
+    for _ in range(rounds):
         limit = _HOPELESS * min(best.values(), default=0.0)
-        running = [name for name, seconds in best.items() if seconds <= limit]
+        running = [name for name, time in best.items() if time <= limit]
         if len(running) < 2:
             break
         for name in running:
-            best[name] = min(best[name], clocks[name]())
+            best[name] = min(best[name], _seconds(runs[name], signature, inputs, calls))
         if perf_counter() > deadline:
             break
-    leader = next(iter(best), None)
-    for name, seconds in best.items():
-        if leader is not None and seconds < _MARGIN * best[leader]:
+    return best
+
+
+def fastest(times: Mapping[str, float]) -> str | None:
+    """The first is the default, which only a clearly faster one displaces."""
+    leader = next(iter(times), None)
+    for name, seconds in times.items():
+        if leader is not None and seconds < _MARGIN * times[leader]:
             leader = name
     return leader
 
 
 def _seconds(run: Run[Any], signature: AnySignature, inputs: Any, calls: int) -> float:
-    """Each call waits for the one before, as in a model. A GPU would otherwise overlap them."""
-    op, start, outputs = signature.op, perf_counter(), []
+    """Forward, a call waits for the one before, as in a model. A GPU would else overlap them."""
+    op, kind, outputs = signature.op, signature.kind, list[Array]()
+    is_backward = signature.direction == "backward"
+    cotangents = [_blank(kind, x) for x in signature.results] if is_backward else []
     feeds_itself = signature.results[0] == signature.specs[0]
+    wait_for(kind, [*present(inputs), *cotangents])
+    start = perf_counter()
     for _ in range(calls):
-        results = run(inputs)
-        outputs.append(results[0])
-        carried = dict(zip(reversed(op.states), reversed(results), strict=False))
-        if feeds_itself:
-            carried[inputs._fields[0]] = results[0]
-        inputs = op.replace(inputs, carried)
-    namespace("mlx").eval(outputs, present(inputs))
-    return perf_counter() - start
+        results = run(inputs, cotangents)
+        outputs += results if is_backward else results[:1]
+        if not is_backward:
+            carried = dict(zip(reversed(op.states), reversed(results), strict=False))
+            if feeds_itself:
+                carried[inputs._fields[0]] = results[0]
+            inputs = op.replace(inputs, carried)
+    wait_for(kind, [*outputs, *present(inputs)])
+    return (perf_counter() - start) / calls
 
 
 def _shortened(signature: AnySignature) -> AnySignature:
@@ -159,14 +178,10 @@ def _shortened(signature: AnySignature) -> AnySignature:
     return dataclasses.replace(signature, specs=specs._replace(**changes), kind="mlx", traced=False)
 
 
-def _blank_inputs(signature: AnySignature) -> Any:
-    """No kernel's time depends on its values, as long as no token is masked."""
-    mx = namespace("mlx")
-    inputs = signature.op.map(
-        signature.specs, lambda x: mx.full(x.shape, x.dtype == "bool", dtype_in(mx, x.dtype))
-    )
-    mx.eval(present(inputs))
-    return inputs
+def _blank(kind: Kind, like: Shaped) -> Array:
+    """No GPU kernel's time depends on its values, as long as no token is masked."""
+    xp = namespace(kind)
+    return xp.full(like.shape, like.dtype == "bool", dtype_in(xp, like.dtype))
 
 
 def _key(kernels: Sequence[AnyKernel], signature: AnySignature) -> str:
@@ -176,7 +191,7 @@ def _key(kernels: Sequence[AnyKernel], signature: AnySignature) -> str:
     B, T = op.first(specs, Role.TOKENS).shape[:2]
     memory = sum(x.size for x in op.given(specs, Role.MEMORY).values())
     facts = [
-        (hardware.mlx_chip(), _versions(), op.name, signature.options),
+        (hardware.mlx_chip(), versions.installed(*_PACKAGES), op.name, signature.options),
         sorted(kernel.variant for kernel in kernels),
         [(name, x.shape[2:], x.dtype) for name, x in tokens.items()],
         [x.shape[1:] for x in signature.results[len(signature.results) - len(op.states) :]],
@@ -185,15 +200,6 @@ def _key(kernels: Sequence[AnyKernel], signature: AnySignature) -> str:
         [(count.bit_length() + 1) // 2 for count in (B, memory)],  # within a factor of four
     ]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-
-
-@functools.cache
-def _versions() -> list[str]:
-    found = []
-    for name in ("mlxkernels", "mlx", "mlx-lm"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found.append(importlib.metadata.version(name))
-    return found
 
 
 def _file(key: str) -> Path:

@@ -112,10 +112,6 @@ def watched() -> Iterator[list[tuple[Plan, Any]]]:
         _watcher.reset(token)
 
 
-def count() -> int:
-    return len(_plans)
-
-
 def forget() -> None:
     """Drops every plan, for when something that is not in their keys has changed."""
     with _lock:

@@ -86,7 +86,7 @@ def choose(signature: AnySignature, preferences: Preferences) -> Choice:
 
 
 def give_up(preferences: Preferences, cause: UnsupportedError) -> None:
-    """Raises if the back end that cannot run was an order, and warns if it was a preference."""
+    """Raises if an argument named the back end that cannot run, and warns if a variable did."""
     assert preferences.backend is not None
     message = f"[{preferences.title}] {preferences.backend.source} cannot run this call: {cause}."
     if preferences.backend.is_required:
@@ -140,7 +140,7 @@ def _within(name: str, signature: AnySignature, preferences: Preferences, why: s
 
 
 def _rows(backend: Backend, signature: AnySignature, preferences: Preferences) -> list[AnyKernel]:
-    """In the order of stepping down: its kernels, upstream's, the op's parts, and the array form."""
+    """In the order of falling back: its kernels, upstream's, the op's parts, the array form."""
     op, direction = signature.op, signature.direction
     rows = backend.own_rows(op, direction, signature.platform)
     is_free = preferences.backend is None and direction == "forward"
@@ -184,7 +184,7 @@ def _best_row(
 ) -> tuple[AnyKernel, str]:
     """The row that was timed fastest, or else the first that the table prefers and that fits."""
     if timed := tuning.winner(backend.tuned_as, signature):
-        for name in (STOCK, timed.variant) if timed.stock_is_faster else (timed.variant,):
+        for name in timed.variants:
             for kernel in rows:
                 if kernel.variant == name and not _refusal(kernel, signature, preferences):
                     found = f"`mlxkernels tune` found it fastest at T={timed.tokens}"
@@ -210,8 +210,8 @@ def _fastest(
     rows: Sequence[AnyKernel], signature: AnySignature, preferences: Preferences
 ) -> AnyKernel | None:
     """An upstream kernel comes second, so that even a race that runs out of time times it."""
-    entrants = [row for row in rows if row.is_raced(signature) and not row.supports(signature)]
-    entrants[1:] = sorted(entrants[1:], key=lambda row: row.variant != STOCK)
+    candidates = [row for row in rows if row.is_raced(signature) and not row.supports(signature)]
+    candidates[1:] = sorted(candidates[1:], key=lambda row: row.variant != STOCK)
     return autotune.winner(
-        entrants, signature, lambda row: not _refusal(row, signature, preferences)
+        candidates, signature, lambda row: not _refusal(row, signature, preferences)
     )

@@ -12,16 +12,16 @@ import platformdirs
 
 from mlxkernels.core import hardware
 from mlxkernels.core.errors import warn_once
-from mlxkernels.core.kernel import AnySignature
+from mlxkernels.core.kernel import STOCK, AnySignature
 from mlxkernels.core.op import Role
 
 _FORMAT = 1
+_COLUMNS = ("tokens", "variant", "stock_is_faster")  # of a row in the file
 
 
 class Winner(NamedTuple):
     tokens: int
-    variant: str
-    stock_is_faster: bool
+    variants: tuple[str, ...]  # our fastest comes last, after the upstream kernel if that beat it
 
 
 Table = dict[str, list[Winner]]
@@ -67,7 +67,7 @@ def table() -> Table:
             raise ValueError(f"its format is {content['format']}, not {_FORMAT}")
         if content["chip"] != hardware.mlx_chip():
             raise ValueError(f"it was made on {content['chip']}, not on {hardware.mlx_chip()}")
-        return {name: list(map(_checked, rows)) for name, rows in content["winners"].items()}
+        return {name: list(map(_from_row, rows)) for name, rows in content["winners"].items()}
     except FileNotFoundError:
         pass
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -76,15 +76,19 @@ def table() -> Table:
     return {}
 
 
-def _checked(row: dict[str, object]) -> Winner:
-    match [row[name] for name in Winner._fields]:
+def _from_row(row: dict[str, object]) -> Winner:
+    match [row[name] for name in _COLUMNS]:
         case [int(tokens), str(variant), bool(stock)] if 0 < tokens < 2**31:
-            return Winner(tokens, variant, stock)
+            return Winner(tokens, (STOCK, variant) if stock else (variant,))
     raise TypeError(row)
 
 
+def _to_row(x: Winner) -> dict[str, object]:
+    return dict(zip(_COLUMNS, (x.tokens, x.variants[-1], STOCK in x.variants), strict=True))
+
+
 def save(winners: Table) -> Path:
-    rows = {name: [x._asdict() for x in timed] for name, timed in winners.items()}
+    rows = {name: list(map(_to_row, timed)) for name, timed in winners.items()}
     file = path()
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:

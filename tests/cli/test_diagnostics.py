@@ -9,10 +9,12 @@ import pytest
 from mlx_lm.models import gated_delta as stock
 
 import mlxkernels as mk
-from mlxkernels.bench import harness, limits, variants
+from mlxkernels.bench import limits, variants
 from mlxkernels.cli import check, main
+from mlxkernels.lm.families.upstream import Library
 from mlxkernels.ops import table
-from mlxkernels.runtime import plans, registry, tuning
+from mlxkernels.ops.explain import call_of
+from mlxkernels.runtime import autotune, dispatch, plans, registry, tuning
 from tests.contract.delta_cases import OP, make
 from tests.lm.cache.running import TEXT, assert_holds, filled
 from tests.support import arrays, executions, models
@@ -74,22 +76,27 @@ def file(tmp_path, monkeypatch):
 
 
 def tune(monkeypatch, cost, *lengths):
-    """On small sizes of the delta rule. `cost(variant, T)` stands for the clock."""
+    """On small sizes of the delta rule. `cost(variant, T)`, if given, stands for the clock."""
     op = registry.op("gated_delta_update")
     for name, size in {"Hk": 1, "Hv": 1, "Dk": 32, "Dv": 16}.items():
         monkeypatch.setitem(op.examples.real_sizes, name, size)
     monkeypatch.setattr(registry, "OPS", [op, registry.op("attention")])
-    monkeypatch.setattr(harness, "_SETTLE_SECONDS", 0)
-    measure = harness.measure
+    measure = autotune.measure
 
-    def with_made_up_times(cases, rounds, progress):
-        results = measure(cases, rounds, progress)
-        for x in results:
-            x.seconds = [cost(x.contender.name, x.case.tokens) for _ in x.seconds]
-        return results
+    def with_made_up_times(kernels, signature, *rest):
+        times = measure(kernels, signature, *rest)
+        assert list(times) == [kernel.variant for kernel in kernels]
+        return {name: cost(name, signature.mean_length) for name in times} if cost else times
 
-    monkeypatch.setattr(harness, "measure", with_made_up_times)
-    assert main(["tune", "--rounds", "1", "--tokens", *map(str, lengths)]) == 0
+    with monkeypatch.context() as changes:
+        changes.setattr(autotune, "measure", with_made_up_times)
+        changes.setattr(autotune, "_SHORT_CALLS", 2)
+        assert main(["tune", "--rounds", "1", "--tokens", *map(str, lengths)]) == 0
+
+
+def variant_under_the_patch(**sizes):
+    call = call_of(OP, **arrays.all_to("mlx", make(**sizes)))
+    return dispatch.explain(call._replace(upstream=Library.LM)).variant
 
 
 def variant(**sizes):
@@ -108,9 +115,10 @@ def stock_kernel(q, k, v, g, beta, state=None, mask=None):
 @pytest.mark.full
 def test_tune_on_metal_steers_the_choice_and_the_patch(gpu, file, monkeypatch):
     monkeypatch.setattr(stock, "gated_delta_kernel", stock_kernel)
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     costs = {
-        8: {"mlx-lm": 3, "nax": 1, "simdgroup": 2, "sequential": 4},
-        40: {"mlx-lm": 1, "sequential": 2},
+        8: {"stock": 3, "nax": 1, "simdgroup": 2, "sequential": 4},
+        40: {"stock": 1, "sequential": 2},
     }
     assert [variant(T=9), variant(T=50)] == ["sequential", "simdgroup"]
     tune(monkeypatch, lambda name, T: costs[T].get(name, 9), 8, 40)
@@ -120,7 +128,6 @@ def test_tune_on_metal_steers_the_choice_and_the_patch(gpu, file, monkeypatch):
         "nax",
     ]
 
-    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     monkeypatch.setattr(mx, "default_device", lambda: mx.gpu)
     for module, name, kernel in stock_kernels():
         monkeypatch.setattr(module, name, kernel)
@@ -132,6 +139,19 @@ def test_tune_on_metal_steers_the_choice_and_the_patch(gpu, file, monkeypatch):
         assert launches == [34]  # the last 16 tokens are nearer to 8, and rollback needs them apart
         mk.lm.rollback(cache, 12)
         assert_holds(model, cache, TEXT[:46])
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore::mlxkernels.FallbackWarning")
+def test_tune_runs_the_race_of_first_use_and_no_later_call_does(mac, file, monkeypatch):
+    mac.seconds = {"gated_delta_step": 1e-4, "simdgroup": 1e-3, "sequential": 2e-3}
+    mac.faults = {"nax": "wrong"}
+    tune(monkeypatch, None, 8)
+    assert json.loads(file.read_text())["winners"]["metal gated_delta_update 16-bit"] == [
+        {"tokens": 8, "variant": "simdgroup", "stock_is_faster": True}
+    ]
+    monkeypatch.setattr(autotune, "measure", None)
+    assert [variant(T=3), variant_under_the_patch(T=3, Dk=32)] == ["simdgroup", "stock"]
 
 
 @pytest.mark.skipif(mx.metal.is_available(), reason="on a Mac it times the Metal kernels")
@@ -159,7 +179,7 @@ def test_a_damaged_or_foreign_file_is_ignored(file, change, cause):
     expected = variant()
     tuning.save(
         {
-            f"{b} gated_delta_update float32": [tuning.Winner(9, v, False)]
+            f"{b} gated_delta_update float32": [tuning.Winner(9, (v,))]
             for b, v in [("jax", "xla"), ("metal", "simdgroup")]
         }
     )
@@ -172,7 +192,7 @@ def test_a_damaged_or_foreign_file_is_ignored(file, change, cause):
         assert variant() == expected
 
 
-def test_a_file_in_the_first_released_format_is_followed(gpu, file):
+def test_a_file_in_the_first_released_format_is_followed(mac, file):
     """The text is as release 0.1.0 wrote it."""
     text = """{"format": 1, "chip": "%s", "winners": {
       "metal gated_delta_update float32": [
@@ -185,7 +205,10 @@ def test_a_file_in_the_first_released_format_is_followed(gpu, file):
     file.parent.mkdir()
     file.write_text(text % mk.device.current("mlx").name)
     assert [variant(T=1), variant(T=9)] == ["sequential", "simdgroup"]
+    assert [variant_under_the_patch(T=T, Dk=32) for T in (1, 9)] == ["stock", "simdgroup"]
     assert variant(T=9, dtype="bfloat16", per_key=True) == "nax"
+    tuning.save(tuning.table())
+    assert json.loads(file.read_text()) == json.loads(text % mk.device.current("mlx").name)
     with executions.recording() as ran:
         given = arrays.all_to("mlx", make(T=9))
         mx.grad(lambda v: OP(**given | {"v": v})[0].sum())(given["v"])

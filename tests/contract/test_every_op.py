@@ -108,7 +108,7 @@ def test_a_growing_prompt_does_not_grow_the_table_of_plans(op):
     counts = []
     for T in range(9, 70):
         op.function(**arrays.all_to("mlx", op.make(T=T)))
-        counts.append(plans.count())
+        counts.append(len(plans._plans))
     assert counts[20] == counts[-1] <= 16
 
 
@@ -120,7 +120,7 @@ def test_growing_keys_keep_one_plan():
         test_attention.check(NATIVE, case)
         cache.append(k, k)
         cache.attend(k)
-        counts.append(plans.count())
+        counts.append(len(plans._plans))
     assert counts[10] == counts[-1] <= 5
     with pytest.raises(ValueError, match=r"v has shape \(2, 88, 2, 32\)"):
         NATIVE.run(mk.attention, **case | {"v": case["v"][:, 1:]}, return_lse=True)

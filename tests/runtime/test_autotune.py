@@ -21,7 +21,7 @@ from tests.contract.test_layers import assert_close
 from tests.lm.cache.running import TEXT, feed
 from tests.sim.test_attention_code import mlx_lm_call
 from tests.support import arrays, models
-from tests.support.gpu import FAULTS
+from tests.support.gpu import FAULTS, forget_races
 from tests.support.oracle import relative_rms
 
 STOCK_DELTA, STOCK_SSM = "gated_delta_step", "ssm_kernel"
@@ -29,7 +29,7 @@ STOCK_DELTA, STOCK_SSM = "gated_delta_step", "ssm_kernel"
 
 def new_process():
     plans.forget()
-    autotune.forget()
+    forget_races()
 
 
 def chosen(gpu, case=None, **options):

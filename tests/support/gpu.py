@@ -8,6 +8,7 @@ import sys
 import mlx.core as mx
 
 from mlxkernels.metal import sim
+from mlxkernels.runtime import autotune
 
 
 def _forgetting_its_state(source):
@@ -31,6 +32,12 @@ def stock_kernels():
             name, _, value = ast.unparse(statement).partition(" = ")
             if re.fullmatch(r"_?make_\w+_kernel\(.*", value) and "packed" not in name:
                 yield module, name, eval(value, vars(module))
+
+
+def forget_races():
+    """Makes this process as good as new. The saved winners stay."""
+    autotune._winners.clear()
+    autotune._budget.cache_clear()
 
 
 def _for_kernel(name, by_ending):
