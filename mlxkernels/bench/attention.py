@@ -10,7 +10,7 @@ import numpy as np
 
 from mlxkernels import device
 from mlxkernels.bench import limits
-from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Skip, Suite
+from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Suite
 from mlxkernels.bench.workload import read_all
 from mlxkernels.core.arrays import (
     Array,
@@ -88,14 +88,9 @@ def _heads_first(work: _Work, q: HostArray) -> list[Array]:
     return arrays
 
 
-def _require_room_for_scores(work: _Work, q: HostArray) -> None:
-    if (needed := 12 * q[..., 0].size * work.sizes["keys"]) > limits.physical_bytes() / 2:
-        raise Skip(f"its score matrices would take about {needed / 2**30:.0f} GiB")
-
-
 def _mlx_lm(work: _Work, q: HostArray) -> Runner:
     attend = importlib.import_module("mlx_lm.models.base").quantized_scaled_dot_product_attention
-    _require_room_for_scores(work, q)
+    limits.skip_unless_it_fits("its score matrices", 12 * q[..., 0].size * work.sizes["keys"])
     mx, (given, *rows), D = namespace("mlx"), _heads_first(work, q), q.shape[3]
     k, v = (mx.quantize(x, min(D, 64), 4) for x in rows)
     mx.eval(k, v)

@@ -1,6 +1,7 @@
 """Qwen3.5 models with random weights that are quick to build, and text for them to read."""
 
 import importlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,11 @@ def small_qwen(Hk: int = 16, Hv: int = 32, D: int = 128) -> Any:
     model.eval()
     mx.eval(model.parameters())
     return model
+
+
+def check_sizes(suite: str, sizes: Mapping[str, int]) -> None:
+    if not (4 <= sizes["layers"] <= 64 and 256 <= sizes["words"] <= 2**20):
+        raise ValueError(f"the {suite} suite takes 4 to 64 layers, and 256 to {2**20} words.")
 
 
 def real_qwen(layers: int, quantized: bool, words: int | None = None) -> Any:

@@ -7,25 +7,21 @@ from typing import Any
 import numpy as np
 
 from mlxkernels.bench.harness import Runner, Skip
+from mlxkernels.bench.variants import on_metal
 from mlxkernels.bench.workload import Workload
-from mlxkernels.core import hardware
 from mlxkernels.core.arrays import HostArray, namespace
-
-
-def _on_metal() -> bool:
-    return hardware.mlx_platform() == "metal"
 
 
 def mx_fast(work: Workload) -> Runner:
     mx = namespace("mlx")
-    if work.backward or not (_on_metal() and work.arrays[-1].shape[2:] == (128, 128)):
+    if work.backward or not (on_metal() and work.arrays[-1].shape[2:] == (128, 128)):
         work.require_room_to_unroll()
     return work.mlx_runner(work.for_mlx(mx.fast.gated_delta_update))
 
 
 def mlx_lm(work: Workload) -> Runner:
     stock = importlib.import_module("mlx_lm.models.gated_delta")
-    if _on_metal() and work.settings.sizes["Dk"] % 32 == 0 and not work.backward:
+    if on_metal() and work.settings.sizes["Dk"] % 32 == 0 and not work.backward:
         return work.mlx_runner(stock.gated_delta_kernel)
     work.require_room_to_unroll()
     return work.mlx_runner(work.for_mlx(stock.gated_delta_ops))

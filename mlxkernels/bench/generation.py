@@ -35,12 +35,17 @@ def _new_cache(model: Any) -> Any:
     return importlib.import_module("mlx_lm.models.cache").make_prompt_cache(model)
 
 
+def next_logits(model: Any, tokens: Sequence[int], cache: Any) -> HostArray:
+    mx = namespace("mlx")
+    return np.array(model(mx.array([tokens]), cache=cache)[0, -1].astype(mx.float32))
+
+
 def last_logits(model: Any, prompt: Sequence[int]) -> HostArray:
     """As mlx-lm prefills: the last token apart, so that the others need no logits."""
-    mx, cache = namespace("mlx"), _new_cache(model)
+    cache = _new_cache(model)
     if len(prompt) > 1:
-        model(mx.array([prompt[:-1]]), cache=cache)
-    return np.array(model(mx.array([prompt[-1:]]), cache=cache)[0, -1].astype(mx.float32))
+        model(namespace("mlx").array([prompt[:-1]]), cache=cache)
+    return next_logits(model, prompt[-1:], cache)
 
 
 def generate(model: Any, prompt: Sequence[int], steps: int) -> Speeds:

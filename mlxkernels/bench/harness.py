@@ -4,12 +4,13 @@ import contextlib
 import importlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from rich.console import Console
+from rich.table import Column, Table
 
 from mlxkernels import device
 from mlxkernels.core.arrays import HostArray
@@ -18,6 +19,9 @@ _MIN_ROUNDS = 3
 _SECONDS_EACH = 4.0  # after _MIN_ROUNDS, a contender that has used this much sits out
 _SLOW_SECONDS = 5.0  # a contender that takes longer is timed once, as its memory is measured
 _SETTLE_SECONDS = 0.05  # lets the last contender's threads stop spinning
+
+T = TypeVar("T")
+Row: TypeAlias = dict[str, Any]
 
 
 class Skip(Exception):
@@ -33,6 +37,31 @@ def require(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise Skip(str(error)) from None
+
+
+def note(text: str) -> None:
+    Console(stderr=True, highlight=False, markup=False).print(text)
+
+
+def in_turns(runs: Sequence[Callable[[], T]], rounds: int) -> list[tuple[T, ...]]:
+    """What each run gave in each round. They take turns, so that all meet the same machine."""
+    return list(zip(*([run() for run in runs] for _ in range(rounds)), strict=True))
+
+
+def seconds_of(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    _outputs = run()  # freed only once the clock has been read
+    return time.perf_counter() - start
+
+
+def show_table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """The first column holds names, and the others figures."""
+    figures = (Column(heading, justify="right") for heading in headings[1:])
+    table = Table(Column(headings[0], no_wrap=True), *figures, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console.print()
+    console.print(table)
 
 
 class Runner(NamedTuple):
@@ -77,12 +106,12 @@ class Settings(NamedTuple):
 
 class Suite(NamedTuple):
     sizes: dict[str, int]
-    cases: Callable[[Settings], Sequence[Case]]
+    cases: Callable[[Settings], Sequence[Case]] = lambda _: []
     facts: Callable[[Settings], dict[str, Any]] = lambda _: {}  # figures that are not times
     has_backward: bool = False
     # From the settings and the rounds, a table that the suite measures in its own way.
-    rows: Callable[[Settings, int], list[dict[str, Any]]] | None = None
-    show_rows: Callable[[list[dict[str, Any]], Console], None] = lambda rows, console: None
+    rows: Callable[[Settings, int], list[Row]] | None = None
+    show_rows: Callable[[list[Row], Console], None] = lambda rows, console: None
 
 
 @dataclass
@@ -115,7 +144,7 @@ def measure(
             progress(f"timing {result.contender.name}, {result.case.title}", done)
             with runner.context():
                 time.sleep(_SETTLE_SECONDS)
-                result.seconds.append(_time(runner) / result.case.calls)
+                result.seconds.append(seconds_of(runner.run) / result.case.calls)
     return results
 
 
@@ -147,16 +176,10 @@ def _admit(result: Result) -> Runner | None:
     with runner.context():
         device.empty_cache()
         resets, before = device.reset_peak_memory(of), device.peak_memory(of)
-        seconds = _time(runner)
+        seconds = seconds_of(runner.run)
     if resets:
         result.peak_bytes = device.peak_memory(of) - before
     if seconds < _SLOW_SECONDS:
         return runner
     result.seconds.append(seconds / result.case.calls)
     return None
-
-
-def _time(runner: Runner) -> float:
-    start = time.perf_counter()
-    _outputs = runner.run()  # freed only once the clock has been read
-    return time.perf_counter() - start

@@ -5,29 +5,25 @@ import importlib
 import multiprocessing
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from rich.console import Console
-
 from mlxkernels import device
 from mlxkernels.bench import example, generation, limits, model_report
-from mlxkernels.bench.harness import Settings, Skip, Suite, require
+from mlxkernels.bench.harness import Row, Settings, Skip, Suite, in_turns, note, require, seconds_of
 from mlxkernels.bench.llama_cpp import Llama
 from mlxkernels.core import hardware
 from mlxkernels.lm import patch
 from mlxkernels.ops.common.samples import relative_error
 
-_MAX_TOKENS, _MAX_LAYERS = 8192, 64
+_MAX_TOKENS = 8192
 _CHECKED_TOKENS = 4
 _STOCK_ON_A_CPU = 8, 2  # the tokens of its prompt, and its steps. It needs seconds for each
 # 16-bit rounding moves a deep model's logits by up to a tenth. A wrong model is off by more than 1.
 _TOLERANCE = 0.25
 
-Row: TypeAlias = dict[str, Any]
 Timer: TypeAlias = Callable[[], Sequence[float]]
 
 
@@ -49,17 +45,13 @@ def _rows(settings: Settings, rounds: int) -> list[Row]:
     require("mlx_lm")
     if len(settings.tokens) > 1 or not 2 <= max(settings.tokens, default=2) <= _MAX_TOKENS:
         raise ValueError(f"the model suite takes one length, of 2 to {_MAX_TOKENS} tokens.")
-    if not 4 <= settings.sizes["layers"] <= _MAX_LAYERS:
-        raise ValueError(f"the model suite takes 4 to {_MAX_LAYERS} layers.")
-    if not 256 <= settings.sizes["words"] <= 2**20:
-        raise ValueError(f"the model suite takes 256 to {2**20} words.")
+    example.check_sizes("model", settings.sizes)
     titles = [settings.model] if settings.model else ["4 bits", "bfloat16"]
     subjects = [_Subject(title, settings, title == "4 bits") for title in titles]
     return [row for x in subjects for row in _measure(x, rounds)]
 
 
 def _measure(subject: _Subject, rounds: int) -> Iterator[Row]:
-    note = Console(stderr=True, highlight=False, markup=False).print
     model, steps = subject.build(), subject.settings.sizes["steps"]
     prompt = list(example.text().encode())[: max(subject.settings.tokens, default=512)]
     note(f"checking {subject.title}")
@@ -92,7 +84,7 @@ def _measure(subject: _Subject, rounds: int) -> Iterator[Row]:
         except Skip as reason:
             rows["llama.cpp"]["note"] = f"skipped: {reason}"
         note(f"timing {subject.title}")
-        for name, speeds in _in_turns(timers, rounds).items():
+        for name, speeds in _medians(timers, rounds).items():
             rows[name] |= generation.Speeds(*speeds)._asdict()
 
     if "patched" in timers:
@@ -113,12 +105,12 @@ def _patched(timer: Timer) -> Timer:
     return run
 
 
-def _in_turns(timers: Mapping[str, Timer], rounds: int) -> dict[str, list[float]]:
+def _medians(timers: Mapping[str, Timer], rounds: int) -> dict[str, list[float]]:
     """The median of each figure of each timer, after a turn that is not counted."""
-    turns = [{name: timer() for name, timer in timers.items()} for _ in range(rounds + 1)][1:]
+    turns = in_turns(list(timers.values()), rounds + 1)
     return {
-        name: list(map(statistics.median, zip(*(turn[name] for turn in turns), strict=True)))
-        for name in timers
+        name: list(map(statistics.median, zip(*figures[1:], strict=True)))
+        for name, figures in zip(timers, turns, strict=True)
     }
 
 
@@ -131,13 +123,11 @@ def _relative_costs(model: Any, prompt: Sequence[int], rounds: int) -> Row:
 
     def training() -> list[float]:
         prefill = len(prompt) / generation.generate(model, prompt, 1).prefill
-        start = time.perf_counter()
-        train()
-        return [(time.perf_counter() - start) / prefill]
+        return [seconds_of(train) / prefill]
 
     with patch():
         train = generation.lora_step(model, [*prompt, prompt[0]])
-        (tokens, rows), lora = _in_turns({"": steps}, rounds)[""], _in_turns({"": training}, 1)[""]
+        (tokens, rows), lora = _medians({"": steps}, rounds)[""], _medians({"": training}, 1)[""]
     return {"four_tokens": tokens, "four_rows": rows, "lora_step": lora[0]}
 
 
@@ -175,7 +165,6 @@ def _limit(model: Any) -> Row:
 
 SUITE = Suite(
     {"layers": 24, "words": 248320, "steps": 32},
-    cases=lambda settings: [],
     rows=_rows,
     show_rows=model_report.show,
 )

@@ -1,31 +1,23 @@
 """The tables of the model suite."""
 
-import contextlib
-from typing import Any
-
 from rich.console import Console
-from rich.table import Column, Table
+
+from mlxkernels.bench.harness import Row, show_table
+
+_HEADINGS = "decode\ntokens/s", "patched\nover it", "prefill\ntokens/s", "patched\nover it"
 
 
-def show(rows: list[dict[str, Any]], console: Console) -> None:
+def _figures(row: Row, ours: Row) -> list[str]:
+    timed = [key for key in ("decode", "prefill") if key in row and key in ours]
+    return [x for key in timed for x in (f"{row[key]:.4g}", f"{ours[key] / row[key]:.3g}")]
+
+
+def show(rows: list[Row], console: Console) -> None:
     for title in dict.fromkeys(row["model"] for row in rows):
         own = {row["name"]: row for row in rows if row["model"] == title}
-        ours, table = own["patched"], Table(Column(title), box=None, pad_edge=False)
-        for heading in (
-            "decode\ntokens/s",
-            "patched\nover it",
-            "prefill\ntokens/s",
-            "patched\nover it",
-        ):
-            table.add_column(heading, justify="right")
-        for name, row in own.items():
-            cells = []
-            with contextlib.suppress(KeyError):  # it has not been timed
-                for key in ("decode", "prefill"):
-                    cells += [f"{row[key]:.4g}", f"{ours[key] / row[key]:.3g}"]
-            table.add_row(name, *cells)
-        console.print()
-        console.print(table)
+        ours = own["patched"]
+        cells = [[name, *_figures(row, ours)] for name, row in own.items()]
+        show_table(console, [title, *_HEADINGS], cells)
         for name, row in own.items():
             if "error" in row:
                 console.print(f"  {name}: its logits are within {row['error']:.1e} of stock's")
@@ -36,7 +28,7 @@ def show(rows: list[dict[str, Any]], console: Console) -> None:
     console.print()
 
 
-def _show_costs(ours: dict[str, Any], console: Console) -> None:
+def _show_costs(ours: Row, console: Console) -> None:
     console.print(
         f"  A step of 4 tokens takes {ours['four_tokens']:.2f} times as long as one of 1, and a "
         f"batch of 4 takes {ours['four_rows']:.2f} times.\n"

@@ -19,7 +19,7 @@ from mlxkernels.runtime import dispatch, registry
 from mlxkernels.runtime.call import AnyCall, Call, Request
 from mlxkernels.runtime.validation import validate
 
-_ROUGH = 2e-2  # for 16-bit outputs and 11-bit operands, which any peer may use
+_LOOSE_TOLERANCE = 2e-2  # for 16-bit outputs and 11-bit operands, which any peer may use
 _COPIES = 12  # of the inputs and outputs, across all contenders
 
 
@@ -51,7 +51,7 @@ def _bytes(op: AnyOp, settings: Settings, lengths: Sequence[int]) -> int:
 def _case(work: Workload) -> Case:
     op, specs = work.op, work.sample.specs
     peers = [
-        Contender(name, False, peer.library, functools.partial(peer.build, work), _ROUGH)
+        Contender(name, False, peer.library, functools.partial(peer.build, work), _LOOSE_TOLERANCE)
         for name, peer in peers_of(op).by_name.items()
     ]
     token_bytes = sum(x.nbytes for x in work.split(work.arrays)[0])
@@ -73,9 +73,9 @@ def _case(work: Workload) -> Case:
 
 def _ours(work: Workload) -> Iterator[Contender]:
     def contender(
-        name: str, library: str, build: Callable[[], Runner], rough: bool = False
+        name: str, library: str, build: Callable[[], Runner], uses_tf32: bool = False
     ) -> Contender:
-        tolerance = _ROUGH if rough or work.settings.dtype != "float32" else 1e-4
+        tolerance = _LOOSE_TOLERANCE if uses_tf32 or work.settings.dtype != "float32" else 1e-4
         return Contender(f"ours, {name}", True, library, build, tolerance)
 
     if not missing("jax"):
@@ -111,8 +111,8 @@ def _public(work: Workload, **options: object) -> Callable[..., tuple[Array, ...
 
 
 def _call_of(work: Workload, backend: str, variant: str, *arrays: Array) -> AnyCall:
-    order = Request(variant, f"the {variant} contender", is_required=True)
-    return Call(work.op, work.inputs(arrays), work.sample.options, backend, order)
+    request = Request(variant, f"the {variant} contender", is_required=True)
+    return Call(work.op, work.inputs(arrays), work.sample.options, backend, request)
 
 
 def _on_xla(work: Workload) -> Runner:

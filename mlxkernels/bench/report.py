@@ -1,6 +1,5 @@
 """Benchmark results as plain data, and as tables."""
 
-import importlib.metadata
 import itertools
 import platform
 from collections.abc import Sequence
@@ -8,13 +7,13 @@ from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.table import Table
 
 from mlxkernels import device
 from mlxkernels.bench import limits
-from mlxkernels.bench.harness import Result
+from mlxkernels.bench.harness import Result, show_table
 from mlxkernels.core import environment, hardware
 from mlxkernels.core.arrays import missing
+from mlxkernels.core.versions import installed
 
 _PACKAGES = (
     "mlxkernels",
@@ -31,8 +30,7 @@ _PACKAGES = (
 
 
 def versions() -> dict[str, str]:
-    installed = {d.name: d.version for d in importlib.metadata.distributions()}
-    return {name: installed[name] for name in _PACKAGES if name in installed}
+    return installed(*_PACKAGES)
 
 
 def _caveat(devices: Sequence[device.Device]) -> str | None:
@@ -131,20 +129,18 @@ def show(summary: dict[str, Any], console: Console) -> None:
 
 
 def _show_case(title: str, rows: list[dict[str, Any]], console: Console) -> None:
-    table = Table(title, box=None, pad_edge=False)
-    for heading in ("median ms", "20% to 80%", "peak MiB", "of limit"):
-        table.add_column(heading, justify="right")
-    for row in rows:
-        if "median_ms" in row:
-            table.add_row(
-                row["name"],
-                f"{row['median_ms']:.4g}",
-                f"{row['p20_ms']:.4g} to {row['p80_ms']:.4g}",
-                "unknown" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 2**20:.0f}",
-                "" if row["share_of_limit"] is None else f"{row['share_of_limit']:.0%}",
-            )
-    console.print()
-    console.print(table)
+    cells = [
+        [
+            row["name"],
+            f"{row['median_ms']:.4g}",
+            f"{row['p20_ms']:.4g} to {row['p80_ms']:.4g}",
+            "unknown" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 2**20:.0f}",
+            "" if row["share_of_limit"] is None else f"{row['share_of_limit']:.0%}",
+        ]
+        for row in rows
+        if "median_ms" in row
+    ]
+    show_table(console, [title, "median ms", "20% to 80%", "peak MiB", "of limit"], cells)
     for row in rows:
         if row["status"] != "ok":
             console.print(f"  {row['name']}: {row['status']}: {row['note']}")

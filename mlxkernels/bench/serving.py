@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import numpy as np
 
 from mlxkernels import device
 from mlxkernels.bench import example
+from mlxkernels.bench.generation import last_logits, next_logits
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Suite, require
 from mlxkernels.core.arrays import HostArray, namespace
 from mlxkernels.lm import PrefixCache, patch
@@ -27,11 +26,6 @@ def _model(settings: Settings) -> Any:
     return model
 
 
-def _last_logits(model: Any, tokens: Sequence[int], cache: Any) -> HostArray:
-    mx = namespace("mlx")
-    return np.array(model(mx.array([tokens]), cache=cache)[0, -1].astype(mx.float32))
-
-
 def _cases(settings: Settings) -> list[Case]:
     if max(lengths := settings.tokens or [2048]) > _MAX_TOKENS:
         raise ValueError(f"the serving suite takes up to {_MAX_TOKENS} tokens.")
@@ -42,7 +36,7 @@ def _cases(settings: Settings) -> list[Case]:
         @functools.cache
         def expected() -> HostArray:
             with patch():
-                return _last_logits(model, tokens, None)
+                return next_logits(model, tokens, None)
 
         contenders = [
             Contender(name, name.startswith("ours"), "mlx", build, tolerance)
@@ -74,7 +68,7 @@ def _cases(settings: Settings) -> list[Case]:
 def _decoding(model: Any, tokens: list[int], context: Callable[[], Any]) -> Runner:
     def run() -> list[HostArray]:
         cache = model.make_cache()
-        return [_last_logits(model, [token], cache) for token in tokens][-1:]
+        return [next_logits(model, [token], cache) for token in tokens][-1:]
 
     return Runner(run, list, context)
 
@@ -90,21 +84,13 @@ def _resuming(model: Any, stored: list[int], prompt: list[int]) -> Runner:
             yield
 
     def run() -> list[HostArray]:
-        return [_last_logits(model, prompt[-1:], stores[0].prefill(prompt)[0])]
+        return [next_logits(model, prompt[-1:], stores[0].prefill(prompt)[0])]
 
     return Runner(run, list, after_the_stored_prompt)
 
 
 def _from_cold(model: Any, prompt: list[int]) -> Runner:
-    """As mlx-lm prefills: the last token apart, so that the others need no logits."""
-
-    def run() -> list[HostArray]:
-        mx, cache = namespace("mlx"), model.make_cache()
-        if len(prompt) > 1:
-            model(mx.array([prompt[:-1]]), cache=cache)
-        return [_last_logits(model, prompt[-1:], cache)]
-
-    return Runner(run, list, patch)
+    return Runner(lambda: [last_logits(model, prompt)], list, patch)
 
 
 def _facts(settings: Settings) -> dict[str, Any]:
@@ -114,7 +100,7 @@ def _facts(settings: Settings) -> dict[str, Any]:
     with patch():
         cache = model.make_cache()
         for step in range(1, steps + 1):
-            _last_logits(model, [next(tokens)], cache)
+            next_logits(model, [next(tokens)], cache)
             if step in (steps // 25, steps // 5, steps):
                 device.synchronize()
                 device.empty_cache()

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
 
 from mlxkernels.bench import example, generation
-from mlxkernels.bench.harness import Settings, Skip, Suite, require
+from mlxkernels.bench.harness import Row, Settings, Skip, Suite, require, show_table
 from mlxkernels.core.arrays import namespace
 from mlxkernels.lm import patch, speculate
 
@@ -47,7 +46,7 @@ def _timed(steps: Iterator[Sequence[Any]]) -> tuple[list[Sequence[Any]], float]:
     return found, (len(found) - 1) / (time.perf_counter() - start)
 
 
-def _rows(settings: Settings, rounds: int) -> list[dict[str, Any]]:
+def _rows(settings: Settings, rounds: int) -> list[Row]:
     require("mlx_lm")
     if not 2 <= (steps := settings.sizes["answer"]) <= _MOST_STEPS:
         raise ValueError(f"the speculation suite takes answers of 2 to {_MOST_STEPS} tokens.")
@@ -58,14 +57,14 @@ def _rows(settings: Settings, rounds: int) -> list[dict[str, Any]]:
     loops = importlib.import_module("mlx_lm.generate").generate_step, speculate
     with patch():
         return [
-            {"name": name, **_race(loops, model, prompt, steps, rounds)}
+            {"name": name, **_compare(loops, model, prompt, steps, rounds)}
             for name, prompt in _tasks(tokenizer)
         ]
 
 
-def _race(
+def _compare(
     loops: Sequence[Callable[..., Any]], model: Any, prompt: list[int], steps: int, rounds: int
-) -> dict[str, Any]:
+) -> Row:
     """The two take turns, after one that compiles their kernels."""
     tokens = namespace("mlx").array(prompt)
     _, *turns = (
@@ -81,15 +80,14 @@ def _race(
     }
 
 
-def _show(rows: list[dict[str, Any]], console: Console) -> None:
-    table = Table(
-        "", "plain, tokens/s", "lookup", "speed-up", "from drafts", "same tokens", box=None
-    )
+def _show(rows: list[Row], console: Console) -> None:
+    cells = []
     for row in rows:
         speeds = f"{row['plain']:.1f}", f"{row['lookup']:.1f}", f"{row['speed_up']:.2f}x"
         same = "yes" if row["same_tokens"] else "NO"
-        table.add_row(row["name"], *speeds, f"{row['from_drafts']:.0%}", same)
-    console.print(table)
+        cells.append([row["name"], *speeds, f"{row['from_drafts']:.0%}", same])
+    headings = ["", "plain, tokens/s", "lookup", "speed-up", "from drafts", "same tokens"]
+    show_table(console, headings, cells)
 
 
-SUITE = Suite({"answer": 160}, cases=lambda settings: [], rows=_rows, show_rows=_show)
+SUITE = Suite({"answer": 160}, rows=_rows, show_rows=_show)

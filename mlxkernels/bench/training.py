@@ -10,14 +10,13 @@ import inspect
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.table import Column, Table
 
-from mlxkernels.bench import example, generation
-from mlxkernels.bench.harness import Settings, Suite, Wrong, require
+from mlxkernels.bench import example, generation, harness
+from mlxkernels.bench.harness import Row, Settings, Suite, Wrong, note, require
 from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.lm import patch
 from mlxkernels.lm.training import batches, head_loss, packed_model
@@ -27,20 +26,16 @@ _CHECKED_TOKENS = 8
 _ROWS = 4  # in a batch
 _TOLERANCE = 0.02  # a gradient in bfloat16, or the loss of bfloat16 logits
 
-Row: TypeAlias = dict[str, Any]
-
 
 def _rows(settings: Settings, rounds: int) -> list[Row]:
     require("mlx_lm")
     sizes = settings.sizes
-    if not (4 <= sizes["layers"] <= 64 and 256 <= sizes["words"] <= 2**20):
-        raise ValueError(f"the training suite takes 4 to 64 layers, and 256 to {2**20} words.")
+    example.check_sizes("training", sizes)
     tokens = max(settings.tokens, default=4096)
     if len(settings.tokens) > 1:
         raise ValueError("the training suite takes one length.")
     if not (_CHECKED_TOKENS <= tokens <= 8192 and 64 <= sizes["row"] <= 2048):
         raise ValueError("the training suite takes 8 to 8192 tokens, and rows of 64 to 2048.")
-    note = Console(stderr=True, highlight=False, markup=False).print
     with patch():
         rows: list[Row] = []
         for title in ("bfloat16", "4 bits"):
@@ -109,13 +104,8 @@ def _in_float64(head: Any, hidden: Array, targets: Array) -> list[HostArray]:
 
 def _median_seconds(runs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
     """They take turns. Each has been run before, so that its kernels are compiled."""
-    seconds: list[list[float]] = [[] for _ in runs]
-    for _ in range(rounds):
-        for times, run in zip(seconds, runs, strict=True):
-            start = time.perf_counter()
-            run()
-            times.append(time.perf_counter() - start)
-    return [statistics.median(times) for times in seconds]
+    timed = [functools.partial(harness.seconds_of, run) for run in runs]
+    return list(map(statistics.median, harness.in_turns(timed, rounds)))
 
 
 def _step_row(title: str, model: Any, length: int, rounds: int) -> Row:
@@ -190,20 +180,14 @@ def _rounded(figure: float) -> str:
 
 
 def _show(rows: list[Row], console: Console) -> None:
-    table = Table(Column("", no_wrap=True), "", box=None, pad_edge=False)
-    for heading in ("mlx-lm", "ours", "ratio"):
-        table.add_column(heading, justify="right", no_wrap=True)
+    cells = []
     for row in rows:
         figures = row["baseline"], row["ours"], row["ours"] / row["baseline"]
-        table.add_row(row["name"], row["unit"], *map(_rounded, figures))
-    console.print()
-    console.print(table)
+        cells.append([row["name"], row["unit"], *map(_rounded, figures)])
+    harness.show_table(console, ["", "", "mlx-lm", "ours", "ratio"], cells)
     console.print()
 
 
 SUITE = Suite(
-    {"layers": 4, "words": 248320, "row": 512, "examples": 32},
-    cases=lambda settings: [],
-    rows=_rows,
-    show_rows=_show,
+    {"layers": 4, "words": 248320, "row": 512, "examples": 32}, rows=_rows, show_rows=_show
 )

@@ -73,8 +73,7 @@ class Workload:
 
     def require_room_to_unroll(self) -> None:
         needed = self.tokens * self.state_bytes * (5 if self.backward else 1)
-        if needed > limits.physical_bytes() / 2:
-            raise Skip(f"it unrolls the loop here, which would take about {needed / 2**30:.0f} GiB")
+        limits.skip_unless_it_fits("it unrolls the loop here, which", needed)
 
     def runner(
         self,

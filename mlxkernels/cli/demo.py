@@ -7,7 +7,6 @@ import statistics
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from mlxkernels.cli.arguments import CommandError, positive, require_library
 from mlxkernels.core.arrays import HostArray, namespace
 from mlxkernels.ops.linear import declaration as linear
 from mlxkernels.runtime import plans
-from mlxkernels.runtime.call import AnyCall
 
 _ROUNDS = 3
 _SECONDS_EACH = 3.0  # a side that has used so much takes no further round
@@ -161,18 +159,13 @@ def _load(name: str) -> tuple[Any, Any]:
 def _backends(model: Any, tokens: list[int]) -> tuple[mk.Explanation, mk.Explanation]:
     """Where the model's recurrence runs, or else its products, in prefill and in decoding."""
     recurrences, products = dict[bool, mk.Explanation](), dict[bool, mk.Explanation]()
-    find = plans.find
-
-    def observed(call: AnyCall) -> plans.Plan:
-        plan = find(call)
-        # The last such op that a layer plans is its recurrence, or a fused kernel that holds it.
-        if call.op.states or call.op is linear.OP:
-            seen = recurrences if call.op.states else products
-            seen[plan.signature.mean_length == 1] = plan.explain(call.inputs)
-        return plan
-
-    with mk.patch() as patch, mock.patch.object(plans, "find", observed):
+    with mk.patch() as patch, plans.watched() as found:
         _run(model, tokens)
+        for plan, inputs in found:
+            # The last such op of a layer is its recurrence, or a fused kernel that holds it.
+            if (op := plan.signature.op).states or op is linear.OP:
+                seen = recurrences if op.states else products
+                seen[plan.signature.mean_length == 1] = plan.explain(inputs)
         if not (seen := recurrences or products):
             raise CommandError(f"this model has no layer that the patch changes. It has:\n{patch}")
     return seen.get(False, seen[True]), seen[True]
