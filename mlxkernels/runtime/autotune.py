@@ -119,7 +119,7 @@ def measure(
     """Each variant's least time for a call. They take turns, for so many rounds or seconds."""
     runs: dict[str, Run[Any]] = {}
     for kernel in kernels:
-        with contextlib.suppress(RuntimeError, ValueError):  # it then takes no part
+        with contextlib.suppress(Exception):  # an upstream kernel may fail in any way, and sits out
             run = kernel.bind(signature)
             _seconds(run, signature, inputs, calls=1)  # a kernel is compiled only now
             runs[kernel.variant] = run

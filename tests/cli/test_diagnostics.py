@@ -154,6 +154,17 @@ def test_tune_runs_the_race_of_first_use_and_no_later_call_does(mac, file, monke
     assert [variant(T=3), variant_under_the_patch(T=3, Dk=32)] == ["simdgroup", "stock"]
 
 
+@pytest.mark.full
+def test_tune_passes_over_an_upstream_kernel_that_has_changed(mac, file, monkeypatch):
+    monkeypatch.setattr(stock, "gated_delta_kernel", lambda: None)
+    op = registry.op("gated_delta_update")
+    for name, size in {"Hk": 1, "Hv": 1, "Dk": 32, "Dv": 16}.items():
+        monkeypatch.setitem(op.examples.real_sizes, name, size)
+    monkeypatch.setattr(registry, "OPS", [op])
+    assert main(["tune", "--rounds", "1", "--tokens", "1"]) == 0
+    assert variant_under_the_patch(T=1, Dk=32) == "sequential"
+
+
 @pytest.mark.skipif(mx.metal.is_available(), reason="on a Mac it times the Metal kernels")
 def test_tune_on_a_cpu(file, monkeypatch):
     tune(monkeypatch, lambda name, T: 1 + ((name == "xla") == (T == 1)), 1, 32)
