@@ -3,9 +3,10 @@
 import enum
 import functools
 import os
+import typing
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -44,14 +45,14 @@ class Role(enum.Enum):
 
 
 class Input(NamedTuple):
-    """The declaration of one input."""
+    """The declaration of one input. It annotates a field of the op's `Inputs` class."""
 
     role: Role
     # Its axes, with alternatives between bars: "H|H P". A state's leave out the rows. Without a
     # layout, the op's own check looks at the shape.
     layout: str | None = None
     dtypes: Sequence[str] = FLOATS
-    optional: bool = False
+    optional: bool = False  # `Op` sets it for a field whose type allows None
     argument: str | None = None  # the public function's name for it, if that differs
     parameter_rank: int | None = None  # with this many axes, it is a parameter after all
 
@@ -66,6 +67,7 @@ class InputChecker(Checker):
     def __init__(self, title: str, declared: Mapping[str, Input], specs: Any) -> None:
         super().__init__(title)
         self.sizes: dict[str, int] = {}
+        self.casts: Casts = {}
         self._declared, self._specs = declared, specs
 
     def match(self, *names: str) -> None:
@@ -93,7 +95,7 @@ class Examples(Generic[SpecsT, OptionsT]):
     # Takes B, T, a dtype and sizes by name, and describes a call.
     describe: Callable[..., tuple[SpecsT, OptionsT]]
     # Turns NumPy inputs that hold normal noise, or random bits, into plausible ones.
-    condition: Callable[[Any, OptionsT, np.random.Generator], Any]
+    condition: Callable[[Any, OptionsT, np.random.Generator], Any] = lambda noise, *_: noise
     # The results in float64, by the definition. It shares no code with any back end.
     reference: Callable[[Any, OptionsT], Sequence[HostArray]]
     real_sizes: Mapping[str, int]  # those of a real model's layer
@@ -106,19 +108,35 @@ class Examples(Generic[SpecsT, OptionsT]):
     rounding: Callable[[OptionsT], float] = lambda options: 0.0
 
 
+def _from_definition(
+    engine: Engine, op: "AnyOp", inputs: Any, options: Hashable, cotangents: Results
+) -> Results:
+    """The array form of an op whose definition needs little memory at any size."""
+    if not cotangents:
+        return op.definition(engine.xp, inputs, options)
+    names = op.differentiable(inputs)
+
+    def function(*values: Array) -> Results:
+        changed = op.replace(inputs, dict(zip(names, values, strict=True)))
+        return tuple(op.definition(engine.xp, changed, options))
+
+    return engine.vjp(function, [getattr(inputs, name) for name in names], tuple(cotangents))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Op(Generic[ArraysT, SpecsT, OptionsT]):
     """An op, declared once. Its results are some outputs, and then a new value for each state."""
 
     name: str
     record: Any  # the `Inputs` class
-    inputs: Mapping[str, Input]  # one for each of its fields, in their order
+    # Declares the fields that `record` does not annotate. Afterwards it holds all, in their order.
+    inputs: Mapping[str, Input] = field(default_factory=dict)
     # Checks what the layouts cannot express. Whatever it does not match is matched afterwards.
-    check: Callable[[InputChecker, SpecsT, OptionsT], Casts]
+    check: Callable[[InputChecker, SpecsT, OptionsT], None] = lambda checker, specs, options: None
     results: Callable[[SpecsT, OptionsT], Sequence[Spec]]
     result_layouts: Sequence[str] = ()  # a sharded result follows the inputs with the same axes
     # The op in array operations and bounded memory. Given cotangents, it gives the gradients.
-    array_form: Callable[[Engine, "Op[Any, Any, Any]", ArraysT, OptionsT, Results], Results]
+    array_form: Callable[[Engine, "AnyOp", ArraysT, OptionsT, Results], Results] = _from_definition
     definition: Callable[[Namespace, ArraysT, OptionsT], Results]  # unrolled, for tiny calls
     examples: Examples[SpecsT, OptionsT]
 
@@ -142,8 +160,13 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
     tuning_words: Callable[[SpecsT], Sequence[str]] = lambda specs: ()  # forms that are timed apart
 
     def __post_init__(self) -> None:
-        if tuple(self.inputs) != self.record._fields:
-            raise TypeError(f"{self.name} declares {tuple(self.inputs)}, not {self.record._fields}")
+        inputs = {}
+        for name, hint in typing.get_type_hints(self.record, include_extras=True).items():
+            is_annotated = typing.get_origin(hint) is Annotated
+            kind, declared = typing.get_args(hint) if is_annotated else (hint, self.inputs[name])
+            may_be_none = declared.optional or type(None) in typing.get_args(kind)
+            inputs[name] = declared._replace(optional=may_be_none)
+        object.__setattr__(self, "inputs", inputs)
 
     def __repr__(self) -> str:
         return self.name

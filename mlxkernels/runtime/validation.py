@@ -55,7 +55,8 @@ def _needed_casts(call: AnyCall, check: Checker) -> Casts:
     """Checks all shapes and dtypes. Kernels take no float64, and states as they give them back."""
     op, specs = call.op, call.op.specs_of(call.inputs)
     checker = InputChecker(check.op, op.inputs, specs)
-    casts = op.check(checker, specs, call.options)
+    op.check(checker, specs, call.options)
+    casts = checker.casts
     checker.match(*op.given(specs, Role.TOKENS, Role.PARAMETER, Role.MEMORY, Role.CONSTANT))
     # The offsets come first, since they decide how many rows a state has.
     checker.match(*op.declared(Role.OFFSETS), *op.declared(Role.MASK), *op.states)

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec
 from mlxkernels.core.checks import ACTIVATIONS
-from mlxkernels.core.op import Casts, Examples, Input, InputChecker, Op, Role
+from mlxkernels.core.op import Examples, InputChecker, Op
 from mlxkernels.ops.attention import online_softmax
 from mlxkernels.ops.attention.inputs import (
     MAX_TOKENS,
@@ -20,10 +20,8 @@ from mlxkernels.ops.attention.inputs import (
 from mlxkernels.ops.attention.key_ranges import Window
 from mlxkernels.ops.kv_quantize import formats
 
-_STORED = (*ACTIVATIONS, "uint32")
 
-
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     sizes, bits = checker.sizes, options.form.bits
     checker.match("q")
     checker.not_empty("q", specs.q, 2, "one head and one channel")
@@ -39,7 +37,6 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts
         raise checker.value_error(f"k holds {width} channels; expected D={sizes['D']}.")
     checker.count("the length of k", sizes["Tk"], 0, MAX_TOKENS)
     checker.multiple("q has {} heads", sizes["H"], "k's {}", sizes["Hk"])
-    return {}
 
 
 def standardise(
@@ -123,19 +120,6 @@ def reference(inputs: Inputs[HostArray], options: Options) -> tuple[HostArray, H
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="attention",
     record=Inputs,
-    inputs={
-        "q": Input(Role.TOKENS, "B Tq H D", ACTIVATIONS),
-        "k": Input(Role.MEMORY, None, _STORED),
-        "v": Input(Role.MEMORY, None, _STORED),
-        "k_scales": Input(Role.CONSTANT, optional=True),
-        "k_biases": Input(Role.CONSTANT, optional=True),
-        "v_scales": Input(Role.CONSTANT, optional=True),
-        "v_biases": Input(Role.CONSTANT, optional=True),
-        "table": Input(Role.CONSTANT, "B width", ["int32"], optional=True),
-        "ranges": Input(Role.CONSTANT, "B Tq two", ["int32"], optional=True),
-        "seen": Input(Role.CONSTANT, "B Tq Tk", ["bool"], optional=True),
-        "shifts": Input(Role.CONSTANT, "B Tq H", ["float32"], optional=True),
-    },
     check=check,
     standardise=standardise,
     results=results,

@@ -5,12 +5,14 @@ in page `table[b, p // page_size]`; without a table, row b is page b.
 """
 
 import functools
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, Kind, ShapedT, Spec, dtype_name, float32, namespace
+from mlxkernels.core.checks import ACTIVATIONS
+from mlxkernels.core.op import Input, Role
 from mlxkernels.ops.attention.key_ranges import Window, batch_ranges
 from mlxkernels.ops.kv_quantize import formats
 from mlxkernels.ops.kv_quantize.formats import Format, Store
@@ -18,22 +20,26 @@ from mlxkernels.ops.kv_quantize.formats import Format, Store
 MAX_TOKENS = 2**30  # positions are int32
 MAX_SPLITS = 128
 MIN_KEYS_TO_SPLIT = 256  # on Metal, where fewer are not worth the launch that merges splits
+_STORED = (*ACTIVATIONS, "uint32")
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
-    q: ShapedT  # [B, Tq, H, D]
-    k: ShapedT  # [pages, page_size, Hk, row], or with `heads_first` [pages, Hk, page_size, row]
-    v: ShapedT
-    k_scales: ShapedT | None = None
-    k_biases: ShapedT | None = None
-    v_scales: ShapedT | None = None
-    v_biases: ShapedT | None = None
-    table: ShapedT | None = None  # [B, any] int32
-    # [B, Tq, 2] int32: a query's first key, and the one after its last. Without it, every row has
-    # all its keys, and `Options.window` alone limits them.
-    ranges: ShapedT | None = None
-    seen: ShapedT | None = None  # [B, Tq, positions] bool: false hides a key within the range
-    shifts: ShapedT | None = None  # [B, Tq, H] float32: added to a query's scores before a softcap
+    q: Annotated[ShapedT, Input(Role.TOKENS, "B Tq H D", ACTIVATIONS)]
+    # [pages, page_size, Hk, row], or with `heads_first` [pages, Hk, page_size, row].
+    k: Annotated[ShapedT, Input(Role.MEMORY, None, _STORED)]
+    v: Annotated[ShapedT, Input(Role.MEMORY, None, _STORED)]
+    k_scales: Annotated[ShapedT | None, Input(Role.CONSTANT)] = None
+    k_biases: Annotated[ShapedT | None, Input(Role.CONSTANT)] = None
+    v_scales: Annotated[ShapedT | None, Input(Role.CONSTANT)] = None
+    v_biases: Annotated[ShapedT | None, Input(Role.CONSTANT)] = None
+    table: Annotated[ShapedT | None, Input(Role.CONSTANT, "B width", ["int32"])] = None
+    # A query's first key, and the one after its last. Without it, every row has all its keys,
+    # and `Options.window` alone limits them.
+    ranges: Annotated[ShapedT | None, Input(Role.CONSTANT, "B Tq two", ["int32"])] = None
+    # False hides a key within the range.
+    seen: Annotated[ShapedT | None, Input(Role.CONSTANT, "B Tq Tk", ["bool"])] = None
+    # It is added to a query's scores before a softcap.
+    shifts: Annotated[ShapedT | None, Input(Role.CONSTANT, "B Tq H", ["float32"])] = None
 
 
 class Options(NamedTuple):

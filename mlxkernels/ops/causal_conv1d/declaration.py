@@ -1,6 +1,6 @@
 """The causal convolution: its declaration, array form, reference and examples."""
 
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, spec_of
 from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.core.engine import Engine
-from mlxkernels.core.op import MASK, OFFSETS, Casts, Examples, Input, InputChecker, Op, Role
+from mlxkernels.core.op import MASK, OFFSETS, Examples, Input, InputChecker, Op, Role
 from mlxkernels.ops.common.blocks import Blockwise
 from mlxkernels.ops.common.sequence import count_sequences, first_state, masked, silu
 
@@ -16,12 +16,13 @@ _MAX_TAPS = 64  # every back end unrolls them
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
-    x: ShapedT
-    weight: ShapedT
-    bias: ShapedT | None = None
-    state: ShapedT | None = None  # in the dtype of x
-    mask: ShapedT | None = None
-    offsets: ShapedT | None = None
+    x: Annotated[ShapedT, Input(Role.TOKENS, "B T C", ACTIVATIONS)]
+    weight: Annotated[ShapedT, Input(Role.PARAMETER, "C K")]
+    bias: Annotated[ShapedT | None, Input(Role.PARAMETER, "C")] = None
+    # It has the dtype of x.
+    state: Annotated[ShapedT | None, Input(Role.STATE, "K-1 C", argument="initial_state")] = None
+    mask: Annotated[ShapedT | None, MASK] = None
+    offsets: Annotated[ShapedT | None, OFFSETS] = None
 
     @property
     def sequences(self) -> int:
@@ -41,13 +42,12 @@ class Options(NamedTuple):
 Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     checker.match("x", "weight")
     checker.not_empty("weight", specs.weight, 0, "one channel and one tap")
     if (K := checker.sizes["K"]) > _MAX_TAPS:
         raise checker.value_error(f"weight has {K} taps; expected at most {_MAX_TAPS}.")
     checker.sizes["K-1"] = K - 1
-    return {}
 
 
 def parameter_gradients(inputs: Inputs[Array], parts: Array) -> list[Array]:
@@ -108,14 +108,6 @@ def reference(inputs: Inputs[HostArray], options: Options) -> tuple[HostArray, H
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="causal_conv1d",
     record=Inputs,
-    inputs={
-        "x": Input(Role.TOKENS, "B T C", ACTIVATIONS),
-        "weight": Input(Role.PARAMETER, "C K"),
-        "bias": Input(Role.PARAMETER, "C", optional=True),
-        "state": Input(Role.STATE, "K-1 C", optional=True, argument="initial_state"),
-        "mask": MASK,
-        "offsets": OFFSETS,
-    },
     check=check,
     results=lambda specs, options: specs.results,
     result_layouts=("B T C", "B K-1 C"),
@@ -123,7 +115,6 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     definition=stepwise,
     examples=Examples(
         describe=describe,
-        condition=lambda noise, options, random: noise,
         reference=reference,
         real_sizes={"C": 8192, "K": 4},  # Qwen3.5-4B
         small_sizes=[{"C": 40, "K": 4}],

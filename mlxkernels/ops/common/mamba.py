@@ -1,16 +1,19 @@
 """What the selective scan and SSD share: their inputs, and the steps on either side of the scan."""
 
 import math
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, float32, spec_of
+from mlxkernels.core.op import MASK, OFFSETS
 from mlxkernels.ops.common.sequence import count_sequences, first_state, masked, silu
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
+    """Each of the two ops declares its own layouts."""
+
     x: ShapedT  # [B, T, D], or [B, T, H, P] in SSD
     dt: ShapedT
     A: ShapedT
@@ -20,8 +23,8 @@ class Inputs(NamedTuple, Generic[ShapedT]):
     z: ShapedT | None = None
     dt_bias: ShapedT | None = None
     state: ShapedT | None = None
-    mask: ShapedT | None = None
-    offsets: ShapedT | None = None
+    mask: Annotated[ShapedT | None, MASK] = None
+    offsets: Annotated[ShapedT | None, OFFSETS] = None
 
     @property
     def sequences(self) -> int:

@@ -1,15 +1,21 @@
-"""Masks, gates and chunks, as every recurrent op handles them."""
+"""Dtypes, masks, gates and chunks, as every op handles them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from mlxkernels.core.arrays import Array, Namespace, Shaped, cast
+from mlxkernels.core.arrays import Array, Namespace, Shaped, cast, dtype_name, present
 
 
 def count_sequences(tokens: Shaped, offsets: Shaped | None) -> int:
     """The rows of a state: one for each row of the batch, or for each packed sequence."""
     return tokens.shape[0] if offsets is None else offsets.shape[0] - 1
+
+
+def promoted(arrays: Iterable[Shaped | None]) -> str:
+    """The dtype that the floats among these share, or else float32."""
+    dtypes = {name for x in present(arrays) if "float" in (name := dtype_name(x))}
+    return dtypes.pop() if dtypes in ({"float16"}, {"bfloat16"}) else "float32"
 
 
 def first_state(xp: Namespace, state: Array | None, shape: tuple[int, ...]) -> Array:

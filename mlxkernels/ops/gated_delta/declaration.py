@@ -12,7 +12,7 @@ For a chunk of C tokens, with S the state before it and D(s,t) the decay after t
 
 from collections.abc import Callable
 from functools import partial
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from mlxkernels.core.engine import Engine
 from mlxkernels.core.op import (
     MASK,
     OFFSETS,
-    Casts,
     Examples,
     Input,
     InputChecker,
@@ -43,14 +42,14 @@ from mlxkernels.ops.common.sequence import (
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
-    q: ShapedT
-    k: ShapedT
-    v: ShapedT
-    gamma: ShapedT
-    beta: ShapedT
-    state: ShapedT | None = None
-    mask: ShapedT | None = None
-    offsets: ShapedT | None = None
+    q: Annotated[ShapedT, Input(Role.TOKENS, "B T Hk Dk", ACTIVATIONS)]
+    k: Annotated[ShapedT, Input(Role.TOKENS, "B T Hk Dk", ACTIVATIONS)]
+    v: Annotated[ShapedT, Input(Role.TOKENS, "B T Hv Dv", ACTIVATIONS)]
+    gamma: Annotated[ShapedT, Input(Role.TOKENS, "B T Hv|B T Hv Dk")]
+    beta: Annotated[ShapedT, Input(Role.TOKENS, "B T Hv")]
+    state: Annotated[ShapedT | None, Input(Role.STATE, "Hv Dv Dk", argument="initial_state")] = None
+    mask: Annotated[ShapedT | None, MASK] = None
+    offsets: Annotated[ShapedT | None, OFFSETS] = None
 
     @property
     def per_key(self) -> bool:
@@ -82,14 +81,13 @@ class Options(NamedTuple):
 Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     checker.match("q", "k", "v")
     checker.not_empty("k", specs.k, 2, "one head and one channel")
     checker.not_empty("v", specs.v, 2, "one head and one channel")
     checker.multiple("v has {} heads", checker.sizes["Hv"], "k's {}", checker.sizes["Hk"])
-    if specs.q.dtype == specs.k.dtype == specs.v.dtype:
-        return {}
-    return dict.fromkeys(("q", "k", "v"), "float32")
+    if not specs.q.dtype == specs.k.dtype == specs.v.dtype:
+        checker.casts |= dict.fromkeys(("q", "k", "v"), "float32")
 
 
 class Tokens(NamedTuple):
@@ -308,16 +306,6 @@ def reference(inputs: Inputs[HostArray], options: Options) -> tuple[HostArray, H
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="gated_delta_update",
     record=Inputs,
-    inputs={
-        "q": Input(Role.TOKENS, "B T Hk Dk", ACTIVATIONS),
-        "k": Input(Role.TOKENS, "B T Hk Dk", ACTIVATIONS),
-        "v": Input(Role.TOKENS, "B T Hv Dv", ACTIVATIONS),
-        "gamma": Input(Role.TOKENS, "B T Hv|B T Hv Dk"),
-        "beta": Input(Role.TOKENS, "B T Hv"),
-        "state": Input(Role.STATE, "Hv Dv Dk", optional=True, argument="initial_state"),
-        "mask": MASK,
-        "offsets": OFFSETS,
-    },
     check=check,
     results=lambda specs, options: specs.results,
     result_layouts=("B T Hv Dv", "B Hv Dv Dk"),

@@ -3,7 +3,7 @@
 Without values and with a format of floats, it prepares queries and outputs in the same way.
 """
 
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, Namespace, ShapedT, Spec, cast, present
@@ -16,10 +16,12 @@ _ROUND_TRIPS = {(0, False): 2e-3, (8, True): 3e-2, (8, False): 8e-3, (4, False):
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
-    k: ShapedT
-    v: ShapedT | None
-    turns: ShapedT | None = None  # for each pair, a cosine and a sine with any xPos factor
-    centres: ShapedT | None = None  # taken off each row's turned keys
+    k: Annotated[ShapedT, Input(Role.TOKENS, "B T Hk D", ACTIVATIONS)]
+    v: Annotated[ShapedT | None, Input(Role.TOKENS, "B T Hk D", ACTIVATIONS)]
+    # For each pair, a cosine and a sine with any xPos factor.
+    turns: Annotated[ShapedT | None, Input(Role.TOKENS, "B T two pairs")] = None
+    # They are taken off each row's turned keys.
+    centres: Annotated[ShapedT | None, Input(Role.CONSTANT, "B Hk D", ["float32"])] = None
 
 
 class Options(NamedTuple):
@@ -89,20 +91,11 @@ def describe(
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="kv_quantize",
     record=Inputs,
-    inputs={
-        "k": Input(Role.TOKENS, "B T Hk D", ACTIVATIONS),
-        "v": Input(Role.TOKENS, "B T Hk D", ACTIVATIONS, optional=True),
-        "turns": Input(Role.TOKENS, "B T two pairs", optional=True),
-        "centres": Input(Role.CONSTANT, "B Hk D", ["float32"], optional=True),
-    },
-    check=lambda checker, specs, options: {},
     results=results,
-    array_form=lambda engine, op, inputs, options, cotangents: directly(engine.xp, inputs, options),
     definition=directly,
     no_gradient=lambda specs, options: "Storing keys and values cannot be differentiated.",
     examples=Examples(
         describe=describe,
-        condition=lambda noise, options, random: noise,
         reference=lambda inputs, options: (inputs.k, inputs.v),
         real_sizes={"Hk": 8, "D": 128, "bits": 4},
         small_sizes=[{"Hk": 2, "D": 64, "bits": bits, "fp8": fp8} for bits, fp8 in _ROUND_TRIPS],

@@ -1,22 +1,16 @@
 """The gated delta layer: convolution, gates, norms of q and k, the recurrence, and a gated norm."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec, dtype_name, float32, present
-from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.core.op import (
     IN_PARTS,
-    MASK,
-    Casts,
     Examples,
-    Input,
     InputChecker,
     Op,
     Results,
-    Role,
     RunPart,
 )
 from mlxkernels.ops.gated_delta import declaration as rule
@@ -26,7 +20,7 @@ from mlxkernels.ops.layers.delta_inputs import Apart, Inputs, Joined, Options, r
 from mlxkernels.ops.rowwise import norm
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     for name in ["weight"] if isinstance(specs, Joined) else ["q_weight", "k_weight", "v_weight"]:
         common.check_convolution(checker, name)
     Hk, Hv, Dk, Dv, per_key = sizes_of(specs, options)
@@ -41,8 +35,7 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts
     sizes["projected"] = widths["C"] + (Hv * Dv if options.interleaved else 0)
     sizes["betas"] = 2 * Hv if options.interleaved else Hv
     if len({x.dtype for x in specs.projections}) > 1:
-        return dict.fromkeys(("q", "k", "v"), "float32")
-    return {}
+        checker.casts |= dict.fromkeys(("q", "k", "v"), "float32")
 
 
 def unpacked(xp: Namespace, inputs: Inputs[Array], options: Options) -> Inputs[Array]:
@@ -155,24 +148,11 @@ def reference(inputs: Inputs[HostArray], options: Options) -> list[HostArray]:
 
 
 def _declare(
-    name: str, record: Any, own: Mapping[str, Input], describe: Any, per_key: int, Hk: int
+    name: str, record: Any, describe: Any, per_key: int, Hk: int
 ) -> Op[Inputs[Array], Inputs[Spec], Options]:
-    is_joined = record is Joined
-    declared = {
-        "z": Input(Role.TOKENS, "B T values", ACTIVATIONS, optional=is_joined),
-        "b": Input(Role.TOKENS, "B T betas"),
-        "a": Input(Role.TOKENS, "B T decays", optional=is_joined),
-        "A_log": Input(Role.PARAMETER),
-        "dt_bias": Input(Role.PARAMETER, "decays"),
-        "norm_weight": Input(Role.PARAMETER, "Dv"),
-        "state": Input(Role.STATE, "Hv Dv Dk", optional=True),
-        "mask": MASK,
-        **own,
-    }
     return Op(
         name=name,
         record=record,
-        inputs={field: declared[field] for field in record._fields},
         check=check,
         results=results,
         parts=parts,
@@ -191,25 +171,5 @@ def _declare(
     )
 
 
-def _convolution_inputs(prefix: str, width: str) -> dict[str, Input]:
-    return {
-        f"{prefix}weight": Input(Role.PARAMETER, f"{width} K one"),
-        f"{prefix}bias": Input(Role.PARAMETER, width, optional=True),
-        f"{prefix}window": Input(Role.STATE, f"K-1 {width}", optional=True),
-    }
-
-
-_JOINED = {"x": Input(Role.TOKENS, "B T projected", ACTIVATIONS), **_convolution_inputs("", "C")}
-_APART = {
-    field: declared
-    for name, width in (("q", "keys"), ("k", "keys"), ("v", "values"))
-    for field, declared in {
-        name: Input(Role.TOKENS, f"B T {width}", ACTIVATIONS),
-        **_convolution_inputs(f"{name}_", width),
-    }.items()
-}
-
-JOINED = _declare("delta_layer", Joined, _JOINED, _describe_joined, per_key=0, Hk=16)  # Qwen3.5-4B
-APART = _declare(
-    "delta_layer_apart", Apart, _APART, _describe_apart, per_key=1, Hk=32
-)  # Kimi Linear
+JOINED = _declare("delta_layer", Joined, _describe_joined, per_key=0, Hk=16)  # Qwen3.5-4B
+APART = _declare("delta_layer_apart", Apart, _describe_apart, per_key=1, Hk=32)  # Kimi Linear

@@ -4,26 +4,31 @@ Some models project and convolve q, k and v together, and others keep them apart
 hold one window or three, so these are two ops that share all their code.
 """
 
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, ShapedT, Spec, dtype_name, float32
+from mlxkernels.core.checks import ACTIVATIONS
+from mlxkernels.core.op import MASK, Input, Role
 from mlxkernels.ops.layers.common import Convolution
 
 
 class Joined(NamedTuple, Generic[ShapedT]):
-    x: ShapedT  # q, k and v of all heads, one after another
-    z: ShapedT | None  # the output's gate, before its activation
-    b: ShapedT  # beta, before its sigmoid
-    a: ShapedT | None  # the decay's input: one for each value head, or Dk
-    weight: ShapedT
-    bias: ShapedT | None
-    A_log: ShapedT  # one for each value head, in any shape
-    dt_bias: ShapedT
-    norm_weight: ShapedT
-    window: ShapedT | None = None
-    state: ShapedT | None = None
-    mask: ShapedT | None = None
+    # q, k and v of all heads, one after another.
+    x: Annotated[ShapedT, Input(Role.TOKENS, "B T projected", ACTIVATIONS)]
+    # The output's gate, before its activation.
+    z: Annotated[ShapedT | None, Input(Role.TOKENS, "B T values", ACTIVATIONS)]
+    b: Annotated[ShapedT, Input(Role.TOKENS, "B T betas")]  # beta, before its sigmoid
+    # The decay's input: one for each value head, or Dk.
+    a: Annotated[ShapedT | None, Input(Role.TOKENS, "B T decays")]
+    weight: Annotated[ShapedT, Input(Role.PARAMETER, "C K one")]
+    bias: Annotated[ShapedT | None, Input(Role.PARAMETER, "C")]
+    A_log: Annotated[ShapedT, Input(Role.PARAMETER)]  # one for each value head, in any shape
+    dt_bias: Annotated[ShapedT, Input(Role.PARAMETER, "decays")]
+    norm_weight: Annotated[ShapedT, Input(Role.PARAMETER, "Dv")]
+    window: Annotated[ShapedT | None, Input(Role.STATE, "K-1 C")] = None
+    state: Annotated[ShapedT | None, Input(Role.STATE, "Hv Dv Dk")] = None
+    mask: Annotated[ShapedT | None, MASK] = None
 
     @property
     def projections(self) -> tuple[ShapedT, ...]:
@@ -35,26 +40,26 @@ class Joined(NamedTuple, Generic[ShapedT]):
 
 
 class Apart(NamedTuple, Generic[ShapedT]):
-    q: ShapedT
-    k: ShapedT
-    v: ShapedT
-    z: ShapedT
-    b: ShapedT
-    a: ShapedT
-    q_weight: ShapedT
-    q_bias: ShapedT | None
-    k_weight: ShapedT
-    k_bias: ShapedT | None
-    v_weight: ShapedT
-    v_bias: ShapedT | None
-    A_log: ShapedT
-    dt_bias: ShapedT
-    norm_weight: ShapedT
-    q_window: ShapedT | None = None
-    k_window: ShapedT | None = None
-    v_window: ShapedT | None = None
-    state: ShapedT | None = None
-    mask: ShapedT | None = None
+    q: Annotated[ShapedT, Input(Role.TOKENS, "B T keys", ACTIVATIONS)]
+    k: Annotated[ShapedT, Input(Role.TOKENS, "B T keys", ACTIVATIONS)]
+    v: Annotated[ShapedT, Input(Role.TOKENS, "B T values", ACTIVATIONS)]
+    z: Annotated[ShapedT, Input(Role.TOKENS, "B T values", ACTIVATIONS)]
+    b: Annotated[ShapedT, Input(Role.TOKENS, "B T betas")]
+    a: Annotated[ShapedT, Input(Role.TOKENS, "B T decays")]
+    q_weight: Annotated[ShapedT, Input(Role.PARAMETER, "keys K one")]
+    q_bias: Annotated[ShapedT | None, Input(Role.PARAMETER, "keys")]
+    k_weight: Annotated[ShapedT, Input(Role.PARAMETER, "keys K one")]
+    k_bias: Annotated[ShapedT | None, Input(Role.PARAMETER, "keys")]
+    v_weight: Annotated[ShapedT, Input(Role.PARAMETER, "values K one")]
+    v_bias: Annotated[ShapedT | None, Input(Role.PARAMETER, "values")]
+    A_log: Annotated[ShapedT, Input(Role.PARAMETER)]
+    dt_bias: Annotated[ShapedT, Input(Role.PARAMETER, "decays")]
+    norm_weight: Annotated[ShapedT, Input(Role.PARAMETER, "Dv")]
+    q_window: Annotated[ShapedT | None, Input(Role.STATE, "K-1 keys")] = None
+    k_window: Annotated[ShapedT | None, Input(Role.STATE, "K-1 keys")] = None
+    v_window: Annotated[ShapedT | None, Input(Role.STATE, "K-1 values")] = None
+    state: Annotated[ShapedT | None, Input(Role.STATE, "Hv Dv Dk")] = None
+    mask: Annotated[ShapedT | None, MASK] = None
 
     @property
     def projections(self) -> tuple[ShapedT, ...]:

@@ -1,7 +1,7 @@
 """The Mamba-2 layer: convolution, SSD, the gate and the norm."""
 
 import math
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, d
 from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.core.op import (
     MASK,
-    Casts,
     Examples,
     Input,
     InputChecker,
@@ -27,16 +26,18 @@ from mlxkernels.ops.ssd import declaration as ssd
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
-    projected: ShapedT  # z; then x, B and C, which are convolved; then dt
-    weight: ShapedT
-    bias: ShapedT | None
-    A_log: ShapedT
-    D: ShapedT
-    dt_bias: ShapedT
-    norm_weight: ShapedT | None  # without it there is no norm
-    window: ShapedT | None = None
-    state: ShapedT | None = None
-    mask: ShapedT | None = None
+    # z; then x, B and C, which are convolved; then dt.
+    projected: Annotated[ShapedT, Input(Role.TOKENS, "B T width", ACTIVATIONS)]
+    weight: Annotated[ShapedT, Input(Role.PARAMETER, "C K one")]
+    bias: Annotated[ShapedT | None, Input(Role.PARAMETER, "C")]
+    A_log: Annotated[ShapedT, Input(Role.PARAMETER, "H")]
+    D: Annotated[ShapedT, Input(Role.PARAMETER, "H")]
+    dt_bias: Annotated[ShapedT, Input(Role.PARAMETER, "H")]
+    # Without it there is no norm.
+    norm_weight: Annotated[ShapedT | None, Input(Role.PARAMETER, "inner")]
+    window: Annotated[ShapedT | None, Input(Role.STATE, "K-1 C")] = None
+    state: Annotated[ShapedT | None, Input(Role.STATE, "H P N")] = None
+    mask: Annotated[ShapedT | None, MASK] = None
 
     @property
     def convolution(self) -> Convolution[ShapedT]:
@@ -78,7 +79,7 @@ def results(inputs: Inputs[ShapedT], options: Options) -> list[Spec]:
     return [y, inputs.convolution.window_after(x), float32(x.shape[0], H, P, N)]
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     checker.match("projected", "A_log")
     common.check_convolution(checker, "weight")
     sizes, (H, P, G, N) = checker.sizes, sizes_of(specs, options)
@@ -90,7 +91,6 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts
     checker.multiple("the layer has {} heads", H, "its {} groups", G)
     checker.multiple("the layer has {} channels", H * P, "its {} norms", options.norm_groups)
     sizes |= {"P": P, "N": N, "inner": H * P}
-    return {}
 
 
 def _normed(
@@ -151,18 +151,6 @@ def reference(inputs: Inputs[HostArray], options: Options) -> list[HostArray]:
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="mamba2_layer",
     record=Inputs,
-    inputs={
-        "projected": Input(Role.TOKENS, "B T width", ACTIVATIONS),
-        "weight": Input(Role.PARAMETER, "C K one"),
-        "bias": Input(Role.PARAMETER, "C", optional=True),
-        "A_log": Input(Role.PARAMETER, "H"),
-        "D": Input(Role.PARAMETER, "H"),
-        "dt_bias": Input(Role.PARAMETER, "H"),
-        "norm_weight": Input(Role.PARAMETER, "inner", optional=True),
-        "window": Input(Role.STATE, "K-1 C", optional=True),
-        "state": Input(Role.STATE, "H P N", optional=True),
-        "mask": MASK,
-    },
     check=check,
     results=results,
     parts=parts,

@@ -1,6 +1,6 @@
 """The first half of a Mamba layer: the convolution of the x in its first projection."""
 
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, d
 from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.core.op import (
     MASK,
-    Casts,
     Examples,
     Input,
     InputChecker,
@@ -23,11 +22,11 @@ from mlxkernels.ops.layers.common import Convolution
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
-    xz: ShapedT
-    weight: ShapedT
-    bias: ShapedT | None
-    window: ShapedT | None = None
-    mask: ShapedT | None = None
+    xz: Annotated[ShapedT, Input(Role.TOKENS, "B T 2D", ACTIVATIONS)]
+    weight: Annotated[ShapedT, Input(Role.PARAMETER, "D K one")]
+    bias: Annotated[ShapedT | None, Input(Role.PARAMETER, "D")]
+    window: Annotated[ShapedT | None, Input(Role.STATE, "K-1 D")] = None
+    mask: Annotated[ShapedT | None, MASK] = None
 
     @property
     def convolution(self) -> Convolution[ShapedT]:
@@ -55,13 +54,12 @@ def results(inputs: Inputs[ShapedT], options: Options) -> list[Spec]:
     return [x, inputs.convolution.window_after(xz)]
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     common.check_convolution(checker, "weight")
     checker.multiple(
         "the layer has {} channels", checker.sizes["D"], "{} heads", options.heads or 1
     )
     checker.sizes["2D"] = 2 * checker.sizes["D"]
-    return {}
 
 
 def parts(xp: Namespace, run: RunPart, inputs: Inputs[Array], options: Options) -> Results:
@@ -81,13 +79,6 @@ def reference(inputs: Inputs[HostArray], options: Options) -> tuple[HostArray, .
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="mamba_convolution",
     record=Inputs,
-    inputs={
-        "xz": Input(Role.TOKENS, "B T 2D", ACTIVATIONS),
-        "weight": Input(Role.PARAMETER, "D K one"),
-        "bias": Input(Role.PARAMETER, "D", optional=True),
-        "window": Input(Role.STATE, "K-1 D", optional=True),
-        "mask": MASK,
-    },
     check=check,
     results=results,
     parts=parts,
@@ -95,7 +86,6 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     definition=common.definition(parts),
     examples=Examples(
         describe=describe,
-        condition=lambda noise, options, random: noise,
         reference=reference,
         real_sizes={"D": 5120},  # Mamba-2.8B
         small_sizes=[{"D": 40}],

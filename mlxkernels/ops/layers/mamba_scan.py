@@ -5,7 +5,7 @@ the scan an SSD.
 """
 
 import math
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, f
 from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.core.op import (
     MASK,
-    Casts,
     Examples,
     Input,
     InputChecker,
@@ -32,17 +31,18 @@ from mlxkernels.ops.ssd import declaration as ssd
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
-    x: ShapedT  # after the convolution
-    xz: ShapedT  # before it. Only z is read
-    dt: ShapedT
-    projected: ShapedT  # it holds B and then C: at its end, or with heads at its start
-    A_log: ShapedT
-    D: ShapedT
-    dt_bias: ShapedT | None
-    B_weight: ShapedT | None  # of its norm
-    C_weight: ShapedT | None
-    state: ShapedT | None = None
-    mask: ShapedT | None = None
+    x: Annotated[ShapedT, Input(Role.TOKENS, "B T D", ACTIVATIONS)]  # after the convolution
+    xz: Annotated[ShapedT, Input(Role.TOKENS, "B T 2D", ACTIVATIONS)]  # before it. Only z is read
+    dt: Annotated[ShapedT, Input(Role.TOKENS, "B T H")]
+    # It holds B and then C: at its end, or with heads at its start.
+    projected: Annotated[ShapedT, Input(Role.TOKENS, "B T width")]
+    A_log: Annotated[ShapedT, Input(Role.PARAMETER)]
+    D: Annotated[ShapedT, Input(Role.PARAMETER, "H")]
+    dt_bias: Annotated[ShapedT | None, Input(Role.PARAMETER, "H")]
+    B_weight: Annotated[ShapedT | None, Input(Role.PARAMETER, "N")]  # of its norm
+    C_weight: Annotated[ShapedT | None, Input(Role.PARAMETER, "N")]
+    state: Annotated[ShapedT | None, Input(Role.STATE)] = None
+    mask: Annotated[ShapedT | None, MASK] = None
 
 
 class Options(NamedTuple):
@@ -66,7 +66,7 @@ def results(inputs: Inputs[ShapedT], options: Options) -> list[Spec]:
     return [spec_of(inputs.x), float32(B, *((H, D // H) if H else (D,)), options.N)]
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     checker.match("x", "projected")
     sizes, H = checker.sizes, options.heads or checker.sizes["D"]
     checker.multiple("x has {} channels", sizes["D"], "{} heads", H)
@@ -75,7 +75,6 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts
     checker.shape("A_log", specs.A_log, sizes, "H" if options.heads else "D N")
     if specs.state is not None:
         checker.shape("state", specs.state, sizes, "B H P N" if options.heads else "B D N")
-    return {}
 
 
 def parts(xp: Namespace, run: RunPart, inputs: Inputs[Array], options: Options) -> Results:
@@ -120,19 +119,6 @@ def reference(inputs: Inputs[HostArray], options: Options) -> list[HostArray]:
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="mamba_scan",
     record=Inputs,
-    inputs={
-        "x": Input(Role.TOKENS, "B T D", ACTIVATIONS),
-        "xz": Input(Role.TOKENS, "B T 2D", ACTIVATIONS),
-        "dt": Input(Role.TOKENS, "B T H"),
-        "projected": Input(Role.TOKENS, "B T width"),
-        "A_log": Input(Role.PARAMETER),
-        "D": Input(Role.PARAMETER, "H"),
-        "dt_bias": Input(Role.PARAMETER, "H", optional=True),
-        "B_weight": Input(Role.PARAMETER, "N", optional=True),
-        "C_weight": Input(Role.PARAMETER, "N", optional=True),
-        "state": Input(Role.STATE, optional=True),
-        "mask": MASK,
-    },
     check=check,
     results=results,
     parts=parts,

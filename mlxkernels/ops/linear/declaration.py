@@ -1,7 +1,7 @@
 """The product with a dense or quantized weight: its declaration, array form and examples."""
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,21 +17,22 @@ from mlxkernels.core.arrays import (
     present,
 )
 from mlxkernels.core.checks import ACTIVATIONS, FLOATS
-from mlxkernels.core.op import Casts, Examples, Input, InputChecker, Op, Results, Role
-from mlxkernels.ops.common import stateless
+from mlxkernels.core.op import Examples, Input, InputChecker, Op, Results, Role
+from mlxkernels.ops.common.sequence import promoted
 from mlxkernels.ops.linear import weights
 from mlxkernels.ops.linear.weights import Layout
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
-    x: ShapedT
-    weight: ShapedT
-    scales: ShapedT | None = None
-    biases: ShapedT | None = None
-    bias: ShapedT | None = None
+    x: Annotated[ShapedT, Input(Role.TOKENS, "B T K", ACTIVATIONS)]
+    weight: Annotated[ShapedT, Input(Role.PARAMETER, None, (*FLOATS, "uint32"))]
+    scales: Annotated[ShapedT | None, Input(Role.PARAMETER, None, (*FLOATS, "uint8"))] = None
+    biases: Annotated[ShapedT | None, Input(Role.PARAMETER)] = None
+    bias: Annotated[ShapedT | None, Input(Role.PARAMETER)] = None
     # Each token's expert, for MLX arrays. The four arrays above then have a first axis of experts.
-    indices: ShapedT | None = None
-    residual: ShapedT | None = None  # it is added to the result, and decides its dtype
+    indices: Annotated[ShapedT | None, Input(Role.TOKENS, "B T", ("int32", "uint32"))] = None
+    # It is added to the result, and decides its dtype.
+    residual: Annotated[ShapedT | None, Input(Role.TOKENS, "B T N", ACTIVATIONS)] = None
 
 
 class Options(NamedTuple):
@@ -53,11 +54,11 @@ def outputs_of(inputs: Inputs[ShapedT], options: Options) -> int:
 
 def results(inputs: Inputs[ShapedT], options: Options) -> list[Spec]:
     deciding = inputs if inputs.residual is None else [inputs.residual]
-    dtype = options.dtype or stateless.promoted(deciding)
+    dtype = options.dtype or promoted(deciding)
     return [Spec((*inputs.x.shape[:2], outputs_of(inputs, options)), dtype)]
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     checker.match("x")
     sizes, layout = checker.sizes, options.layout
     experts = "" if specs.indices is None else "E "
@@ -74,7 +75,6 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts
     checker.not_empty("weight", specs.weight, 0, "one row and one column")
     if specs.bias is not None:
         checker.shape("bias", specs.bias, sizes, f"{experts}N")
-    return {}
 
 
 def _check_groups(
@@ -189,24 +189,13 @@ def reference(inputs: Inputs[HostArray], options: Options) -> list[HostArray]:
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="linear",
     record=Inputs,
-    inputs={
-        "x": Input(Role.TOKENS, "B T K", ACTIVATIONS),
-        "weight": Input(Role.PARAMETER, None, (*FLOATS, "uint32")),
-        "scales": Input(Role.PARAMETER, None, (*FLOATS, "uint8"), optional=True),
-        "biases": Input(Role.PARAMETER, optional=True),
-        "bias": Input(Role.PARAMETER, optional=True),
-        "indices": Input(Role.TOKENS, "B T", ("int32", "uint32"), optional=True),
-        "residual": Input(Role.TOKENS, "B T N", ACTIVATIONS, optional=True),
-    },
     check=check,
     results=results,
     result_layouts=("B T N",),
-    array_form=stateless.array_form,
     definition=definition,
     falls_back=True,
     examples=Examples(
         describe=describe,
-        condition=lambda noise, options, random: noise,
         reference=reference,
         real_sizes={"N": 3584, "K": 1024, "bits": 4},  # Qwen3.5-0.8B
         small_sizes=[{"N": 70, "K": 192, "bits": bits} for bits in (0, 4)],

@@ -1,28 +1,27 @@
 """The log-sum-exp of each token's logits. Less the logit of a target, it is the cross-entropy."""
 
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec
 from mlxkernels.core.checks import ACTIVATIONS
-from mlxkernels.core.op import Casts, Examples, Input, InputChecker, Op, Results, Role
-from mlxkernels.ops.common import stateless
+from mlxkernels.core.op import Examples, Input, InputChecker, Op, Results, Role
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
-    x: ShapedT
-    targets: ShapedT | None = None  # a negative one counts from the end, and a bad one gives NaN
+    x: Annotated[ShapedT, Input(Role.TOKENS, "B T V", ACTIVATIONS)]
+    # A negative one counts from the end, and a bad one gives NaN.
+    targets: Annotated[ShapedT | None, Input(Role.TOKENS, "B T", ("int32", "uint32"))] = None
 
 
 Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], None]
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: None) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: None) -> None:
     checker.match("x")
     checker.not_empty("x", specs.x, 2, "one logit")
-    return {}
 
 
 def definition(xp: Namespace, inputs: Inputs[Array], options: None) -> Results:
@@ -55,13 +54,8 @@ def reference(inputs: Inputs[HostArray], options: None) -> list[HostArray]:
 OP = Op[Inputs[Array], Inputs[Spec], None](
     name="logsumexp",
     record=Inputs,
-    inputs={
-        "x": Input(Role.TOKENS, "B T V", ACTIVATIONS),
-        "targets": Input(Role.TOKENS, "B T", ("int32", "uint32"), optional=True),
-    },
     check=check,
     results=lambda specs, options: [Spec(specs.x.shape[:2], specs.x.dtype)],
-    array_form=stateless.array_form,
     definition=definition,
     falls_back=True,
     examples=Examples(

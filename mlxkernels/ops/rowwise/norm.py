@@ -1,21 +1,20 @@
 """An RMS norm, a gate, or both: rms_norm(x) * weight * silu(z)."""
 
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, cast
 from mlxkernels.core.checks import ACTIVATIONS
-from mlxkernels.core.op import Casts, Examples, Input, InputChecker, Op, Results, Role
-from mlxkernels.ops.common import stateless
-from mlxkernels.ops.common.sequence import sigmoid
+from mlxkernels.core.op import Examples, Input, InputChecker, Op, Results, Role
+from mlxkernels.ops.common.sequence import promoted, sigmoid
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
-    x: ShapedT
-    z: ShapedT | None = None
-    weight: ShapedT | None = None
+    x: Annotated[ShapedT, Input(Role.TOKENS, "B T D|B T H D", ACTIVATIONS)]
+    z: Annotated[ShapedT | None, Input(Role.TOKENS, None, ACTIVATIONS)] = None
+    weight: Annotated[ShapedT | None, Input(Role.PARAMETER, None, ACTIVATIONS)] = None
 
 
 class Options(NamedTuple):
@@ -28,17 +27,16 @@ Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]
 
 
 def results(inputs: Inputs[ShapedT], options: Options) -> list[Spec]:
-    return [Spec(inputs.x.shape, options.dtype or stateless.promoted(inputs))]
+    return [Spec(inputs.x.shape, options.dtype or promoted(inputs))]
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     checker.match("x")
     axes = "B T D" if specs.x.ndim == 3 else "B T H D"
     if specs.z is not None:
         checker.shape("z", specs.z, checker.sizes, axes)
     if specs.weight is not None:
         checker.shape("weight", specs.weight, checker.sizes, "D", axes[4:])
-    return {}
 
 
 def definition(xp: Namespace, inputs: Inputs[Array], options: Options) -> Results:
@@ -67,19 +65,12 @@ def reference(inputs: Inputs[HostArray], options: Options) -> list[HostArray]:
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="gated_norm",
     record=Inputs,
-    inputs={
-        "x": Input(Role.TOKENS, "B T D|B T H D", ACTIVATIONS),
-        "z": Input(Role.TOKENS, None, ACTIVATIONS, optional=True),
-        "weight": Input(Role.PARAMETER, None, ACTIVATIONS, optional=True),
-    },
     check=check,
     results=results,
-    array_form=stateless.array_form,
     definition=definition,
     falls_back=True,
     examples=Examples(
         describe=describe,
-        condition=lambda noise, options, random: noise,
         reference=reference,
         real_sizes={"H": 16, "D": 128},  # Qwen3.5-0.8B
         small_sizes=[{"H": 2, "D": 40}],

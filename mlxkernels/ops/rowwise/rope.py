@@ -1,20 +1,21 @@
 """Rotary position embedding, with the layout and the options of `mx.fast.rope`."""
 
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, spec_of
 from mlxkernels.core.checks import ACTIVATIONS
-from mlxkernels.core.op import Casts, Examples, Input, InputChecker, Op, Results, Role
-from mlxkernels.ops.common import stateless
+from mlxkernels.core.op import Examples, Input, InputChecker, Op, Results, Role
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
-    x: ShapedT
-    offset: ShapedT  # the first token's position, for all rows or for each
-    periods: ShapedT | None = None  # the tokens in which each pair turns by one radian
+    x: Annotated[ShapedT, Input(Role.TOKENS, "B H T D", ACTIVATIONS)]
+    # The first token's position, for all rows or for each.
+    offset: Annotated[ShapedT, Input(Role.CONSTANT, "|B|one", ["int32"])]
+    # The tokens in which each pair turns by one radian.
+    periods: Annotated[ShapedT | None, Input(Role.CONSTANT, "pairs", ACTIVATIONS)] = None
 
 
 class Options(NamedTuple):
@@ -27,14 +28,13 @@ class Options(NamedTuple):
 Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     checker.match("x")
     checker.count("dims", options.dims, 2, checker.sizes["D"])
     checker.multiple("dims is {}", options.dims, "{}", 2)
     if (options.base is None) == (specs.periods is None):
         raise checker.value_error("expected either a base or periods.")
     checker.sizes |= {"pairs": options.dims // 2, "one": 1}
-    return {}
 
 
 def definition(xp: Namespace, inputs: Inputs[Array], options: Options) -> Results:
@@ -66,15 +66,9 @@ def reference(inputs: Inputs[HostArray], options: Options) -> list[HostArray]:
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="rope",
     record=Inputs,
-    inputs={
-        "x": Input(Role.TOKENS, "B H T D", ACTIVATIONS),
-        "offset": Input(Role.CONSTANT, "|B|one", ["int32"]),
-        "periods": Input(Role.CONSTANT, "pairs", ACTIVATIONS, optional=True),
-    },
     check=check,
     token_axis=2,
     results=lambda specs, options: [spec_of(specs.x)],
-    array_form=stateless.array_form,
     definition=definition,
     falls_back=True,
     examples=Examples(

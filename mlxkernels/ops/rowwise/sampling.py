@@ -1,21 +1,20 @@
 """A sampler's two passes over the vocabulary: keeping the likeliest tokens, and picking one."""
 
 import math
-from typing import Generic, NamedTuple
+from typing import Annotated, Generic, NamedTuple
 
 import numpy as np
 
 from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, float32, spec_of
 from mlxkernels.core.checks import ACTIVATIONS
-from mlxkernels.core.op import Casts, Examples, Input, InputChecker, Op, Results, Role
-from mlxkernels.ops.common import stateless
+from mlxkernels.core.op import Examples, Input, InputChecker, Op, Results, Role
 
 _LOGITS = Input(Role.TOKENS, "B T V", ACTIVATIONS)
 _REAL_SIZES = {"V": 248320}  # Qwen3.5
 
 
 class Logits(NamedTuple, Generic[ShapedT]):
-    x: ShapedT
+    x: Annotated[ShapedT, _LOGITS]
 
 
 class Top(NamedTuple):
@@ -27,16 +26,15 @@ class Top(NamedTuple):
 
 
 class Draws(NamedTuple, Generic[ShapedT]):
-    x: ShapedT
+    x: Annotated[ShapedT, _LOGITS]
     # The token is the first at which the summed probability passes this number from [0, 1).
     # Without it, the token is the first of the likeliest.
-    uniform: ShapedT | None = None
+    uniform: Annotated[ShapedT | None, Input(Role.TOKENS, "B T", ["float32"])] = None
 
 
-def _check(checker: InputChecker, specs: Logits[Spec] | Draws[Spec], options: object) -> Casts:
+def _check(checker: InputChecker, specs: Logits[Spec] | Draws[Spec], options: object) -> None:
     checker.match("x")
     checker.not_empty("x", specs.x, 2, "one logit")
-    return {}
 
 
 def _odds(xp: Namespace, x: Array, temperature: float = 1.0) -> Array:
@@ -82,16 +80,13 @@ def _pick_reference(inputs: Draws[HostArray], temperature: float) -> list[HostAr
 KEEP_TOP = Op[Logits[Array], Logits[Spec], Top](
     name="keep_top",
     record=Logits,
-    inputs={"x": _LOGITS},
     check=_check,
     results=lambda specs, top: [spec_of(specs.x)],
-    array_form=stateless.array_form,
     definition=_keep_top,
     no_gradient=lambda specs, top: "Sampling cannot be differentiated.",
     falls_back=True,
     examples=Examples(
         describe=lambda B, T, dtype, V: (Logits(Spec((B, T, V), dtype)), Top(number=20)),
-        condition=lambda noise, top, random: noise,
         reference=_keep_top_reference,
         decode=lambda xp, results, top: [xp.exp(results[0].astype(xp.float32))],
         real_sizes=_REAL_SIZES,
@@ -102,10 +97,8 @@ KEEP_TOP = Op[Logits[Array], Logits[Spec], Top](
 PICK = Op[Draws[Array], Draws[Spec], float](
     name="pick",
     record=Draws,
-    inputs={"x": _LOGITS, "uniform": Input(Role.TOKENS, "B T", ["float32"], optional=True)},
     check=_check,
     results=lambda specs, temperature: [Spec(specs.x.shape[:2], "uint32")],
-    array_form=stateless.array_form,
     definition=_pick,
     no_gradient=lambda specs, temperature: "Sampling cannot be differentiated.",
     falls_back=True,

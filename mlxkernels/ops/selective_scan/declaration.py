@@ -15,7 +15,7 @@ import numpy as np
 from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec, dtype_name, float32
 from mlxkernels.core.checks import ACTIVATIONS, COMPLEX, FLOATS
 from mlxkernels.core.engine import Engine
-from mlxkernels.core.op import MASK, OFFSETS, Casts, Examples, Input, InputChecker, Op, Role
+from mlxkernels.core.op import Examples, Input, InputChecker, Op, Role
 from mlxkernels.ops.common.blocks import Blockwise
 from mlxkernels.ops.common.mamba import Inputs, Options, condition, drive, output, start, time_step
 from mlxkernels.ops.common.sequence import masked, unstack
@@ -24,7 +24,7 @@ _CHUNK = 8
 _MAX_BLOCK = 64
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     checker.match("x", "A")
     checker.not_empty("A", specs.A, 0, "one channel and one state")
     allowed = FLOATS + COMPLEX if specs.A.dtype in COMPLEX else FLOATS
@@ -37,7 +37,6 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts
         checker.dtype(name, spec, allowed)
     if specs.state is not None:
         checker.dtype("initial_state", specs.state, allowed)
-    return {}
 
 
 def standardise(
@@ -193,12 +192,10 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
         "A": Input(Role.PARAMETER, "D N", FLOATS + COMPLEX),
         "B": Input(Role.TOKENS, None, FLOATS + COMPLEX, parameter_rank=2),
         "C": Input(Role.TOKENS, None, FLOATS + COMPLEX, parameter_rank=2),
-        "D": Input(Role.PARAMETER, "D", optional=True),
-        "z": Input(Role.TOKENS, "B T D", optional=True),
-        "dt_bias": Input(Role.PARAMETER, "D", optional=True),
-        "state": Input(Role.STATE, "D N", FLOATS + COMPLEX, True, argument="initial_state"),
-        "mask": MASK,
-        "offsets": OFFSETS,
+        "D": Input(Role.PARAMETER, "D"),
+        "z": Input(Role.TOKENS, "B T D"),
+        "dt_bias": Input(Role.PARAMETER, "D"),
+        "state": Input(Role.STATE, "D N", FLOATS + COMPLEX, argument="initial_state"),
     },
     check=check,
     standardise=standardise,

@@ -14,7 +14,7 @@ import numpy as np
 from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec, float32
 from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.core.engine import Engine
-from mlxkernels.core.op import MASK, OFFSETS, Casts, Examples, Input, InputChecker, Op, Role
+from mlxkernels.core.op import Examples, Input, InputChecker, Op, Role
 from mlxkernels.ops.common.blocks import Blockwise, is_finite
 from mlxkernels.ops.common.mamba import Inputs, Options, condition, drive, output, start, time_step
 from mlxkernels.ops.common.sequence import masked
@@ -22,13 +22,12 @@ from mlxkernels.ops.common.sequence import masked
 _CHUNK = 32
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     checker.match("x")
     checker.not_empty("x", specs.x, 2, "one head and one channel")
     checker.match("dt", "A", "B", "C")
     checker.not_empty("B", specs.B, 2, "one group and one state")
     checker.multiple("x has {} heads", checker.sizes["H"], "B's {} groups", checker.sizes["G"])
-    return {}
 
 
 def stepwise(xp: Namespace, inputs: Inputs[Array], options: Options) -> tuple[Array, Array]:
@@ -126,12 +125,10 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
         "A": Input(Role.PARAMETER, "H"),
         "B": Input(Role.TOKENS, "B T G N"),
         "C": Input(Role.TOKENS, "B T G N"),
-        "D": Input(Role.PARAMETER, "H|H P", optional=True),
-        "z": Input(Role.TOKENS, "B T H P", optional=True),
-        "dt_bias": Input(Role.PARAMETER, "H", optional=True),
-        "state": Input(Role.STATE, "H P N", optional=True, argument="initial_state"),
-        "mask": MASK,
-        "offsets": OFFSETS,
+        "D": Input(Role.PARAMETER, "H|H P"),
+        "z": Input(Role.TOKENS, "B T H P"),
+        "dt_bias": Input(Role.PARAMETER, "H"),
+        "state": Input(Role.STATE, "H P N", argument="initial_state"),
     },
     check=check,
     results=lambda specs, options: specs.results,
