@@ -10,7 +10,8 @@ from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.launch import MAX_COUNT
 from mlxkernels.metal.sequence import too_wide
 from mlxkernels.metal.trials import recurrent_trial
-from mlxkernels.ops.causal_conv1d.declaration import OP, Inputs, Signature, parameter_gradients
+from mlxkernels.ops.causal_conv1d.declaration import OP, Inputs, Signature
+from mlxkernels.ops.causal_conv1d.reference import parameter_gradients
 
 _MAX_TAPS = 32  # they and the window live in registers
 

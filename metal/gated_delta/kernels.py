@@ -12,7 +12,8 @@ from mlxkernels.metal.sequence import too_wide
 from mlxkernels.metal.stops import bind_scan
 from mlxkernels.metal.trials import recurrent_trial
 from mlxkernels.ops.common.sequence import masked
-from mlxkernels.ops.gated_delta.declaration import OP, Inputs, Signature, around_kernel
+from mlxkernels.ops.gated_delta.declaration import OP, Inputs, Signature
+from mlxkernels.ops.gated_delta.reference import around_kernel
 
 _MIN_CHUNKED_TOKENS = 32
 _MOST_UNRACED_TOKENS = 8

@@ -105,7 +105,7 @@ def _ours(work: Workload) -> Iterator[Contender]:
 
 def _public(work: Workload, **options: object) -> Callable[..., tuple[Array, ...]]:
     """The op's public function, as a function of the workload's arrays."""
-    function, names = PUBLIC[work.op.name].function, list(map(work.op.argument, work.names))
+    function, names = PUBLIC[work.op.name], list(map(work.op.argument, work.names))
     keywords = {**work.op.examples.keywords, **options}
     return lambda *arrays: function(**dict(zip(names, arrays, strict=True)), **keywords)
 

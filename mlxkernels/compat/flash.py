@@ -12,7 +12,7 @@ from mlxkernels.ops.attention.api import attention
 from mlxkernels.ops.attention.declaration import OP
 from mlxkernels.ops.attention.inputs import MAX_TOKENS, Inputs
 from mlxkernels.ops.attention.key_ranges import batch_ranges
-from mlxkernels.ops.kv_quantize import declaration as kv_quantize
+from mlxkernels.ops.kv_quantize.reference import rotate
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 
@@ -297,7 +297,7 @@ def _rotated(port: Port, x: Array, positions: Array, interleaved: bool) -> Array
     if 2 * sizes["pairs"] > sizes["D"] or positions.max(initial=-1) >= sizes["positions"]:
         raise port.check.value_error("rotary_cos has too many channels or too few positions.")
     parts = [port.arrays[name][xp.array(positions)] for name in ("rotary_cos", "rotary_sin")]  # type: ignore[index]
-    return kv_quantize.rotate(xp, x, xp.stack(parts, axis=2).astype(xp.float32), interleaved)
+    return rotate(xp, x, xp.stack(parts, axis=2).astype(xp.float32), interleaved)
 
 
 def _written(port: Port, cache: Any, index: tuple[Array, Array], new: Any) -> Array:

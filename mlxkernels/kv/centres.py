@@ -7,6 +7,7 @@ import numpy as np
 from mlxkernels.core.arrays import Array, Kind, namespace
 from mlxkernels.ops.kv_quantize import declaration as kv_quantize
 from mlxkernels.ops.kv_quantize import outliers
+from mlxkernels.ops.kv_quantize.reference import rotate
 
 
 def with_new_rows(
@@ -19,7 +20,7 @@ def with_new_rows(
 ) -> Array:
     """The centres, `[B, Hk, D]`, for an append. Rows that hold no token yet get new ones."""
     xp, turns = namespace(kind), None if inputs.turns is None else inputs.turns[:, :2]
-    keys = kv_quantize.rotate(xp, inputs.k[:, :2], turns, interleaved)
+    keys = rotate(xp, inputs.k[:, :2], turns, interleaved)
     has_second = xp.array(np.array(counts) > 1)[:, None, None]
     new = outliers.centre_of(xp, keys[:, 0], keys[:, -1], has_second)
     if centres is None:

@@ -14,6 +14,7 @@ from mlxkernels.core.tracing import is_traced
 from mlxkernels.ops.attention.inputs import MAX_TOKENS
 from mlxkernels.ops.attention.key_ranges import as_index, sequence_of_tokens
 from mlxkernels.ops.kv_quantize import declaration as kv_quantize
+from mlxkernels.ops.kv_quantize.reference import rotate
 
 _CHECK = Checker("Rope")
 _WIDEST_FACTOR = 1e30  # a key and its query must both fit float32
@@ -102,7 +103,7 @@ class Rope:
             table = xp.array(_turns_at(self, sizes["D"], positions, of_keys))
         else:
             table = _traced_turns(xp, self, sizes["D"], positions, of_keys)
-        turned: ArrayT = kv_quantize.rotate(xp, x, table, self.interleaved).astype(x.dtype)
+        turned: ArrayT = rotate(xp, x, table, self.interleaved).astype(x.dtype)
         return turned
 
 
@@ -231,7 +232,7 @@ def require_range(
         fits = least > math.log(_FLOAT16.smallest_normal)
     if fits and format == "float16" and most > math.log(_HARMLESS_FACTOR):
         xp = namespace(kind_of(inputs.k))
-        sizes = xp.abs(kv_quantize.rotate(xp, inputs.k, inputs.turns, rope.interleaved))
+        sizes = xp.abs(rotate(xp, inputs.k, inputs.turns, rope.interleaved))
         is_taken = xp.array(np.arange(sizes.shape[1]) < np.array(counts)[:, None])
         fits = not ((sizes.max(axis=(2, 3)) > float(_FLOAT16.max)) & is_taken).any()
     if not fits:

@@ -1,33 +1,33 @@
 """`mk.explain`."""
 
-import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import AnyCall, Explanation
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
-
-class Public(NamedTuple):
-    """An op's public function, and the one that turns the same arguments into a call."""
-
-    function: Callable[..., Any]
-    to_call: Callable[..., AnyCall]
+PUBLIC: dict[str, Callable[..., Any]] = {}  # each op's public function, by its name
+_is_explaining = ContextVar("is_explaining", default=False)
 
 
-PUBLIC: dict[str, Public] = {}  # by the op's name
+class _Intercepted(Exception):
+    """Carries a call out of its public function."""
 
 
-def explained_by(to_call: Callable[..., AnyCall]) -> Callable[[FunctionT], FunctionT]:
-    """Makes a public function known to `explain`, and leaves it as it is."""
+def explainable(function: FunctionT) -> FunctionT:
+    """Makes a public function known to `explain`. The function must hand its call to `run`."""
+    PUBLIC[function.__name__] = function
+    return function
 
-    def register(function: FunctionT) -> FunctionT:
-        PUBLIC[function.__name__] = Public(function, to_call)
-        return function
 
-    return register
+def run(call: AnyCall) -> tuple[Any, ...]:
+    """Runs a public function's call. Under `explain`, it ends that function instead."""
+    if _is_explaining.get():
+        raise _Intercepted(call)
+    return dispatch.run(call)
 
 
 def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -40,9 +40,13 @@ def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Expla
 
 def call_of(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> AnyCall:
     """The call that a public function would hand to the runtime."""
-    for name, (function, to_call) in PUBLIC.items():
+    for name, function in PUBLIC.items():
         if op is function or (isinstance(op, str) and op == name):
-            bound = inspect.signature(function).bind(*args, **kwargs)
-            bound.apply_defaults()
-            return to_call(**bound.arguments)
+            token = _is_explaining.set(True)
+            try:
+                function(*args, **kwargs)
+            except _Intercepted as intercepted:
+                return intercepted.args[0]
+            finally:
+                _is_explaining.reset(token)
     raise ValueError(f"[explain] op is {op!r}; expected one of {', '.join(PUBLIC)}.")

@@ -1,8 +1,4 @@
-"""A file for each op, with its declaration, array form, float64 reference and example inputs.
-
-An array form is written once, for `jax.numpy` and `mlx.core` alike. The other files here hold what
-several ops share.
-"""
+"""Every op that the runtime knows."""
 
 from mlxkernels.core.op import AnyOp
 from mlxkernels.ops import layers, rowwise

@@ -27,7 +27,7 @@ from mlxkernels.ops.common.sequence import count_sequences, masked
 from mlxkernels.portable import backend as portable
 from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
-from mlxkernels.runtime import dispatch, plans, registry
+from mlxkernels.runtime import plans, registry
 from mlxkernels.runtime.call import Call
 from tests.contract.targets import NATIVE, Target
 from tests.support import arrays
@@ -111,7 +111,7 @@ def to_call(x, decay, level, total, mask, cu_seqlens, states_at, backend):
 def leaky_sum(
     x, decay, level=None, total=None, mask=None, cu_seqlens=None, states_at=None, backend=None
 ):
-    return dispatch.run(to_call(x, decay, level, total, mask, cu_seqlens, states_at, backend))
+    return explain.run(to_call(x, decay, level, total, mask, cu_seqlens, states_at, backend))
 
 
 FIELDS = [*BATCH, *integers("C"), *tensors("level decay x total y new_level new_total")]
@@ -134,7 +134,7 @@ def native_row(fields=FIELDS):
 @pytest.fixture(autouse=True)
 def _registered(monkeypatch):
     monkeypatch.setattr(registry, "OPS", [OP])
-    explain.explained_by(to_call)(leaky_sum)
+    explain.explainable(leaky_sum)
     yield
     del explain.PUBLIC["leaky_sum"]
 

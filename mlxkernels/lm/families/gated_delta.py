@@ -63,16 +63,16 @@ def _require_same_rule(title: str, stock: Stock, with_steps: bool) -> None:
             return [q, k, v, g, beta, state]
 
         inputs = rule.OP.record(*draw(3, 2), None)
-        expected = list(rule.stepwise(mx, inputs, _OPTIONS))
+        expected = list(rule.definition(mx, inputs, _OPTIONS))
         if with_steps:
             first = rule.OP.map(inputs, lambda x: x[:, :1], Role.TOKENS)
-            expected.append(rule.stepwise(mx, first, _OPTIONS)[1][:, None])
+            expected.append(rule.definition(mx, first, _OPTIONS)[1][:, None])
         trial.require_same(stock(*inputs[:6], **{_STEPS: 1} if with_steps else {}), expected)
         if not _is_metal(stock):
             trial.require_same_in_depth(
                 stock,
                 lambda arrays: stock(*arrays, **{_STEPS: 1} if with_steps else {})[:2],
-                lambda arrays: rule.stepwise(mx, rule.OP.record(*arrays, None), _OPTIONS),
+                lambda arrays: rule.definition(mx, rule.OP.record(*arrays, None), _OPTIONS),
                 draw,
             )
 

@@ -9,36 +9,10 @@ from mlxkernels.ops.attention.arguments import check_arrays, checked_options, se
 from mlxkernels.ops.attention.declaration import OP
 from mlxkernels.ops.attention.inputs import Inputs, Options
 from mlxkernels.ops.attention.key_ranges import ClosedUp, batch_ranges
-from mlxkernels.ops.explain import explained_by
-from mlxkernels.runtime import dispatch
+from mlxkernels.ops.explain import explainable, run
 from mlxkernels.runtime.call import Call
 
 _CHECK = Checker(OP.name)
-
-
-def _to_call(
-    q: Array,
-    k: Array,
-    v: Array,
-    scale: object,
-    causal: object,
-    window: object,
-    softcap: object,
-    cu_seqlens_q: Array | None,
-    cu_seqlens_k: Array | None,
-    num_splits: object,
-    return_lse: object,
-    backend: object,
-    mask: Array | None,
-) -> Call[Inputs[Array], Options]:
-    needs_lse = _CHECK.flag("return_lse", return_lse)
-    options = checked_options(_CHECK, scale, causal, window, softcap, num_splits, needs_lse)
-    call = Call(OP, Inputs(q, k, v), options, backend)
-    if cu_seqlens_q is not None and cu_seqlens_k is not None:
-        call = _packed(call, cu_seqlens_q, cu_seqlens_k)
-    elif cu_seqlens_q is not None or cu_seqlens_k is not None:
-        raise _CHECK.value_error("cu_seqlens_q and cu_seqlens_k go together, but one is None.")
-    return call if mask is None else _masked(call, mask)
 
 
 def _packed(
@@ -76,7 +50,7 @@ def _masked(call: Call[Inputs[Array], Options], mask: Array) -> Call[Inputs[Arra
     return call._replace(inputs=inputs, options=options)
 
 
-@explained_by(_to_call)
+@explainable
 def attention(
     q: ArrayT,
     k: ArrayT,
@@ -123,8 +97,14 @@ def attention(
         TypeError, ValueError: An argument is malformed.
         UnsupportedError: The named back end cannot run this call.
     """
-    options = scale, causal, window, softcap, cu_seqlens_q, cu_seqlens_k, num_splits, return_lse
-    y, lse = dispatch.run(_to_call(q, k, v, *options, backend, mask))
+    needs_lse = _CHECK.flag("return_lse", return_lse)
+    options = checked_options(_CHECK, scale, causal, window, softcap, num_splits, needs_lse)
+    call: Call[Inputs[Array], Options] = Call(OP, Inputs(q, k, v), options, backend)
+    if cu_seqlens_q is not None and cu_seqlens_k is not None:
+        call = _packed(call, cu_seqlens_q, cu_seqlens_k)
+    elif cu_seqlens_q is not None or cu_seqlens_k is not None:
+        raise _CHECK.value_error("cu_seqlens_q and cu_seqlens_k go together, but one is None.")
+    y, lse = run(call if mask is None else _masked(call, mask))
     if cu_seqlens_q is not None:
         kind = _CHECK.kind({"q": q}, {})
         for offsets, tokens in ((cu_seqlens_q, q), (cu_seqlens_k, k)):

@@ -1,4 +1,4 @@
-"""Attention: its declaration, reference and examples. `online_softmax` is its array form."""
+"""The declaration of attention."""
 
 import math
 from collections.abc import Hashable
@@ -8,7 +8,6 @@ import numpy as np
 from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec
 from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.core.op import Examples, InputChecker, Op
-from mlxkernels.ops.attention import online_softmax
 from mlxkernels.ops.attention.inputs import (
     MAX_TOKENS,
     MIN_KEYS_TO_SPLIT,
@@ -18,6 +17,7 @@ from mlxkernels.ops.attention.inputs import (
     results,
 )
 from mlxkernels.ops.attention.key_ranges import Window
+from mlxkernels.ops.attention.reference import blockwise, definition, reference
 from mlxkernels.ops.kv_quantize import formats
 
 
@@ -107,16 +107,6 @@ def condition(
     return noise
 
 
-def reference(inputs: Inputs[HostArray], options: Options) -> tuple[HostArray, HostArray]:
-    """Causal attention and its log-sum-exp, for scores of a moderate size."""
-    q = inputs.q
-    k, v = (np.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (inputs.k, inputs.v))
-    seen = np.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1])[:, None]
-    weights = seen * np.exp(np.einsum("bihd,bjhd->bihj", q, k) * q.shape[3] ** -0.5)
-    totals = weights.sum(axis=3)
-    return np.einsum("bihj,bjhd->bihd", weights / totals[..., None], v), np.log(totals)
-
-
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="attention",
     record=Inputs,
@@ -124,8 +114,8 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     standardise=standardise,
     results=results,
     result_layouts=("B Tq H Dv", "B Tq H"),
-    array_form=online_softmax.blockwise,
-    definition=online_softmax.directly,
+    array_form=blockwise,
+    definition=definition,
     when_empty=when_empty,
     no_gradient=no_gradient,
     plan_key=plan_key,

@@ -5,31 +5,13 @@ from collections.abc import Sequence
 from mlxkernels.core.arrays import Array, ArrayT
 from mlxkernels.core.checks import Checker
 from mlxkernels.ops.causal_conv1d.declaration import OP, Inputs, Options
-from mlxkernels.ops.explain import explained_by
-from mlxkernels.runtime import dispatch
+from mlxkernels.ops.explain import explainable, run
 from mlxkernels.runtime.call import Call
 
 _CHECK = Checker(OP.name)
 
 
-def _to_call(
-    x: Array,
-    weight: Array,
-    initial_state: Array | None,
-    mask: Array | None,
-    bias: Array | None,
-    activation: object,
-    cu_seqlens: Array | None,
-    states_at: object,
-    backend: object,
-) -> Call[Inputs[Array], Options]:
-    if activation is not None and not (isinstance(activation, str) and activation == "silu"):
-        raise _CHECK.value_error(f"activation is {activation!r}; expected None or 'silu'.")
-    inputs = Inputs(x, weight, bias, initial_state, mask, cu_seqlens)
-    return Call(OP, inputs, Options(silu=activation is not None), backend, None, states_at)
-
-
-@explained_by(_to_call)
+@explainable
 def causal_conv1d(
     x: ArrayT,
     weight: ArrayT,
@@ -68,5 +50,7 @@ def causal_conv1d(
         TypeError, ValueError: An argument is malformed.
         UnsupportedError: The named back end cannot run this call.
     """
-    arrays = x, weight, initial_state, mask, bias
-    return dispatch.run(_to_call(*arrays, activation, cu_seqlens, states_at, backend))
+    if activation is not None and not (isinstance(activation, str) and activation == "silu"):
+        raise _CHECK.value_error(f"activation is {activation!r}; expected None or 'silu'.")
+    inputs = Inputs(x, weight, bias, initial_state, mask, cu_seqlens)
+    return run(Call(OP, inputs, Options(silu=activation is not None), backend, None, states_at))

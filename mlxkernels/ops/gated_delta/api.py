@@ -5,38 +5,11 @@ from collections.abc import Sequence
 
 from mlxkernels.core.arrays import Array, ArrayT
 from mlxkernels.core.checks import Checker
-from mlxkernels.ops.explain import explained_by
+from mlxkernels.ops.explain import explainable, run
 from mlxkernels.ops.gated_delta.declaration import OP, Inputs, Options
-from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call, Request
 
 _CHECK = Checker(OP.name)
-
-
-def _to_call(
-    q: Array,
-    k: Array,
-    v: Array,
-    gamma: Array,
-    beta: Array,
-    initial_state: Array | None,
-    mask: Array | None,
-    log_decay: object,
-    scale: object,
-    qk_l2norm: object,
-    chunk_size: object,
-    cu_seqlens: Array | None,
-    states_at: object,
-    backend: object,
-) -> Call[Inputs[Array], Options]:
-    inputs = Inputs(q, k, v, gamma, beta, initial_state, mask, cu_seqlens)
-    options = Options(
-        _CHECK.flag("log_decay", log_decay),
-        _CHECK.number("scale", scale),
-        _CHECK.flag("qk_l2norm", qk_l2norm),
-    )
-    variant = None if chunk_size is None else _variant_for(chunk_size)
-    return Call(OP, inputs, options, backend, variant, states_at)
 
 
 def _variant_for(chunk_size: object) -> Request:
@@ -45,7 +18,7 @@ def _variant_for(chunk_size: object) -> Request:
     return Request(OP.variant_names[str(chunk_size)], f"chunk_size={chunk_size}", is_required=True)
 
 
-@explained_by(_to_call)
+@explainable
 def gated_delta_update(
     q: ArrayT,
     k: ArrayT,
@@ -100,6 +73,11 @@ def gated_delta_update(
         TypeError, ValueError: An argument is malformed.
         UnsupportedError: The named back end or Metal kernel cannot run this call.
     """
-    arrays = q, k, v, gamma, beta, initial_state, mask
-    options = log_decay, scale, qk_l2norm, chunk_size
-    return dispatch.run(_to_call(*arrays, *options, cu_seqlens, states_at, backend))
+    inputs = Inputs(q, k, v, gamma, beta, initial_state, mask, cu_seqlens)
+    options = Options(
+        _CHECK.flag("log_decay", log_decay),
+        _CHECK.number("scale", scale),
+        _CHECK.flag("qk_l2norm", qk_l2norm),
+    )
+    variant = None if chunk_size is None else _variant_for(chunk_size)
+    return run(Call(OP, inputs, options, backend, variant, states_at))

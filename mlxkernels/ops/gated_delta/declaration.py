@@ -1,44 +1,15 @@
-"""The gated delta rule: its declaration, array form, reference and examples.
+"""The declaration of the gated delta rule."""
 
-Heads are laid out as [B * Hk, G], so that a key head broadcasts over its G value heads. Ranks stay
-low on purpose: jaxlib 0.10.2 can crash on a CPU in products and sums of seven axes or so.
-
-For a chunk of C tokens, with S the state before it and D(s,t) the decay after token s through t:
-
-    A[t,s] = beta_t k_t . D(s,t) k_s  (s < t)        P[t,s] = q_t . D(s,t) k_s  (s <= t)
-    U = (I + A)^-1 beta (V - (D(0,t) K) S^T)
-    Y = (D(0,t) Q) S^T + P U                         S <- S D(0,C) + U^T (D(s,C) K)
-"""
-
-from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Generic, NamedTuple, TypeAlias
 
-import numpy as np
-
 from mlxkernels.core import kernel
-from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, dtype_name, float32
+from mlxkernels.core.arrays import Array, ShapedT, Spec, dtype_name, float32
 from mlxkernels.core.checks import ACTIVATIONS
-from mlxkernels.core.engine import Engine
-from mlxkernels.core.op import (
-    MASK,
-    OFFSETS,
-    Examples,
-    Input,
-    InputChecker,
-    Op,
-    Results,
-    Role,
-)
-from mlxkernels.ops.common.blocks import Blockwise, is_finite
-from mlxkernels.ops.common.sequence import (
-    count_sequences,
-    first_state,
-    halves,
-    linear_decay,
-    masked,
-    merge_decays,
-)
+from mlxkernels.core.op import MASK, OFFSETS, Examples, Input, InputChecker, Op, Role
+from mlxkernels.ops.common.blocks import Blockwise
+from mlxkernels.ops.common.sequence import count_sequences
+from mlxkernels.ops.gated_delta.reference import block, condition, definition, reference, sizes
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
@@ -90,217 +61,12 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
         checker.casts |= dict.fromkeys(("q", "k", "v"), "float32")
 
 
-class Tokens(NamedTuple):
-    """Float32 inputs with masks and options applied, each [T, B * Hk, G or 1, channels]."""
-
-    q: Array
-    k: Array
-    v: Array
-    decay: Array
-    beta: Array
-
-
-class Chunk(NamedTuple):
-    """All that a chunk needs besides the state. Each is [chunks, B * Hk, G, rows, columns]."""
-
-    probes: Array  # D(0,t) K above D(0,t) Q
-    values: Array
-    solve: Array  # (I + A)^-1 beta
-    attend: Array  # P
-    keys: Array  # D(s,C) K
-    decay: Array  # D(0,C)
-
-
-def grouped_state(xp: Namespace, inputs: Inputs[Array]) -> Array:
-    """The first state in float32, as [B * Hk, G, Dv, Dk]."""
-    B, _, Hk, Hv, Dk, Dv = inputs.sizes
-    return first_state(xp, inputs.state, (B, Hv, Dv, Dk)).reshape(B * Hk, Hv // Hk, Dv, Dk)
-
-
-def inverse_norm(xp: Namespace, x: Array) -> Array:
-    return 1 / xp.sqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6)
-
-
-def tokens(xp: Namespace, inputs: Inputs[Array], options: Options) -> Tokens:
-    """A masked token becomes one that changes nothing and reads nothing."""
-    B, T, Hk = inputs.sizes[:3]
-    q, k, v, beta = (
-        masked(xp, x, inputs.mask) for x in (inputs.q, inputs.k, inputs.v, inputs.beta)
-    )
-    decay = linear_decay(xp, inputs.gamma, inputs.mask, options.log_decay)
-    if options.qk_l2norm:
-        q, k = (x * inverse_norm(xp, x) for x in (q, k))
-    if options.scale != 1.0:
-        q = q * options.scale
-    return Tokens._make(
-        x.swapaxes(0, 1).reshape(T, B * Hk, x.shape[2] // Hk, -1) for x in (q, k, v, decay, beta)
-    )
-
-
-def _like_values(xp: Namespace, y: Array, inputs: Inputs[Array]) -> Array:
-    """Outputs that are laid out like `Tokens`, in the shape and dtype of `v`.
-
-    A masked token's query is zero, but its output would not be once the state holds a NaN.
-    """
-    B, T, Hv, Dv = inputs.v.shape
-    return masked(xp, y.reshape(T, B, Hv, Dv).swapaxes(0, 1), inputs.mask).astype(inputs.v.dtype)
-
-
-def stepwise(xp: Namespace, inputs: Inputs[Array], options: Options) -> tuple[Array, Array]:
-    """The definition, unrolled. It has no matrix product, so no device lowers its precision."""
-    y_spec, state_spec = inputs.results
-    state, outputs = grouped_state(xp, inputs), []
-    sequence = tokens(xp, inputs, options)
-    for t in range(y_spec.shape[1]):
-        q, k, v, decay, beta = (x[t] for x in sequence)
-        state = state * decay[..., None, :]
-        update = beta * (v - (state * k[..., None, :]).sum(axis=-1))
-        state = state + update[..., None] * k[..., None, :]
-        outputs.append((state * q[..., None, :]).sum(axis=-1))
-    return _like_values(xp, xp.stack(outputs), inputs), state.reshape(state_spec.shape)
-
-
-def chunks(xp: Namespace, sequence: Tokens, size: int) -> Chunk:
-    """The state-free work of all chunks at once."""
-    count, heads = sequence.q.shape[0] // size, sequence.q.shape[1]
-
-    def split(x: Array) -> Array:
-        by_chunk = x.reshape(count, size, *x.shape[1:]).transpose(0, 2, 3, 1, 4)
-        return by_chunk.reshape(count * heads, *by_chunk.shape[2:])
-
-    q, k, v, before, beta = map(split, sequence)
-    per_key = before.shape[-1] > 1
-    if not per_key:
-        key_key, query_key = (x @ k.swapaxes(-1, -2) for x in (k, q))
-
-    after = xp.ones_like(before)
-    inverse = identity = xp.array(np.eye(size, dtype=np.float32))
-    system = identity
-    attend = identity * (q * k).sum(axis=-1, keepdims=True)
-    for width, pairs in halves(size):
-        # Across the middle of a block, D(s,t) = after[s] * before[t], and neither exceeds 1.
-        if per_key:
-            earlier = (k * after).swapaxes(-1, -2)
-            lower, scores = ((x * before) @ earlier for x in (k, q))
-        else:
-            between = before * after.swapaxes(-1, -2)
-            lower, scores = key_key * between, query_key * between
-        keep = xp.array(pairs)
-        attend = xp.where(keep, scores, attend)
-        lower = xp.where(keep, beta * lower, 0.0)
-        # Block substitution. Repeated squaring would lose every digit on repeated keys.
-        inverse = inverse - (lower if width == 1 else inverse @ lower @ inverse)
-        system = system + lower
-        before, after = merge_decays(xp, before, after, width)
-    # Repeated keys with beta near 2 cost substitution a digit, which one Newton step restores.
-    inverse = inverse + inverse @ (identity - system @ inverse)
-
-    probes = xp.concatenate([k * before, q * before], axis=-2)
-    solve = inverse * beta.swapaxes(-1, -2)
-    parts = probes, v, solve, attend, k * after, before[..., -1:, :]
-    return Chunk._make(x.reshape(count, heads, *x.shape[1:]) for x in parts)
-
-
-def chunks_containing_nan(xp: Namespace, sequence: Tokens, size: int) -> Chunk:
-    """As `chunks`, but a NaN or an infinity spoils its head only from its own token on.
-
-    The zeros of a triangular matrix do not keep it from earlier tokens. So its token is zeroed, and
-    NaN is added to the later rows of P and to the chunk's decay. A query reaches no other token.
-    """
-    q, k, v, decay, beta = sequence
-    key_sum, value_sum, decay_sum = (x.sum(axis=-1, keepdims=True) for x in (k, v, decay))
-    is_sound = is_finite(xp, key_sum + value_sum + decay_sum + beta)
-    k = xp.where(is_finite(xp, key_sum), k, 0.0)
-    v, decay, beta = (xp.where(is_sound, x, 0.0) for x in (v, decay, beta))
-    local = chunks(xp, Tokens(q, k, v, decay, beta), size)
-
-    by_chunk = is_sound.reshape(-1, size, *is_sound.shape[1:]).transpose(0, 2, 3, 1, 4)
-    zero_or_nan = xp.cumsum(xp.where(by_chunk, 0.0, np.nan), axis=-2)
-    return local._replace(
-        attend=local.attend + zero_or_nan, decay=local.decay + zero_or_nan[..., -1:, :]
-    )
-
-
-def advance(state: Array, chunk: Chunk) -> tuple[Array, Array]:
-    """The state after one chunk, and the chunk's outputs."""
-    size = chunk.values.shape[-2]
-    recalled = chunk.probes @ state.swapaxes(-1, -2)
-    updates = chunk.solve @ (chunk.values - recalled[..., :size, :])
-    y = recalled[..., size:, :] + chunk.attend @ updates
-    return state * chunk.decay + updates.swapaxes(-1, -2) @ chunk.keys, y
-
-
-def sizes(engine: Engine, inputs: Inputs[Array]) -> tuple[int, int]:
-    """Per-key decay takes a matrix product for every doubling, so its chunks are shorter."""
-    return 16 if inputs.per_key else 32, engine.block
-
-
-def block(
-    engine: Engine, inputs: Inputs[Array], options: Options, contain_nan: bool = True
-) -> tuple[Array, Array]:
-    """The block's length is whole chunks, or a smaller power of two."""
-    xp, T = engine.xp, inputs.q.shape[1]
-    if T == 1:
-        return stepwise(xp, inputs, options)
-    prepare = chunks_containing_nan if contain_nan else chunks
-    local = prepare(xp, tokens(xp, inputs, options), min(T, sizes(engine, inputs)[0]))
-    last, y = engine.scan(advance, grouped_state(xp, inputs), local)
-    y = _like_values(xp, y.transpose(0, 3, 1, 2, 4), inputs)
-    return y, last.reshape(inputs.results[1].shape)
-
-
-def around_kernel(
-    xp: Namespace,
-    inputs: Inputs[Array],
-    options: Options,
-    bare_gradients: Callable[[Inputs[Array]], Results],
-) -> Results:
-    """The gradients, from a kernel that gives the linear decay's and knows no `qk_l2norm`."""
-    raw = [masked(xp, x, inputs.mask) for x in (inputs.q, inputs.k)] if options.qk_l2norm else []
-    norms = [inverse_norm(xp, x) for x in raw]
-    units = [x * norm for x, norm in zip(raw, norms, strict=True)]
-    normalised = inputs._replace(q=units[0], k=units[1]) if units else inputs
-    dq, dk, dv, d_gamma, d_beta, d_state = bare_gradients(normalised)
-    if units:
-        dq, dk = (
-            (d - unit * (d * unit).sum(axis=-1, keepdims=True)) * norm
-            for d, unit, norm in zip((dq, dk), units, norms, strict=True)
-        )
-    if options.log_decay:
-        d_gamma = d_gamma * linear_decay(xp, inputs.gamma, inputs.mask, True)
-    operands = inputs.q, inputs.k, inputs.v, inputs.gamma, inputs.beta
-    pairs = zip((dq, dk, dv, d_gamma, d_beta), operands, strict=True)
-    return *(gradient.astype(x.dtype) for gradient, x in pairs), d_state
-
-
 def describe(
     B: int, T: int, dtype: str, Hk: int, Hv: int, Dk: int, Dv: int, per_key: int = 0
 ) -> tuple[Inputs[Spec], Options]:
     keys, values = Spec((B, T, Hk, Dk), dtype), Spec((B, T, Hv, Dv), dtype)
     gamma = float32(B, T, Hv, Dk) if per_key else float32(B, T, Hv)
     return Inputs(keys, keys, values, gamma, float32(B, T, Hv), float32(B, Hv, Dv, Dk)), Options()
-
-
-def condition(
-    noise: Inputs[HostArray], options: Options, random: np.random.Generator
-) -> Inputs[HostArray]:
-    """Unit queries and keys, and decay so slow that the carried state matters."""
-    q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (noise.q, noise.k))
-    decay = 0.9 + 0.1 * random.random(noise.gamma.shape, np.float32)
-    gamma = np.log(decay) if options.log_decay else decay
-    return noise._replace(q=q, k=k, gamma=gamma, beta=random.random(noise.beta.shape, np.float32))
-
-
-def reference(inputs: Inputs[HostArray], options: Options) -> tuple[HostArray, HostArray]:
-    q, k, v, gamma, beta, state, _, _ = inputs
-    q, k = (np.repeat(x, v.shape[2] // x.shape[2], axis=2) for x in (q, k))
-    S, y = np.array(state), np.empty(v.shape)
-    for t in range(v.shape[1]):
-        S *= gamma[:, t].reshape(*S.shape[:2], 1, -1)
-        error = v[:, t, ..., None] - S @ k[:, t, ..., None]
-        S += beta[:, t, :, None, None] * error * k[:, t, :, None]
-        y[:, t] = (S @ q[:, t, ..., None])[..., 0]
-    return y, S
 
 
 OP = Op[Inputs[Array], Inputs[Spec], Options](
@@ -310,7 +76,7 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     results=lambda specs, options: specs.results,
     result_layouts=("B T Hv Dv", "B Hv Dv Dk"),
     array_form=Blockwise(block, sizes, backward_block=partial(block, contain_nan=False)),
-    definition=stepwise,
+    definition=definition,
     examples=Examples(
         describe=describe,
         condition=condition,

@@ -6,10 +6,11 @@ Without values and with a format of floats, it prepares queries and outputs in t
 from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 from mlxkernels.core import kernel
-from mlxkernels.core.arrays import Array, Namespace, ShapedT, Spec, cast, present
+from mlxkernels.core.arrays import Array, ShapedT, Spec
 from mlxkernels.core.checks import ACTIVATIONS
-from mlxkernels.core.op import Examples, Input, Op, Results, Role
-from mlxkernels.ops.kv_quantize import formats, outliers
+from mlxkernels.core.op import Examples, Input, Op, Role
+from mlxkernels.ops.kv_quantize import formats
+from mlxkernels.ops.kv_quantize.reference import decode, definition
 
 # The relative RMS error of a round trip of normal noise, by the bits of a code and its kind.
 _ROUND_TRIPS = {(0, False): 2e-3, (8, True): 3e-2, (8, False): 8e-3, (4, False): 1e-1}
@@ -43,38 +44,6 @@ class Options(NamedTuple):
 Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]
 
 
-def rotate(xp: Namespace, x: Array, turns: Array | None, interleaved: bool) -> Array:
-    """In float32. Channels past the pairs are left alone."""
-    x = x.astype(xp.float32)
-    if turns is None:
-        return x
-    cos, sin, pairs = turns[:, :, None, 0], turns[:, :, None, 1], turns.shape[3]
-    a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
-    if interleaved:
-        a, b = x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
-    turned = xp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1 if interleaved else -2)
-    return xp.concatenate([turned.reshape(*x.shape[:3], 2 * pairs), x[..., 2 * pairs :]], axis=-1)
-
-
-def directly(xp: Namespace, inputs: Inputs[Array], options: Options) -> Results:
-    keys = rotate(xp, inputs.k, inputs.turns, options.interleaved)
-    rows = [keys if inputs.centres is None else keys - inputs.centres[:, None]]
-    rows += [] if inputs.v is None else [inputs.v.astype(xp.float32)]
-    if options.mixed:
-        rows = [outliers.mix(xp, x, options.group) for x in rows]
-    if not options.form.bits:
-        return tuple(cast(xp, x, options.dtype) for x in rows)
-    stores = [formats.encode(xp, x, options.form, options.group) for x in rows]
-    return tuple(x for store in stores for x in present(store))
-
-
-def decode(xp: Namespace, found: Results, options: Options) -> Results:
-    """The keys and the values that the results stand for."""
-    if not options.form.bits:
-        return [x.astype(xp.float32) for x in found]
-    return [formats.decode(xp, store, options.form) for store in formats.stores_in(found)]
-
-
 def results(specs: Inputs[Spec], options: Options) -> list[Spec]:
     both = options.results(specs.k.shape)
     return both[: len(both) // 2] if specs.v is None else both
@@ -92,7 +61,7 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="kv_quantize",
     record=Inputs,
     results=results,
-    definition=directly,
+    definition=definition,
     no_gradient=lambda specs, options: "Storing keys and values cannot be differentiated.",
     examples=Examples(
         describe=describe,

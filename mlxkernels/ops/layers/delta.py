@@ -5,14 +5,7 @@ from typing import Any
 import numpy as np
 
 from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec, dtype_name, float32, present
-from mlxkernels.core.op import (
-    IN_PARTS,
-    Examples,
-    InputChecker,
-    Op,
-    Results,
-    RunPart,
-)
+from mlxkernels.core.op import IN_PARTS, Examples, InputChecker, Op, Results, RunPart
 from mlxkernels.ops.gated_delta import declaration as rule
 from mlxkernels.ops.layers import common
 from mlxkernels.ops.layers.common import by_head, elementwise, flat, without_masked

@@ -7,16 +7,7 @@ import numpy as np
 from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, dtype_name
 from mlxkernels.core.checks import ACTIVATIONS
-from mlxkernels.core.op import (
-    MASK,
-    Examples,
-    Input,
-    InputChecker,
-    Op,
-    Results,
-    Role,
-    RunPart,
-)
+from mlxkernels.core.op import MASK, Examples, Input, InputChecker, Op, Results, Role, RunPart
 from mlxkernels.ops.layers import common
 from mlxkernels.ops.layers.common import Convolution
 

@@ -12,16 +12,7 @@ import numpy as np
 from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, float32, spec_of
 from mlxkernels.core.checks import ACTIVATIONS
-from mlxkernels.core.op import (
-    MASK,
-    Examples,
-    Input,
-    InputChecker,
-    Op,
-    Results,
-    Role,
-    RunPart,
-)
+from mlxkernels.core.op import MASK, Examples, Input, InputChecker, Op, Results, Role, RunPart
 from mlxkernels.ops.common import mamba
 from mlxkernels.ops.layers import common
 from mlxkernels.ops.layers.common import by_head

@@ -4,10 +4,9 @@ import math
 
 from mlxkernels.core.arrays import Array, ArrayT
 from mlxkernels.core.checks import Checker
-from mlxkernels.ops.explain import explained_by
+from mlxkernels.ops.explain import explainable, run
 from mlxkernels.ops.linear.declaration import OP, Inputs, Options
 from mlxkernels.ops.linear.weights import Layout, checked_layout
-from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 
 _CHECK = Checker(OP.name)
@@ -24,27 +23,7 @@ def layout_of(
     return None
 
 
-def _to_call(
-    x: Array,
-    weight: Array,
-    scales: Array | None,
-    biases: Array | None,
-    bias: Array | None,
-    group_size: object,
-    bits: object,
-    mode: object,
-    backend: object,
-) -> Call[Inputs[Array], Options]:
-    layout = layout_of(_CHECK, scales, biases, group_size, bits, mode)
-    if getattr(x, "ndim", None) != 3:
-        _CHECK.kind({"x": x}, {})
-        if x.ndim == 0:
-            raise _CHECK.value_error("x has shape (); expected [..., K].")
-        x = x.reshape(1, math.prod(x.shape[:-1]), x.shape[-1])
-    return Call(OP, Inputs(x, weight, scales, biases, bias), Options(layout), backend)
-
-
-@explained_by(_to_call)
+@explainable
 def linear(
     x: ArrayT,
     weight: ArrayT,
@@ -81,5 +60,12 @@ def linear(
         TypeError, ValueError: An argument is malformed.
         UnsupportedError: The named back end cannot run this call.
     """
-    (y,) = dispatch.run(_to_call(x, weight, scales, biases, bias, group_size, bits, mode, backend))
+    layout = layout_of(_CHECK, scales, biases, group_size, bits, mode)
+    rows: Array = x
+    if getattr(x, "ndim", None) != 3:
+        _CHECK.kind({"x": x}, {})
+        if x.ndim == 0:
+            raise _CHECK.value_error("x has shape (); expected [..., K].")
+        rows = x.reshape(1, math.prod(x.shape[:-1]), x.shape[-1])
+    (y,) = run(Call(OP, Inputs(rows, weight, scales, biases, bias), Options(layout), backend))
     return y if x.ndim == 3 else y.reshape(*x.shape[:-1], y.shape[2])

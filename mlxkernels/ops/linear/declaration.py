@@ -1,25 +1,14 @@
-"""The product with a dense or quantized weight: its declaration, array form and examples."""
+"""The declaration of the product with a dense or quantized weight, and its backward pass."""
 
 from collections.abc import Callable
 from typing import Annotated, Generic, NamedTuple, TypeAlias
 
-import numpy as np
-
 from mlxkernels.core import kernel
-from mlxkernels.core.arrays import (
-    Array,
-    HostArray,
-    Namespace,
-    ShapedT,
-    Spec,
-    cast,
-    dtype_name,
-    present,
-)
+from mlxkernels.core.arrays import Array, Namespace, ShapedT, Spec, cast, dtype_name
 from mlxkernels.core.checks import ACTIVATIONS, FLOATS
 from mlxkernels.core.op import Examples, Input, InputChecker, Op, Results, Role
-from mlxkernels.ops.common.sequence import promoted
 from mlxkernels.ops.linear import weights
+from mlxkernels.ops.linear.reference import definition, reference, result_dtype
 from mlxkernels.ops.linear.weights import Layout
 
 
@@ -53,9 +42,7 @@ def outputs_of(inputs: Inputs[ShapedT], options: Options) -> int:
 
 
 def results(inputs: Inputs[ShapedT], options: Options) -> list[Spec]:
-    deciding = inputs if inputs.residual is None else [inputs.residual]
-    dtype = options.dtype or promoted(deciding)
-    return [Spec((*inputs.x.shape[:2], outputs_of(inputs, options)), dtype)]
+    return [Spec((*inputs.x.shape[:2], outputs_of(inputs, options)), result_dtype(inputs, options))]
 
 
 def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
@@ -96,23 +83,6 @@ def _check_groups(
         if (spec := getattr(specs, name)) is not None:
             checker.shape(name, spec, sizes, axes)
             checker.dtype(name, spec, FLOATS if is_affine else ["uint8"])
-
-
-def definition(xp: Namespace, inputs: Inputs[Array], options: Options) -> Results:
-    x, weight, scales, biases, bias, indices, residual = inputs
-    if options.layout is not None and scales is not None:
-        weight = weights.dequantized(xp, weight, scales, biases, options.layout)
-    x, weight = x.astype(xp.float32), weight.astype(xp.float32)
-    matrix = weight if options.transposed else weight.swapaxes(-1, -2)
-    if indices is None:
-        y = x @ matrix
-    else:
-        indices = xp.stop_gradient(indices)
-        y = xp.gather_mm(x[:, :, None], matrix, rhs_indices=indices).squeeze(2)
-        bias = None if bias is None else bias[indices]
-    for addend in present([bias, residual]):
-        y = y + addend
-    return (cast(xp, y, results(inputs, options)[0].dtype),)
 
 
 def gradients(
@@ -174,16 +144,6 @@ def describe(B: int, T: int, dtype: str, N: int, K: int, bits: int) -> tuple[Inp
         return Inputs(x, Spec((N, K), dtype)), Options()
     words, groups = Spec((N, K * bits // 32), "uint32"), Spec((N, K // 64), dtype)
     return Inputs(x, words, groups, groups), Options(Layout("affine", bits, 64))
-
-
-def reference(inputs: Inputs[HostArray], options: Options) -> list[HostArray]:
-    weight, layout = inputs.weight, options.layout
-    if layout is not None:
-        digits = np.unpackbits(weight.view(np.uint8), axis=1, bitorder="little")
-        codes = digits.reshape(len(weight), -1, layout.bits) @ 2.0 ** np.arange(layout.bits)
-        scales, biases = (np.repeat(np.array(x), layout.group, axis=1) for x in inputs[2:4])
-        weight = codes * scales + biases
-    return [inputs.x @ weight.T]
 
 
 OP = Op[Inputs[Array], Inputs[Spec], Options](

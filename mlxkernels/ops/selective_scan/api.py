@@ -5,36 +5,14 @@ from collections.abc import Sequence
 from mlxkernels.core.arrays import Array, ArrayT, dtype_name, kind_of, namespace
 from mlxkernels.core.checks import COMPLEX, Checker
 from mlxkernels.ops.common.mamba import Inputs, Options
-from mlxkernels.ops.explain import explained_by
+from mlxkernels.ops.explain import explainable, run
 from mlxkernels.ops.selective_scan.declaration import OP, from_parts
-from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 
 _CHECK = Checker(OP.name)
 
 
-def _to_call(
-    x: Array,
-    dt: Array,
-    A: Array,
-    B: Array,
-    C: Array,
-    initial_state: Array | None,
-    mask: Array | None,
-    D: Array | None,
-    z: Array | None,
-    dt_bias: Array | None,
-    dt_softplus: object,
-    cu_seqlens: Array | None,
-    states_at: object,
-    backend: object,
-) -> Call[Inputs[Array], Options]:
-    inputs = Inputs(x, dt, A, B, C, D, z, dt_bias, initial_state, mask, cu_seqlens)
-    options = Options(_CHECK.flag("dt_softplus", dt_softplus))
-    return Call(OP, inputs, options, backend, None, states_at)
-
-
-@explained_by(_to_call)
+@explainable
 def selective_scan(
     x: ArrayT,
     dt: ArrayT,
@@ -88,8 +66,9 @@ def selective_scan(
         TypeError, ValueError: An argument is malformed.
         UnsupportedError: The named back end cannot run this call.
     """
-    arrays = x, dt, A, B, C, initial_state, mask, D, z, dt_bias
-    y, *states = dispatch.run(_to_call(*arrays, dt_softplus, cu_seqlens, states_at, backend))
+    inputs = Inputs(x, dt, A, B, C, D, z, dt_bias, initial_state, mask, cu_seqlens)
+    options = Options(_CHECK.flag("dt_softplus", dt_softplus))
+    y, *states = run(Call(OP, inputs, options, backend, None, states_at))
     if dtype_name(A) in COMPLEX:
         states = [from_parts(namespace(kind_of(y)), state) for state in states]
     return y, *states

@@ -7,34 +7,11 @@ from collections.abc import Sequence
 from mlxkernels.core.arrays import Array, ArrayT
 from mlxkernels.core.checks import Checker
 from mlxkernels.ops.common.mamba import Inputs, Options
-from mlxkernels.ops.explain import explained_by
+from mlxkernels.ops.explain import explainable, run
 from mlxkernels.ops.ssd.declaration import OP
-from mlxkernels.runtime import dispatch
 from mlxkernels.runtime.call import Call
 
 _CHECK = Checker(OP.name)
-
-
-def _to_call(
-    x: Array,
-    dt: Array,
-    A: Array,
-    B: Array,
-    C: Array,
-    initial_state: Array | None,
-    mask: Array | None,
-    D: Array | None,
-    z: Array | None,
-    dt_bias: Array | None,
-    dt_softplus: object,
-    dt_limit: object,
-    cu_seqlens: Array | None,
-    states_at: object,
-    backend: object,
-) -> Call[Inputs[Array], Options]:
-    inputs = Inputs(x, dt, A, B, C, D, z, dt_bias, initial_state, mask, cu_seqlens)
-    options = Options(_CHECK.flag("dt_softplus", dt_softplus), *checked_limits(dt_limit))
-    return Call(OP, inputs, options, backend, None, states_at)
 
 
 def checked_limits(pair: object) -> tuple[float, float]:
@@ -48,7 +25,7 @@ def checked_limits(pair: object) -> tuple[float, float]:
     raise _CHECK.type_error(f"dt_limit is {pair!r}; expected two Python numbers.")
 
 
-@explained_by(_to_call)
+@explainable
 def ssd(
     x: ArrayT,
     dt: ArrayT,
@@ -103,5 +80,6 @@ def ssd(
         TypeError, ValueError: An argument is malformed.
         UnsupportedError: The named back end cannot run this call.
     """
-    arrays = x, dt, A, B, C, initial_state, mask, D, z, dt_bias
-    return dispatch.run(_to_call(*arrays, dt_softplus, dt_limit, cu_seqlens, states_at, backend))
+    inputs = Inputs(x, dt, A, B, C, D, z, dt_bias, initial_state, mask, cu_seqlens)
+    options = Options(_CHECK.flag("dt_softplus", dt_softplus), *checked_limits(dt_limit))
+    return run(Call(OP, inputs, options, backend, None, states_at))

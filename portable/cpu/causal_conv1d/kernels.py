@@ -5,7 +5,8 @@ from pathlib import Path
 from mlxkernels.core.arrays import Array, float32
 from mlxkernels.core.kernel import Run
 from mlxkernels.core.op import Results
-from mlxkernels.ops.causal_conv1d.declaration import OP, Inputs, Signature, parameter_gradients
+from mlxkernels.ops.causal_conv1d.declaration import OP, Inputs, Signature
+from mlxkernels.ops.causal_conv1d.reference import parameter_gradients
 from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call, bind_recurrence
 from mlxkernels.portable.cpu.schema import Schema, integers, tensors

@@ -5,7 +5,8 @@ from pathlib import Path
 from mlxkernels.core.arrays import Array, float32, namespace
 from mlxkernels.core.kernel import Run
 from mlxkernels.core.op import Results
-from mlxkernels.ops.gated_delta.declaration import OP, Inputs, Signature, around_kernel
+from mlxkernels.ops.gated_delta.declaration import OP, Inputs, Signature
+from mlxkernels.ops.gated_delta.reference import around_kernel
 from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call, bind_recurrence
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors

@@ -1,4 +1,4 @@
-"""Attention and its gradients in array operations, one block of queries and keys at a time."""
+"""Attention and its gradients in array operations, a block at a time, and attention in float64."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlxkernels.core.arrays import Array, Namespace
+from mlxkernels.core.arrays import Array, HostArray, Namespace
 from mlxkernels.core.engine import Engine
 from mlxkernels.core.op import AnyOp, Results
 from mlxkernels.ops.attention.inputs import (
@@ -202,7 +202,7 @@ def _all_see_alike(inputs: Inputs[Array], options: Options) -> bool:
     return inputs.seen is None and (inputs.q.shape[1] == 1 or is_unlimited)
 
 
-def directly(xp: Namespace, inputs: Inputs[Array], options: Options) -> tuple[Array, Array]:
+def definition(xp: Namespace, inputs: Inputs[Array], options: Options) -> tuple[Array, Array]:
     """Attention as one block, for tiny calls."""
     blocks, guarded = _Blocks(xp, inputs, options, whole=True), not _all_see_alike(inputs, options)
     running = blocks.absorb(0, 0, blocks.q[0], blocks.ranges[0], blocks.start(), guarded)
@@ -348,3 +348,13 @@ def _gradients(
         dk = spoil(engine, dk, q_flags, keys_seen_by)
     dq = spoil(engine, dq, k_flags, visibility.queries_that_see)
     return dq, dk, spoil(engine, dv, dy_flags, keys_seen_by)
+
+
+def reference(inputs: Inputs[HostArray], options: Options) -> tuple[HostArray, HostArray]:
+    """Causal attention and its log-sum-exp, for scores of a moderate size."""
+    q = inputs.q
+    k, v = (np.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (inputs.k, inputs.v))
+    seen = np.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1])[:, None]
+    weights = seen * np.exp(np.einsum("bihd,bjhd->bihj", q, k) * q.shape[3] ** -0.5)
+    totals = weights.sum(axis=3)
+    return np.einsum("bihj,bjhd->bihd", weights / totals[..., None], v), np.log(totals)
