@@ -10,7 +10,7 @@ _ALWAYS_TIED_IN_MLX_LM = {
 }
 
 
-def obstacles(plan: Plan, is_quantized: bool) -> dict[str, str]:
+def load_failures(plan: Plan, is_quantized: bool) -> dict[str, str]:
     """For each library that will not load the result, the reason and what to do about it."""
     layout, found = plan.layout, {}
     if layout.is_for_mlx_only:
@@ -33,14 +33,14 @@ def obstacles(plan: Plan, is_quantized: bool) -> dict[str, str]:
     return found
 
 
-def require_a_loader(obstacles: dict[str, str]) -> None:
-    if not loaders(obstacles):
-        reasons = " ".join(f"{name} would not: {why}." for name, why in obstacles.items())
+def require_a_loader(failures: dict[str, str]) -> None:
+    if not loaders(failures):
+        reasons = " ".join(f"{name} would not: {why}." for name, why in failures.items())
         raise MergeError(
             "the adapter trained the head apart from the embedding, and no library would load "
             f"the untied result. {reasons}"
         )
 
 
-def loaders(obstacles: dict[str, str]) -> tuple[str, ...]:
-    return tuple(name for name in ("transformers", "mlx-lm") if name not in obstacles)
+def loaders(failures: dict[str, str]) -> tuple[str, ...]:
+    return tuple(name for name in ("transformers", "mlx-lm") if name not in failures)

@@ -111,9 +111,9 @@ def _merge(
     if converter:
         converter.check(plan)
     writer = Writer(plan.layout.base, plan, requantize)
-    obstacles = libraries.obstacles(plan, writer.is_quantized)
+    failures = libraries.load_failures(plan, writer.is_quantized)
     if plan.is_untied:
-        libraries.require_a_loader(obstacles)
+        libraries.require_a_loader(failures)
     others = OtherFiles(plan.layout.base, adapter, writer.config(), plan.vocabulary_size)
     nbytes = others.nbytes + writer.nbytes * (2 if converter else 1)
     with _progress_bar(progress) as bar:
@@ -125,9 +125,9 @@ def _merge(
         bar.update(task, description="Converting")
         file = converter.convert(out, plan.layout) if converter else None
     notes = plan.notes + others.notes
-    notes += [f"{name} will not load the result: {why}." for name, why in obstacles.items()]
+    notes += [f"{name} will not load the result: {why}." for name, why in failures.items()]
     return MergeReport(
-        out, tuple(plan.edits), writer.survived, file, tuple(notes), libraries.loaders(obstacles)
+        out, tuple(plan.edits), writer.survived, file, tuple(notes), libraries.loaders(failures)
     )
 
 

@@ -1,6 +1,7 @@
 """Tells how MLX has quantized each module of a base."""
 
 import importlib
+import itertools
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import names
 from mlxkernels.merging.json_files import Json
+from mlxkernels.ops.linear.weights import MODES
 
 
 class Quantization(NamedTuple):
@@ -19,9 +21,11 @@ class Quantization(NamedTuple):
 
 
 MXFP4, _MXFP8 = Quantization(32, 4, "mxfp4"), Quantization(32, 8, "mxfp8")
-_WIDTHS = 1, 2, 3, 4, 5, 6, 8
-_SCHEMES = [MXFP4, _MXFP8, Quantization(16, 4, "nvfp4")]
-_SCHEMES += [Quantization(n, bits, "affine") for n in (32, 64, 128) for bits in _WIDTHS]
+_SCHEMES = [
+    Quantization(group, bits, mode)
+    for mode, (widths, groups) in MODES.items()
+    for bits, group in itertools.product(widths, groups)
+]
 
 
 class Schemes(NamedTuple):

@@ -71,11 +71,6 @@ def build_or_error(schemas: Sequence[Schema], binding: Binding) -> str | None:
     return None
 
 
-def forget() -> None:
-    """Makes the next call build or load its kernel again."""
-    _outcomes.clear()
-
-
 def _build(parts: Sequence[Schema | Binding]) -> None:
     if not parts:
         return

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic
 
 from mlxkernels.core import environment
@@ -10,7 +11,7 @@ from mlxkernels.core.arrays import Spec
 from mlxkernels.core.kernel import AnySignature, Direction, Run, Signature, no_reason
 from mlxkernels.core.op import ArraysT, Op, OptionsT, Results, Role, SpecsT
 from mlxkernels.portable.cpu.library import Binding, Buffers
-from mlxkernels.portable.cpu.schema import Schema, integers, tensors
+from mlxkernels.portable.cpu.schema import Field, Schema, integers, tensors
 
 # `mk::Batch` in sequence.h, with which the arguments of every recurrent kernel begin.
 BATCH = [*tensors("mask offsets"), *integers("rows T per_row threads")]
@@ -81,14 +82,19 @@ def bind_recurrence(
     scalars: Mapping[str, float],
     work: int,
 ) -> Run[Any]:
-    """A forward kernel that gives `y` and `new_state`, and may update `state` in place."""
-    y, state = signature.results
+    """A forward kernel that gives `y` and a `new_` tensor for each state, perhaps in place."""
+    in_place = {f"new_{name}": name for name in signature.op.states}
+    results = dict(zip(["y", *in_place], signature.results, strict=True))
     return bind_call(
-        binding,
-        schema,
-        signature,
-        scalars=scalars,
-        results={"y": y, "new_state": state},
-        work=work,
-        in_place={"new_state": "state"},
+        binding, schema, signature, scalars=scalars, results=results, work=work, in_place=in_place
     )
+
+
+def recurrence_schemas(folder: Path, inputs: Sequence[Field], gradients: str) -> list[Schema]:
+    """Those of the forward and the backward kernel in an op's folder. `inputs` follow `BATCH`."""
+    forward = [*BATCH, *inputs, *tensors("y new_state")]
+    backward = [*BATCH, *inputs, *tensors(f"dy d_new_state {gradients}")]
+    return [
+        Schema(folder.name, folder / "forward.cpp", forward),
+        Schema(f"{folder.name}_backward", folder / "backward.cpp", backward),
+    ]

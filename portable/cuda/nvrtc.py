@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,18 +12,10 @@ from mlxkernels.core.build_cache import BuildError
 _FLAGS = ("--std=c++17",)
 
 
-class Resources(NamedTuple):
-    """What the assembler reports of a kernel."""
-
-    registers: int  # of a thread
-    spilled_bytes: int  # of a thread, which did not fit its registers or are indexed at run time
-    shared_bytes: int  # of a block
-
-
 class Compiled(NamedTuple):
     cubin: bytes
     ptx: str
-    resources: Resources
+    log: str  # with the registers and the memory that the kernel takes
 
 
 @functools.cache
@@ -74,13 +65,6 @@ def compile_text(text: str, architecture: int, flags: Sequence[str] = ()) -> Com
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise BuildError(f"NVRTC failed with {status.name}: {log.strip(chr(0))[:4000]}")
         ptx = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode()
-        return Compiled(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), ptx, _resources(log))
+        return Compiled(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), ptx, log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def _resources(log: str) -> Resources:
-    def largest(unit: str) -> int:
-        return max(map(int, re.findall(rf"(\d+) {unit}", log)), default=0)
-
-    return Resources(largest("registers"), largest("bytes stack frame"), largest("bytes smem"))

@@ -19,7 +19,7 @@ def _binding(signature: AnySignature) -> Any:
     return importlib.import_module(f"mlxkernels.portable.cuda.bindings.{name}")
 
 
-def _obstacle(signature: AnySignature) -> str | None:
+def _unavailable(signature: AnySignature) -> str | None:
     if not environment.native_enabled():
         return "MLXKERNELS_NATIVE=0"
     if signature.sharded:
@@ -40,7 +40,7 @@ def _loses_bits(row: AnyKernel, signature: AnySignature) -> str | None:
 
 def _on_a_gpu(row: AnyKernel) -> AnyKernel:
     def supports(signature: AnySignature) -> str | None:
-        return _obstacle(signature) or _loses_bits(row, signature) or row.supports(signature)
+        return _unavailable(signature) or _loses_bits(row, signature) or row.supports(signature)
 
     def bind(signature: AnySignature) -> Run[Any]:
         if signature.kind == "mlx":

@@ -29,6 +29,14 @@ SHARED_BYTES = 48 * 1024  # more would have to be asked for at each launch
 MULTIPROCESSORS = 132  # of an H100
 
 
+def resources_of(compiled):
+    """A thread's registers and spilled bytes, and a block's shared bytes."""
+    return [
+        max(map(int, re.findall(rf"(\d+) {unit}", compiled.log)), default=0)
+        for unit in ("registers", "bytes stack frame", "bytes smem")
+    ]
+
+
 def launches_of(call, architecture, wanted=lambda row: True):
     """Every different launch that the CUDA rows would make for this call. None is run."""
     found = {}
@@ -59,7 +67,7 @@ def layer(form, T, dtype="bfloat16"):
 
 def assert_fits(launch, architecture, text=None, flags=()):
     compiled = nvrtc.compile_text(text or launch.program.whole_text, architecture, flags)
-    registers, spilled, shared = compiled.resources
+    registers, spilled, shared = resources_of(compiled)
     threads, blocks = math.prod(launch.threads), math.prod(launch.blocks)
     print(
         f"\n| {launch.program.title} | sm_{architecture} | {registers} registers "
@@ -89,7 +97,7 @@ def test_a_spill_is_seen():
         for (int i = 0; i < 300; ++i) kept[i] = x[i];
         x[0] = kept[*at];
     }"""
-    assert nvrtc.compile_text(text, 90).resources.spilled_bytes >= 1200
+    assert resources_of(nvrtc.compile_text(text, 90))[1] >= 1200
 
 
 every_architecture = pytest.mark.parametrize("architecture", [75, 80, 90])

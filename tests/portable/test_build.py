@@ -33,11 +33,11 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def rebuilt():
     """Makes this process forget its kernels, before the test and after."""
-    library.forget()
+    library._outcomes.clear()
     layer_call._get_ready.cache_clear()
     with mx.stream(mx.cpu):
         yield
-    library.forget()
+    library._outcomes.clear()
 
 
 def logging_compiler(folder, extra="", before=""):

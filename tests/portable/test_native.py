@@ -30,9 +30,9 @@ def _on_the_host():
 @pytest.fixture
 def rebuilt():
     """Makes this process forget its kernels, before the test and after."""
-    library.forget()
+    library._outcomes.clear()
     yield
-    library.forget()
+    library._outcomes.clear()
 
 
 def assert_correct(case):

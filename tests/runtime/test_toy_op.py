@@ -85,7 +85,6 @@ OP = Op(
         "starts": OFFSETS,
         "total": Input(Role.STATE, "C", optional=True),
     },
-    check=lambda checker, specs, options: {},
     results=results,
     array_form=Blockwise(block, sizes=lambda engine, inputs: (1, 16)),
     definition=None,  # only a GPU kernel's check at first use needs it

@@ -7,8 +7,6 @@ in page `table[b, p // page_size]`; without a table, row b is page b.
 import functools
 from typing import Annotated, Generic, NamedTuple, TypeAlias
 
-import numpy as np
-
 from mlxkernels.core import kernel
 from mlxkernels.core.arrays import Array, Kind, ShapedT, Spec, dtype_name, float32, namespace
 from mlxkernels.core.checks import ACTIVATIONS
@@ -95,21 +93,17 @@ def scale_of(options: Options) -> float:
     return options.scale
 
 
-@functools.lru_cache(maxsize=4)  # all layers of a model ask for the same ones
 def whole_ranges(kind: Kind, window: Window, B: int, Tq: int, positions: int) -> Array:
-    """The ranges of a call that was given none. JAX takes them as a NumPy array."""
-    if kind == "mlx" and Tq == 1 and window.left is None:  # decoding, where NumPy would be slow
-        return namespace("mlx").array([[[0, positions]]] * B)
-    ranges = batch_ranges(window, Tq, np.full(B, Tq), np.full(B, positions))
-    return namespace("mlx").array(ranges) if kind == "mlx" else ranges
+    """The ranges of a call that was given none."""
+    return ragged_ranges(kind, window, Tq, (Tq,) * B, (positions,) * B)
 
 
-@functools.lru_cache(maxsize=4)  # all layers of a model ask for the same ones
+@functools.lru_cache(maxsize=8)  # all layers of a model ask for the same ones
 def ragged_ranges(
     kind: Kind, window: Window, Tq: int, queries: tuple[int, ...], keys: tuple[int, ...]
 ) -> Array:
-    """The same for rows that each have their own counts of queries and of keys."""
-    if kind == "mlx" and Tq == 1 and window.left is None:
+    """From each row's counts of queries and of keys. JAX takes them as a NumPy array."""
+    if kind == "mlx" and Tq == 1 and window.left is None:  # decoding, where NumPy would be slow
         stops = [held if asks else 0 for asks, held in zip(queries, keys, strict=True)]
         return namespace("mlx").array([[[0, stop]] for stop in stops])
     ranges = batch_ranges(window, Tq, queries, keys)

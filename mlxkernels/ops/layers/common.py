@@ -8,6 +8,7 @@ import numpy as np
 
 from mlxkernels.core.arrays import Array, HostArray, Namespace, Shaped, ShapedT, Spec, dtype_name
 from mlxkernels.core.engine import Engine
+from mlxkernels.core.kernel import by_definition
 from mlxkernels.core.op import AnyOp, InputChecker, Results, RunPart
 from mlxkernels.ops.causal_conv1d import declaration as causal_conv1d
 from mlxkernels.ops.common.blocks import Blockwise
@@ -108,13 +109,7 @@ def array_form(parts: Parts, most_tokens: int = 2**31) -> Blockwise[Any, Any]:
 
 
 def definition(parts: Parts) -> Callable[[Namespace, Any, Any], Results]:
-    def unrolled(xp: Namespace, inputs: Any, options: Hashable) -> Results:
-        def run(op: AnyOp, given: Any, settings: Hashable, stops: object = ()) -> Results:
-            return op.definition(xp, given, settings)
-
-        return parts(xp, run, inputs, options)
-
-    return unrolled
+    return lambda xp, inputs, options: parts(xp, by_definition, inputs, options)
 
 
 # The references below work in float64, on examples: these have every state, no mask and no bias.

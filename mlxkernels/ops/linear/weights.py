@@ -20,7 +20,7 @@ class Layout(NamedTuple):
 
 
 # The widths of a code and the sizes of a group that each mode allows. The first is the default.
-_MODES = {
+MODES = {
     "affine": ((4, 1, 2, 3, 5, 6, 8), (64, 32, 128)),
     "mxfp4": ((4,), (32,)),
     "mxfp8": ((8,), (32,)),
@@ -31,8 +31,8 @@ _FP4 = np.array([*_FP4_SIZES, *(-size for size in _FP4_SIZES)], np.float32)
 
 
 def checked_layout(check: Checker, mode: object, bits: object, group_size: object) -> Layout:
-    if not isinstance(mode, str) or mode not in _MODES:
-        raise check.value_error(f"mode is {mode!r}; expected one of {', '.join(_MODES)}.")
+    if not isinstance(mode, str) or mode not in MODES:
+        raise check.value_error(f"mode is {mode!r}; expected one of {', '.join(MODES)}.")
 
     def one_of(name: str, value: object, allowed: tuple[int, ...]) -> int:
         number = allowed[0] if value is None else check.count(name, value)
@@ -41,7 +41,7 @@ def checked_layout(check: Checker, mode: object, bits: object, group_size: objec
             raise check.value_error(f"{name} is {number}; the {mode} mode has {listed}.")
         return number
 
-    widths, groups = _MODES[mode]
+    widths, groups = MODES[mode]
     return Layout(mode, one_of("bits", bits, widths), one_of("group_size", group_size, groups))
 
 

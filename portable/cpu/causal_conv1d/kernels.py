@@ -8,17 +8,17 @@ from mlxkernels.core.op import Results
 from mlxkernels.ops.causal_conv1d.declaration import OP, Inputs, Signature
 from mlxkernels.ops.causal_conv1d.reference import parameter_gradients
 from mlxkernels.portable.cpu.library import Binding
-from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call, bind_recurrence
-from mlxkernels.portable.cpu.schema import Schema, integers, tensors
-
-_FOLDER = Path(__file__).parent
-_INPUTS = [*BATCH, *integers("C K silu"), *tensors("x weight bias state")]
-FORWARD = Schema("causal_conv1d", _FOLDER / "forward.cpp", [*_INPUTS, *tensors("y new_state")])
-BACKWARD = Schema(
-    "causal_conv1d_backward",
-    _FOLDER / "backward.cpp",
-    [*_INPUTS, *tensors("dy d_new_state dx d_taps d_state")],
+from mlxkernels.portable.cpu.native import (
+    Native,
+    batch_of,
+    bind_call,
+    bind_recurrence,
+    recurrence_schemas,
 )
+from mlxkernels.portable.cpu.schema import integers, tensors
+
+_INPUTS = [*integers("C K silu"), *tensors("x weight bias state")]
+FORWARD, BACKWARD = recurrence_schemas(Path(__file__).parent, _INPUTS, "dx d_taps d_state")
 
 
 def _scalars(signature: Signature) -> dict[str, float]:

@@ -8,22 +8,22 @@ from mlxkernels.core.op import Results
 from mlxkernels.ops.gated_delta.declaration import OP, Inputs, Signature
 from mlxkernels.ops.gated_delta.reference import around_kernel
 from mlxkernels.portable.cpu.library import Binding
-from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call, bind_recurrence
-from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
+from mlxkernels.portable.cpu.native import (
+    Native,
+    batch_of,
+    bind_call,
+    bind_recurrence,
+    recurrence_schemas,
+)
+from mlxkernels.portable.cpu.schema import integers, reals, tensors
 
-_FOLDER = Path(__file__).parent
 _INPUTS = [
-    *BATCH,
     *integers("Hk Hv Dk Dv per_key log_decay qk_l2norm"),
     *reals("scale"),
     *tensors("q k v gamma beta state"),
 ]
-FORWARD = Schema("gated_delta", _FOLDER / "forward.cpp", [*_INPUTS, *tensors("y new_state")])
-BACKWARD = Schema(
-    "gated_delta_backward",
-    _FOLDER / "backward.cpp",
-    [*_INPUTS, *tensors("dy d_new_state dq dk dv d_decay d_beta d_state")],
-)
+_GRADIENTS = "dq dk dv d_decay d_beta d_state"
+FORWARD, BACKWARD = recurrence_schemas(Path(__file__).parent, _INPUTS, _GRADIENTS)
 
 
 def _scalars(signature: Signature) -> dict[str, float]:
@@ -47,14 +47,7 @@ def _backward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
         *(binding, BACKWARD, signature),
         scalars=_scalars(signature) | {"qk_l2norm": False},
         cotangents=["dy", "d_new_state"],
-        results={
-            "dq": keys,
-            "dk": keys,
-            "dv": y,
-            "d_decay": gamma,
-            "d_beta": beta,
-            "d_state": state,
-        },
+        results=dict(zip(_GRADIENTS.split(), (keys, keys, y, gamma, beta, state), strict=True)),
         work=4 * _work(signature),
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 from mlxkernels.core.kernel import AnySignature, Run
 from mlxkernels.ops.layers import delta, delta_inputs, mamba2, mamba_scan
 from mlxkernels.portable.cpu.library import Binding
-from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_call
+from mlxkernels.portable.cpu.native import BATCH, Native, batch_of, bind_recurrence
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 
 _MOST_TOKENS = 8  # with more, the chunked kernels of the layer's parts are faster
@@ -59,14 +59,8 @@ def _too_long(signature: AnySignature) -> str | None:
 def _bind(
     binding: Binding, schema: Schema, signature: AnySignature, scalars: Mapping[str, float]
 ) -> Run[Any]:
-    in_place = {f"new_{name}": name for name in signature.op.states}
-    return bind_call(
-        *(binding, schema, signature),
-        scalars=batch_of(signature) | dict(scalars),
-        results=dict(zip(["y", *in_place], signature.results, strict=True)),
-        work=3 * signature.mean_length * signature.results[-1].size,
-        in_place=in_place,
-    )
+    work = 3 * signature.mean_length * signature.results[-1].size
+    return bind_recurrence(binding, schema, signature, batch_of(signature) | dict(scalars), work)
 
 
 def _delta_refusal(signature: delta_inputs.Signature) -> str | None:

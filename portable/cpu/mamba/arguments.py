@@ -4,18 +4,24 @@ A task takes up to `slab` heads. The selective scan's channels count as heads of
 """
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 from mlxkernels.core.arrays import Array, Spec, float32
-from mlxkernels.core.kernel import Run
-from mlxkernels.core.op import Results, Role
-from mlxkernels.ops.common.mamba import Inputs, Signature, sum_parts
+from mlxkernels.core.kernel import Run, no_reason
+from mlxkernels.core.op import AnyOp, Results, Role
+from mlxkernels.ops.common.mamba import Inputs, Options, Signature, sum_parts
 from mlxkernels.portable.cpu.library import Binding
-from mlxkernels.portable.cpu.native import BATCH, batch_of, bind_call, bind_recurrence
+from mlxkernels.portable.cpu.native import (
+    Native,
+    batch_of,
+    bind_call,
+    bind_recurrence,
+    recurrence_schemas,
+)
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 
 _INPUTS = [
-    *BATCH,
     *integers("H P N B_groups C_groups unit slab dt_softplus"),
     *reals("dt_min dt_max"),
     *tensors("x dt A B C D z dt_bias state"),
@@ -25,13 +31,26 @@ _SHARES = {"x": "dx", "dt": "d_dt", "A": "dA", "B": "dB", "C": "dC", "D": "dD", 
 _SHARES |= {"dt_bias": "d_bias", "state": "d_state"}
 
 
-def schemas(name: str, folder: Path) -> tuple[Schema, Schema]:
-    """Those of the forward and the backward kernel in this folder."""
-    gradients = tensors(f"dy d_new_state {' '.join(_SHARES.values())}")
-    return (
-        Schema(name, folder / "forward.cpp", [*_INPUTS, *tensors("y new_state")]),
-        Schema(f"{name}_backward", folder / "backward.cpp", [*_INPUTS, *gradients]),
-    )
+def kernels(
+    op: AnyOp,
+    folder: Path,
+    forward_slab: Callable[[Signature], int],
+    backward_slab: Callable[[Signature], int],
+    supports: Callable[[Signature], str | None] = no_reason,
+) -> list[Native[Inputs[Array], Inputs[Spec], Options]]:
+    """The forward and the backward kernel in this folder."""
+    forward, backward = recurrence_schemas(folder, _INPUTS, " ".join(_SHARES.values()))
+
+    def bind(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
+        if signature.direction == "backward":
+            return _bind_backward(binding, backward, signature, backward_slab(signature))
+        scalars = _scalars(signature, forward_slab(signature))
+        return bind_recurrence(binding, forward, signature, scalars, _work(signature.specs))
+
+    return [
+        Native(op=op, schemas=[forward], bind=bind, supports=supports),
+        Native(op=op, direction="backward", schemas=[backward], bind=bind, supports=supports),
+    ]
 
 
 def _unit(specs: Inputs[Spec]) -> int:
@@ -60,15 +79,7 @@ def _work(specs: Inputs[Spec]) -> int:
     return 8 * specs.x.size * specs.B.shape[-1]
 
 
-def bind_forward(
-    binding: Binding, schema: Schema, signature: Signature, slab: int
-) -> Run[Inputs[Array]]:
-    return bind_recurrence(
-        binding, schema, signature, _scalars(signature, slab), _work(signature.specs)
-    )
-
-
-def bind_backward(
+def _bind_backward(
     binding: Binding, schema: Schema, signature: Signature, slab: int
 ) -> Run[Inputs[Array]]:
     op, specs = signature.op, signature.specs
