@@ -1,4 +1,4 @@
-"""Attention: its declaration, reference and examples. `online_softmax` is its array form."""
+"""The declaration of attention."""
 
 import math
 from collections.abc import Hashable
@@ -7,8 +7,7 @@ import numpy as np
 
 from mlxkernels.core.arrays import Array, HostArray, Namespace, Spec
 from mlxkernels.core.checks import ACTIVATIONS
-from mlxkernels.core.op import Casts, Examples, Input, InputChecker, Op, Role
-from mlxkernels.ops.attention import online_softmax
+from mlxkernels.core.op import Examples, InputChecker, Op
 from mlxkernels.ops.attention.inputs import (
     MAX_TOKENS,
     MIN_KEYS_TO_SPLIT,
@@ -18,12 +17,11 @@ from mlxkernels.ops.attention.inputs import (
     results,
 )
 from mlxkernels.ops.attention.key_ranges import Window
+from mlxkernels.ops.attention.reference import blockwise, definition, reference
 from mlxkernels.ops.kv_quantize import formats
 
-_STORED = (*ACTIVATIONS, "uint32")
 
-
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     sizes, bits = checker.sizes, options.form.bits
     checker.match("q")
     checker.not_empty("q", specs.q, 2, "one head and one channel")
@@ -39,7 +37,6 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts
         raise checker.value_error(f"k holds {width} channels; expected D={sizes['D']}.")
     checker.count("the length of k", sizes["Tk"], 0, MAX_TOKENS)
     checker.multiple("q has {} heads", sizes["H"], "k's {}", sizes["Hk"])
-    return {}
 
 
 def standardise(
@@ -110,38 +107,15 @@ def condition(
     return noise
 
 
-def reference(inputs: Inputs[HostArray], options: Options) -> tuple[HostArray, HostArray]:
-    """Causal attention and its log-sum-exp, for scores of a moderate size."""
-    q = inputs.q
-    k, v = (np.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (inputs.k, inputs.v))
-    seen = np.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1])[:, None]
-    weights = seen * np.exp(np.einsum("bihd,bjhd->bihj", q, k) * q.shape[3] ** -0.5)
-    totals = weights.sum(axis=3)
-    return np.einsum("bihj,bjhd->bihd", weights / totals[..., None], v), np.log(totals)
-
-
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="attention",
     record=Inputs,
-    inputs={
-        "q": Input(Role.TOKENS, "B Tq H D", ACTIVATIONS),
-        "k": Input(Role.MEMORY, None, _STORED),
-        "v": Input(Role.MEMORY, None, _STORED),
-        "k_scales": Input(Role.CONSTANT, optional=True),
-        "k_biases": Input(Role.CONSTANT, optional=True),
-        "v_scales": Input(Role.CONSTANT, optional=True),
-        "v_biases": Input(Role.CONSTANT, optional=True),
-        "table": Input(Role.CONSTANT, "B width", ["int32"], optional=True),
-        "ranges": Input(Role.CONSTANT, "B Tq two", ["int32"], optional=True),
-        "seen": Input(Role.CONSTANT, "B Tq Tk", ["bool"], optional=True),
-        "shifts": Input(Role.CONSTANT, "B Tq H", ["float32"], optional=True),
-    },
     check=check,
     standardise=standardise,
     results=results,
     result_layouts=("B Tq H Dv", "B Tq H"),
-    array_form=online_softmax.blockwise,
-    definition=online_softmax.directly,
+    array_form=blockwise,
+    definition=definition,
     when_empty=when_empty,
     no_gradient=no_gradient,
     plan_key=plan_key,

@@ -1,37 +1,27 @@
-"""The product with a dense or quantized weight: its declaration, array form and examples."""
+"""The declaration of the product with a dense or quantized weight, and its backward pass."""
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeAlias
-
-import numpy as np
+from typing import Annotated, Generic, NamedTuple, TypeAlias
 
 from mlxkernels.core import kernel
-from mlxkernels.core.arrays import (
-    Array,
-    HostArray,
-    Namespace,
-    ShapedT,
-    Spec,
-    cast,
-    dtype_name,
-    present,
-)
+from mlxkernels.core.arrays import Array, Namespace, ShapedT, Spec, cast, dtype_name
 from mlxkernels.core.checks import ACTIVATIONS, FLOATS
-from mlxkernels.core.op import Casts, Examples, Input, InputChecker, Op, Results, Role
-from mlxkernels.ops.common import stateless
+from mlxkernels.core.op import Examples, Input, InputChecker, Op, Results, Role
 from mlxkernels.ops.linear import weights
+from mlxkernels.ops.linear.reference import definition, reference, result_dtype
 from mlxkernels.ops.linear.weights import Layout
 
 
 class Inputs(NamedTuple, Generic[ShapedT]):
-    x: ShapedT
-    weight: ShapedT
-    scales: ShapedT | None = None
-    biases: ShapedT | None = None
-    bias: ShapedT | None = None
+    x: Annotated[ShapedT, Input(Role.TOKENS, "B T K", ACTIVATIONS)]
+    weight: Annotated[ShapedT, Input(Role.PARAMETER, None, (*FLOATS, "uint32"))]
+    scales: Annotated[ShapedT | None, Input(Role.PARAMETER, None, (*FLOATS, "uint8"))] = None
+    biases: Annotated[ShapedT | None, Input(Role.PARAMETER)] = None
+    bias: Annotated[ShapedT | None, Input(Role.PARAMETER)] = None
     # Each token's expert, for MLX arrays. The four arrays above then have a first axis of experts.
-    indices: ShapedT | None = None
-    residual: ShapedT | None = None  # it is added to the result, and decides its dtype
+    indices: Annotated[ShapedT | None, Input(Role.TOKENS, "B T", ("int32", "uint32"))] = None
+    # It is added to the result, and decides its dtype.
+    residual: Annotated[ShapedT | None, Input(Role.TOKENS, "B T N", ACTIVATIONS)] = None
 
 
 class Options(NamedTuple):
@@ -52,12 +42,10 @@ def outputs_of(inputs: Inputs[ShapedT], options: Options) -> int:
 
 
 def results(inputs: Inputs[ShapedT], options: Options) -> list[Spec]:
-    deciding = inputs if inputs.residual is None else [inputs.residual]
-    dtype = options.dtype or stateless.promoted(deciding)
-    return [Spec((*inputs.x.shape[:2], outputs_of(inputs, options)), dtype)]
+    return [Spec((*inputs.x.shape[:2], outputs_of(inputs, options)), result_dtype(inputs, options))]
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts:
+def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     checker.match("x")
     sizes, layout = checker.sizes, options.layout
     experts = "" if specs.indices is None else "E "
@@ -74,7 +62,6 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> Casts
     checker.not_empty("weight", specs.weight, 0, "one row and one column")
     if specs.bias is not None:
         checker.shape("bias", specs.bias, sizes, f"{experts}N")
-    return {}
 
 
 def _check_groups(
@@ -96,23 +83,6 @@ def _check_groups(
         if (spec := getattr(specs, name)) is not None:
             checker.shape(name, spec, sizes, axes)
             checker.dtype(name, spec, FLOATS if is_affine else ["uint8"])
-
-
-def definition(xp: Namespace, inputs: Inputs[Array], options: Options) -> Results:
-    x, weight, scales, biases, bias, indices, residual = inputs
-    if options.layout is not None and scales is not None:
-        weight = weights.dequantized(xp, weight, scales, biases, options.layout)
-    x, weight = x.astype(xp.float32), weight.astype(xp.float32)
-    matrix = weight if options.transposed else weight.swapaxes(-1, -2)
-    if indices is None:
-        y = x @ matrix
-    else:
-        indices = xp.stop_gradient(indices)
-        y = xp.gather_mm(x[:, :, None], matrix, rhs_indices=indices).squeeze(2)
-        bias = None if bias is None else bias[indices]
-    for addend in present([bias, residual]):
-        y = y + addend
-    return (cast(xp, y, results(inputs, options)[0].dtype),)
 
 
 def gradients(
@@ -176,37 +146,16 @@ def describe(B: int, T: int, dtype: str, N: int, K: int, bits: int) -> tuple[Inp
     return Inputs(x, words, groups, groups), Options(Layout("affine", bits, 64))
 
 
-def reference(inputs: Inputs[HostArray], options: Options) -> list[HostArray]:
-    weight, layout = inputs.weight, options.layout
-    if layout is not None:
-        digits = np.unpackbits(weight.view(np.uint8), axis=1, bitorder="little")
-        codes = digits.reshape(len(weight), -1, layout.bits) @ 2.0 ** np.arange(layout.bits)
-        scales, biases = (np.repeat(np.array(x), layout.group, axis=1) for x in inputs[2:4])
-        weight = codes * scales + biases
-    return [inputs.x @ weight.T]
-
-
 OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="linear",
     record=Inputs,
-    inputs={
-        "x": Input(Role.TOKENS, "B T K", ACTIVATIONS),
-        "weight": Input(Role.PARAMETER, None, (*FLOATS, "uint32")),
-        "scales": Input(Role.PARAMETER, None, (*FLOATS, "uint8"), optional=True),
-        "biases": Input(Role.PARAMETER, optional=True),
-        "bias": Input(Role.PARAMETER, optional=True),
-        "indices": Input(Role.TOKENS, "B T", ("int32", "uint32"), optional=True),
-        "residual": Input(Role.TOKENS, "B T N", ACTIVATIONS, optional=True),
-    },
     check=check,
     results=results,
     result_layouts=("B T N",),
-    array_form=stateless.array_form,
     definition=definition,
     falls_back=True,
     examples=Examples(
         describe=describe,
-        condition=lambda noise, options, random: noise,
         reference=reference,
         real_sizes={"N": 3584, "K": 1024, "bits": 4},  # Qwen3.5-0.8B
         small_sizes=[{"N": 70, "K": 192, "bits": bits} for bits in (0, 4)],
