@@ -43,7 +43,7 @@ test-full: .venv/.dev .venv/.vlm
 test-sanitize: .venv/.dev
 	CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	$(PYTEST) -k jax-native-mlx $(ARGS)
+	$(PYTEST) -k "jax-native-mlx or test_replay.py or test_changes.py" -m "not full" $(ARGS)
 
 test-install:
 	.ci/install

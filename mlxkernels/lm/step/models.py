@@ -26,19 +26,17 @@ _CONSTANTS = {type(None), bool, int}
 
 def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
     has_cache_second = patch_targets.parameter_names(stock)[2:3] == ["cache"]
-    array_type, may_be_tracing = namespace("mlx").array, mlx_probe().may_be_tracing
+    mx, may_be_tracing = namespace("mlx"), mlx_probe().may_be_tracing
 
     @functools.wraps(stock)
     def either(model: Any, *args: Any, **kwargs: Any) -> Any:
         options = dict(kwargs)
         cache = args[1] if len(args) == 2 and has_cache_second else options.pop("cache", None)
-        arrays = {
-            name: options.pop(name) for name in [*options] if type(kwargs[name]) is array_type
-        }
+        arrays = {name: options.pop(name) for name in [*options] if type(kwargs[name]) is mx.array}
         is_a_step = (
             type(cache) is list
             and len(args) == 1 + ("cache" not in kwargs)
-            and type(args[0]) is array_type
+            and type(args[0]) is mx.array
             and args[0].ndim == 2
             and 0 < args[0].shape[0] <= MOST_ROWS
             and 0 < args[0].shape[1] <= MOST_TOKENS
@@ -52,7 +50,8 @@ def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
             named = dict(zip(arrays, given[1:], strict=True))
             return stock(model, given[0], cache=layers, **named, **options)
 
-        given, settings = (args[0], *arrays.values()), (stock, *arrays, *options.items())
+        given, stream = (args[0], *arrays.values()), repr(mx.default_stream(mx.default_device()))
+        settings = stock, stream, *arrays, *options.items()
         with interrupts.deferred():  # or some layers would hold the token, and others not
             token = is_in_a_model.set(True)
             try:
