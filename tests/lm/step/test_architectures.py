@@ -41,7 +41,7 @@ def guessed(name):
 def test_four_fifths_of_the_other_model_types_are_recorded():
     reasons = {}
     for name in (found.name for found in pkgutil.iter_modules(mlx_lm.models.__path__)):
-        if name in models.FAMILIES:
+        if name in models.FAMILIES or name == "phi3small":  # it writes past a small vocabulary
             continue
         model = models.build(name) if name in models.OTHERS else guessed(name)
         try:

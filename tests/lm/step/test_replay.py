@@ -126,7 +126,7 @@ def test_replayed_drafts_can_be_taken_back(name):
     model, fed = models.build(name), np.random.default_rng(1).integers(0, 256, (40, 4))
     kept = [1 + step % 4 for step in range(len(fed))]
     cache = steps.prefilled(model)
-    expected = [steps.logits(model, [row[:n].tolist()], cache) for row, n in zip(fed, kept)]
+    expected = [steps.logits(model, fed[i : i + 1, :n], cache) for i, n in enumerate(kept)]
     with mk.patch():
         cache = steps.prefilled(model)
         for row, count, wanted in zip(fed, kept, expected, strict=True):
