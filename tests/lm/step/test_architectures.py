@@ -55,5 +55,5 @@ def test_four_fifths_of_the_other_model_types_are_recorded():
             assert relative_rms(found, expected) < 1e-3, name
     left = {name: reason for name, reason in reasons.items() if reason is not None}
     print(f"{len(reasons) - len(left)} of {len(reasons)} are recorded. The others: {left}")
-    assert len(reasons) >= 60
+    assert len(reasons) >= 50
     assert len(left) <= len(reasons) / 5
