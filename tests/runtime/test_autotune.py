@@ -17,7 +17,7 @@ from tests.support import arrays, layer_cases, models
 from tests.support.attention_shapes import mlx_lm_call
 from tests.support.cases import SSD, full
 from tests.support.delta_cases import OP, make
-from tests.support.gpu import FAULTS
+from tests.support.gpu import FAULTS, forget_races
 from tests.support.layer_checks import assert_close
 from tests.support.oracle import relative_rms
 from tests.support.oracles import gated_delta as oracle
@@ -28,7 +28,7 @@ STOCK_DELTA, STOCK_SSM = "gated_delta_step", "ssm_kernel"
 
 def new_process():
     plans.forget()
-    autotune.forget()
+    forget_races()
 
 
 def chosen(gpu, case=None, **options):

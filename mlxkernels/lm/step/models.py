@@ -26,24 +26,23 @@ _CONSTANTS = {type(None), bool, int}
 
 def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
     has_cache_second = patch_targets.parameter_names(stock)[2:3] == ["cache"]
-    array_type, may_be_tracing = namespace("mlx").array, mlx_probe().may_be_tracing
+    mx, may_be_tracing = namespace("mlx"), mlx_probe().may_be_tracing
 
     @functools.wraps(stock)
     def either(model: Any, *args: Any, **kwargs: Any) -> Any:
         options = dict(kwargs)
         cache = args[1] if len(args) == 2 and has_cache_second else options.pop("cache", None)
-        arrays = {
-            name: options.pop(name) for name in [*options] if type(kwargs[name]) is array_type
-        }
+        arrays = {name: options.pop(name) for name in [*options] if type(kwargs[name]) is mx.array}
         is_a_step = (
             type(cache) is list
             and len(args) == 1 + ("cache" not in kwargs)
-            and type(args[0]) is array_type
+            and type(args[0]) is mx.array
             and args[0].ndim == 2
             and 0 < args[0].shape[0] <= MOST_ROWS
             and 0 < args[0].shape[1] <= MOST_TOKENS
             and _CONSTANTS.issuperset(map(type, options.values()))
         )
+        known = recordings.of(model)  # at once, or a model around this one would see a change
         if not is_a_step or not standing_in.is_on or is_in_a_model.get() or may_be_tracing():
             return stock(model, *args, **kwargs)
 
@@ -51,11 +50,12 @@ def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
             named = dict(zip(arrays, given[1:], strict=True))
             return stock(model, given[0], cache=layers, **named, **options)
 
-        given, settings = (args[0], *arrays.values()), (stock, *arrays, *options.items())
+        given, stream = (args[0], *arrays.values()), repr(mx.default_stream(mx.default_device()))
+        settings = stock, stream, *arrays, *options.items()
         with interrupts.deferred():  # or some layers would hold the token, and others not
             token = is_in_a_model.set(True)
             try:
-                return recordings.of(model).run(model, call, given, cache, settings)
+                return known.run(model, call, given, cache, settings)
             finally:
                 is_in_a_model.reset(token)
 
@@ -96,7 +96,17 @@ def _find() -> Site:
 FINDER = Finder("mlx.nn", _find)
 
 
-def why_not_recorded(model: Any) -> str | None:
+def status(model: Any) -> str:
+    """Whether its step is recorded, and why not."""
+    if (reason := _why_not_recorded(model)) is None:
+        return "recorded"
+    has_recorded_part = any(map(recordings.count_in, model.modules()))
+    if has_recorded_part and not recordings.count_in(model):
+        return f"recorded for its layers alone, since {reason}"
+    return f"not recorded, since {reason}"
+
+
+def _why_not_recorded(model: Any) -> str | None:
     """Builds the graph of a model's second token, and computes nothing."""
     model = (
         model if hasattr(type(model).__call__, "unrecorded") else model.get("language_model", model)
