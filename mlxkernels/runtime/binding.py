@@ -38,7 +38,7 @@ def bind(backend: Backend, kernel: AnyKernel, signature: AnySignature, again: Ru
         equivalent = functools.partial(_in_transformable_ops, signature)
         rules = mlx_autodiff.Rules(bare, equivalent, again)
         return Bound(mlx_autodiff.transformable(signature, rules), bare)
-    if signature.traced and kernel.variant != "xla":
+    if signature.traced and kernel.variant == "native":
         bare = jax_autodiff().without_derivative(signature, bare)
     if signature.traced and signature.direction == "forward":
         return Bound(jax_autodiff().differentiable(signature, bare, again), bare)

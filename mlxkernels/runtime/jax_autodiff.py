@@ -34,7 +34,7 @@ def differentiable(signature: AnySignature, kernel: Run[Any], again: Run[Any]) -
 
 
 def without_derivative(signature: AnySignature, kernel: Run[Any]) -> Run[Any]:
-    """A compiled kernel, which JAX differentiates only in a second derivative."""
+    """A C++ kernel, which JAX differentiates only in a second derivative."""
 
     def refuse(primals: object, tangents: object) -> NoReturn:
         raise UnsupportedError(
