@@ -5,6 +5,7 @@ since. Going back replays them. Further back there may be snapshots. A position 
 unmasked tokens.
 """
 
+import copy
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -47,8 +48,7 @@ class Replay(NamedTuple):
 
     def with_present_weights(self) -> "Replay":
         """A second handle on an array keeps its value when the first is edited in place."""
-        handles = [None if x is None else x.__copy__() for x in self.parameters]
-        return Replay(self.op, self.options, handles, *self[3:])
+        return self._replace(parameters=list(map(copy.copy, self.parameters)))
 
     def states_after(self, tokens: Operands, states: States, mask: Array | None) -> States:
         """The op takes as many of these states as it has, and gives new ones for those."""
@@ -84,7 +84,8 @@ class Feed(NamedTuple):
 
     def weights(self) -> list[bytes]:
         """They are small, and nothing else tells whether one has been edited in place."""
-        return [bytes(memoryview(x)) for replay in self.replays for x in present(replay.parameters)]
+        weights: list[Any] = [x for replay in self.replays for x in present(replay.parameters)]
+        return [bytes(memoryview(x)) for x in weights]
 
     def live(self, rows: int) -> HostArray:
         return np.ones((rows, self.columns), bool) if self.mask is None else np.array(self.mask)
