@@ -12,6 +12,7 @@ from mlxkernels.cli.arguments import CommandError, require_library
 from mlxkernels.core import build_cache, versions
 from mlxkernels.core.arrays import TITLES, Kind, missing
 from mlxkernels.lm.patching import patch_targets
+from mlxkernels.lm.patching.mlx_lm_private import DOWNLOAD
 from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM
 from mlxkernels.ops.common import samples
 from mlxkernels.runtime import dispatch, registry, tuning
@@ -98,8 +99,7 @@ def _reports(source: str) -> Iterator[str]:
         title, utils = library.replace("_", "-"), patch_targets.module("utils", library)
         with mk.patch() as patch:
             try:
-                is_lm = library == MLX_LM
-                folder = utils._download(source) if is_lm else utils.get_model_path(source)
+                folder = getattr(utils, DOWNLOAD if library == MLX_LM else "get_model_path")(source)
                 loaded = utils.load_model(folder, lazy=True)
             except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
                 cause = str(error).partition("\n")[0]

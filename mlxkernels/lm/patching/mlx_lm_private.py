@@ -13,5 +13,8 @@ RUN_GENERATE = "_run_generate"
 SERVE_SINGLE = "_serve_single"
 TOKENIZE = "_tokenize"
 
+DOWNLOAD = "_download"  # in `mlx_lm.utils`
+NEXT_SLOT = "_idx"  # of a batched or a rotating cache, in mlx-vlm too
+UPDATE_IN_PLACE = "_update_in_place"  # of a rotating cache, in mlx-vlm too
 SLOPE = "_slope"  # of a lightning attention layer, in mlx-vlm too
 TRIE = "_trie"  # of `LRUPromptCache`

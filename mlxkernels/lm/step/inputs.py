@@ -12,6 +12,7 @@ from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm.cache.caches import HISTORY, history_of
 from mlxkernels.lm.cache.history import Feed, Replay
 from mlxkernels.lm.cache.paged import PagedLayer
+from mlxkernels.lm.patching.mlx_lm_private import NEXT_SLOT
 from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM
 from mlxkernels.lm.step.errors import NotRecordable
 
@@ -109,7 +110,7 @@ def _gather_keys(step: Inputs, layers: Sequence[Any]) -> None:
         is_quantized = "bits" in attributes
         own = (*keys, *layer.values) if is_quantized else (keys, layer.values)
         room, offset = own[0].shape[2], layer.offset
-        slot = earlier = attributes.get("_idx", offset)
+        slot = earlier = attributes.get(NEXT_SLOT, offset)
         settings: Hashable = (layer.bits, layer.group_size) if is_quantized else None
         padding = None
         if "left_padding" in attributes:
@@ -147,10 +148,10 @@ def _commit_keys(
             layer.offset = type(layer.offset)(list(map(T.__add__, layer.offset.tolist())))
         else:
             layer.offset += T
-        if "max_size" in attributes and layer._idx == layer.max_size:
-            layer._idx = layer.keep
-        if "_idx" in attributes:
-            layer._idx += T
+        if "max_size" in attributes and attributes[NEXT_SLOT] == layer.max_size:
+            attributes[NEXT_SLOT] = layer.keep
+        if NEXT_SLOT in attributes:
+            attributes[NEXT_SLOT] += T
 
 
 def _gather_states(step: Inputs, layers: Sequence[Any]) -> None:

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple, NoReturn
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.op import Results
 from mlxkernels.lm.cache.paged import Pages
+from mlxkernels.lm.dense.standing_in import natively
 from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.ops.attention.arguments import inputs_of
 from mlxkernels.ops.attention.declaration import OP
 from mlxkernels.ops.attention.inputs import Options
 from mlxkernels.ops.kv_quantize.formats import Format, stores_in
-from mlxkernels.runtime import dispatch
-from mlxkernels.runtime.call import Call
 
 
 class Span(NamedTuple):
@@ -43,7 +42,9 @@ class Keys(Pages):
         keys, values = stores_in(self._arrays)
         inputs = inputs_of(q, keys, values, self._table, self._ranges(mask, q.shape[1]))
         options = Options(float(scale), form=self._form, heads_first=True, traced_ranges=True)
-        return dispatch.run(Call(OP, inputs, options))
+        if (results := natively(OP, inputs, options)) is None:
+            raise NotRecordable("its attention does not run on the C++ kernel")
+        return results
 
     def attend(self, queries: Array, scale: float, mask: Any) -> Array:
         return self.attention(queries.swapaxes(1, 2), scale, mask)[0].swapaxes(1, 2)

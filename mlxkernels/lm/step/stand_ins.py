@@ -11,6 +11,7 @@ from mlxkernels.lm.cache.caches import HISTORY
 from mlxkernels.lm.cache.history import Feed, History, States
 from mlxkernels.lm.cache.paged import PagedLayer
 from mlxkernels.lm.patching import digests
+from mlxkernels.lm.patching.mlx_lm_private import UPDATE_IN_PLACE
 from mlxkernels.lm.patching.patch_targets import Changed
 from mlxkernels.lm.step import inputs
 from mlxkernels.lm.step.errors import NotRecordable
@@ -25,7 +26,7 @@ _KNOWN_CODE = {
     "BatchKVCache": {"update_and_fetch": "dc94d1e6 4e6e108d", "make_mask": "c05cfe76"},
     "RotatingKVCache": {
         "update_and_fetch": "15c0befb",
-        "_update_in_place": "b53ed5f2 c7a03bc9",
+        UPDATE_IN_PLACE: "b53ed5f2 c7a03bc9",
         "make_mask": "b4e0f8e4 4e18216d",
     },
 }

@@ -9,6 +9,7 @@ from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm.patching import digests, patch_targets
+from mlxkernels.lm.patching.mlx_vlm_private import COMPLETION_PREFIX, CONVERSATION, RENDER
 from mlxkernels.lm.patching.patch_targets import MLX_VLM, Finder, Site
 from mlxkernels.lm.training import updates
 from mlxkernels.lm.training.answers import Chat, start_of_answer
@@ -144,13 +145,14 @@ def _find_in_chats() -> Site:
     @functools.wraps(stock)
     def process(self: Any, row: Mapping[str, Any]) -> Any:
         def render(chat: Chat, is_prompt: bool, *media: Any) -> Any:
+            stock_render = getattr(self, RENDER)
             if not is_prompt:
-                return self._render(chat, False, *media)
-            whole_chat = self._conversation(row)
-            return _text_before_answer(lambda *part: self._render(*part, *media), whole_chat)
+                return stock_render(chat, False, *media)
+            whole_chat = getattr(self, CONVERSATION)(row)
+            return _text_before_answer(lambda *part: stock_render(*part, *media), whole_chat)
 
         stand_in = copy.copy(self)
-        stand_in._render = render
+        setattr(stand_in, RENDER, render)
         return stock(stand_in, row)
 
     return Site("in mlx-vlm a masked prompt ends at its answer", [(dataset, "process", process)])
@@ -172,8 +174,8 @@ def _completion_prefix(self: Any, conversation: Chat, num_images: int, num_audio
 
 def _find_in_next_token() -> Site:
     dataset = patch_targets.class_in(importlib.import_module(_NEXT_TOKEN), "VisionDataset")
-    digests.require_source(dataset, "_completion_prefix", "2fc028c5")
-    changes = [(dataset, "_completion_prefix", _completion_prefix)]
+    digests.require_source(dataset, COMPLETION_PREFIX, "2fc028c5")
+    changes = [(dataset, COMPLETION_PREFIX, _completion_prefix)]
     return Site("so it does in mlx-vlm's datasets for the next token", changes)
 
 

@@ -21,11 +21,17 @@ IN_MLX_LM = {
     "_run_generate": "server:ResponseGenerator",
     "_serve_single": "server:ResponseGenerator",
     "_tokenize": "server:ResponseGenerator",
+    "_download": "utils",
+    "_idx": "models.cache:BatchKVCache",
+    "_update_in_place": "models.cache:RotatingKVCache",
     "_slope": "models.bailing_moe_linear:LinearAttention",
     "_trie": "models.cache:LRUPromptCache",
 }
 IN_MLX_VLM = {
     "_gated_delta_with_states_ops": "models.qwen3_5.gated_delta",
+    "_completion_prefix": "trainer.datasets.next_token:VisionDataset",
+    "_conversation": "trainer.vlm.cross_entropy.dataset:VisionDataset",
+    "_render": "trainer.vlm.cross_entropy.dataset:VisionDataset",
 }
 every_library = pytest.mark.parametrize(
     ("library", "ours", "owners"),

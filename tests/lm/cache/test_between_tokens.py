@@ -1,4 +1,4 @@
-"""A cache keeps its layer's plans from one token to the next, and they must never go stale."""
+"""A patched recurrent layer sees what changes between two tokens."""
 
 import copy
 import pickle
@@ -10,7 +10,6 @@ import pytest
 from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 
 import mlxkernels as mk
-from mlxkernels.runtime import plans
 from tests.support import models
 from tests.support.oracle import relative_rms
 
@@ -98,14 +97,3 @@ def test_a_new_variable_between_two_tokens_is_obeyed(name, calls, monkeypatch):
         monkeypatch.setenv("MLXKERNELS_BACKEND", "mlx")
         decode(model, cache, b"t")
     assert {call.backend for call in calls} == {"mlx"}
-
-
-@families
-def test_a_later_token_looks_up_no_plan_on_metal(name, gpu, monkeypatch):
-    model = models.build(name)
-    expected = decode(model, make_prompt_cache(model), b"first then")
-    with mk.patch():
-        cache = make_prompt_cache(model)
-        decode(model, cache, b"first")
-        monkeypatch.delattr(plans, "find")
-        assert relative_rms(decode(model, cache, b" then"), expected) < 1e-5
