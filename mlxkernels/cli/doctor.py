@@ -99,7 +99,8 @@ def _reports(source: str) -> Iterator[str]:
         title, utils = library.replace("_", "-"), patch_targets.module("utils", library)
         with mk.patch() as patch:
             try:
-                folder = getattr(utils, DOWNLOAD if library == MLX_LM else "get_model_path")(source)
+                is_lm = library == MLX_LM
+                folder = getattr(utils, DOWNLOAD if is_lm else "get_model_path")(source)
                 loaded = utils.load_model(folder, lazy=True)
             except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
                 cause = str(error).partition("\n")[0]
