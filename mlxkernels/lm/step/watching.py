@@ -47,9 +47,11 @@ def watched() -> Iterator[dict[CodeType, dict[str, Any]]]:
                 unwatched.add(frame)
             elif module.startswith(LIBRARIES):
                 found[frame.f_code] = frame.f_globals
+            elif _is_helper(module):
+                pass
             elif _handles_a_signal(frame.f_code):
                 unwatched.add(frame)
-            elif not _is_helper(module):
+            else:
                 refusals.append(NotRecordable(f"it runs {frame.f_code.co_qualname} of {module}"))
                 raise refusals[0]
 
