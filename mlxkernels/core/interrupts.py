@@ -4,17 +4,25 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from types import FrameType
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """A Ctrl-C inside the block takes effect at its end. Only the main thread can get one."""
+    """A Ctrl-C inside the block takes effect at its end, and a second one at once."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
     received: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if received:
+            handler(received.pop(), frame)
+        else:
+            received.append(number)
+
+    signal.signal(signal.SIGINT, note)
     try:
         yield
     finally:

@@ -5,6 +5,7 @@ grow or reorder its arrays is left to its own code for that step.
 """
 
 import operator
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -110,18 +111,21 @@ def _gather_keys(step: Inputs, layers: Sequence[Any]) -> None:
         is_quantized = "bits" in attributes
         own = (*keys, *layer.values) if is_quantized else (keys, layer.values)
         room, offset = own[0].shape[2], layer.offset
-        slot = earlier = attributes.get(NEXT_SLOT, offset)
+        slot = earlier = int(attributes.get(NEXT_SLOT, offset))  # a trim may leave NumPy's
         settings: Hashable = (layer.bits, layer.group_size) if is_quantized else None
         padding = None
         if "left_padding" in attributes:
             offset, padding = tuple(offset.tolist()), tuple(layer.left_padding.tolist())
+        else:
+            offset = int(offset)
         if "max_size" in attributes:
             if T > 1 or room > layer.max_size:
-                raise MustGrow("a sliding window is reordered for several tokens")
+                error = NotRecordable if T > 1 else MustGrow
+                raise error("a sliding window takes several tokens")
             slot = layer.keep if slot == layer.max_size else slot
             earlier = min(offset, layer.max_size - 1)
             settings = layer.max_size, layer.keep, earlier + 1 == room
-        if max(slot, earlier) + T > room or len(own[0]) != B:
+        if slot < 0 or max(slot, earlier) + T > room or len(own[0]) != B:
             raise MustGrow("its cache is full")
         if (place := known.get((offset, slot, earlier, padding))) is None:
             offsets, first_keys = offset if padding else (offset,) * B, padding or (0,) * B
@@ -129,9 +133,11 @@ def _gather_keys(step: Inputs, layers: Sequence[Any]) -> None:
             place = step.positions.setdefault(position, len(step.positions))
             known[offset, slot, earlier, padding] = place
         step.position_of[id(layer)] = place
-        step.key += len(attributes), place, settings
+        step.key += tuple(attributes), place, settings
         arrays += own
-    step.holders += [_CACHE_AND_WE] * (len(arrays) - len(step.holders))
+        # Whoever holds a quantized cache's tuples holds their arrays too.
+        is_held = is_quantized and sys.getrefcount(keys) + sys.getrefcount(layer.values) > 5
+        step.holders += [_ALWAYS_COPIED if is_held else _CACHE_AND_WE] * len(own)
 
 
 def _commit_keys(

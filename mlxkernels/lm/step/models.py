@@ -44,6 +44,7 @@ def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
         )
         known = recordings.of(model)  # at once, or a model around this one would see a change
         if not is_a_step or not standing_in.is_on or is_in_a_model.get() or may_be_tracing():
+            known.forget_if_stale()
             return stock(model, *args, **kwargs)
 
         def call(given: Sequence[Array], layers: list[Any]) -> Any:
@@ -72,6 +73,16 @@ def _changes(model_class: type) -> list[Change]:
     return [(model_class, "__call__", _recording(call))]
 
 
+def _forgetting(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def update(*args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        recordings.forget_stale()
+        return result
+
+    return update
+
+
 def _subclasses(base: type) -> Iterator[type]:
     children: list[type] = base.__subclasses__()
     for child in children:
@@ -89,6 +100,8 @@ def _find() -> Site:
 
     changes = [x for child in dict.fromkeys(_subclasses(module_class)) for x in _changes(child)]
     changes.append((module_class, "__init_subclass__", classmethod(on_subclass)))
+    for name in ("update", "update_modules"):
+        changes.append((module_class, name, _forgetting(getattr(module_class, name))))
     later.callback(recordings.forget_all)
     return Site("on a CPU, a decoding step is recorded and replayed", changes, undo=later.close)
 
@@ -99,7 +112,8 @@ FINDER = Finder("mlx.nn", _find)
 def status(model: Any) -> str:
     """Whether its step is recorded, and why not."""
     if (reason := _why_not_recorded(model)) is None:
-        return "recorded"
+        obstacles = sorted({x for part in model.modules() for x in recordings.obstacles_in(part)})
+        return ", except when ".join(["recorded", *obstacles])
     has_recorded_part = any(map(recordings.count_in, model.modules()))
     if has_recorded_part and not recordings.count_in(model):
         return f"recorded for its layers alone, since {reason}"

@@ -3,12 +3,12 @@
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 from mlxkernels.core import environment
-from mlxkernels.core.arrays import Array
+from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.lm.step import recording, snapshot
 from mlxkernels.lm.step.errors import NotRecordable
@@ -33,14 +33,18 @@ _all: "weakref.WeakSet[Recordings]" = weakref.WeakSet()
 
 def of(model: Any) -> "Recordings":
     attributes = vars(model)
-    if _ATTRIBUTE not in attributes:
+    if attributes.get(_ATTRIBUTE) is None:
         attributes[_ATTRIBUTE] = Recordings()
     found: Recordings = attributes[_ATTRIBUTE]
     return found
 
 
 def count_in(module: Any) -> int:
-    return len(vars(module).get(_ATTRIBUTE, ()))
+    return len(vars(module).get(_ATTRIBUTE) or ())
+
+
+def obstacles_in(module: Any) -> set[str]:
+    return of(module).obstacles if _ATTRIBUTE in vars(module) else set()
 
 
 def forget_all() -> None:
@@ -48,10 +52,18 @@ def forget_all() -> None:
         recordings.forget()
 
 
+def forget_stale() -> None:
+    """Lets go of the weights that a model no longer has."""
+    for recordings in list(_all):
+        recordings.forget_if_stale()
+
+
 class Recordings:
     def __init__(self) -> None:
         self.replays = 0
         self.refusals: dict[Hashable, str] = {}
+        self.obstacles: set[str] = set()  # in the caches of some calls
+        self._model: Callable[[], Any] = type(None)
         self._recordings: dict[Hashable, Recording] = {}
         self._runs, self._failures = Counter[Hashable](), Counter[Hashable]()
         self._snapshot: snapshot.Snapshot | None = None
@@ -60,8 +72,8 @@ class Recordings:
         _all.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a model starts without any."""
-        return Recordings, ()
+        """A copy of a model has None in its place, and so a pickle needs none of our classes."""
+        return type(None), ()
 
     def __len__(self) -> int:
         return len(self._recordings)
@@ -69,6 +81,15 @@ class Recordings:
     def forget(self) -> None:
         self._recordings, self.refusals, self._snapshot = {}, {}, None
         self._runs, self._failures = Counter(), Counter()
+
+    def forget_if_stale(self) -> None:
+        if self._snapshot is not None and self._lock.acquire(blocking=False):
+            taken, model = self._snapshot, self._model()
+            try:
+                if taken is not None and (model is None or not taken.holds(model, self)):
+                    self._go_stale()
+            finally:
+                self._lock.release()
 
     def run(
         self, model: Any, call: Call, given: Sequence[Array], cache: list[Any], options: Hashable
@@ -82,7 +103,11 @@ class Recordings:
                 self._go_stale()
             try:
                 step = Inputs(given, cache, locks)
-            except NotRecordable:
+            except NotRecordable as reason:
+                if not isinstance(reason, MustGrow):
+                    self.obstacles.add(str(reason))
+                step = None
+            if step is None:
                 return call(given, cache)
             key = options, *map(environment.raw_value, _VARIABLES), *step.key
             if (found := self._recordings.pop(key, None)) is not None and found.fits(step):
@@ -137,7 +162,7 @@ class Recordings:
             raise NotRecordable("the C++ kernels are not in use")
         if self._snapshot is None or not self._snapshot.holds(model, self):
             self.forget()
-            self._snapshot = snapshot.Snapshot(link, model, self)
+            self._model, self._snapshot = weakref.ref(model), snapshot.Snapshot(link, model, self)
         try:
             return self._graph(model, call, StandIns(link, step, cache, shows_keys=False))
         except NotRecordable as first_reason:
@@ -152,17 +177,23 @@ class Recordings:
     def _graph(self, model: Any, call: Call, stand_ins: StandIns) -> Graph:
         taken = self._snapshot
         assert taken is not None
-        before = taken.copies(model)
+        mx, lists = namespace("mlx"), taken.lists()
+        random_key = mx.random.state[0].tolist()
         try:
             with mlx_probe().uncompiled(), watched() as ran:
                 graph = recording.graph_of(call, stand_ins)
         finally:
+            mx.random.seed(random_key[0] << 32 | random_key[1])
             if has_changed := not taken.holds(model, self):
-                snapshot.restore(before)  # it may have kept a placeholder
+                for now, before in lists:
+                    if mx.array in map(type, now[len(before) :]):  # made of placeholders
+                        del now[len(before) :]
         if has_changed:
-            raise NotRecordable("it changes its own attributes")
+            raise NotRecordable("it changes while it runs")
         layers = stand_ins.step.layers.values()
-        taken.add_code(model, self, ran, {type(layer) for group in layers for layer in group})
+        taken.add_code(
+            model, self, ran | stand_ins.code, {type(layer) for group in layers for layer in group}
+        )
         return graph
 
     def _refuse(self, key: Hashable, reason: NotRecordable) -> None:

@@ -5,7 +5,10 @@ A recording holds only while none of that has changed, which the link to MLX che
 
 import copy
 import dataclasses
+import functools
 import importlib
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -17,6 +20,7 @@ from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.lm.step.watching import LIBRARIES
 
 _IS_HEAP_TYPE = 1 << 9  # in a class's flags: it was made by Python code, and so can be changed
+_UNWATCHABLE = np.ndarray, deque, defaultdict, bytearray, *weakref.ProxyTypes
 
 
 class Snapshot:
@@ -31,7 +35,7 @@ class Snapshot:
         self._arrays: list[Array] = []
         self._visited = {id(model), id(store)}
         self._code: set[CodeType] = set()
-        self._add_all([type(model), *model.values(), *vars(model).values()])
+        self._add_all([namespace("mlx").array, type(model), *model.values(), *vars(model).values()])
         self._take(model, store)
 
     def holds(self, model: Any, store: object) -> bool:
@@ -49,11 +53,9 @@ class Snapshot:
         self._add_all(classes)
         self._take(model, store)
 
-    def copies(self, model: Any) -> list[tuple[Any, Any]]:
-        """For `restore`: each dictionary and list of the model, with what it holds now."""
-        modules = [model, *(x for x in self._objects if isinstance(x, self._module_class))]
-        lists = [x for x in self._objects if type(x) is list]
-        return [(x, dict(x)) for x in (*modules, *map(vars, modules))] + [(x, [*x]) for x in lists]
+    def lists(self) -> list[tuple[list[Any], list[Any]]]:
+        """Each of the model's lists, with what it holds now."""
+        return [(x, [*x]) for x in self._objects if type(x) is list]
 
     def _take(self, model: Any, store: object) -> None:
         self._contents = self._link.contents(model, self._objects, store)
@@ -87,8 +89,10 @@ class Snapshot:
             self._visited.add(id(x))
             self._arrays.append(x)
             return ()
-        if isinstance(x, np.ndarray):
-            raise NotRecordable("it holds a NumPy array, in which a change cannot be seen")
+        if issubclass(type(x), _UNWATCHABLE):
+            raise NotRecordable(f"a change to its {type(x).__name__} could not be seen")
+        if isinstance(x, functools.partial):
+            return x.func, x.args, x.keywords
         if isinstance(x, tuple) or type(x) is MethodType:
             return x if isinstance(x, tuple) else (x.__func__, x.__self__)
         if (inside := self._inside(x)) is None:
@@ -98,8 +102,10 @@ class Snapshot:
         return inside
 
     def _inside(self, x: Any) -> Iterable[Any] | None:
-        if type(x) is dict or type(x) is list:
-            return x.values() if type(x) is dict else x
+        if isinstance(x, self._module_class):
+            return [type(x), *x.values(), *vars(x).values()]
+        if isinstance(x, dict | list):
+            return [type(x), *(x.values() if isinstance(x, dict) else x)]
         if type(x) is CellType:
             return ()
         if type(x) is FunctionType:
@@ -110,18 +116,7 @@ class Snapshot:
             return [*x.__mro__, *(vars(x).get(name) for name in ("__call__", "update_and_fetch"))]
         is_settings = dataclasses.is_dataclass(x) or isinstance(x, SimpleNamespace)
         is_model_code = type(x).__module__.startswith(("mlx_lm.models.", "mlx_vlm.models."))
-        if isinstance(x, self._module_class):
-            return [type(x), *x.values(), *vars(x).values()]
         is_ours = type(x).__module__.startswith("mlxkernels.")
         if (is_settings or is_model_code) and hasattr(x, "__dict__") and not is_ours:
             return [type(x), *vars(x).values()]
         return None
-
-
-def restore(copies: Iterable[tuple[Any, Any]]) -> None:
-    for container, contents in copies:
-        if isinstance(container, dict):
-            dict.clear(container)
-            dict.update(container, contents)
-        else:
-            container[:] = contents

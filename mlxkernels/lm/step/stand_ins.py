@@ -3,7 +3,9 @@ values. So code that branches on a position or on a state fails, and is not reco
 """
 
 import copy
+import sys
 from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType
 from typing import Any, NoReturn
 
 from mlxkernels.core.arrays import Array, namespace
@@ -17,6 +19,7 @@ from mlxkernels.lm.step import inputs
 from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.lm.step.inputs import Inputs, Outcome
 from mlxkernels.lm.step.keys import Keys, Mask, Span
+from mlxkernels.lm.step.watching import LIBRARIES
 from mlxkernels.ops.kv_quantize.formats import Format
 
 # The digests of the methods whose work `inputs.py` and `_KeyCache` do, in both libraries.
@@ -44,6 +47,7 @@ class StandIns:
 
     def __init__(self, link: Any, step: Inputs, cache: Sequence[Any], shows_keys: bool) -> None:
         self.link, self.step, self.shows_keys = link, step, shows_keys
+        self.code: dict[CodeType, dict[str, Any]] = {}  # of the real caches, with its globals
         self.placeholders: list[Array] = []
         self.key_arrays: dict[int, int] = {}  # for each input that holds keys, its `Position`
         self._numbers, self.given = self.take(), [self.take() for _ in step.given]
@@ -76,6 +80,18 @@ class StandIns:
             type(x)(*self._like(x.caches)) if inputs.is_group(x) else self._by_id.get(id(x))
             for x in cache
         ]
+
+
+def _library_code(cache_class: type) -> dict[CodeType, dict[str, Any]]:
+    """A stand-in does the work of a cache's methods and masks, so none may be the user's own."""
+    beside = vars(sys.modules[cache_class.__module__])
+    functions = [x for base in cache_class.__mro__ for x in vars(base).values()]
+    functions += [x for name, x in beside.items() if name.endswith("_mask")]
+    found = {x.__code__: x.__globals__ for x in functions if isinstance(x, FunctionType)}
+    for code, names in found.items():
+        if not names.get("__name__", "").startswith(LIBRARIES):
+            raise NotRecordable(f"its cache runs {code.co_qualname}")
+    return found
 
 
 class _Facade:
@@ -115,7 +131,8 @@ class _KeyCache:
                 digests.require_source(type(real), name, *known.split())
         except Changed as change:
             raise NotRecordable(str(change)) from None
-        if own := vars(real).keys() & vars(_KeyCache).keys() - {"offset"}:
+        owner.code |= _library_code(type(real))
+        if own := vars(real).keys() & vars(type(real)).keys():
             raise NotRecordable(f"a cache has its own {own.pop()}")
         bits = getattr(real, "bits", 0)
         if bits and (owner.shows_keys or bits not in (4, 8)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import signal
 import sys
 from collections.abc import Iterator
@@ -24,8 +25,8 @@ _HELPERS = (
     "namedtuple_",
 )
 # What these call has no say in the graph, or is a plan, which holds while the step's key does.
-PASSED_OVER = ["mlxkernels.runtime.", "mlxkernels.portable.", "importlib", "_frozen_importlib"]
-PASSED_OVER += ["mlxkernels.core.", "numpy"]
+PASSED_OVER = ["mlxkernels.runtime.", "mlxkernels.portable.", "importlib."]
+PASSED_OVER += ["mlxkernels.core.", "numpy.", "_frozen_importlib.", "_frozen_importlib_external."]
 
 
 @contextlib.contextmanager
@@ -38,12 +39,18 @@ def watched() -> Iterator[dict[CodeType, dict[str, Any]]]:
     found: dict[CodeType, dict[str, Any]] = {}
     unwatched, passed_over, refusals = set[FrameType](), tuple(PASSED_OVER), list[NotRecordable]()
 
+    module_class = importlib.import_module("mlx.nn").Module
+    setters = {module_class.__setattr__.__code__, module_class.__delattr__.__code__}
+
     def on_call(frame: FrameType, event: str, argument: object) -> None:
         if frame.f_back in unwatched:
             unwatched.add(frame)
+        elif frame.f_code in setters:  # before it has kept a placeholder
+            refusals.append(NotRecordable("it changes its own attributes"))
+            raise refusals[0]
         elif frame.f_code not in found:
             module = frame.f_globals.get("__name__") or ""
-            if module.startswith(passed_over):
+            if f"{module}.".startswith(passed_over):
                 unwatched.add(frame)
             elif module.startswith(LIBRARIES):
                 found[frame.f_code] = frame.f_globals

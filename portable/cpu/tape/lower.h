@@ -1,6 +1,6 @@
 // Turns a graph into a tape, by running it once and watching where each array comes to lie.
 //
-// So no primitive needs a rule of its own. One whose results share its input's memory is a view,
+// So few primitives need a rule of their own. One whose results share its input's memory is a view,
 // and leaves no step. What depends on no placeholder is a constant, and is computed once.
 #pragma once
 
@@ -72,14 +72,46 @@ class Lowering {
  private:
   static constexpr size_t kOutlivesRun = SIZE_MAX;
 
+  static constexpr size_t kMostSourceBytes = 8 << 20;  // which every run compares
+
+  struct Folded {
+    mx::array result, input;
+    bool is_leaf;
+  };
+
+  // A view follows the memory of its weight by itself, and so needs no source.
+  void keep_sources(const std::vector<Folded>& folded) {
+    std::unordered_map<const void*, mx::array> leaves;
+    for (const Folded& x : folded) {
+      if (x.is_leaf && x.input.size() > 0) leaves.emplace(x.input.data_shared_ptr().get(), x.input);
+    }
+    size_t total = 0;
+    for (const Folded& x : folded) {
+      if (x.result.data_shared_ptr() == x.input.data_shared_ptr()) continue;
+      auto leaf = leaves.extract(x.input.data_shared_ptr().get());
+      if (leaf.empty()) continue;
+      const std::string_view bytes = Source::bytes_of(leaf.mapped());
+      if ((total += bytes.size()) > kMostSourceBytes) {
+        throw std::invalid_argument("it computes from over 8 MiB of its weights alone");
+      }
+      tape_.sources.push_back({leaf.mapped(), std::string(bytes)});
+    }
+  }
+
   // Those that depend on a placeholder. Whatever else they read becomes a constant.
   Arrays varying_nodes(const Arrays& outputs) {
     std::unordered_set<std::uintptr_t> varying;
     for (const auto& [id, value] : values_) varying.insert(id);
     const auto varies = [&](const mx::array& x) { return varying.contains(x.id()); };
     Arrays nodes, constants = outputs;
+    std::vector<Folded> folded;
     for (const mx::array& node : nodes_of(outputs)) {
-      if (std::none_of(node.inputs().begin(), node.inputs().end(), varies)) continue;
+      if (std::none_of(node.inputs().begin(), node.inputs().end(), varies)) {
+        for (const mx::array& x : node.inputs()) {
+          folded.push_back({node, x, !is_computed(x) || x.inputs().empty()});
+        }
+        continue;
+      }
       if (node.primitive().stream() != tape_.stream) {
         throw std::invalid_argument("it names a stream of its own");
       }
@@ -89,6 +121,7 @@ class Lowering {
     }
     std::erase_if(constants, varies);
     mx::eval(constants);
+    keep_sources(folded);
     for (const mx::array& x : constants) {
       if (values_.contains(x.id())) continue;
       values_[x.id()] = add_value(add_slot({Slot::kConstant, tape_.constants.size()}, x), x, 0);

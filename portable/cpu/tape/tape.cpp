@@ -21,8 +21,8 @@ mx::array copy_of(const mx::array& x) {
   return copy;
 }
 
-// The inputs, computed and in row order. The first is the tokens. One that `is_updated` is a copy if
-// anything else holds it.
+// The inputs, computed and in row order. The first two are the positions and the tokens. One that
+// `is_updated` is a copy if anything else holds it.
 template <typename IsUpdated>
 Arrays ready(const nb::list& objects, const Holders& holders, mx::Stream stream,
              IsUpdated is_updated) {
@@ -31,7 +31,7 @@ Arrays ready(const nb::list& objects, const Holders& holders, mx::Stream stream,
   const auto is_available = [](const mx::array& x) { return x.is_available(); };
   if (!std::all_of(inputs.begin(), inputs.end(), is_available)) {
     nb::gil_scoped_release released;
-    const bool has_new_cache = !std::all_of(inputs.begin() + 1, inputs.end(), is_available);
+    const bool has_new_cache = !std::all_of(inputs.begin() + 2, inputs.end(), is_available);
     mx::eval(inputs);
     if (has_new_cache) mx::synchronize(stream);  // MLX's last task still holds what others read
   }
@@ -63,7 +63,8 @@ bool fits(const Tape& tape, const nb::list& objects) {
       if (shape[axis] >= 0 && shape[axis] != x.shape(axis)) return false;
     }
   }
-  return tape.stream == mx::default_stream(mx::Device::cpu);
+  return tape.stream == mx::default_stream(mx::Device::cpu) &&
+         std::all_of(tape.sources.begin(), tape.sources.end(), std::mem_fn(&Source::is_unchanged));
 }
 
 // An axis of a placeholder that has this size may have any in a run. Only a write and a kernel

@@ -62,10 +62,22 @@ struct Input {
   bool is_updated = false;  // some step overwrites it
 };
 
+// Memory from which a constant was computed, and what it held then. NumPy can write to it unseen.
+struct Source {
+  mx::array memory;
+  std::string bytes;
+
+  static std::string_view bytes_of(const mx::array& x) {
+    return {x.data<char>(), x.data_size() * x.itemsize()};
+  }
+  bool is_unchanged() const { return bytes == bytes_of(memory); }
+};
+
 struct Tape {
   mx::Stream stream;
   std::vector<Input> inputs;
   Arrays constants;
+  std::vector<Source> sources;
   std::vector<Slot> slots;
   std::vector<Value> values;
   std::vector<Step> steps;

@@ -1,9 +1,12 @@
 """Whatever a program does between two tokens, the next one gives what stock gives."""
 
+import contextlib
 import copy
+import gc
 import pickle
 import signal
 import sys
+import threading
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,6 +16,7 @@ from mlx_lm.models import cache as caches
 from mlx_lm.tuner import linear_to_lora_layers
 
 import mlxkernels as mk
+from mlxkernels.lm.step import recording, recordings
 from tests.support import models, steps
 from tests.support.oracle import relative_rms
 
@@ -28,6 +32,10 @@ class Collecting(nn.Module):
     def __call__(self, x):
         self.seen.append(x)
         return self.inner(x)
+
+
+class Layers(list):
+    pass
 
 
 class Program:
@@ -114,6 +122,22 @@ class Program:
             change.setattr(module, "swiglu", mx.add)
             self.decode()
 
+    def replace_the_caches_mask(self):
+        def window(N, offset, return_array, window_size):
+            return caches.create_causal_mask(N, offset, window_size=4)
+
+        with self.monkeypatch.context() as change:
+            change.setattr(caches, "create_attention_mask", window)
+            self.decode()
+
+    def change_a_layer_in_a_list_of_ones_own(self):
+        body = self.model.get("language_model", self.model).model
+        body.layers = Layers(body.layers)
+        self.decode(20)
+        self.set_the_scale()
+        self.decode()
+        body.layers = list(body.layers)
+
     def read_the_cache(self):
         last = self.cache[-1]
         self.results += [last.keys[:, :, :4], last.state[1][:, :, -3:]]
@@ -196,6 +220,75 @@ def test_so_is_a_random_series_of_changes(name, seed, monkeypatch, tmp_path):
     compare(name, seed, changes, monkeypatch, tmp_path)
 
 
+def beside_stock(name, change):
+    def run():
+        model = models.build(name)
+        cache = steps.prefilled(model)
+        steps.decode(model, cache, 6)
+        mx.random.seed(1)
+        change(model, cache)
+        return steps.decode(model, cache, 12)
+
+    expected = run()
+    with mk.patch():
+        assert relative_rms(run(), expected) < 1e-4
+
+
+def test_a_weight_may_be_edited_through_numpy():
+    def change(model, cache):  # this norm adds 1 to its weight
+        np.array(model.layers[0].input_layernorm.weight, copy=False)[:] = 3
+
+    beside_stock("gemma3_text", change)
+
+
+def test_a_cache_may_be_trimmed_by_a_numpy_integer():
+    beside_stock("llama", lambda model, cache: caches.trim_prompt_cache(cache, np.int64(2)))
+
+
+def test_dropout_draws_what_it_draws_in_stock():
+    def change(model, cache):
+        linear_to_lora_layers(model, 1, {"rank": 4, "scale": 2.0, "dropout": 0.5})
+        model.layers[-1].mlp.up_proj.lora_b += 0.1
+
+    beside_stock("llama", change)
+
+
+def test_a_change_by_another_thread_during_a_recording_stays(monkeypatch):
+    model, weight = models.build("llama"), mx.full(32, 2.0)
+    graph_of = recording.graph_of
+
+    def meanwhile(*arguments):
+        thread = threading.Thread(target=model.model.norm.update, args=({"weight": weight},))
+        thread.start()
+        thread.join()
+        return graph_of(*arguments)
+
+    monkeypatch.setattr(recordings, "watched", lambda: contextlib.nullcontext({}))
+    monkeypatch.setattr(recording, "graph_of", meanwhile)
+    with mk.patch():
+        steps.decode(model, steps.prefilled(model), 3)
+    assert model.model.norm.weight is weight
+
+
+def test_replaced_weights_are_let_go_at_once(patch):
+    model = models.build("llama", vocab_size=2**16)
+    steps.decode(model, steps.prefilled(model), 6)
+    before = mx.get_active_memory()
+    nn.quantize(model, 32, 4)
+    mx.eval(model.parameters())
+    mx.synchronize()
+    gc.collect()
+    assert before - mx.get_active_memory() > 2**16 * 32 * 4
+
+
+def test_the_report_names_a_cache_that_is_not_recorded(patch):
+    model = models.build("gemma3_text")
+    steps.decode(model, steps.merged([steps.prefilled(model) for _ in range(2)]), 4, rows=2)
+    assert patch.report(model).endswith(
+        "except when it has a cache of the class BatchRotatingKVCache"
+    )
+
+
 def test_a_new_variable_between_two_tokens_is_obeyed(calls, monkeypatch):
     model = models.build("qwen3_5")
     with mk.patch():
@@ -212,7 +305,7 @@ def test_a_new_variable_between_two_tokens_is_obeyed(calls, monkeypatch):
     ("body", "reason"),
     [
         ("self.down_proj(x) * (2 if x.sum().item() > 0 else 3)", "reads the value"),
-        ("self.down_proj(x) + 0 * mx.random.normal(x.shape)", "draws random|own attributes"),
+        ("self.down_proj(x) + 0 * mx.random.normal(x.shape)", "draws random"),
     ],
 )
 def test_library_code_that_a_replay_cannot_repeat_is_reported(body, reason, monkeypatch):
@@ -224,7 +317,7 @@ def test_library_code_that_a_replay_cannot_repeat_is_reported(body, reason, monk
     with mk.patch() as patch:
         assert relative_rms(steps.decode(model, steps.prefilled(model), 8), expected) < 1e-4
         assert not steps.replays(model)
-        assert any(words in patch.report(model) for words in reason.split("|"))
+        assert reason in patch.report(model)
 
 
 def test_code_that_branches_on_the_position_is_not_recorded(monkeypatch):
