@@ -20,7 +20,7 @@ from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.lm.step.watching import LIBRARIES
 
 _IS_HEAP_TYPE = 1 << 9  # in a class's flags: it was made by Python code, and so can be changed
-_UNWATCHABLE = np.ndarray, deque, defaultdict, bytearray, *weakref.ProxyTypes
+_UNWATCHABLE: tuple[type, ...] = (np.ndarray, deque, defaultdict, bytearray, *weakref.ProxyTypes)
 
 
 class Snapshot:
