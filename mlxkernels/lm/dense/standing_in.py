@@ -18,7 +18,7 @@ is_on = False
 
 _HERE = "mlx", "cpu"
 # Someone who prefers one of these gets no C++ kernel, so no call is planned for it.
-_OTHER_BACKENDS = {name.encode() for name in registry.BACKEND_NAMES if name != "jax"}
+OTHER_BACKENDS = {name.encode() for name in registry.BACKEND_NAMES if name != "jax"}
 
 # It takes the arguments of a stock function, and gives None for a call that it leaves to that.
 Ours: TypeAlias = Callable[..., Array | None]
@@ -34,7 +34,7 @@ def stand_in(stock: Callable[..., Any], ours: Ours) -> Callable[..., Any]:
 
 def natively(op: AnyOp, inputs: Any, options: Hashable) -> Results | None:
     """The op's results from its C++ kernel, or None if that cannot run this call."""
-    if environment.raw_value(b"MLXKERNELS_BACKEND") in _OTHER_BACKENDS:
+    if environment.raw_value(b"MLXKERNELS_BACKEND") in OTHER_BACKENDS:
         return None
     try:
         plan = plans.find(Call(op, inputs, options))

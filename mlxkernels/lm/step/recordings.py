@@ -10,6 +10,7 @@ from typing import Any
 from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
+from mlxkernels.lm.dense.standing_in import OTHER_BACKENDS
 from mlxkernels.lm.step import recording, snapshot
 from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.lm.step.inputs import Inputs, MustGrow
@@ -158,6 +159,8 @@ class Recordings:
 
     def graph(self, model: Any, call: Call, step: Inputs, cache: Sequence[Any]) -> Graph:
         """First without showing the model its keys, and then with."""
+        if environment.raw_value(b"MLXKERNELS_BACKEND") in OTHER_BACKENDS:
+            raise NotRecordable("MLXKERNELS_BACKEND names another back end than the C++ kernels'")
         if (link := registry.backend("jax").tapes()) is None:
             raise NotRecordable("the C++ kernels are not in use")
         if self._snapshot is None or not self._snapshot.holds(model, self):

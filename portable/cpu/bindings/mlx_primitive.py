@@ -61,6 +61,8 @@ def _library() -> Library:
 
 def _load(path: Path) -> None:
     global _extension
+    if _extension is not None:  # its classes can be registered only once
+        return
     loader = importlib.machinery.ExtensionFileLoader(_MODULE, str(path))
     spec = importlib.machinery.ModuleSpec(_MODULE, loader, origin=str(path))
     try:

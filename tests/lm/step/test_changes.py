@@ -335,8 +335,10 @@ def test_code_that_branches_on_the_position_is_not_recorded(monkeypatch):
 
 
 @pytest.mark.parametrize("earlier", [0, 2, 5], ids=["in Python", "recording", "replay"])
-def test_ctrl_c_leaves_the_cache_before_or_after_a_token(earlier):
+def test_ctrl_c_leaves_the_cache_before_or_after_a_token(earlier, request):
     """The signal comes at the step's first Python call, then at a later one, and so on."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     model = models.build("qwen3_5")
     cache, expected = steps.prefilled(model), {}
     steps.decode(model, cache, earlier) if earlier else None
