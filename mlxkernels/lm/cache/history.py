@@ -5,7 +5,6 @@ since. Going back replays them. Further back there may be snapshots. A position 
 unmasked tokens.
 """
 
-import copy
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -45,10 +44,6 @@ class Replay(NamedTuple):
     parameters: Operands
     upstream: Upstream | None
     translation: Translation | None = None
-
-    def with_present_weights(self) -> "Replay":
-        """A second handle on an array keeps its value when the first is edited in place."""
-        return self._replace(parameters=list(map(copy.copy, self.parameters)))
 
     def states_after(self, tokens: Operands, states: States, mask: Array | None) -> States:
         """The op takes as many of these states as it has, and gives new ones for those."""

@@ -72,12 +72,15 @@ class LayerCall:
             self._history = None
         else:
             upstream = getattr(type(self._layer), UPSTREAM, None)
-            replay = Replay(op.name, options, parameters, upstream, translation)
+            # A second handle on a weight keeps its value when the first is edited in place.
+            weights: list[Any] = list(parameters)
+            weights = [x if x is None else x.__copy__() for x in weights]
+            replay = Replay(op.name, options, weights, upstream, translation)
             y, *states = self._plan(op, inputs, replay).run_unprepared(inputs, self._stops)
             states, at_stops = states[: len(op.states)], states[len(op.states) :]
             self._at_stops += map(translation.stored, at_stops) if translation else at_stops
             self._tokens.append(tokens)
-            self._replays.append(replay.with_present_weights())
+            self._replays.append(replay)
         self._states += map(translation.stored, states) if translation else states
         return y
 
