@@ -188,15 +188,14 @@ class Recordings:
         finally:
             mx.random.seed(random_key[0] << 32 | random_key[1])
             if has_changed := not taken.holds(model, self):
-                for now, before in lists:
-                    if mx.array in map(type, now[len(before) :]):  # made of placeholders
-                        del now[len(before) :]
+                for items, length in lists:
+                    if mx.array in map(type, items[length:]):  # made of placeholders
+                        del items[length:]
         if has_changed:
             raise NotRecordable("it changes while it runs")
         layers = stand_ins.step.layers.values()
-        taken.add_code(
-            model, self, ran | stand_ins.code, {type(layer) for group in layers for layer in group}
-        )
+        cache_classes = {type(layer) for group in layers for layer in group}
+        taken.add_code(model, self, ran | stand_ins.code, cache_classes)
         return graph
 
     def _refuse(self, key: Hashable, reason: NotRecordable) -> None:

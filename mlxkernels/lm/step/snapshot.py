@@ -53,9 +53,9 @@ class Snapshot:
         self._add_all(classes)
         self._take(model, store)
 
-    def lists(self) -> list[tuple[list[Any], list[Any]]]:
-        """Each of the model's lists, with what it holds now."""
-        return [(x, [*x]) for x in self._objects if type(x) is list]
+    def lists(self) -> list[tuple[list[Any], int]]:
+        """Each of the model's lists, with its present length."""
+        return [(x, len(x)) for x in self._objects if type(x) is list]
 
     def _take(self, model: Any, store: object) -> None:
         self._contents = self._link.contents(model, self._objects, store)
