@@ -40,7 +40,7 @@ def qemu(tmp_path_factory):
     qemu = emulator.Emulator(tmp_path_factory.mktemp("qemu"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mlx_primitive, "BINDING", qemu.binding)
-        patch.setattr(library, "obstacle", lambda schemas, binding: None)
+        patch.setattr(library, "build_or_error", lambda schemas, binding: None)
         yield qemu
 
 
