@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
-#include <new>
 
 #if defined(__SSE__)
 #include <xmmintrin.h>
@@ -94,24 +93,34 @@ struct Matrix {
   Matrix from(int64_t row, int64_t column) const { return {(*this)[row] + column, stride}; }
 };
 
+// Memory that is aligned for vectors, with a vector to spare. It starts with any contents.
+// The allocator's own aligned blocks take several times as long to get.
+template <typename Element>
+class Buffer {
+ public:
+  explicit Buffer(int64_t count) : bytes_(new char[count * sizeof(Element) + 128]) {}
+  operator Element*() const { return data_; }
+
+ private:
+  std::unique_ptr<char[]> bytes_;
+  Element* data_ = reinterpret_cast<Element*>((reinterpret_cast<uintptr_t>(&bytes_[63])) / 64 * 64);
+};
+
 // Zeroed rows of floats, each padded to whole tiles so that loops need no tail.
 class Rows {
  public:
-  Rows(int64_t count, int64_t width)
-      : stride_(round_up(width, kPanel)), data_(new(kAlignment) float[count * stride_]()) {}
+  Rows(int64_t count, int64_t width) : stride_(round_up(width, kPanel)), data_(count * stride_) {
+    std::memset(data_, 0, count * stride_ * sizeof(float));
+  }
 
-  float* operator[](int64_t row) const { return data_.get() + row * stride_; }
+  float* operator[](int64_t row) const { return data_ + row * stride_; }
   int64_t stride() const { return stride_; }
   Matrix from(int64_t row, int64_t column) const { return {(*this)[row] + column, stride_}; }
   operator Matrix() const { return from(0, 0); }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(float* data) const { ::operator delete[](data, kAlignment); }
-  };
   int64_t stride_;
-  std::unique_ptr<float[], Free> data_;
+  Buffer<float> data_;
 };
 
 // A decaying state passes through the subnormal range, where x86 arithmetic can be a hundred

@@ -2,6 +2,7 @@
 // code is read once, where it lies. The rows must be contiguous.
 #pragma once
 
+#include "functions.h"
 #include "linear/codes.h"
 #include "linear/schedule.h"
 
@@ -15,114 +16,148 @@ class CodedDots : public Product {
   int64_t bands() const override { return 1; }
 
   void pack(int64_t) override {
-    const Rows values(1, steps_ * kStep), scales(1, pitch_);
-    std::memset(x_ + job_.count * steps_, 0, steps_ * sizeof(XStep));
-    const Buffer<uint32_t> words(steps_ * kWords * kLanes);
+    const Scratch<float> values(steps_ * kStep);
     for (int64_t i = 0; i < job_.count; ++i) {
-      job_.x(i).read(0, 0, job_.a.K, steps_ * kStep, values[0]);
-      encode_activations<Math>(values[0], job_.a.K, codes_.group, words, scales[0], sums_[i]);
-      for (int64_t s = 0; s < steps_; ++s) {
-        XStep& to = x_[i * steps_ + s];
-        std::memcpy(to.words, words + s * kWords * kLanes, sizeof to.words);
-        to.scales = by_lane(scales[0], s);
-      }
+      job_.x(i).read(0, 0, job_.a.K, steps_ * kStep, values);
+      encode_activations<Math>(values, job_.a.K, codes_.group, x_ + i * steps_ * kStepWords,
+                               x_extras_[2 * i], x_extras_[2 * i + 1]);
     }
   }
 
   void multiply(int64_t first, int64_t count, int64_t, int64_t) const override {
     alignas(64) float outputs[kFewTokens][kBlock];
-    // The scales of all rows, and then their biases. A lane past the end of a row reads the next
-    // row's, or zeros, and has only zeros to multiply by them.
-    const int64_t room = kBlock * groups_ + 2 * kLanes;
-    const Scratch<float> extras(2 * room);
+    const int64_t room = round_up(kBlock * groups_, kLanes) + 2 * kLanes;
+    const Scratch<float> scratch(2 * room + kMostSums * pitch_);
+    const Block block{first, count, scratch, scratch + room, scratch + 2 * room};
     const int64_t run = codes_.has_gaps(groups_) ? 1 : count;
     for (int64_t r = 0; r < count; r += run) {
-      const int64_t length = run * groups_,
-                    padded =
-                        r + run < count ? length : length + (kBlock - count) * groups_ + kLanes;
-      codes_.read_scales(first + r, 0, length, padded, extras + r * groups_);
-      codes_.read_biases(first + r, 0, length, padded, extras + room + r * groups_);
+      const int64_t length = run * groups_;
+      codes_.read_scales(first + r, 0, length, length + kLanes, block.scales + r * groups_);
+      codes_.read_biases(first + r, 0, length, length + kLanes, block.biases + r * groups_);
     }
     in_runs_of_tokens(job_.count, [&](auto tokens, int64_t token) {
-      constexpr int M = tokens, R = std::clamp((kLanes == 8 ? 4 : 8) / M, 1, kLanes == 8 ? 2 : 4);
-      for (int64_t r = 0; r < count; r += R) {
-        dots<M, R>(first + r, first + count - 1, token, extras + r * groups_, room,
-                   outputs[token] + r);
-      }
+      constexpr int M = tokens, R = std::min(kMostSums / M, 4);
+      const auto run =
+          codes_.group >= kStep ? &CodedDots::dots<M, R, true> : &CodedDots::dots<M, R, false>;
+      (this->*run)(block, token, outputs[token]);
     });
     for (int64_t i = 0; i < job_.count; ++i) job_.finish(i, first, count, outputs[i]);
   }
 
  private:
-  static constexpr int kWords = Step<Math>::kWords;
+  static constexpr int kWords = Step<Math>::kWords, kStepWords = kWords * kLanes;
+  static constexpr int kMostSums = 8;  // that stay in registers
 
-  struct XStep {
-    Words words[kWords];
-    Vec scales;
+  // The rows of one task. Their scales and biases follow one another, so a lane past the end of a
+  // row reads the next row's, or zeros, and has only zeros to multiply by them.
+  struct Block {
+    int64_t first, count;
+    float *scales, *biases;
+    float* factors;  // for each sum in progress, the row's scales times the token's
   };
   struct FirstCode {
     static constexpr uint32_t of(size_t lane) { return lane * kInLane; }
   };
 
-  // For each lane of step s, the entry of its group.
-  MK_INLINE Vec by_lane(const float* by_group, int64_t s) const {
-    return looked_up(by_group + (s * kStep >> codes_.group_shift), groups_of_lanes_);
-  }
-
-  // R rows against M tokens. Rows past the `last` repeat it. The biases lie `room` after the
-  // scales.
-  template <int M, int R>
-  void dots(int64_t first, int64_t last, int64_t token, const float* extras, int64_t room,
-            float* outputs) const {
-    const int64_t pitch = groups_, steps = steps_, padded = round_up(groups_, kLanes);
-    const char* rows[R];
-    Vec totals[M][R] = {};
-    MK_UNROLL
-    for (int r = 0; r < R; ++r) rows[r] = codes_.words.row(std::min(first + r, last));
-    for (int64_t i = 0; i < R * groups_ * 2; i += 64) {  // for the next block
-      __builtin_prefetch(codes_.scales.row(first + kBlock) + i);
-      __builtin_prefetch(codes_.biases.row(first + kBlock) + i);
-    }
-    for (int64_t g = 0; g < padded; g += kLanes) {
+  // A block against M tokens, R rows at a time.
+  template <int M, int R, bool IsOneGroup>
+  void dots(const Block block, int64_t token, float* outputs) const {
+    const int64_t turns = ceil_div(block.count, R), groups = groups_, pitch = x_extras_.stride();
+    const int64_t row_step = codes_.words.row_step, scales_step = codes_.scales.row_step;
+    const char* const first_row = codes_.words.row(block.first);
+    const char* later_scales = codes_.scales.row(block.first + block.count);
+    const char* later_biases = codes_.biases.row(block.first + block.count);
+    const float* const x_extras = x_extras_[2 * token];
+    const Steps<M, R, IsOneGroup> steps{x_ + token * steps_ * kStepWords, steps_, block.factors,
+                                        codes_.group_shift, groups_of_lanes_};
+    const int64_t whole_steps = whole_steps_;
+    for (int64_t turn = 0; turn < turns; ++turn) {
+      const std::array<int64_t, R> rows = rows_of_turn<R>(turn, block.count);
+      const char* codes[R];
       MK_UNROLL
-      for (int i = 0; i < M * R; ++i) {
-        totals[i / R][i % R] +=
-            load(extras + room + i % R * pitch + g) * load(sums_[token + i / R] + g);
-      }
-    }
-
-    const XStep* x = x_ + token * steps;
-    const int64_t ahead = R * codes_.words.row_step;
-    const auto add_step = [&](int64_t s, int64_t offset) MK_INLINE {
-      MK_UNROLL
-      for (int r = 0; r < R; ++r) {
-        const Step<Math> step(rows[r] + offset);
-        const Vec scales = by_lane(extras + r * pitch, s);
-        prefetch_weights<M>(rows[r] + offset, ahead);
+      for (int r = 0; r < R; ++r) codes[r] = first_row + rows[r] * row_step;
+      Vec totals[M][R] = {};
+      for (int64_t g = 0; g < groups; g += kLanes) {
+        __builtin_prefetch(later_scales + turn * R * scales_step + 2 * R * g);
+        __builtin_prefetch(later_biases + turn * R * scales_step + 2 * R * g);
         MK_UNROLL
-        for (int m = 0; m < M; ++m) {
-          const XStep& own = x[m * steps + s];
-          typename Math::Sum dot{};
-          MK_UNROLL
-          for (int j = 0; j < kWords; ++j) dot = Math::add(dot, step[j], own.words[j]);
-          totals[m][r] += Math::floats(dot) * (Math::kInWord == 2 ? scales * own.scales : scales);
+        for (int i = 0; i < M * R; ++i) {
+          const int64_t m = i / R, at = rows[i % R] * groups + g;
+          const float* of_token = x_extras + 2 * m * pitch + g;
+          store(block.factors + g * M * R + i * kLanes, load(block.scales + at) * load(of_token));
+          totals[m][i % R] += load(block.biases + at) * load(of_token + pitch);
         }
       }
-    };
-    // A step reads a whole vector, so those that would pass the end of the row read a copy.
-    alignas(64) char copies[R][3 * sizeof(Words)];
-    int64_t s = 0;
-    for (; s < whole_steps_; ++s) add_step(s, s * kStepBytes);
-    if (s < steps) {
-      for (int r = 0; r < R; ++r) {
-        const int64_t done = s * kStepBytes;
-        copy_tail(rows[r] + done, job_.a.K * kBits / 8 - done, copies[r]);
-        rows[r] = copies[r];
+      if (whole_steps > 0) steps.add(codes, 0, whole_steps, totals);
+      // A step reads a whole vector, so those that would pass the end of the row read a copy.
+      if (whole_steps < steps.count) {
+        alignas(64) char copies[R][3 * sizeof(Words)];
+        MK_UNROLL
+        for (int r = 0; r < R; ++r) {
+          const int64_t done = whole_steps * kStepBytes;
+          copy_tail(codes[r] + done, job_.a.K * kBits / 8 - done, copies[r]);
+          codes[r] = copies[r];
+        }
+        steps.add(codes, whole_steps, steps.count, totals);
       }
-      for (int64_t offset = 0; s < steps; ++s, offset += kStepBytes) add_step(s, offset);
+      write_sums(totals, rows.data(), outputs);
     }
-    write_sums(totals, outputs);
   }
+
+  // The inner loop. A core soon fills with instructions that wait for one another. So each row's
+  // codes are loaded during the row before it, and its sum is scaled during the row after it.
+  template <int M, int R, bool IsOneGroup>
+  struct Steps {
+    const uint32_t* x;
+    int64_t count;
+    const float* factors;
+    int64_t group_shift;
+    Words groups_of_lanes;
+
+    // Adds steps [first, end), whose codes start at `codes`.
+    MK_INLINE void add(const char* const (&codes)[R], int64_t first, int64_t end,
+                       Vec (&totals)[M][R]) const {
+      const int64_t last_offset = (end - first - 1) * kStepBytes;
+      Step<Math> next(codes[0]);
+      typename Math::Sum waiting{};
+      Vec waiting_factor{};
+      for (int64_t s = first, offset = 0; s < end; ++s, offset += kStepBytes) {
+        const uint64_t group = uint64_t(s * kStep) >> group_shift;
+        const float* own_factors = factors + group / kLanes * kLanes * M * R + group % kLanes;
+        Words lone_token[kWords];
+        MK_UNROLL
+        for (int j = 0; j < kWords && M == 1; ++j) {
+          lone_token[j] = in_order(load_words(x + s * kStepWords + j * kLanes));
+        }
+        MK_UNROLL
+        for (int r = 0; r < R; ++r) {
+          const Step<Math> step = next;
+          next = Step<Math>(r + 1 < R ? codes[r + 1] + offset
+                                      : codes[0] + std::min(offset + kStepBytes, last_offset));
+          __builtin_prefetch(codes[r] + offset + kBytesAhead);
+          Words weights[kWords];
+          MK_UNROLL
+          for (int j = 0; j < kWords; ++j) weights[j] = in_order(step[j]);
+          MK_UNROLL
+          for (int m = 0; m < M; ++m) {
+            const int before = (r * M + m + M * R - 1) % (M * R);
+            Vec& total = totals[before % M][before / M];
+            total = in_order(total + Math::floats(waiting) * waiting_factor);
+            const float* factor = own_factors + (m * R + r) * kLanes;
+            waiting_factor =
+                in_order(IsOneGroup ? splat(*factor) : looked_up(factor, groups_of_lanes));
+            waiting = typename Math::Sum{};
+            MK_UNROLL
+            for (int j = 0; j < kWords; ++j) {
+              const uint32_t* words = x + (m * count + s) * kStepWords + j * kLanes;
+              waiting = Math::add(waiting, weights[j], M == 1 ? lone_token[j] : load_words(words));
+            }
+          }
+        }
+      }
+      totals[M - 1][R - 1] += Math::floats(waiting) * waiting_factor;
+    }
+  };
 
   // Under a vector of bytes, in whole words, and then zeros.
   MK_INLINE static void copy_tail(const char* from, int64_t bytes, char* to) {
@@ -145,9 +180,9 @@ class CodedDots : public Product {
   const int64_t whole_steps_ = whole_steps_in(job_.a.K * kBits / 8);
   const int64_t pitch_ = round_up(groups_, kLanes) + kLanes;
   const Words groups_of_lanes_ = numbered<FirstCode>(EveryLane()) >> uint32_t(codes_.group_shift);
-  // A run of three tokens reads a fourth.
-  const Buffer<XStep> x_{(job_.count + 1) * steps_};
-  const Rows sums_{job_.count + 1, pitch_};
+  const Buffer<uint32_t> x_{job_.count * steps_ * kStepWords};
+  const Rows x_extras_{2 * job_.count,
+                       pitch_};  // for each token, its groups' scales and their sums
 };
 
 }  // namespace mk

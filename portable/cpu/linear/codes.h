@@ -20,7 +20,7 @@ template <int Width, int First = 0>
 class Fields {
  public:
   MK_INLINE static Words at(const char* from) {
-    const Words words = Words(in_register(Vec(load_words(from))));
+    const Words words = in_order(load_words(from));
     if constexpr (Width == 32) return words;
     const Words shifts = numbered<Shift>(EveryLane());
     const Words low = shuffled<Word<0>>(words, words, EveryLane()) >> shifts;
@@ -148,16 +148,17 @@ void encode_activations(float* x, int64_t count, int64_t group, uint32_t* words,
     sums[g] = scale * sum(total);
   }
 
-  constexpr int kWords = Step<Math>::kWords;
+  using Number = std::conditional_t<kIsRounded, uint16_t, uint32_t>;
+  constexpr int kWords = Step<Math>::kWords, kInVector = kStep / kWords;
   for (int64_t first = 0; first < count; first += kStep, words += kWords * kLanes) {
-    for (int lane = 0; lane < kLanes; ++lane) {
+    Number given[kStep], ordered[kWords][kInVector];
+    for (int i = 0; i < kStep; ++i) given[i] = Number(bits_of(x[first + i]));
+    _Pragma("GCC unroll 1")
+    for (int i = 0; i < kInVector; ++i) {
       MK_UNROLL
-      for (int j = 0; j < kWords; ++j) {
-        const float* own = x + first + lane * kInLane + j;
-        const uint32_t low = bits_of(own[0]);
-        words[j * kLanes + lane] = kIsRounded ? (low & 0xffff) | bits_of(own[kWords]) << 16 : low;
-      }
+      for (int j = 0; j < kWords; ++j) ordered[j][i] = given[i * kWords + j];
     }
+    std::memcpy(words, ordered, sizeof ordered);
   }
 }
 

@@ -41,32 +41,31 @@ class DenseDots : public Product {
   void multiply(int64_t first, int64_t count, int64_t, int64_t) const override {
     alignas(64) float outputs[kFewTokens][kBlock];
     in_runs_of_tokens(job_.count, [&](auto tokens, int64_t token) {
-      // A lone token is bound by memory, which is read fastest as a single stream.
-      constexpr int M = tokens, R = M == 1 && kLanes > 8 ? 1 : M * 4 <= kLanes ? 4 : 2;
-      for (int64_t r = 0; r < count; r += R) {
-        dots<M, R>(first + r, first + count - 1, token, outputs[token] + r);
+      constexpr int M = tokens, R = M * 4 <= kLanes ? 4 : 2;
+      for (int64_t turn = 0; turn < ceil_div(count, R); ++turn) {
+        dots<M, R>(first, rows_of_turn<R>(turn, count), token, outputs[token]);
       }
     });
     for (int64_t i = 0; i < job_.count; ++i) job_.finish(i, first, count, outputs[i]);
   }
 
  private:
-  // R rows against M tokens. Rows past the `last` repeat it.
+  // R rows of the block from `first` on, against M tokens.
   template <int M, int R>
-  void dots(int64_t row, int64_t last, int64_t token, float* outputs) const {
+  void dots(int64_t first, std::array<int64_t, R> rows, int64_t token, float* outputs) const {
     constexpr int64_t kLine = 64 / sizeof(Element);
-    const int64_t K = job_.a.K, ahead = R * table_.row_step, stride = x_.stride();
+    const int64_t K = job_.a.K, stride = x_.stride();
     const float* x = x_[token];
     const Element* weights[R];
     for (int r = 0; r < R; ++r) {
-      weights[r] = reinterpret_cast<const Element*>(table_.row(std::min(row + r, last)));
+      weights[r] = reinterpret_cast<const Element*>(table_.row(first + rows[r]));
     }
     Vec totals[M][R] = {};
     int64_t k = 0;
     for (; k + kLine <= K; k += kLine) {
       MK_UNROLL
       for (int r = 0; r < R; ++r) {
-        prefetch_weights<M>(weights[r] + k, ahead);
+        __builtin_prefetch(weights[r] + k + kBytesAhead / sizeof(Element));
         MK_UNROLL
         for (int i = 0; i < kLine; i += kLanes) {
           const Vec weight = in_register(widened(weights[r] + k + i));
@@ -75,16 +74,17 @@ class DenseDots : public Product {
         }
       }
     }
-    write_sums(totals, outputs);
     for (; k < K; ++k) {
+      MK_UNROLL
       for (int i = 0; i < M * R; ++i) {
-        outputs[i / R * kBlock + i % R] += float(weights[i % R][k]) * x[i / R * stride + k];
+        totals[i / R][i % R][0] += float(weights[i % R][k]) * x[i / R * stride + k];
       }
     }
+    write_sums(totals, rows.data(), outputs);
   }
 
   const Table table_ = weight_of(job_);
-  const Rows x_{job_.count + 1, job_.a.K};  // a run of three tokens reads a fourth
+  const Rows x_{job_.count, job_.a.K};
 };
 
 std::unique_ptr<Product> choose(const Job& job) {

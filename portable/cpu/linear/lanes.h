@@ -30,6 +30,15 @@ MK_INLINE inline Words load_words(const void* from) {
 
 MK_INLINE inline void store_words(void* to, Words x) { std::memcpy(to, &x, sizeof x); }
 
+// The compiler keeps these values in registers, and computes them in the order of the source.
+template <typename Vector>
+MK_INLINE inline Vector in_order(Vector x) {
+#if defined(MK_AVX512) || defined(MK_AVX2)
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 // Lane i is lane Map::of(i) of `a` followed by `b`.
 template <typename Map, size_t... I>
 MK_INLINE inline Words shuffled(Words a, Words b, std::index_sequence<I...>) {

@@ -19,22 +19,7 @@ struct Linear {
   Tensor x, weight, scales, biases, bias, indices, residual, y;
 };
 
-// Memory that is aligned for vectors. It starts with any contents.
-template <typename Element>
-class Buffer {
- public:
-  explicit Buffer(int64_t count) : data_(new(kAlignment) Element[count + kLanes]) {}
-  operator Element*() const { return data_.get(); }
-
- private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(Element* data) const { ::operator delete[](data, kAlignment); }
-  };
-  std::unique_ptr<Element[], Free> data_;
-};
-
-// The same for a task, which is too short to allocate. A thread keeps it, and has one at a time.
+// A Buffer for a task, which is too short to allocate. A thread keeps it, and has one at a time.
 template <typename Element>
 class Scratch {
  public:

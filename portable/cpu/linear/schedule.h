@@ -1,6 +1,8 @@
 // Shares a product among threads. A task is a block of outputs, for some of one job's tokens.
 #pragma once
 
+#include <array>
+
 #include "linear/operands.h"
 #include "pool.h"
 
@@ -10,14 +12,8 @@ constexpr int64_t kBlock = Job::kMostOutputs;
 // Up to so many tokens are multiplied along the weight's rows, four at a time. More fill the lanes.
 constexpr int64_t kFewTokens = kLanes > 8 ? 20 : 8;
 
-// Asks for the weights that follow those being read, so that they have come before they are needed.
-// A lone token reads them only once, and they are kept from pushing all else out of the caches.
-template <int Tokens>
-MK_INLINE inline void prefetch_weights(const void* being_read, int64_t least_ahead) {
-  constexpr int64_t kAhead = 8192;
-  const char* wanted = static_cast<const char*>(being_read) + std::max(kAhead, least_ahead);
-  __builtin_prefetch(wanted, 0, Tokens == 1 ? 0 : 3);
-}
+// So far ahead of the weights being read, those that follow are asked for.
+constexpr int64_t kBytesAhead = 512;
 
 // A way to multiply. It first puts x into its own form, in bands of tokens.
 class Product {
@@ -46,8 +42,12 @@ inline bool run_products(const Linear& a, const std::vector<Care>& cares, Choose
   for (const Job& job : jobs_of(a, cares, order)) products.push_back(choose(job));
   if (products.empty()) return true;
 
-  const int64_t blocks = ceil_div(a.N, kBlock), tokens = a.B * a.T;
+  const int64_t tokens = a.B * a.T;
   const int64_t threads = std::clamp<double>(double(tokens) * a.N * a.K / 32768, 1, a.threads);
+  // The blocks of a few tokens are cut so that each thread gets as many.
+  const bool is_even = tokens <= kFewTokens && !a.transposed;
+  const int64_t unit = is_even ? 4 : kBlock, units = ceil_div(a.N, unit);
+  const int64_t blocks = std::min(units, round_up(ceil_div(a.N, kBlock), threads));
   // With few blocks, the tokens are cut up too, so that no thread is left without work.
   const int64_t cuts = ceil_div(4 * threads, blocks * products.size());
   std::vector<Share> bands, shares;
@@ -64,16 +64,27 @@ inline bool run_products(const Linear& a, const std::vector<Care>& cares, Choose
   const auto pack = [&](int64_t i, int64_t) { bands[i].product->pack(bands[i].band); };
   const auto multiply = [&](int64_t i, int64_t) {
     const Share& share = shares[i / blocks];
-    const int64_t first = i % blocks * kBlock;
-    share.product->multiply(first, std::min(kBlock, a.N - first), share.band, share.end);
+    const int64_t first = i % blocks * units / blocks * unit;
+    const int64_t end = std::min((i % blocks + 1) * units / blocks * unit, a.N);
+    share.product->multiply(first, end - first, share.band, share.end);
   };
   return Pool::run(bands.size(), tokens > kFewTokens ? threads : 1, pack) &&
          Pool::run(shares.size() * blocks, threads, multiply);
 }
 
-// The sum of each vector, for M tokens and R outputs of a block.
+// A block of `count` rows is read R rows at a time. Those lie far apart, because memory gives a
+// core half as much again from four streams as from one. Rows past the last repeat it.
+template <int R>
+MK_INLINE inline std::array<int64_t, R> rows_of_turn(int64_t turn, int64_t count) {
+  std::array<int64_t, R> rows;
+  MK_UNROLL
+  for (int r = 0; r < R; ++r) rows[r] = std::min(turn + r * ceil_div(count, R), count - 1);
+  return rows;
+}
+
+// The sum of each vector, for M tokens and these R rows of a block.
 template <int M, int R>
-MK_INLINE inline void write_sums(const Vec (&totals)[M][R], float* outputs) {
+MK_INLINE inline void write_sums(const Vec (&totals)[M][R], const int64_t* rows, float* outputs) {
   MK_UNROLL
   for (int first = 0; first < M * R; first += 4) {
     Vec four[4];
@@ -82,16 +93,17 @@ MK_INLINE inline void write_sums(const Vec (&totals)[M][R], float* outputs) {
     const Quad found = sums(four);
     MK_UNROLL
     for (int i = first; i < first + 4; ++i) {
-      if (i < M * R) outputs[i / R * kBlock + i % R] = found[i - first];
+      if (i < M * R) outputs[i / R * kBlock + rows[i % R]] = found[i - first];
     }
   }
 }
 
-// Calls `visit` with each run of 4, 2 or 1 tokens: its length as a type, and its first token.
+// Calls `visit` with each run of up to four tokens: its length as a type, and its first token.
 template <typename Visit>
 MK_INLINE inline void in_runs_of_tokens(int64_t count, Visit visit) {
   int64_t first = 0;
-  for (; first + 3 <= count; first += 4) visit(std::integral_constant<int, 4>(), first);
+  for (; first + 4 <= count; first += 4) visit(std::integral_constant<int, 4>(), first);
+  if (count - first == 3) visit(std::integral_constant<int, 3>(), first);
   if (count - first == 2) visit(std::integral_constant<int, 2>(), first);
   if (count - first == 1) visit(std::integral_constant<int, 1>(), first);
 }
