@@ -234,7 +234,7 @@ int64_t most_keys(const Attention& a) {
 }
 
 bool run_kernel(Attention a) {
-  constexpr int64_t kTasks = 64, kKeysInSplit = 512;
+  constexpr int64_t kTasks = 64, kKeysInSplit = 256;
   const int64_t rows_in_all = a.Tq * a.H / a.Hk, sets = a.B * a.Hk * ceil_div(rows_in_all, kTile);
   const int64_t keys = most_keys(a);
   if (a.splits == 0) a.splits = std::max<int64_t>(std::min(kTasks / sets, keys / kKeysInSplit), 1);

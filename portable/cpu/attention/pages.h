@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "formats.h"
+#include "linear/lanes.h"
 
 namespace mk {
 
@@ -53,10 +54,29 @@ class Pages {
   }
 
   void widen(int64_t page, int64_t slot, int64_t count, Matrix to) const {
-    constexpr int kAhead = 4;
+    if (data_.dtype == Dtype::kBfloat16) return widen_as<Bfloat16>(page, slot, count, to);
+    if (data_.dtype == Dtype::kFloat16) return widen_as<Float16>(page, slot, count, to);
+    widen_as<float>(page, slot, count, to);
+  }
+
+  // The rows of the next call are asked for meanwhile, since memory rests while these are used.
+  template <typename Element>
+  void widen_as(int64_t page, int64_t slot, int64_t count, Matrix to) const {
+    const int64_t width = width_, ahead = count * data_.strides[1];
+    const bool is_in_vectors = data_.strides[3] == sizeof(Element) && width % kLanes == 0;
     for (int64_t i = 0; i < count; ++i) {
-      if (slot + i + kAhead < a_.page_size) data_.prefetch(page, slot + i + kAhead, 0, width_);
-      data_.read(page, slot + i, 0, width_, to[i]);
+      if (!is_in_vectors) {
+        data_.read(page, slot + i, 0, width, to[i]);
+        continue;
+      }
+      const char* row = data_.row(page, slot + i);
+      for (size_t byte = 0; byte < width * sizeof(Element); byte += 64) {
+        __builtin_prefetch(row + ahead + byte, 0, 2);
+      }
+      _Pragma("GCC unroll 4")
+      for (int64_t d = 0; d < width; d += kLanes) {
+        store(to[i] + d, widened(reinterpret_cast<const Element*>(row) + d));
+      }
     }
   }
 

@@ -17,10 +17,12 @@ namespace {
 // The radians by which each pair turns from one position to the next.
 std::vector<double> rates_of(const Rope& a) {
   std::vector<double> rates(a.dims / 2);
-  for (size_t i = 0; i < rates.size(); ++i) {
+  const double ratio = std::pow(a.base, 2.0 / a.dims);
+  double power = 1;
+  for (size_t i = 0; i < rates.size(); ++i, power *= ratio) {
     float period = 0;
     if (a.periods.data) a.periods.read(i, 0, 0, 1, &period);
-    rates[i] = a.scale / (a.periods.data ? period : std::pow(a.base, 2.0 * i / a.dims));
+    rates[i] = a.scale / (a.periods.data ? period : power);
   }
   return rates;
 }
