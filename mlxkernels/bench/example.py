@@ -23,6 +23,19 @@ REAL_SHAPE = {
     "linear_value_head_dim": 128,
     "tie_word_embeddings": True,
 }
+# Qwen3.5-35B-A3B, cut to 8 of its 40 layers and to a fifth of its words.
+EXPERTS_SHAPE = REAL_SHAPE | {
+    "vocab_size": 49152,
+    "num_hidden_layers": 8,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "tie_word_embeddings": False,
+}
 SMOL_SHAPE = {
     "model_type": "llama",
     "vocab_size": 49152,

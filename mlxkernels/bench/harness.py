@@ -102,6 +102,8 @@ class Settings(NamedTuple):
     dtype: str
     backward: bool
     model: str | None = None  # a checkpoint, in place of a suite's own random model
+    only: Sequence[str] = ()  # parts of the names of what is to be timed
+    llama_bench: Sequence[str] = ()  # programs of llama.cpp and its forks
 
 
 class Suite(NamedTuple):

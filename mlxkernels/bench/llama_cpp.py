@@ -1,7 +1,8 @@
-"""llama.cpp as a peer, on the very weights of `example.of_shape`."""
+"""llama.cpp and its forks as peers, on the very weights of `example.of_shape`."""
 
-import time
-from collections.abc import Iterator, Sequence
+import json
+import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from mlxkernels.bench.generation import Speeds
 from mlxkernels.bench.harness import require
 from mlxkernels.core import environment
-from mlxkernels.core.arrays import HostArray, to_numpy
+from mlxkernels.core.arrays import HostArray, namespace, to_numpy
 
 # llama.cpp's name for each part of a layer.
 _NAMES = {
@@ -19,6 +20,10 @@ _NAMES = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{f"mlp.switch_mlp.{x}_proj": f"ffn_{x}_exps" for x in ("gate", "up", "down")},
+    **{f"mlp.shared_expert.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
     "self_attn.v_proj": "attn_v",
@@ -35,49 +40,29 @@ _NAMES = {
 }
 
 
-class Llama:
-    """Writes the model to a GGUF file in `folder`, and loads that on the CPU."""
-
-    def __init__(self, model: Any, folder: Path, context: int) -> None:
-        self._library = require("llama_cpp")
-        path, threads = folder / "model.gguf", environment.threads()
-        _write(model, path)
-        self._words = model.get("language_model", model).args.vocab_size
-        self._llama = self._library.Llama(
-            str(path),
-            n_ctx=context,
-            n_threads=threads,
-            n_threads_batch=threads,
-            flash_attn=True,  # as in llama.cpp's own programs
-            verbose=False,
-        )
-
-    def last_logits(self, prompt: Sequence[int]) -> HostArray:
-        self._start(prompt)
-        return self._logits().copy()
-
-    def generate(self, prompt: Sequence[int], steps: int) -> Speeds:
-        start = time.perf_counter()
-        self._start(prompt)
-        token, first = int(self._logits().argmax()), time.perf_counter()
-        for _ in range(steps):
-            self._llama.eval([token])
-            token = int(self._logits().argmax())
-        return Speeds(len(prompt) / (first - start), steps / (time.perf_counter() - first))
-
-    def _start(self, prompt: Sequence[int]) -> None:
-        self._library.llama_memory_clear(self._library.llama_get_memory(self._llama.ctx), True)
-        self._llama.reset()
-        self._llama.eval(prompt)
-
-    def _logits(self) -> HostArray:
-        address = self._library.llama_get_logits_ith(self._llama.ctx, -1)
-        return np.ctypeslib.as_array(address, (self._words,))
+def speeds(program: str, file: Path, prompt: int, steps: int) -> Speeds:
+    """What a `llama-bench` program measures for a prompt, and for the steps that follow it."""
+    flags = ["-m", str(file), "-t", str(environment.threads()), "-fa", "1", "-r", "1", "-o", "json"]
+    if "--run-time-repack" in _output_of(program, "--help"):  # ik_llama.cpp
+        runs = [["-rtr", "1", "-p", str(prompt), "-n", "0", "-gp", f"{prompt},{steps}"]]
+    else:
+        runs = [["-p", str(prompt), "-n", "0"], ["-p", "0", "-n", str(steps), "-d", str(prompt)]]
+    rows = [row for run in runs for row in json.loads(_output_of(program, *flags, *run))]
+    return Speeds(*(row["avg_ts"] for row in rows))
 
 
-def _write(model: Any, path: Path) -> None:
+def _output_of(*command: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode != 0:
+        raise ValueError(f"{command[0]} failed: {done.stderr.strip()[-500:]}")
+    return done.stdout
+
+
+def write_gguf(model: Any, path: Path) -> None:
     gguf, model = require("gguf"), model.get("language_model", model)
-    args, architecture = model.args, "llama" if model.model_type == "llama" else "qwen35"
+    args, has_experts = model.args, getattr(model.args, "num_experts", 0) > 0
+    qwen = "qwen35moe" if has_experts else "qwen35"
+    architecture = "llama" if model.model_type == "llama" else qwen
     writer = gguf.GGUFWriter(path, architecture)
     counts = {
         "vocab_size": args.vocab_size,
@@ -91,7 +76,14 @@ def _write(model: Any, path: Path) -> None:
         "attention.value_length": args.head_dim,
         "rope.dimension_count": int(args.head_dim * getattr(args, "partial_rotary_factor", 1)),
     }
-    if architecture == "qwen35":
+    if has_experts:
+        counts |= {
+            "expert_count": args.num_experts,
+            "expert_used_count": args.num_experts_per_tok,
+            "expert_feed_forward_length": args.moe_intermediate_size,
+            "expert_shared_feed_forward_length": args.shared_expert_intermediate_size,
+        }
+    if architecture == qwen:
         writer.add_rope_dimension_sections([*args.rope_parameters["mrope_section"], 0])
         counts |= {
             "ssm.conv_kernel": args.linear_conv_kernel_dim,
@@ -105,7 +97,7 @@ def _write(model: Any, path: Path) -> None:
     writer.add_layer_norm_rms_eps(args.rms_norm_eps)
     writer.add_rope_freq_base(args.rope_theta)
     writer.add_tokenizer_model("none")
-    for name, tensor, kind in _tensors(model.model):
+    for name, tensor, kind in _tensors(model):
         if architecture == "llama":
             name = name.replace("post_attention_norm", "ffn_norm")
             if name.endswith(("attn_q.weight", "attn_k.weight")):  # its RoPE pairs neighbours
@@ -118,9 +110,12 @@ def _write(model: Any, path: Path) -> None:
     writer.close()
 
 
-def _tensors(body: Any) -> Iterator[tuple[str, HostArray, str]]:
+def _tensors(model: Any) -> Iterator[tuple[str, HostArray, str]]:
+    body = model.model
     yield "token_embd.weight", *_stored(body.embed_tokens)
     yield "output_norm.weight", *_stored(body.norm)
+    if "lm_head" in model:
+        yield "output.weight", *_stored(model.lm_head)
     for index, layer in enumerate(body.layers):
         for name, part in layer.named_modules():
             if name in _NAMES:
@@ -133,13 +128,20 @@ def _tensors(body: Any) -> Iterator[tuple[str, HostArray, str]]:
 def _stored(part: Any) -> tuple[HostArray, str]:
     """A module's weight as llama.cpp keeps it, and the name of that type."""
     weight = to_numpy(part.weight)
-    if weight.ndim != 2:
-        return weight.astype(np.float32).squeeze(), "F32"
     if "scales" not in part:
-        return weight.view(np.uint8), "BF16"
+        is_matrix = weight.ndim == 2
+        return (weight.view(np.uint8), "BF16") if is_matrix else _as_float32(weight)
+    if len(weight) == 1:  # the shared expert's gate is a vector there
+        return _as_float32(
+            to_numpy(namespace("mlx").dequantize(part.weight, part.scales, part.biases))
+        )
     # A block is a float16 scale and 16 bytes. Byte i holds codes i and i + 16.
-    pairs = weight.view(np.uint8).reshape(len(weight), -1, 2, 8)
-    codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(weight), -1, 2, 16)
-    scales = np.repeat(to_numpy(part.scales).astype(np.float16), 2, axis=1)[..., None]
-    blocks = np.concatenate([scales.view(np.uint8), codes[:, :, 0] | codes[:, :, 1] << 4], axis=2)
-    return blocks.reshape(len(weight), -1), "Q4_0"
+    pairs = weight.view(np.uint8).reshape(-1, 2, 8)
+    codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1, 2, 16)
+    scales = np.repeat(to_numpy(part.scales).astype(np.float16), 2)[:, None]
+    blocks = np.concatenate([scales.view(np.uint8), codes[:, 0] | codes[:, 1] << 4], axis=1)
+    return blocks.reshape(*weight.shape[:-1], -1), "Q4_0"
+
+
+def _as_float32(weight: HostArray) -> tuple[HostArray, str]:
+    return weight.astype(np.float32).squeeze(), "F32"

@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from mlxkernels import device
-from mlxkernels.bench import example, generation, limits, model_report
-from mlxkernels.bench.harness import Row, Settings, Skip, Suite, in_turns, note, require, seconds_of
-from mlxkernels.bench.llama_cpp import Llama
+from mlxkernels.bench import example, generation, limits, llama_cpp, model_report
+from mlxkernels.bench.harness import Row, Settings, Suite, in_turns, note, require, seconds_of
 from mlxkernels.core import hardware
 from mlxkernels.lm import patch
 from mlxkernels.ops.common.samples import relative_error
 
 _MAX_TOKENS = 8192
 _CHECKED_TOKENS = 4
-_SMOL = "SmolLM2, 4 bits"
+_BFLOAT16, _EXPERTS, _SMOL = "Qwen3.5, bfloat16", "Experts, 4 bits", "SmolLM2, 4 bits"
+_TITLES = "Qwen3.5, 4 bits", _BFLOAT16, _EXPERTS, _SMOL
 _STOCK_ON_A_CPU = 8, 2  # the tokens of its prompt, and its steps. It needs seconds for each
 # 16-bit rounding moves a deep model's logits by up to a tenth. A wrong model is off by more than 1.
 _TOLERANCE = 0.25
@@ -33,16 +33,19 @@ class _Subject(NamedTuple):
 
     title: str
     settings: Settings
-    quantized: bool
 
     def build(self) -> Any:
         if self.settings.model:
             return generation.load(self.settings.model)[0]
-        sizes, smol = self.settings.sizes, example.SMOL_SHAPE
-        if self.title == _SMOL:  # smaller sizes shrink it too
-            layers, words = sizes["layers"] * 30 // 24, min(sizes["words"], 49152)
-            return example.of_shape(smol | {"num_hidden_layers": layers, "vocab_size": words}, True)
-        return example.real_qwen(sizes["layers"], self.quantized, sizes["words"])
+        layers, words = self.settings.sizes["layers"], self.settings.sizes["words"]
+        shape = {_EXPERTS: example.EXPERTS_SHAPE, _SMOL: example.SMOL_SHAPE}.get(self.title)
+        if shape is None:
+            return example.real_qwen(layers, self.title != _BFLOAT16, words)
+        sizes = {  # smaller sizes shrink these too
+            "num_hidden_layers": max(shape["num_hidden_layers"] * layers // 24, 4),
+            "vocab_size": min(words, shape["vocab_size"]),
+        }
+        return example.of_shape(shape | sizes, True)
 
 
 def _rows(settings: Settings, rounds: int) -> list[Row]:
@@ -50,8 +53,12 @@ def _rows(settings: Settings, rounds: int) -> list[Row]:
     if len(settings.tokens) > 1 or not 2 <= max(settings.tokens, default=2) <= _MAX_TOKENS:
         raise ValueError(f"the model suite takes one length, of 2 to {_MAX_TOKENS} tokens.")
     example.check_sizes("model", settings.sizes)
-    titles = [settings.model] if settings.model else ["4 bits", "bfloat16", _SMOL]
-    subjects = [_Subject(title, settings, title != "bfloat16") for title in titles]
+    titles = [x for x in _TITLES if any(word in x for word in settings.only or [""])]
+    if not titles:
+        raise ValueError(f"--only takes part of a shape's name: {'; '.join(_TITLES)}.")
+    subjects = [
+        _Subject(title, settings) for title in ([settings.model] if settings.model else titles)
+    ]
     return [row for x in subjects for row in _measure(x, rounds)]
 
 
@@ -62,11 +69,7 @@ def _measure(subject: _Subject, rounds: int) -> Iterator[Row]:
     expected = generation.last_logits(model, prompt[:_CHECKED_TOKENS])
     with patch():
         got = generation.last_logits(model, prompt[:_CHECKED_TOKENS])
-    rows = {
-        "patched": {"error": relative_error(got, expected)},
-        "stock": dict[str, Any](),
-        "llama.cpp": dict[str, Any](),
-    }
+    rows: dict[str, Row] = {"patched": {"error": relative_error(got, expected)}, "stock": {}}
     timers: dict[str, Timer] = {"stock": lambda: generation.generate(model, prompt, steps)}
     if hardware.mlx_platform() == "cpu":
         length, few = _STOCK_ON_A_CPU
@@ -77,19 +80,14 @@ def _measure(subject: _Subject, rounds: int) -> Iterator[Row]:
         timers["patched"] = functools.partial(_patched, model, prompt, steps)
 
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            if subject.settings.model:
-                raise Skip("it runs only the suite's own model")
-            llama = Llama(model, Path(folder), len(prompt) + steps + 1)
-            error = relative_error(llama.last_logits(prompt[:_CHECKED_TOKENS]), expected)
-            rows["llama.cpp"]["error"] = error
-            if error <= _TOLERANCE:
-                timers["llama.cpp"] = functools.partial(llama.generate, prompt, steps)
-        except Skip as reason:
-            rows["llama.cpp"]["note"] = f"skipped: {reason}"
+        file = Path(folder, "model.gguf")
+        if subject.settings.llama_bench:
+            llama_cpp.write_gguf(model, file)
+        for program in subject.settings.llama_bench:
+            timers[program] = functools.partial(llama_cpp.speeds, program, file, len(prompt), steps)
         note(f"timing {subject.title}")
         for name, speeds in _medians(timers, rounds).items():
-            rows[name] |= generation.Speeds(*speeds)._asdict()
+            rows[name] = rows.get(name, {}) | generation.Speeds(*speeds)._asdict()
 
     if "patched" in timers:
         rows["patched"] |= _relative_costs(model, prompt, rounds) | _memory(subject)
@@ -155,12 +153,21 @@ def _weights(model: Any) -> list[tuple[str, Any]]:
 
 
 def _limit(model: Any) -> Row:
-    """Decoding reads each weight once. A prefill multiplies by all but the head's."""
-    count = importlib.import_module("mlx_lm.utils").get_total_parameters
-    kind, size = limits.library_for("mlx"), sum(x.nbytes for _, x in _weights(model))
+    """Decoding reads each weight that it uses once. A prefill multiplies by all but the head's."""
+    args, size, products = model.get("language_model", model).args, 0.0, 0.0
+    for name, part in model.named_modules():
+        is_tied = getattr(args, "tie_word_embeddings", True)
+        if "weight" not in part or (name.endswith("embed_tokens") and not is_tied):
+            continue
+        is_switched = hasattr(part, "num_experts") and hasattr(args, "num_experts_per_tok")
+        share = args.num_experts_per_tok / part.num_experts if is_switched else 1
+        size += share * sum(x.nbytes for _, x in _weights(part))
+        if ".layers." in name:
+            products += share * part.weight.size * (32 / part.bits if "scales" in part else 1)
+    kind = limits.library_for("mlx")
     return {
-        "decode": limits.read_bytes_per_second(kind, size) / size,
-        "prefill": limits.flops_per_second(kind) / (2 * sum(map(count, model.layers))),
+        "decode": limits.read_bytes_per_second(kind, int(size)) / size,
+        "prefill": limits.flops_per_second(kind) / (2 * products),
         "note": "one pass over the weights, or the layers' products at the float32 matrix rate",
     }
 

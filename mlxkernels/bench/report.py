@@ -25,7 +25,6 @@ _PACKAGES = (
     "torch",
     "transformers",
     "peft",
-    "llama_cpp_python",
 )
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 from typing import Any
 
 from rich.console import Console
@@ -28,7 +29,7 @@ _ROUNDS, _FEWER_ROUNDS = 15, {"model": 5, "speculation": 9, "training": 3}
 _UNUSED_BY = {
     "tokens": {"speculation", "host", "merge"},
     "dtype": {"model", "speculation", "training", "host", "merge"},
-    "only": {"model", "speculation", "training", "host"},
+    "only": {"speculation", "training", "host"},
 }
 
 
@@ -53,6 +54,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     sizes = "; ".join(f"{name}: {_spelled(suite.sizes)}" for name, suite in suites.items())
     add("--size", type=_size, nargs="+", default=[], metavar="NAME=N", help=f"defaults are {sizes}")
     add("--model", help="for model and speculation: a folder or a Hugging Face name")
+    add(
+        "--llama-bench",
+        nargs="+",
+        default=[],
+        metavar="PROGRAM",
+        help="for model: the peers, each a llama-bench of llama.cpp or of ik_llama.cpp",
+    )
     add("--dtype", choices=ACTIVATIONS, default=DefaultText("float32"))
     add(
         "--rounds",
@@ -60,7 +68,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=Default(_ROUNDS),
         help=f"turns for each contender (default: up to {_ROUNDS})",
     )
-    add("--only", nargs="+", default=[], metavar="WORD", help="contenders with one in their name")
+    add(
+        "--only",
+        nargs="+",
+        default=[],
+        metavar="WORD",
+        help="contenders, or shapes of a model, with one in their name",
+    )
     add("--json", action="store_true", help="print a JSON list, with an entry for each suite")
 
 
@@ -85,6 +99,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"--size: {' and '.join(names)} take no {unknown[0]!r}.")
     if arguments.model and not set(names) <= {"model", "speculation"}:
         raise CommandError("--model is for `bench model` and `bench speculation` alone.")
+    if arguments.llama_bench and (arguments.model or "model" not in names):
+        raise CommandError("--llama-bench is for the shapes of `bench model` alone.")
+    if absent := [program for program in arguments.llama_bench if not shutil.which(program)]:
+        raise CommandError(f"--llama-bench: {absent[0]} is no program.")
+    if arguments.model and arguments.only:
+        raise CommandError("--only has no effect on a --model.")
     if arguments.model and {"layers", "words"} & dict(arguments.size).keys():
         raise CommandError("--size: a --model has its own layers and words.")
     for flag, suites_without in _UNUSED_BY.items():
@@ -124,6 +144,8 @@ def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
         str(arguments.dtype),
         arguments.backward,
         arguments.model,
+        only,
+        arguments.llama_bench,
     )
     try:
         cases = [case.only(only) for case in suite.cases(settings)]

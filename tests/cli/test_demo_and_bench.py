@@ -45,7 +45,13 @@ def narrow(monkeypatch):
     """Stock mlx-lm needs seconds for each token at the real width."""
     sizes = {"vocab_size": 2048, "hidden_size": 64, "intermediate_size": 128}
     heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_attention_heads": 2}
+    experts = {
+        "num_experts": 12,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 64,
+    }
     monkeypatch.setattr(example, "REAL_SHAPE", example.REAL_SHAPE | sizes | heads)
+    monkeypatch.setattr(example, "EXPERTS_SHAPE", example.EXPERTS_SHAPE | sizes | heads | experts)
 
 
 @pytest.mark.libraries
@@ -115,6 +121,9 @@ def test_demo_lets_a_checkpoint_talk(tmp_path, capsys):
         (["bench", "rwkv"], "there is no suite 'rwkv'"),
         (["bench", "--tokens", "1000000000"], "GiB, and this machine has"),
         (["bench", "--tokens", "2", "--only", "ggml"], "no contender"),
+        (["bench", "model", "--only", "ggml"], "part of a shape's name"),
+        (["bench", "model", "--llama-bench", "absent"], "absent is no program"),
+        (["bench", "ssd", "--llama-bench", "true"], "`bench model` alone"),
     ],
 )
 def test_mistakes_get_a_message(tmp_path, capsys, arguments, message):
@@ -167,28 +176,60 @@ def test_bench_model_on_a_checkpoint(tmp_path, capsys):
     assert main(["bench", "model", "--model", str(folder), *options]) == 0
     output = capsys.readouterr().out
     assert float(re.search(r"patched: its logits are within (\S+)", output)[1]) < 1e-4
-    for words in ("llama.cpp: skipped", "A LoRA step on every layer", "Decoding peaks at"):
+    for words in ("A LoRA step on every layer", "Decoding peaks at"):
         assert words in output
 
 
 @pytest.mark.full
-def test_llama_cpp_gets_the_very_model(narrow, tmp_path):
-    pytest.importorskip("llama_cpp")
-    for quantized in (True, False):
-        model, prompt = example.real_qwen(4, quantized), list(b"Some words")
-        got = llama_cpp.Llama(model, tmp_path, 32).last_logits(prompt)
-        assert relative_rms(got, generation.last_logits(model, prompt)) < 5e-2
+@pytest.mark.parametrize("shape", ["REAL_SHAPE", "EXPERTS_SHAPE"])
+@pytest.mark.parametrize("quantized", [True, False])
+def test_llama_cpp_gets_the_very_model(narrow, tmp_path, shape, quantized):
+    library = pytest.importorskip("llama_cpp")
+    model = example.of_shape(getattr(example, shape) | {"num_hidden_layers": 4}, quantized)
+    llama_cpp.write_gguf(model, tmp_path / "model.gguf")
+    peer = library.Llama(str(tmp_path / "model.gguf"), logits_all=True, verbose=False)
+    peer.eval(prompt := list(b"Some words"))
+    assert relative_rms(peer.scores[len(prompt) - 1], generation.last_logits(model, prompt)) < 5e-2
+
+
+def llama_bench(folder, help_text):
+    """Stands for a peer. It reads 1,000 tokens a second, and decodes 10 only after that prompt."""
+    program = folder / "llama bench"
+    program.write_text(
+        f"""#!{sys.executable}
+import json, sys
+flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+if "--help" in sys.argv:
+    print({help_text!r})
+    sys.exit()
+assert open(flags["-m"], "rb").read(4) == b"GGUF"
+speeds = [1000] if flags["-p"] == "20" else []
+if flags.get("-gp") == "20,2" or (flags.get("-d"), flags["-n"]) == ("20", "2"):
+    speeds.append(10)
+print(json.dumps([{{"avg_ts": speed}} for speed in speeds]))
+"""
+    )
+    program.chmod(0o755)
+    return str(program)
+
+
+@pytest.mark.parametrize("help_text", ["--n-depth", "--run-time-repack"])
+def test_llama_bench_decodes_after_the_prompt(tmp_path, help_text):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    program = llama_bench(tmp_path, help_text)
+    assert llama_cpp.speeds(program, tmp_path / "model.gguf", 20, 2) == (1000, 10)
+    with pytest.raises(ValueError, match=r"(?s)llama bench failed.*No such file"):
+        llama_cpp.speeds(program, tmp_path / "absent.gguf", 20, 2)
 
 
 def test_bench_does_not_time_a_wrong_model(narrow, monkeypatch, capsys):
     monkeypatch.setattr(
         products, "_product", lambda x, options, weight, *rest: 0 * x[..., :1] + weight[:, 0]
     )
-    monkeypatch.setitem(sys.modules, "llama_cpp", None)
     assert main(["bench", "model", "--json", "--size", "layers=4", "words=256"]) == 1
     rows = json.loads(capsys.readouterr().out)[0]["rows"]
     patched = [row for row in rows if row["name"] == "patched"]
-    assert [(row["status"], "decode" in row) for row in patched] == [("wrong", False)] * 3
+    assert [(row["status"], "decode" in row) for row in patched] == [("wrong", False)] * 4
 
 
 def test_bench_serving(capsys):
