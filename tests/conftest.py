@@ -248,6 +248,7 @@ def mac(gpu, monkeypatch, tmp_path):
     """The stand-in GPU, with the libraries' kernels on it, and races that nobody has run yet."""
     import_module("mlx_lm.models.gated_delta"), import_module("mlx_lm.models.ssm")
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
     for module, name, kernel in stock_kernels():
         monkeypatch.setattr(module, name, kernel)
     monkeypatch.setenv("MLXKERNELS_AUTOTUNE", "1")

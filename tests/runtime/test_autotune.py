@@ -1,15 +1,16 @@
 """Timing the candidates at first use, on a stand-in GPU whose clock is made up."""
 
+import pickle
 from unittest import mock
 
 import mlx.core as mx
 import pytest
 from mlx_lm.models import ssm as stock_ssm
-from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, QuantizedKVCache, make_prompt_cache
 
 import mlxkernels as mk
 from mlxkernels.core import hardware
-from mlxkernels.core.tracing import is_traced
+from mlxkernels.core.tracing import is_traced, mlx_probe
 from mlxkernels.lm.families import upstream
 from mlxkernels.metal import sim
 from mlxkernels.runtime import autotune, dispatch, plans
@@ -21,7 +22,7 @@ from tests.support.gpu import FAULTS, forget_races
 from tests.support.layer_checks import assert_close
 from tests.support.oracle import relative_rms
 from tests.support.oracles import gated_delta as oracle
-from tests.support.running import TEXT, feed
+from tests.support.running import TEXT, assert_holds, feed, filled
 
 STOCK_DELTA, STOCK_SSM = "gated_delta_step", "ssm_kernel"
 
@@ -29,6 +30,10 @@ STOCK_DELTA, STOCK_SSM = "gated_delta_step", "ssm_kernel"
 def new_process():
     plans.forget()
     forget_races()
+
+
+def recurrent_layer(name, **sizes):
+    return next(layer for layer in models.build(name, **sizes).modules() if "A_log" in layer)
 
 
 def chosen(gpu, case=None, **options):
@@ -121,10 +126,11 @@ def test_a_slow_device_spends_under_two_seconds_on_races(mac, monkeypatch):
     assert 0.5 < raced - seconds_of_generation() < 2
 
 
-def test_a_race_that_is_out_of_time_has_compared_with_stock(mac):
+def test_a_race_that_is_out_of_time_has_compared_with_stock(mac, calls):
     mac.seconds = {STOCK_DELTA: 0.4, "": 0.6}
-    call = layer_cases.delta_layer(T=1).changed(mask=None).call(upstream=upstream.Library.LM)
-    assert dispatch.explain(call).variant == "stock"
+    with mk.patch():
+        recurrent_layer("qwen3_5")(mx.ones((1, 1, 32)))
+    assert calls[-1].variant == "stock"
     assert not any("delta_inputs" in name for name in mac.launched)
 
 
@@ -172,18 +178,72 @@ def test_the_race_may_come_inside_mx_compile(mac, monkeypatch, slow, kernel):
     assert chosen(mac) == kernel
 
 
-@pytest.mark.parametrize(
-    "form",
-    [
-        "qwen3_5",
-        "mamba2",
-        *(full(x) for x in layer_cases.FORMS if "scan" not in x and x not in ("qwen3_5", "mamba2")),
-    ],
-)
-@pytest.mark.parametrize("T", [1, 20])
-def test_stock_takes_a_layer_where_it_is_faster_and_right(mac, form, T):
+@pytest.fixture
+def stock_is_fast(mac):
     mac.seconds = dict.fromkeys((STOCK_DELTA, "_vec", STOCK_SSM), 1e-06) | {"": 1e-3}
-    masked = layer_cases.FORMS[form](T=T, rows=8, **{"N": 32} if form == "mamba2" else {})
+
+
+# Stock's kernel for a step of Mamba-2 needs 32 states. The layers of Mamba have no such kernel.
+WIDE_STATES = dict.fromkeys(["state_size", "ssm_state_size", "mamba_d_state"], 32)
+RACED_WHOLE = sorted(models.CONFIGS.keys() - {"mamba", "falcon_mamba", "jamba", "plamo2"})
+
+
+@pytest.mark.parametrize("name", RACED_WHOLE)
+@pytest.mark.parametrize("dtype", ["float32", full("bfloat16")])
+def test_the_real_layer_runs_where_it_is_faster(stock_is_fast, calls, name, dtype):
+    layer, dtype = recurrent_layer(name, **WIDE_STATES), getattr(mx, dtype)
+    layer.set_dtype(dtype)
+    pieces = mx.split(mx.random.normal((2, 22, 32), dtype), [20, 21], axis=1)
+
+    def outputs():
+        cache = ArraysCache(4 if "q_proj" in layer else 2)
+        return mx.concatenate([layer(x, mask=None, cache=cache) for x in pieces], axis=1)
+
+    with mlx_probe().uncompiled():  # Kimi K3 compiles its step, in which no simulator can run
+        expected = outputs()
+    with mk.patch():
+        assert mx.array_equal(outputs(), expected)
+    assert [call.variant for call in calls if "layer" in call.op][-3:] == ["stock"] * 3
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "mamba2"])
+def test_the_real_layer_takes_no_call_with_a_mask(stock_is_fast, calls, name):
+    with mk.patch():
+        recurrent_layer(name)(mx.ones((1, 3, 32)), mx.array([[False, True, True]]))
+    assert "stock" not in [call.variant for call in calls if "layer" in call.op]
+
+
+def test_the_real_layer_takes_no_step_whose_states_its_kernel_would_cut(stock_is_fast, calls):
+    model = models.build("mamba2")
+    with mk.patch():
+        filled(model, TEXT[:1], TEXT[1:2])
+    assert {call.variant for call in calls if "layer" in call.op} == {"step"}
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", full("kimi_k3"), full("mamba2")])
+def test_a_cache_that_the_real_layer_has_filled_rolls_back(stock_is_fast, calls, name):
+    model = models.build(name, **WIDE_STATES)
+    with mk.patch():
+        cache = filled(model, TEXT[:40], b"x", b"y")
+        assert calls[-1].variant == "stock"
+        cache = pickle.loads(pickle.dumps(cache))
+        mk.lm.rollback(cache, 5)
+        assert_holds(model, cache, TEXT[:37])
+
+
+def test_the_real_layer_projects_once_and_leaves_its_module_as_it_was(stock_is_fast, calls):
+    layer = recurrent_layer("qwen3_5").train()
+    layer.in_proj_z = projection = mock.Mock(wraps=layer.in_proj_z)
+    with mk.patch():
+        layer(mx.ones((1, 1, 32)), cache=ArraysCache(2))
+    assert (calls[-1].variant, projection.call_count) == ("stock", 1)
+    assert (layer.training, layer.conv1d.training, layer.in_proj_z) == (True, True, projection)
+
+
+@pytest.mark.parametrize("form", ["mamba convolution", full("plamo2 convolution")])
+@pytest.mark.parametrize("T", [1, 20])
+def test_stock_takes_mambas_convolution_where_it_is_faster_and_right(stock_is_fast, form, T):
+    masked = layer_cases.FORMS[form](T=T, rows=8)
     for layer, is_stock in [(masked.changed(mask=None), True), (masked, False)]:
         call = layer.call(upstream=upstream.Library.LM)
         assert (dispatch.explain(call).variant == "stock") == is_stock
@@ -209,7 +269,9 @@ def test_a_model_whose_kernels_all_fail_runs_on_stocks(mac, calls, fault, name, 
         feed(model, cache, TEXT[41:42])
         assert relative_rms(feed(model, cache, TEXT[42:43])[0, 0], expected) < 1e-5
     assert mac.launched[-1] == kernel
-    assert {call.variant for call in calls} == {"stock"}
+    # A rollback runs in parts, of which the convolution and the norm have no kernel in stock.
+    recurrent = [call for call in calls if call.op not in ("causal_conv1d", "gated_norm")]
+    assert {call.variant for call in recurrent} == {"stock"}
 
 
 @pytest.mark.filterwarnings("ignore::mlxkernels.FallbackWarning")

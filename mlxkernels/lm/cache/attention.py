@@ -52,7 +52,7 @@ def _replacement(stock: Callable[..., Array]) -> Callable[..., Array]:
         y, _ = dispatch.run(Call(OP, inputs, options, upstream=stock_kernels))
         return y.swapaxes(1, 2)
 
-    vars(attend).update(reads_pages=True, stock=stock)
+    vars(attend).update(reads_pages=True)
     return attend
 
 

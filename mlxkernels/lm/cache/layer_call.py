@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace, present
-from mlxkernels.core.kernel import DIRECTIONS
+from mlxkernels.core.kernel import DIRECTIONS, Upstream
 from mlxkernels.core.op import IN_PARTS, AnyOp, Results, Role
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.lm.cache import caches
@@ -16,7 +16,7 @@ from mlxkernels.runtime import dispatch, plans
 from mlxkernels.runtime.call import Call, Request
 from mlxkernels.runtime.plans import Plan
 
-# An attribute of a layer's class: its library's own way to run an op.
+# An attribute of a layer's class: the `StockLayer` that is raced against our kernels.
 UPSTREAM = "_mlxkernels_upstream"
 
 # The gradient of a fused kernel would have to run the op's parts a second time.
@@ -71,12 +71,14 @@ class LayerCall:
             y, *states = self._unplanned(op, inputs, options)
             self._history = None
         else:
-            upstream = getattr(type(self._layer), UPSTREAM, None)
+            upstream: Any = getattr(type(self._layer), UPSTREAM, None)
             # A second handle on a weight keeps its value when the first is edited in place.
             weights: list[Any] = list(parameters)
             weights = [x if x is None else x.__copy__() for x in weights]
-            replay = Replay(op.name, options, weights, upstream, translation)
-            y, *states = self._plan(op, inputs, replay).run_unprepared(inputs, self._stops)
+            # By the time of a replay the stock layer may have other weights, so it takes no part.
+            replay = Replay(op.name, options, weights, upstream and upstream.library, translation)
+            plan = self._plan(op, inputs, options, upstream)
+            y, *states = plan.run_unprepared(inputs, self._stops)
             states, at_stops = states[: len(op.states)], states[len(op.states) :]
             self._at_stops += map(translation.stored, at_stops) if translation else at_stops
             self._tokens.append(tokens)
@@ -84,13 +86,11 @@ class LayerCall:
         self._states += map(translation.stored, states) if translation else states
         return y
 
-    def _plan(self, op: AnyOp, inputs: Any, replay: Replay) -> Plan:
+    def _plan(self, op: AnyOp, inputs: Any, options: Hashable, upstream: Upstream | None) -> Plan:
         is_training = self._cache is None and self._layer.training
-        _get_ready(op, replay.options, is_training)
+        _get_ready(op, options, is_training)
         variant = _FOR_TRAINING if is_training and op.parts else None
-        return plans.find(
-            Call(op, inputs, replay.options, variant=variant, upstream=replay.upstream)
-        )
+        return plans.find(Call(op, inputs, options, variant=variant, upstream=upstream))
 
     def _unplanned(self, op: AnyOp, inputs: Any, options: Hashable) -> Results:
         """A layer's own op packs no sequences, but the recurrent ones among its parts do."""

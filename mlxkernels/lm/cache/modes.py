@@ -8,7 +8,7 @@ from typing import Any
 from mlxkernels.core.arrays import Array
 
 # While the patch compares a library's code with ours, no kernel is built or run. Stock code stays
-# stock, and our layers use their ops' definitions.
+# stock, and our layers use their ops' definitions. A stock layer that has won a race runs so too.
 on_trial = ContextVar("on_trial", default=False)
 
 # While a model reads packed examples: where each starts, with all rows laid end to end.

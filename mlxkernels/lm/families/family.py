@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 
 from mlxkernels.lm.cache import caches
 from mlxkernels.lm.cache.layer_call import UPSTREAM
-from mlxkernels.lm.families import gated_delta, ssd, tiny_layer, tiny_settings, upstream
+from mlxkernels.lm.families import (
+    gated_delta,
+    ssd,
+    stock_layer,
+    tiny_layer,
+    tiny_settings,
+    upstream,
+)
 from mlxkernels.lm.patching import patch_targets, trial
 from mlxkernels.lm.patching.patch_targets import Change, Changed, Finder, Site
 
@@ -63,7 +70,8 @@ class Family:
         layer = patch_targets.class_in(module, self.layer)
         verdict = _verdict(self, layer, _reachable_code(module))
         changes = [*_replacing_call(self, layer, verdict), *self.more_changes(module)]
-        changes += [(layer, UPSTREAM, self.library)] if verdict.trusts_kernels else []
+        if verdict.trusts_kernels:
+            changes.append((layer, UPSTREAM, stock_layer.StockLayer(self.library, layer.__call__)))
         for model in vars(module).values():
             is_own = isinstance(model, type) and model.__module__ == module.__name__
             if is_own and "make_cache" in vars(model) and not self.is_in_vlm:
@@ -162,7 +170,11 @@ def _replacing_call(family: Family, layer_class: Any, verdict: Verdict) -> list[
             # While one of mlx-vlm's drafts is checked, its cache must be told every state.
             given = (*args, *kwargs.values())
             is_stock = any(getattr(x, "is_speculating", False) for x in given)
-        y = None if is_stock else ours(self, *args, **kwargs)
+        outer = stock_layer.running.set(self)
+        try:
+            y = None if is_stock else ours(self, *args, **kwargs)
+        finally:
+            stock_layer.running.reset(outer)
         return stock(self, *args, **kwargs) if y is None else y
 
     return [(layer_class, "__call__", either), (layer_class, WHY_STOCK, why_stock)]

@@ -95,7 +95,6 @@ def in_place(owner: ModuleType, name: str, ours: Callable[..., Any]) -> list[Cha
     stock = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
     stock.__kwdefaults__, stock.__annotations__ = function.__kwdefaults__, function.__annotations__
     return [
-        (function, "stock", stock),
         (function, "__wrapped__", stock),  # so that it keeps its signature and its source
         (function, "__kwdefaults__", {"_mlxkernels": functools.partial(ours, stock)}),
         (function, "__code__", _forward.__code__),

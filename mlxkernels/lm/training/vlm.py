@@ -102,7 +102,7 @@ def _restore_trainer_state(stock: Callable[..., Any], trainer: Any, path: Path, 
 
 def _find_in_command() -> Site:
     command = importlib.import_module(_COMMAND)
-    if getattr(importlib.import_module(_UTILS).apply_gradient_step, "stock", None) is None:
+    if not hasattr(importlib.import_module(_UTILS).apply_gradient_step, "__wrapped__"):
         return Site("mlx-vlm saves its own pending gradients", [])
     changes = patch_targets.in_place(command, "save_trainer_state", _save_trainer_state)
     changes += patch_targets.in_place(command, "restore_trainer_state", _restore_trainer_state)

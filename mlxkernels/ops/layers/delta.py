@@ -31,7 +31,7 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
         checker.casts |= dict.fromkeys(("q", "k", "v"), "float32")
 
 
-def unpacked(xp: Namespace, inputs: Inputs[Array], options: Options) -> Inputs[Array]:
+def _unpacked(xp: Namespace, inputs: Inputs[Array], options: Options) -> Inputs[Array]:
     """The inputs as they would be if they were not interleaved."""
     if not options.interleaved:
         return inputs
@@ -47,15 +47,7 @@ def rule_options(Dk: int) -> rule.Options:
     return rule.Options(log_decay=True, scale=Dk**-0.5, qk_l2norm=True)
 
 
-def decay_inputs(inputs: Inputs[Array], Hv: int, per_key: bool) -> tuple[Array, Array, Array]:
-    """A_log, a and dt_bias of unpacked inputs, in shapes that broadcast to the decay's."""
-    assert inputs.a is not None
-    if not per_key:
-        return inputs.A_log.reshape(Hv), inputs.a, inputs.dt_bias
-    return inputs.A_log.reshape(Hv, 1), by_head(inputs.a, Hv), inputs.dt_bias.reshape(Hv, -1)
-
-
-def log_decay_of(
+def _log_decay(
     xp: Namespace, A_log: Array, a: Array, dt_bias: Array, lower_bound: float | None
 ) -> Array:
     rates, step = common.decay_rates(xp, A_log), a.astype(xp.float32) + dt_bias
@@ -69,7 +61,7 @@ def _beta(xp: Namespace, b: Array, scale: float) -> Array:
 
 
 def parts(xp: Namespace, run: RunPart, inputs: Inputs[Array], options: Options) -> Results:
-    inputs, mask = unpacked(xp, inputs, options), inputs.mask
+    inputs, mask = _unpacked(xp, inputs, options), inputs.mask
     Hk, Hv, Dk, _, per_key = sizes_of(inputs, options)
     pairs = zip(inputs.projections, inputs.convolutions, strict=True)
     convolved, windows = zip(*(common.convolve(run, *pair, mask) for pair in pairs), strict=True)
@@ -78,8 +70,10 @@ def parts(xp: Namespace, run: RunPart, inputs: Inputs[Array], options: Options) 
     q, k, v = map(by_head, convolved, (Hk, Hk, Hv))
 
     a, b, z = (without_masked(xp, x, mask) for x in present([inputs.a, inputs.b, inputs.z]))
-    decay = decay_inputs(inputs._replace(a=a), Hv, per_key)
-    log_decay = elementwise(xp, log_decay_of)(*decay, options.lower_bound)
+    A_log, dt_bias = inputs.A_log.reshape(Hv), inputs.dt_bias
+    if per_key:
+        A_log, a, dt_bias = A_log[:, None], by_head(a, Hv), dt_bias.reshape(Hv, Dk)
+    log_decay = elementwise(xp, _log_decay)(A_log, a, dt_bias, options.lower_bound)
     beta = elementwise(xp, _beta)(b, options.beta_scale)
     given = rule.Inputs(q, k, v, log_decay, beta, inputs.state, mask)
     y, state = run(rule.OP, given, rule_options(Dk))

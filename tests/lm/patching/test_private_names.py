@@ -26,9 +26,12 @@ IN_MLX_LM = {
     "_update_in_place": "models.cache:RotatingKVCache",
     "_slope": "models.bailing_moe_linear:LinearAttention",
     "_trie": "models.cache:LRUPromptCache",
+    "_step": "models.kimi_k3:KimiK3DeltaAttention",
+    "_decode_core": "models.kimi_k3:KimiK3DeltaAttention",
 }
 IN_MLX_VLM = {
     "_gated_delta_with_states_ops": "models.qwen3_5.gated_delta",
+    "_causal_conv1d_decode": "models.qwen3_5.language:Qwen3_5GatedDeltaNet",
     "_completion_prefix": "trainer.datasets.next_token:VisionDataset",
     "_conversation": "trainer.vlm.cross_entropy.dataset:VisionDataset",
     "_render": "trainer.vlm.cross_entropy.dataset:VisionDataset",
