@@ -1,77 +1,65 @@
-"""Time each op's variants on this chip, and save the winners for the automatic choice."""
+"""Run the races of a first use on Metal ahead of time, and without their time limit."""
 
 import argparse
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+import mlxkernels as mk
 from mlxkernels.bench import variants
-from mlxkernels.bench.variants import Route
-from mlxkernels.cli.arguments import CommandError, positive
-from mlxkernels.core import hardware
-from mlxkernels.core.kernel import DIRECTIONS, STOCK, AnyKernel, AnySignature
-from mlxkernels.core.op import Role
-from mlxkernels.lm.families.upstream import Library
-from mlxkernels.lm.patching import patch_targets
+from mlxkernels.cli.arguments import CommandError, positive, require_library
+from mlxkernels.core import environment
+from mlxkernels.core.arrays import namespace
+from mlxkernels.lm.cache.modes import set_to
+from mlxkernels.lm.patching import mlx_lm_private, patch_targets
 from mlxkernels.ops.common import samples
-from mlxkernels.runtime import autotune, first_use, plans, registry, tuning
+from mlxkernels.runtime import autotune, plans, registry, tuning
 from mlxkernels.runtime.call import Call
-from mlxkernels.runtime.validation import validate
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--tokens", type=positive, nargs="+", default=[1, 8, 32, 128, 1024], metavar="T")
-    add("--rounds", type=positive, default=5, help="turns for each variant (default 5)")
+    add("--model", metavar="FOLDER_OR_NAME", help="race this model's layers, in place of the ops")
+    add("--tokens", type=positive, nargs="+", default=[1, 8, 64, 512], metavar="T")
+    add("--rounds", type=positive, default=5, help="turns for each kernel (default 5)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     if max(arguments.tokens) > 8192:
         raise CommandError(f"--tokens goes up to 8192, not {max(arguments.tokens)}.")
-    route = Route("metal", "mlx") if variants.on_metal() else Route("jax", "jax")
-    if route not in variants.routes():
-        raise CommandError("without JAX or Metal each op has one kernel, so there is no choice.")
-    winners: tuning.Table = {}
-    for signature, inputs in _calls(route, sorted(set(arguments.tokens))):
-        if len(kernels := _candidates(route, signature)) < 2:
-            continue
-        times = autotune.measure(kernels, signature, inputs, arguments.rounds)
-        name, T = tuning.key(route.backend, signature), signature.mean_length
-        found = ", ".join(f"{variant} {seconds * 1e3:.3g} ms" for variant, seconds in times.items())
-        print(f"{name}, T={T}: {found}", flush=True)
-        if ours := autotune.fastest({x: times[x] for x in times if x != STOCK}):
-            best = (STOCK, ours) if autotune.fastest(times) == STOCK else (ours,)
-            winners.setdefault(name, []).append(tuning.Winner(T, best))
-    try:
-        print(f"Saved for {hardware.mlx_chip()} in {tuning.save(winners)}")
-    except OSError as error:
-        raise CommandError(f"cannot save: {error}. MLXKERNELS_TUNING names another file.") from None
+    if not variants.on_metal() or not environment.autotune_enabled():
+        print("Nothing to tune: kernels race only on Metal, and not with MLXKERNELS_AUTOTUNE=0.")
+        return 0
     plans.forget()
+    with set_to(autotune.tuning_rounds, arguments.rounds), plans.watched() as found:
+        if arguments.model is None:
+            _plan_ops(arguments.tokens)
+        else:
+            _plan_model(arguments.model, arguments.tokens)
+    for plan, inputs in dict(found).items():
+        op, specs, T = plan.signature.op, plan.signature.specs, plan.signature.mean_length
+        print(f"{op.name} {specs[0].dtype}, T={T}: {plan.explain(inputs)}")
+    if tuning.table():
+        print(f"The winners in {tuning.path()} come first. Delete it to race their ops too.")
     return 0
 
 
-def _calls(route: Route, lengths: Sequence[int]) -> Iterator[tuple[AnySignature, Any]]:
-    """The recurrent ops at a real layer's sizes. Off Metal, only the plain float32 forward pass."""
-    on_metal = route.backend == "metal"
-    dtypes = ["float32", "bfloat16"] if on_metal else ["float32"]
-    directions = DIRECTIONS if on_metal else DIRECTIONS[:1]
-    for op in registry.OPS:
-        forms = [{}, *op.examples.other_forms] if on_metal else [{}]
-        for form, dtype, direction, T in itertools.product(forms, dtypes, directions, lengths):
-            if op.states and op.parts is None and (T > 1 or direction == "forward"):
-                sample = samples.example(op, 1, T, dtype, {**op.examples.real_sizes, **form})
-                inputs = sample.on(route.kind)
-                signature, prepare = validate(Call(op, inputs, sample.options, direction=direction))
-                yield signature, prepare(inputs) if prepare else inputs
+def _plan_ops(lengths: Sequence[int]) -> None:
+    """The recurrent ops, at the sizes of a real layer."""
+    for op, dtype, T in itertools.product(registry.OPS, ["float32", "bfloat16"], lengths):
+        if op.states and op.parts is None:
+            sample = samples.example(op, 1, T, dtype, op.examples.real_sizes)
+            plans.find(Call(op, sample.on("mlx"), sample.options))
 
 
-def _candidates(route: Route, signature: AnySignature) -> list[AnyKernel]:
-    """The kernels that fit and pass their check. The default comes first, and mlx-lm's last."""
-    op = signature.op
-    is_float32 = op.first(signature.specs, Role.TOKENS).dtype == "float32"
-    kernels = [x for x in variants.kernels(route, signature) if not (x.uses_tf32 and is_float32)]
-    kernels.sort(key=lambda kernel: kernel.passed_over(signature) is not None)
-    is_patchable = route.backend == "metal" and signature.direction == "forward"
-    if is_patchable and patch_targets.is_installed(patch_targets.MLX_LM):
-        kernels += [x for x in Library.LM(op) if not x.supports(signature)]
-    return [kernel for kernel in kernels if not first_use.fault(kernel, signature)]
+def _plan_model(source: str, lengths: Sequence[int]) -> None:
+    """Building a call's graph runs its races. The model's own result is never computed."""
+    require_library(patch_targets.MLX_LM)
+    mx, utils = namespace("mlx"), patch_targets.module("utils")
+    with mk.patch():
+        try:
+            model, _ = utils.load_model(getattr(utils, mlx_lm_private.DOWNLOAD)(source), lazy=True)
+        except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
+            raise CommandError(f"mlx-lm does not load {source}: {error}") from None
+        for T in lengths:
+            cache = patch_targets.module("models.cache").make_prompt_cache(model)
+            model(mx.zeros((1, T), mx.int32), cache=cache)

@@ -100,7 +100,6 @@ class Examples(Generic[SpecsT, OptionsT]):
     reference: Callable[[Any, OptionsT], Sequence[HostArray]]
     real_sizes: Mapping[str, int]  # those of a real model's layer
     small_sizes: Sequence[Mapping[str, int]]  # which `mlxkernels check` tries
-    other_forms: Sequence[Mapping[str, int]] = ()  # changes of size that select other kernels
     keywords: Mapping[str, object] = field(default_factory=dict)  # of the public function
     flops: Callable[[SpecsT], int] = lambda specs: 0  # for one token of one row
     # For results in a lossy format: what they stand for, and the relative error that it allows.
@@ -157,7 +156,7 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
     # Environment variables that name a preferred variant, and the variant for each value.
     variant_variables: Sequence[str] = ()
     variant_names: Mapping[str, str] = field(default_factory=dict)
-    tuning_words: Callable[[SpecsT], Sequence[str]] = lambda specs: ()  # forms that are timed apart
+    tuning_words: Callable[[SpecsT], Sequence[str]] = lambda specs: ()  # its forms in tuning.json
 
     def __post_init__(self) -> None:
         inputs = {}

@@ -1,4 +1,4 @@
-"""Times the kernels that fit a call: at its first use on a GPU, or for `mlxkernels tune`."""
+"""Times the kernels that fit a call: at its first use on Metal, or ahead of that for `mlxkernels tune`."""
 
 import contextlib
 import dataclasses
@@ -6,13 +6,14 @@ import functools
 import hashlib
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from mlxkernels.core import build_cache, environment, hardware, versions
-from mlxkernels.core.arrays import Array, Kind, Shaped, Spec, dtype_in, namespace, present, wait_for
+from mlxkernels.core.arrays import Array, Shaped, Spec, dtype_in, namespace, present
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
 from mlxkernels.core.op import Role
 
@@ -28,6 +29,10 @@ _RACE_SECONDS = 0.15  # after which a race starts no further round
 _BUDGET_SECONDS = 0.8  # of a process: so much for short calls, and as much again for long ones
 _PACKAGES = ("mlxkernels", "mlx", "mlx-lm")  # a new version of one is raced anew
 
+# `mlxkernels tune` sets it. A race then has so many rounds and no time limit, and it is run even
+# if an earlier process has saved its winner.
+tuning_rounds = ContextVar("tuning_rounds", default=0)
+
 _lock = threading.RLock()
 _winners: dict[str, str] = {}
 
@@ -41,7 +46,7 @@ class _Budget:
 
     def is_used_up(self) -> bool:
         running = 0.0 if self.started is None else perf_counter() - self.started
-        return self.spent + running >= _BUDGET_SECONDS
+        return self.spent + running >= _BUDGET_SECONDS and not tuning_rounds.get()
 
     @contextlib.contextmanager
     def charged(self) -> Iterator[None]:
@@ -76,7 +81,7 @@ def winner(
         return None
     by_name, key = {kernel.variant: kernel for kernel in kernels}, _key(kernels, signature)
     with _lock:
-        name = _winners.get(key) or _saved(key)
+        name = _winners.get(key) or (None if tuning_rounds.get() else _saved(key))
         if name not in by_name:
             budget = _budget(signature.mean_length <= _SHORT_TOKENS)
             if budget.is_used_up():
@@ -98,72 +103,49 @@ def _race(
     is_right: Callable[[AnyKernel], bool],
     budget: _Budget,
 ) -> str | None:
-    def admitted() -> Iterator[AnyKernel]:
-        count = 0
-        for kernel in kernels:
-            if (count < 2 or not budget.is_used_up()) and is_right(kernel):
-                count += 1
-                yield kernel
-
-    inputs = signature.op.map(signature.specs, functools.partial(_blank, "mlx"))
-    return fastest(measure(admitted(), signature, inputs, _ROUNDS, _RACE_SECONDS))
-
-
-def measure(
-    kernels: Iterable[AnyKernel],
-    signature: AnySignature,
-    inputs: Any,
-    rounds: int,
-    seconds: float = math.inf,
-) -> dict[str, float]:
-    """Each variant's least time for a call. They take turns, for so many rounds or seconds."""
+    """The kernels take turns. The first is the default, which only a clearly faster one beats."""
+    inputs = signature.op.map(signature.specs, _blank)
     runs: dict[str, Run[Any]] = {}
     for kernel in kernels:
-        with contextlib.suppress(Exception):  # an upstream kernel may fail in any way, and sits out
-            run = kernel.bind(signature)
-            _seconds(run, signature, inputs, calls=1)  # a kernel is compiled only now
-            runs[kernel.variant] = run
+        if (len(runs) < 2 or not budget.is_used_up()) and is_right(kernel):
+            with contextlib.suppress(Exception):  # an upstream kernel may fail in any way
+                run = kernel.bind(signature)
+                _seconds(run, signature, inputs, calls=1)  # a kernel is compiled only now
+                runs[kernel.variant] = run
 
     calls = _SHORT_CALLS if signature.mean_length <= _SHORT_TOKENS else 1
-    best, deadline = dict.fromkeys(runs, math.inf), perf_counter() + seconds
-    for _ in range(rounds):
+    best, deadline = dict.fromkeys(runs, math.inf), perf_counter() + _RACE_SECONDS
+    for _ in range(tuning_rounds.get() or _ROUNDS):
         limit = _HOPELESS * min(best.values(), default=0.0)
         running = [name for name, time in best.items() if time <= limit]
         if len(running) < 2:
             break
         for name in running:
             best[name] = min(best[name], _seconds(runs[name], signature, inputs, calls))
-        if perf_counter() > deadline:
+        if perf_counter() > deadline and not tuning_rounds.get():
             break
-    return best
 
-
-def fastest(times: Mapping[str, float]) -> str | None:
-    """The first is the default, which only a clearly faster one displaces."""
-    leader = next(iter(times), None)
-    for name, seconds in times.items():
-        if leader is not None and seconds < _MARGIN * times[leader]:
+    leader = None
+    for name, seconds in best.items():
+        if leader is None or seconds < _MARGIN * best[leader]:
             leader = name
     return leader
 
 
 def _seconds(run: Run[Any], signature: AnySignature, inputs: Any, calls: int) -> float:
-    """Forward, a call waits for the one before, as in a model. A GPU would else overlap them."""
-    op, kind, outputs = signature.op, signature.kind, list[Array]()
-    is_backward = signature.direction == "backward"
-    cotangents = [_blank(kind, x) for x in signature.results] if is_backward else []
+    """A call waits for the one before, as in a model. A GPU would else overlap them."""
+    op, mx, outputs = signature.op, namespace("mlx"), []
     feeds_itself = signature.results[0] == signature.specs[0]
-    wait_for(kind, [*present(inputs), *cotangents])
+    mx.eval(present(inputs))
     start = perf_counter()
     for _ in range(calls):
-        results = run(inputs, cotangents)
-        outputs += results if is_backward else results[:1]
-        if not is_backward:
-            carried = dict(zip(reversed(op.states), reversed(results), strict=False))
-            if feeds_itself:
-                carried[inputs._fields[0]] = results[0]
-            inputs = op.replace(inputs, carried)
-    wait_for(kind, [*outputs, *present(inputs)])
+        results = run(inputs)
+        outputs.append(results[0])
+        carried = dict(zip(reversed(op.states), reversed(results), strict=False))
+        if feeds_itself:
+            carried[inputs._fields[0]] = results[0]
+        inputs = op.replace(inputs, carried)
+    mx.eval(outputs, present(inputs))
     return (perf_counter() - start) / calls
 
 
@@ -178,10 +160,10 @@ def _shortened(signature: AnySignature) -> AnySignature:
     return dataclasses.replace(signature, specs=specs._replace(**changes), kind="mlx", traced=False)
 
 
-def _blank(kind: Kind, like: Shaped) -> Array:
+def _blank(like: Shaped) -> Array:
     """No GPU kernel's time depends on its values, as long as no token is masked."""
-    xp = namespace(kind)
-    return xp.full(like.shape, like.dtype == "bool", dtype_in(xp, like.dtype))
+    mx = namespace("mlx")
+    return mx.full(like.shape, like.dtype == "bool", dtype_in(mx, like.dtype))
 
 
 def _key(kernels: Sequence[AnyKernel], signature: AnySignature) -> str:

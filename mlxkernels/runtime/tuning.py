@@ -1,10 +1,9 @@
-"""What `mlxkernels tune` found on this chip: the fastest variants, by kind of call and length."""
+"""Reads the `tuning.json` of release 0.1.0: the fastest variants, by kind of call and length."""
 
 import functools
 import json
 import math
 import os
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,9 +23,6 @@ class Winner(NamedTuple):
     variants: tuple[str, ...]  # our fastest comes last, after the upstream kernel if that beat it
 
 
-Table = dict[str, list[Winner]]
-
-
 def path() -> Path:
     named = os.environ.get("MLXKERNELS_TUNING")
     return (
@@ -36,7 +32,7 @@ def path() -> Path:
     )
 
 
-def key(backend: str, signature: AnySignature) -> str:
+def _key(backend: str, signature: AnySignature) -> str:
     """The name under which the file lists this kind of call."""
     op, specs = signature.op, signature.specs
     bits = "float32" if op.first(specs, Role.TOKENS).dtype == "float32" else "16-bit"
@@ -53,12 +49,12 @@ def winner(backend: str | None, signature: AnySignature) -> Winner | None:
     if backend is None or (signature.traced and signature.kind == "jax"):
         return None
     length = max(signature.mean_length, 1)
-    timed = table().get(key(backend, signature), [])
+    timed = table().get(_key(backend, signature), [])
     return min(timed, key=lambda x: abs(math.log(x.tokens / length)), default=None)
 
 
 @functools.cache
-def table() -> Table:
+def table() -> dict[str, list[Winner]]:
     """The saved winners. The file is read once in a process."""
     file = path()
     try:
@@ -72,7 +68,7 @@ def table() -> Table:
         pass
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         cause = error if type(error) is ValueError else f"it is damaged ({error!r})"
-        warn_once(f"Ignoring {file}: {cause}. `mlxkernels tune` writes a new one.")
+        warn_once(f"Ignoring {file}: {cause}. It may be deleted.")
     return {}
 
 
@@ -81,21 +77,3 @@ def _from_row(row: dict[str, object]) -> Winner:
         case [int(tokens), str(variant), bool(stock)] if 0 < tokens < 2**31:
             return Winner(tokens, (STOCK, variant) if stock else (variant,))
     raise TypeError(row)
-
-
-def _to_row(x: Winner) -> dict[str, object]:
-    return dict(zip(_COLUMNS, (x.tokens, x.variants[-1], STOCK in x.variants), strict=True))
-
-
-def save(winners: Table) -> Path:
-    rows = {name: list(map(_to_row, timed)) for name, timed in winners.items()}
-    file = path()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-        partial = Path(scratch, file.name)
-        partial.write_text(
-            json.dumps({"format": _FORMAT, "chip": hardware.mlx_chip(), "winners": rows}, indent=1)
-        )
-        partial.replace(file)
-    table.cache_clear()
-    return file

@@ -1,6 +1,5 @@
 """`mlxkernels doctor`, `check` and `tune`. Times are made up here, and never measured."""
 
-import inspect
 import json
 import re
 
@@ -11,14 +10,18 @@ from mlx_lm.models import gated_delta as stock
 import mlxkernels as mk
 from mlxkernels.bench import limits, variants
 from mlxkernels.cli import check, main
+from mlxkernels.core import hardware
 from mlxkernels.lm.families.upstream import Library
-from mlxkernels.ops import table
+from mlxkernels.ops.common import samples
 from mlxkernels.ops.explain import call_of
 from mlxkernels.runtime import autotune, dispatch, plans, registry, tuning
+from mlxkernels.runtime.call import Call
 from tests.support import arrays, executions, models
 from tests.support.delta_cases import OP, make
-from tests.support.gpu import stock_kernels
+from tests.support.gpu import forget_races
 from tests.support.running import TEXT, assert_holds, filled
+
+SIZES = {"Hk": 1, "Hv": 1, "Dk": 32, "Dv": 16}
 
 
 def test_doctor(capsys, monkeypatch):
@@ -75,23 +78,31 @@ def file(tmp_path, monkeypatch):
     tuning.table.cache_clear()
 
 
-def tune(monkeypatch, cost, *lengths):
-    """On small sizes of the delta rule. `cost(variant, T)`, if given, stands for the clock."""
+@pytest.fixture
+def tune(monkeypatch):
+    """Runs the command on small sizes of the delta rule, and then forgets all that is not saved."""
     op = registry.op("gated_delta_update")
-    for name, size in {"Hk": 1, "Hv": 1, "Dk": 32, "Dv": 16}.items():
+    for name, size in SIZES.items():
         monkeypatch.setitem(op.examples.real_sizes, name, size)
-    monkeypatch.setattr(registry, "OPS", [op, registry.op("attention")])
-    measure = autotune.measure
 
-    def with_made_up_times(kernels, signature, *rest):
-        times = measure(kernels, signature, *rest)
-        assert list(times) == [kernel.variant for kernel in kernels]
-        return {name: cost(name, signature.mean_length) for name in times} if cost else times
+    def run(*flags):
+        with monkeypatch.context() as changes:
+            changes.setattr(registry, "OPS", [op, registry.op("attention")])
+            assert main(["tune", "--rounds", "1", *map(str, flags)]) == 0
+        plans.forget()
+        forget_races()
 
-    with monkeypatch.context() as changes:
-        changes.setattr(autotune, "measure", with_made_up_times)
-        changes.setattr(autotune, "_SHORT_CALLS", 2)
-        assert main(["tune", "--rounds", "1", "--tokens", *map(str, lengths)]) == 0
+    return run
+
+
+def write(file, winners):
+    """As release 0.1.0 did. Each kind of call has a variant, and whether stock was faster."""
+    rows = {
+        name: [{"tokens": 9, "variant": ours, "stock_is_faster": is_stock}]
+        for name, (ours, is_stock) in winners.items()
+    }
+    file.parent.mkdir()
+    file.write_text(json.dumps({"format": 1, "chip": hardware.mlx_chip(), "winners": rows}))
 
 
 def variant_under_the_patch(**sizes):
@@ -103,72 +114,58 @@ def variant(**sizes):
     return mk.explain(OP, **arrays.all_to("mlx", make(**sizes))).variant
 
 
-launches = []
+@pytest.mark.filterwarnings("ignore::mlxkernels.FallbackWarning")
+def test_tune_runs_the_race_of_first_use_and_no_later_call_does(mac, tune, monkeypatch, capsys):
+    mac.seconds, mac.faults = {"simdgroup": 1e-3, "sequential": 2e-3}, {"nax": "wrong"}
+    tune("--tokens", 40)
+    assert "gated_delta_update bfloat16, T=40: metal/simdgroup" in capsys.readouterr().out
+    mac.seconds = {"simdgroup": 2.0, "sequential": 1.0}  # beyond the time of a first use
+    tune("--tokens", 40)
+    monkeypatch.setattr(autotune, "_race", None)
+    sample = samples.example(registry.op("gated_delta_update"), 1, 50, "bfloat16", SIZES)
+    assert (
+        dispatch.explain(Call(sample.op, sample.on("mlx"), sample.options)).variant == "sequential"
+    )
 
 
-def stock_kernel(q, k, v, g, beta, state=None, mask=None):
-    """Stands for mlx-lm's. The patch would take a closure for another library's wrapper."""
-    launches.append(q.shape[1])
-    return inspect.unwrap(stock.gated_delta_ops)(q, k, v, g, beta, state, mask)
-
-
-@pytest.mark.full
-def test_tune_on_metal_steers_the_choice_and_the_patch(gpu, file, monkeypatch):
-    monkeypatch.setattr(stock, "gated_delta_kernel", stock_kernel)
-    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
-    costs = {
-        8: {"stock": 3, "nax": 1, "simdgroup": 2, "sequential": 4},
-        40: {"stock": 1, "sequential": 2},
-    }
-    assert [variant(T=9), variant(T=50)] == ["sequential", "simdgroup"]
-    tune(monkeypatch, lambda name, T: costs[T].get(name, 9), 8, 40)
-    assert [variant(T=9), variant(T=50), variant(T=9, dtype="bfloat16")] == [
-        "simdgroup",
-        "sequential",
-        "nax",
-    ]
-
-    monkeypatch.setattr(mx, "default_device", lambda: mx.gpu)
-    for module, name, kernel in stock_kernels():
-        monkeypatch.setattr(module, name, kernel)
-    monkeypatch.setattr(registry, "OPS", table.OPS)
+def test_tune_races_the_layers_of_a_model(mac, tune, tmp_path, monkeypatch, calls):
+    mac.seconds = {"gated_delta_step": 1e-6, "": 1e-3}
+    tune("--model", models.save("qwen3_5", tmp_path / "model"), "--tokens", 1, 8)
+    monkeypatch.setattr(autotune, "_race", None)
+    calls.clear()
     model = models.build("qwen3_5")
     with mk.patch():
-        launches.clear()
-        cache = filled(model, TEXT[:50], TEXT[50:58])
-        assert launches == [34]  # the last 16 tokens are nearer to 8, and rollback needs them apart
-        mk.lm.rollback(cache, 12)
-        assert_holds(model, cache, TEXT[:46])
+        filled(model, TEXT[:5], TEXT[5:6])
+    assert [call.variant for call in calls] == ["stock", "stock"]
 
 
-@pytest.mark.full
-@pytest.mark.filterwarnings("ignore::mlxkernels.FallbackWarning")
-def test_tune_runs_the_race_of_first_use_and_no_later_call_does(mac, file, monkeypatch):
-    mac.seconds = {"gated_delta_step": 1e-4, "simdgroup": 1e-3, "sequential": 2e-3}
-    mac.faults = {"nax": "wrong"}
-    tune(monkeypatch, None, 8)
-    assert json.loads(file.read_text())["winners"]["metal gated_delta_update 16-bit"] == [
-        {"tokens": 8, "variant": "simdgroup", "stock_is_faster": True}
-    ]
-    monkeypatch.setattr(autotune, "measure", None)
-    assert [variant(T=3), variant_under_the_patch(T=3, Dk=32)] == ["simdgroup", "stock"]
+def test_tune_names_a_model_that_does_not_load(mac, tmp_path, capsys):
+    assert main(["tune", "--model", str(tmp_path)]) == 2
+    assert f"mlx-lm does not load {tmp_path}" in capsys.readouterr().err
 
 
-@pytest.mark.full
-def test_tune_passes_over_an_upstream_kernel_that_has_changed(mac, file, monkeypatch):
+def test_a_race_passes_over_an_upstream_kernel_that_has_changed(mac, monkeypatch):
     monkeypatch.setattr(stock, "gated_delta_kernel", lambda: None)
-    op = registry.op("gated_delta_update")
-    for name, size in {"Hk": 1, "Hv": 1, "Dk": 32, "Dv": 16}.items():
-        monkeypatch.setitem(op.examples.real_sizes, name, size)
-    monkeypatch.setattr(registry, "OPS", [op])
-    assert main(["tune", "--rounds", "1", "--tokens", "1"]) == 0
     assert variant_under_the_patch(T=1, Dk=32) == "sequential"
 
 
 @pytest.mark.skipif(mx.metal.is_available(), reason="on a Mac it times the Metal kernels")
-def test_tune_on_a_cpu(file, monkeypatch):
-    tune(monkeypatch, lambda name, T: 1 + ((name == "xla") == (T == 1)), 1, 32)
-    assert [variant(T=1), variant(T=20)] == ["native", "xla"]
+def test_tune_on_a_cpu_has_nothing_to_do(tune, capsys):
+    tune()
+    assert "Nothing to tune" in capsys.readouterr().out
+
+
+@pytest.mark.full
+def test_a_file_hands_the_recurrence_of_a_patched_model_back_to_stock(mac, file, monkeypatch):
+    write(file, {"metal gated_delta_update float32": ("sequential", True)})
+    monkeypatch.setenv("MLXKERNELS_AUTOTUNE", "0")
+    model = models.build("qwen3_5")
+    with mk.patch():
+        mac.launched.clear()
+        cache = filled(model, TEXT[:50], TEXT[50:58])
+        assert mac.launched.count("gated_delta_step") == 2  # rollback needs the last 16 apart
+        mk.lm.rollback(cache, 12)
+        assert_holds(model, cache, TEXT[:46])
 
 
 @pytest.mark.parametrize(
@@ -188,12 +185,9 @@ def test_tune_on_a_cpu(file, monkeypatch):
 )
 def test_a_damaged_or_foreign_file_is_ignored(file, change, cause):
     expected = variant()
-    tuning.save(
-        {
-            f"{b} gated_delta_update float32": [tuning.Winner(9, (v,))]
-            for b, v in [("jax", "xla"), ("metal", "simdgroup")]
-        }
-    )
+    winners = {"jax": "xla", "metal": "simdgroup"}
+    write(file, {f"{b} gated_delta_update float32": (v, False) for b, v in winners.items()})
+    tuning.table.cache_clear()
     plans.forget()
     assert variant() != expected
     file.write_text(change(json.loads(file.read_text())))
@@ -218,8 +212,6 @@ def test_a_file_in_the_first_released_format_is_followed(mac, file):
     assert [variant(T=1), variant(T=9)] == ["sequential", "simdgroup"]
     assert [variant_under_the_patch(T=T, Dk=32) for T in (1, 9)] == ["stock", "simdgroup"]
     assert variant(T=9, dtype="bfloat16", per_key=True) == "nax"
-    tuning.save(tuning.table())
-    assert json.loads(file.read_text()) == json.loads(text % mk.device.current("mlx").name)
     with executions.recording() as ran:
         given = arrays.all_to("mlx", make(T=9))
         mx.grad(lambda v: OP(**given | {"v": v})[0].sum())(given["v"])

@@ -83,7 +83,6 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
         reference=reference,
         real_sizes={"Hk": 16, "Hv": 32, "Dk": 128, "Dv": 128, "per_key": 0},  # Qwen3.5-4B
         small_sizes=[{"Hk": 1, "Hv": 2, "Dk": 128, "Dv": 32, "per_key": n} for n in (0, 1)],
-        other_forms=[{"per_key": 1}],
         flops=lambda specs: 6 * specs.v.shape[2] * specs.v.shape[3] * specs.k.shape[3],
     ),
     variant_variables=("GATED_DELTA_CHUNK", "MLX_GATED_DELTA_CHUNK"),
