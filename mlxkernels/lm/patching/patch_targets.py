@@ -109,6 +109,13 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(function).parameters)
 
 
+def arguments_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Every parameter's value in this call, by name."""
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
 def require_parameters(owner: Any, name: str, expected: Sequence[str]) -> None:
     if (found := parameter_names(function_in(owner, name))) != list(expected):
         takes = f"takes ({', '.join(found)}), not ({', '.join(expected)})"

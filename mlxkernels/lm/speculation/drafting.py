@@ -44,14 +44,8 @@ def drafter_for(model: Any) -> object:
     return attributes[_HEAD]
 
 
-def _arguments(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-    bound = inspect.signature(stock).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return bound.arguments
-
-
 def _load(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    loaded, given = stock(*args, **kwargs), _arguments(stock, *args, **kwargs)
+    loaded, given = stock(*args, **kwargs), patch_targets.arguments_of(stock, *args, **kwargs)
     vars(loaded[0])[_SOURCE] = given["path_or_hf_repo"], given.get("revision")
     return loaded
 
@@ -62,7 +56,7 @@ def _generate_step(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _speculative_generate_step(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = _arguments(stock, *args, **kwargs)
+    given = patch_targets.arguments_of(stock, *args, **kwargs)
     request = given.pop("draft_model")
     request = request if isinstance(request, _DraftRequest) else _DraftRequest(request)
     return speculate(
@@ -76,7 +70,7 @@ def _speculative_generate_step(stock: Callable[..., Any], *args: Any, **kwargs: 
 def _stream_generate(
     stock: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Generator[Any, None, None]:
-    given = _arguments(stock, *args, **kwargs)
+    given = patch_targets.arguments_of(stock, *args, **kwargs)
     options = given.pop("kwargs")
     has_tokens = len(given["prompt"]) > 0  # plain decoding can start from embeddings alone
     if given["draft_model"] is None and draft is not None and has_tokens:

@@ -56,6 +56,5 @@ def grad_checkpoint(stock: Callable[[Any], None], layer: Any) -> None:
 
 def find() -> Site:
     trainer = importlib.import_module(TRAINER)
-    digests.require_source(trainer, "grad_checkpoint", "20e35540")
-    changes = patch_targets.in_place(trainer, "grad_checkpoint", grad_checkpoint)
+    changes = digests.replacing(trainer, "grad_checkpoint", grad_checkpoint, "20e35540")
     return Site("a checkpointed block keeps its dropout masks", changes)

@@ -68,10 +68,8 @@ def _train_model(pack: bool, stock: Callable[..., Any], args: Any, model: Any, *
 
 def _save_config(stock: Callable[..., None], args: Any) -> None:
     """mlx-lm saves it first, so a run that fails would spoil an earlier adapter in its folder."""
-    file = Path(args.adapter_path, _CONFIG)
-    partial = file.with_name(f".partial-{_CONFIG}")
-    stock(dict(vars(args)), partial)
-    partial.replace(file)
+    with loop.replacing(Path(args.adapter_path, _CONFIG)) as partial:
+        stock(dict(vars(args)), partial)
 
 
 def _loading_all(stock: Callable[..., Any]) -> Callable[..., Any]:

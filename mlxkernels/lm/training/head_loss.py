@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm.dense.products import would_train_codes
-from mlxkernels.lm.patching import digests, patch_targets
+from mlxkernels.lm.patching import digests
 from mlxkernels.lm.patching.patch_targets import Site
 from mlxkernels.lm.training import batches
 from mlxkernels.ops.linear_cross_entropy.api import linear_cross_entropy
@@ -123,8 +123,6 @@ def _iterate_batches(stock: object, *args: Any, **kwargs: Any) -> Iterator[tuple
 
 def find() -> Site:
     trainer = importlib.import_module(TRAINER)
-    digests.require_source(trainer, "default_loss", "844646f7")
-    digests.require_source(trainer, "iterate_batches", "f9068e85")
-    changes = patch_targets.in_place(trainer, "default_loss", _default_loss)
-    changes += patch_targets.in_place(trainer, "iterate_batches", _iterate_batches)
+    changes = digests.replacing(trainer, "default_loss", _default_loss, "844646f7")
+    changes += digests.replacing(trainer, "iterate_batches", _iterate_batches, "f9068e85")
     return Site("the trainer's loss runs on mlxkernels.linear_cross_entropy", changes)

@@ -7,7 +7,6 @@ fill an update, saves NaNs, and on a CPU runs the C++ compiler for its first ste
 import contextlib
 import dataclasses
 import importlib
-import inspect
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -45,6 +44,18 @@ def without_compiling() -> contextlib.AbstractContextManager[None]:
     """On a CPU, MLX would run the C++ compiler for every group of ops that it fuses."""
     is_on_a_cpu = hardware.mlx_platform() == "cpu"
     return mlx_probe().uncompiled() if is_on_a_cpu else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """Gives a path to write in place of this file, which Ctrl-C or a full disk then leave whole."""
+    file = file.resolve()  # a link stays a link
+    partial = file.with_name(f".partial-{file.name}")
+    try:
+        yield partial
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @dataclasses.dataclass
@@ -96,7 +107,7 @@ class _Run:
     def _take_steps(self) -> None:
         mx, args, model = namespace("mlx"), self.args, self.model
         state = [model.state, self.optimizer.state, mx.random.state]
-        step, update = (mx.compile(x, state, state) for x in (self._step, self._update))
+        step, update = (mx.compile(x, state, state) for x in (self._add_batch, self._update))
         batches = self.iterate_batches(
             dataset=self.train_dataset,
             batch_size=args.batch_size,
@@ -132,7 +143,9 @@ class _Run:
         if pending is not None:  # the batches have run out early
             update(pending)
 
-    def _step(self, batch: Any, earlier: MeanGradient | None) -> tuple[Array, Array, MeanGradient]:
+    def _add_batch(
+        self, batch: Any, earlier: MeanGradient | None
+    ) -> tuple[Array, Array, MeanGradient]:
         with_gradient = importlib.import_module("mlx.nn").value_and_grad(self.model, self.loss)
         (loss, count), gradient = with_gradient(self.model, *batch)
         return loss, namespace("mlx").array(count), updates.joined(earlier, gradient, count)
@@ -200,7 +213,6 @@ class _Run:
             self.training_callback.on_val_loss_report(report)
 
     def _save(self, *files: Path) -> None:
-        """A file is replaced in one step, so Ctrl-C or a full disk leaves the earlier one whole."""
         if self.args.iters and not self._has_had_a_target:
             raise BadData(
                 "the loss function has counted no target, so nothing has been trained. "
@@ -209,20 +221,13 @@ class _Run:
         weights = updates.finite_weights(self.model)
         for file in files if self._world.rank() == 0 else ():
             file = file if file.suffix == ".safetensors" else Path(f"{file}.safetensors")
-            file = file.resolve()  # a link stays a link
-            partial = file.with_name(f".partial-{file.name}")
-            try:
+            with replacing(file) as partial:
                 namespace("mlx").save_safetensors(str(partial), weights)
-                partial.replace(file)
-            finally:
-                partial.unlink(missing_ok=True)
             after_saving.get()()
 
 
 def _train(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    given = inspect.signature(stock).bind(*args, **kwargs)
-    given.apply_defaults()
-    _Run(**given.arguments).train()
+    _Run(**patch_targets.arguments_of(stock, *args, **kwargs)).train()
 
 
 def find() -> Site:

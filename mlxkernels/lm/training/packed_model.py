@@ -10,7 +10,7 @@ from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.errors import UnsupportedError
-from mlxkernels.lm.cache.modes import packed_offsets
+from mlxkernels.lm.cache.modes import packed_offsets, set_to
 from mlxkernels.lm.dense.functions import with_sinks
 from mlxkernels.lm.patching import patch_targets
 from mlxkernels.lm.training import head_loss
@@ -39,13 +39,9 @@ def reading(batch: Batch) -> Iterator[None]:
     mx, size = namespace("mlx"), batch.inputs.size
     is_start = mx.zeros(size + 1, mx.int32).at[batch.offsets].add(1)[:-1] > 0
     positions = mx.arange(size) - mx.cummax(mx.where(is_start, mx.arange(size), 0))
-    own = _positions.set(positions.reshape(batch.inputs.shape))
-    of_layers = packed_offsets.set(batch.offsets)
-    try:
+    positions = positions.reshape(batch.inputs.shape)
+    with set_to(_positions, positions), set_to(packed_offsets, batch.offsets):
         yield
-    finally:
-        _positions.reset(own)
-        packed_offsets.reset(of_layers)
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ def _apply_gradient_step(
     return loss, metrics, None
 
 
-def _apply_final_accumulated_gradients(
+def _apply_final(
     stock: object,
     model: Any,
     optimizer: Any,
@@ -110,23 +110,19 @@ def _find_in_command() -> Site:
 
 
 def _find_in_utils() -> Site:
-    utils, changes = importlib.import_module(_UTILS), []
-    replacements: dict[str, tuple[str, Callable[..., Any]]] = {
-        "apply_gradient_step": ("32b89ac1", _apply_gradient_step),
-        "apply_final_accumulated_gradients": ("58e7f9c2", _apply_final_accumulated_gradients),
-        "grad_checkpoint": ("9db29aa1", grad_checkpoint),
-    }
-    for name, (digest, ours) in replacements.items():
-        digests.require_source(utils, name, digest)
-        changes += patch_targets.in_place(utils, name, ours)
-    changes += patch_targets.in_place(utils, "save_trainable_weights", _save_if_finite)
+    utils = importlib.import_module(_UTILS)
+    changes = [
+        *digests.replacing(utils, "apply_gradient_step", _apply_gradient_step, "32b89ac1"),
+        *digests.replacing(utils, "apply_final_accumulated_gradients", _apply_final, "58e7f9c2"),
+        *digests.replacing(utils, "grad_checkpoint", grad_checkpoint, "9db29aa1"),
+        *patch_targets.in_place(utils, "save_trainable_weights", _save_if_finite),
+    ]
     return Site("mlx-vlm's trainer weighs every target alike", changes)
 
 
 def _find_in_core() -> Site:
     core = importlib.import_module(_CORE)
-    digests.require_source(core, "grad_checkpoint", "20e35540")
-    changes = patch_targets.in_place(core, "grad_checkpoint", grad_checkpoint)
+    changes = digests.replacing(core, "grad_checkpoint", grad_checkpoint, "20e35540")
     changes += patch_targets.in_place(core, "save_adapter", _save_if_finite)
     return Site("a block that mlx-vlm checkpoints keeps its dropout masks", changes)
 
