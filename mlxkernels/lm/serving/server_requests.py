@@ -8,9 +8,9 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
-from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core.arrays import namespace
 from mlxkernels.lm.patching import digests, patch_targets
 from mlxkernels.lm.patching import mlx_lm_private as private
 from mlxkernels.lm.serving import nan_logits, request_fields
@@ -95,6 +95,7 @@ def _tokenize(
         tokenized = stock(generator, tokenizer, request, args)
     if not tokenized[0]:
         raise BadRequest("The prompt has no tokens.")
+    args._mlxkernels_tokenizer = tokenizer  # the server may have loaded another by the reply
     return tokenized
 
 
@@ -107,6 +108,7 @@ def _generate(
     **kwargs: Any,
 ) -> tuple[Any, Iterator[Any]]:
     context, responses = stock(generator, request, generation_args, *args, **kwargs)
+    _tokenizer.set(generation_args._mlxkernels_tokenizer)
     responses = nan_logits.checked_responses(responses)
     if words := generation_args.stop_words:
         drains = namespace("mlx").distributed.init().size() > 1
@@ -116,8 +118,7 @@ def _generate(
 
 def _with_held_back_text(response: Any) -> Any:
     """At the end of a text, mlx-lm drops what might have begun a stop word or a marker."""
-    _tokenizer.set(tokenizer := response.top_tokens.tokenizer)
-    if response.finish_reason != "stop" or response.token not in tokenizer.eos_token_ids:
+    if response.finish_reason != "stop" or response.token not in _tokenizer.get().eos_token_ids:
         return response
     return dataclasses.replace(response, text=response.text + _END, finish_reason=None)
 
@@ -146,18 +147,8 @@ def _until_stop(responses: Iterator[Any], words: Sequence[str], drains: bool) ->
             pass
 
 
-class _TopLogprobs(NamedTuple):
-    """It brings the tokenizer along, since the server may have loaded another by the reply."""
-
-    entries: list[dict[str, Any]]
-    tokenizer: Any
-
-
-def _top_logprobs(
-    stock: Callable[..., Any], logprobs: Array, top_n: int, tokenizer: Any
-) -> _TopLogprobs:
-    found = stock(logprobs, top_n, tokenizer)
-    return _TopLogprobs(sorted(found, key=lambda entry: -entry["logprob"]), tokenizer)
+def _top_logprobs(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
+    return sorted(stock(*args, **kwargs), key=lambda entry: -entry["logprob"])
 
 
 def _response(stock: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -167,7 +158,7 @@ def _response(stock: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any
     entries = response["choices"][0].get("logprobs", {}).get("content", ())
     for index, entry in enumerate(entries):
         entry["token"] = _tokenizer.get().convert_ids_to_tokens(entry["id"])
-        entry["top_logprobs"] = top_tokens[index].entries if top_tokens else []
+        entry["top_logprobs"] = top_tokens[index] if top_tokens else []
     return response
 
 
@@ -177,9 +168,6 @@ def find() -> patch_targets.Site:
     generator = patch_targets.class_in(server, "ResponseGenerator")
     patch_targets.require_parameters(
         generator, private.TOKENIZE, ["self", "tokenizer", "request", "args"]
-    )
-    patch_targets.require_parameters(
-        server, private.FORMAT_TOP_LOGPROBS, ["logprobs", "top_n", "tokenizer"]
     )
     text_machine = patch_targets.function_in(server, "make_text_state_machine")
     changes = [
