@@ -132,7 +132,7 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
     inputs: Mapping[str, Input] = field(default_factory=dict)
     # Checks what the layouts cannot express. Whatever it does not match is matched afterwards.
     check: Callable[[InputChecker, SpecsT, OptionsT], None] = lambda checker, specs, options: None
-    results: Callable[[SpecsT, OptionsT], Sequence[Spec]]
+    results: Callable[[Any, OptionsT], Sequence[Spec]] = lambda specs, options: specs.results
     result_layouts: Sequence[str] = ()  # a sharded result follows the inputs with the same axes
     # The op in array operations and bounded memory. Given cotangents, it gives the gradients.
     array_form: Callable[[Engine, "AnyOp", ArraysT, OptionsT, Results], Results] = _from_definition

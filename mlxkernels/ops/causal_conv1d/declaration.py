@@ -57,7 +57,6 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="causal_conv1d",
     record=Inputs,
     check=check,
-    results=lambda specs, options: specs.results,
     result_layouts=("B T C", "B K-1 C"),
     array_form=Blockwise(block, sizes),
     definition=definition,

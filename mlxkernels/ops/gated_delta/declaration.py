@@ -73,7 +73,6 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     name="gated_delta_update",
     record=Inputs,
     check=check,
-    results=lambda specs, options: specs.results,
     result_layouts=("B T Hv Dv", "B Hv Dv Dk"),
     array_form=Blockwise(block, sizes, backward_block=partial(block, contain_nan=False)),
     definition=definition,

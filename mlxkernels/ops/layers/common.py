@@ -94,8 +94,8 @@ def decay_rates(xp: Namespace, A_log: Array) -> Array:
     return -xp.exp(A_log.astype(xp.float32))
 
 
-def array_form(parts: Parts, most_tokens: int = 2**31) -> Blockwise[Any, Any]:
-    """The layer in array operations, from each part's rule for a block of so many tokens."""
+def made_of(parts: Parts, most_tokens: int = 2**31) -> dict[str, Any]:
+    """The fields of an `Op` that follow from its parts. A block has up to `most_tokens`."""
 
     def block(engine: Engine, inputs: Any, options: Hashable) -> Results:
         def run(op: AnyOp, given: Any, settings: Hashable, stops: object = ()) -> Results:
@@ -105,11 +105,11 @@ def array_form(parts: Parts, most_tokens: int = 2**31) -> Blockwise[Any, Any]:
 
         return parts(engine.xp, run, inputs, options)
 
-    return Blockwise(block, lambda engine, inputs: (_CHUNK, min(engine.block, most_tokens)))
-
-
-def definition(parts: Parts) -> Callable[[Namespace, Any, Any], Results]:
-    return lambda xp, inputs, options: parts(xp, by_definition, inputs, options)
+    return {
+        "parts": parts,
+        "array_form": Blockwise(block, lambda engine, _: (_CHUNK, min(engine.block, most_tokens))),
+        "definition": lambda xp, inputs, options: parts(xp, by_definition, inputs, options),
+    }
 
 
 # The references below work in float64, on examples: these have every state, no mask and no bias.

@@ -142,9 +142,7 @@ def _declare(
         record=record,
         check=check,
         results=results,
-        parts=parts,
-        array_form=common.array_form(parts),
-        definition=common.definition(parts),
+        **common.made_of(parts),
         examples=Examples(
             describe=describe,
             condition=condition,

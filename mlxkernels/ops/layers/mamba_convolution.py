@@ -72,9 +72,7 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     record=Inputs,
     check=check,
     results=results,
-    parts=parts,
-    array_form=common.array_form(parts),
-    definition=common.definition(parts),
+    **common.made_of(parts),
     examples=Examples(
         describe=describe,
         reference=reference,

@@ -112,9 +112,7 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     record=Inputs,
     check=check,
     results=results,
-    parts=parts,
-    array_form=common.array_form(parts, most_tokens=64),
-    definition=common.definition(parts),
+    **common.made_of(parts, most_tokens=64),
     examples=Examples(
         describe=describe,
         condition=condition,

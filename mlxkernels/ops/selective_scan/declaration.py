@@ -74,7 +74,6 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     },
     check=check,
     standardise=standardise,
-    results=lambda specs, options: specs.results,
     result_layouts=("B T D", "B D N"),
     array_form=Blockwise(block, sizes),
     definition=definition,

@@ -42,7 +42,6 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
         "state": Input(Role.STATE, "H P N", argument="initial_state"),
     },
     check=check,
-    results=lambda specs, options: specs.results,
     result_layouts=("B T H P", "B H P N"),
     array_form=Blockwise(block, sizes, backward_block=partial(block, contain_nan=False)),
     definition=definition,
