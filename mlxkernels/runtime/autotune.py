@@ -1,4 +1,4 @@
-"""Times the kernels that fit a call: at its first use on Metal, or ahead of that for `mlxkernels tune`."""
+"""Times the kernels that fit a call: at its first use on Metal, or for `mlxkernels tune`."""
 
 import contextlib
 import dataclasses

@@ -123,9 +123,7 @@ def test_tune_runs_the_race_of_first_use_and_no_later_call_does(mac, tune, monke
     tune("--tokens", 40)
     monkeypatch.setattr(autotune, "_race", None)
     sample = samples.example(registry.op("gated_delta_update"), 1, 50, "bfloat16", SIZES)
-    assert (
-        dispatch.explain(Call(sample.op, sample.on("mlx"), sample.options)).variant == "sequential"
-    )
+    assert plans.find(Call(sample.op, sample.on("mlx"), sample.options)).variant == "sequential"
 
 
 def test_tune_races_the_layers_of_a_model(mac, tune, tmp_path, monkeypatch, calls):

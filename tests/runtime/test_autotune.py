@@ -224,7 +224,7 @@ def test_the_real_layer_takes_no_step_whose_states_its_kernel_would_cut(stock_is
 def test_a_cache_that_the_real_layer_has_filled_rolls_back(stock_is_fast, calls, name):
     model = models.build(name, **WIDE_STATES)
     with mk.patch():
-        cache = filled(model, TEXT[:40], b"x", b"y")
+        cache = filled(model, TEXT[:40], TEXT[40:41], TEXT[41:42])
         assert calls[-1].variant == "stock"
         cache = pickle.loads(pickle.dumps(cache))
         mk.lm.rollback(cache, 5)
@@ -233,7 +233,7 @@ def test_a_cache_that_the_real_layer_has_filled_rolls_back(stock_is_fast, calls,
 
 def test_the_real_layer_projects_once_and_leaves_its_module_as_it_was(stock_is_fast, calls):
     layer = recurrent_layer("qwen3_5").train()
-    layer.in_proj_z = projection = mock.Mock(wraps=layer.in_proj_z)
+    layer["in_proj_z"] = projection = mock.Mock(wraps=layer.in_proj_z)
     with mk.patch():
         layer(mx.ones((1, 1, 32)), cache=ArraysCache(2))
     assert (calls[-1].variant, projection.call_count) == ("stock", 1)
