@@ -4,7 +4,6 @@ The cache keeps its class and its `state`, so its files and its life after `undo
 """
 
 import copy
-import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -67,15 +66,11 @@ def adopt(cache: Any) -> History | None:
     return history
 
 
-def adopting(make_cache: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
-    @functools.wraps(make_cache)
-    def wrapper(*args: Any, **kwargs: Any) -> Sequence[Any]:
-        caches = make_cache(*args, **kwargs)
-        for cache in leaves(caches):
-            adopt(cache)
-        return caches
-
-    return wrapper
+def make_cache(stock: Callable[..., Sequence[Any]], *args: Any, **kwargs: Any) -> Sequence[Any]:
+    caches = stock(*args, **kwargs)
+    for cache in leaves(caches):
+        adopt(cache)
+    return caches
 
 
 def _parts(caches: Sequence[Any]) -> list[tuple[History, int]]:

@@ -75,7 +75,7 @@ class Family:
         for model in vars(module).values():
             is_own = isinstance(model, type) and model.__module__ == module.__name__
             if is_own and "make_cache" in vars(model) and not self.is_in_vlm:
-                changes.append((model, "make_cache", caches.adopting(vars(model)["make_cache"])))
+                changes.append(patch_targets.around(model, "make_cache", caches.make_cache))
         ops = " and ".join(
             filter(None, ["causal_conv1d" if self.convolves else None, self.recurrence])
         )

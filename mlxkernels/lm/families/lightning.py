@@ -4,7 +4,6 @@ Its recurrence is `h = exp(slope) * h + outer(k, v); y = scale * q @ h`. That is
 step of 1 and a group for each head, in which v is x, k is B and q is C.
 """
 
-import functools
 from types import ModuleType
 from typing import Any
 
@@ -50,19 +49,16 @@ def bailing(
     return self["dense"](self["g_norm"](flat(y)) * gate)
 
 
-def copying_the_offset(module: ModuleType) -> list[Change]:
+def _attend(stock: Any, layer: Any, x: Array, mask: Any = None, cache: Any = None) -> Any:
     """mlx-vlm's model hands every lightning layer the offset of an attention layer's cache. In a
     batch that cache adds to the very array, which would shift the positions of all later layers.
     """
+    if kind_of(getattr(cache, "offset", None)) == "mlx":
+        cache.offset = cache.offset + 0
+    return stock(layer, x, mask, cache)
+
+
+def copying_the_offset(module: ModuleType) -> list[Change]:
     attention = patch_targets.class_in(module, "Attention")
-    stock = attention.__call__
-
-    @functools.wraps(stock)
-    def attend(self: Any, x: Array, mask: Any = None, cache: Any = None) -> Array:
-        if kind_of(getattr(cache, "offset", None)) == "mlx":
-            cache.offset = cache.offset + 0
-        y: Array = stock(self, x, mask, cache)
-        return y
-
     patch_targets.require_parameters(attention, "__call__", ["self", "x", "mask", "cache"])
-    return [(attention, "__call__", attend)]
+    return [patch_targets.around(attention, "__call__", _attend)]

@@ -105,6 +105,12 @@ def _forward(*args: Any, _mlxkernels: Callable[..., Any], **kwargs: Any) -> Any:
     return _mlxkernels(*args, **kwargs)
 
 
+def around(owner: Any, name: str, ours: Callable[..., Any]) -> Change:
+    """As `in_place`, for any callable, but only for those who look it up in `owner`."""
+    stock = getattr(owner, name)
+    return owner, name, functools.wraps(stock)(lambda *args, **kwargs: ours(stock, *args, **kwargs))
+
+
 def parameter_names(function: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(function).parameters)
 

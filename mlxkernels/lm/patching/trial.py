@@ -1,7 +1,6 @@
 """Compares a library's code with ours on the same tiny inputs."""
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -12,7 +11,7 @@ from mlxkernels.core import hardware, versions
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.lm.cache.modes import on_trial, set_to
-from mlxkernels.lm.patching.patch_targets import Change, Changed, applied
+from mlxkernels.lm.patching.patch_targets import Change, Changed, applied, around
 
 _TOLERANCE = 1e-4
 _GPU_TOLERANCE = 5e-3  # there MLX may round the operands of a float32 product to 11 bits
@@ -46,8 +45,7 @@ def _with_own_keys() -> list[Change]:
     def draw(stock: Callable[..., Array], *args: Any, **kwargs: Any) -> Array:
         return stock(*args, **{"key": random.key(0)} | kwargs if on_trial.get() else kwargs)
 
-    names = "uniform", "normal"
-    return [(random, name, functools.partial(draw, getattr(random, name))) for name in names]
+    return [around(random, name, draw) for name in ("uniform", "normal")]
 
 
 def noise(random: np.random.Generator, *shape: int) -> Array:

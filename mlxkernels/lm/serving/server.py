@@ -39,21 +39,17 @@ def _use_pages(model: Any, arguments: Any) -> bool:
     return True
 
 
-def _for_an_unbatched_request(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _stream_generate(stock: Callable[..., Any], **options: Any) -> Any:
     """Makes a request that is not batched get the answer that it would get in a batch."""
-
-    def stream_generate(**options: Any) -> Any:
-        cache, mx = options["prompt_cache"], namespace("mlx")
-        if has_pages(cache):
-            options["kv_bits"] = None
-        if reused := list(speculate.remembered(cache)):  # mlx-lm would hide it from a penalty
-            options["logits_processors"] = [
-                functools.partial(_after_prefix, mx.array(reused), processor)
-                for processor in options["logits_processors"] or []
-            ]
-        return stock(**options)
-
-    return stream_generate
+    cache, mx = options["prompt_cache"], namespace("mlx")
+    if has_pages(cache):
+        options["kv_bits"] = None
+    if reused := list(speculate.remembered(cache)):  # mlx-lm would hide it from a penalty
+        options["logits_processors"] = [
+            functools.partial(_after_prefix, mx.array(reused), processor)
+            for processor in options["logits_processors"] or []
+        ]
+    return stock(**options)
 
 
 def _after_prefix(
@@ -98,7 +94,7 @@ def find() -> patch_targets.Site:
         *digests.replacing(provider, "load", _load, "142c3dc2"),
         *digests.replacing(generator, private.IS_BATCHABLE, _can_batch, "37409b84"),
         *digests.replacing(generator, private.SERVE_SINGLE, _serve_one, "79f1ca06", "d4402924"),
-        (server, "stream_generate", _for_an_unbatched_request(server.stream_generate)),
+        patch_targets.around(server, "stream_generate", _stream_generate),
         flags.marking_defaults(server, "main"),
     ]
     return patch_targets.Site("the server batches with --kv-bits 4 or 8, on pages", changes)

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import functools
 import os
 from typing import Any
 
@@ -31,6 +30,13 @@ def _resolved(asked: Any, flags: argparse.Namespace) -> Any:
     return dataclasses.replace(asked, model=model, adapter=adapter or None, draft=draft or None)
 
 
+def _generate(
+    stock: Any, self: Any, request: Any, generation_args: Any, progress_callback: Any = None
+) -> Any:
+    generation_args.model = _resolved(generation_args.model, self.cli_args)
+    return stock(self, request, generation_args, progress_callback)
+
+
 def find() -> patch_targets.Site:
     server = patch_targets.module("server")
     generator = patch_targets.class_in(server, "ResponseGenerator")
@@ -38,12 +44,5 @@ def find() -> patch_targets.Site:
     patch_targets.require_parameters(
         generator, "generate", ["self", "request", "generation_args", "progress_callback"]
     )
-    stock = generator.generate
-
-    @functools.wraps(stock)
-    def generate(self: Any, request: Any, generation_args: Any, *args: Any, **kwargs: Any) -> Any:
-        generation_args.model = _resolved(generation_args.model, self.cli_args)
-        return stock(self, request, generation_args, *args, **kwargs)
-
     summary = "the server keeps its adapter for a request that names the model"
-    return patch_targets.Site(summary, [(generator, "generate", generate)])
+    return patch_targets.Site(summary, [patch_targets.around(generator, "generate", _generate)])

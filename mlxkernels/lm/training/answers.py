@@ -46,11 +46,11 @@ def _tokenized(dataset: Any, chat: Chat, tools: object) -> tuple[list[int], int]
     return tokens, start_of_answer(render, chat, tokens) if dataset.mask_prompt else 0
 
 
-def _process_chat(self: Any, d: Mapping[str, Any]) -> tuple[list[int], int]:
+def _process_chat(stock: object, self: Any, d: Mapping[str, Any]) -> tuple[list[int], int]:
     return _tokenized(self, d[self.chat_key], d.get("tools"))
 
 
-def _process_completion(self: Any, d: Mapping[str, Any]) -> tuple[list[int], int]:
+def _process_completion(stock: object, self: Any, d: Mapping[str, Any]) -> tuple[list[int], int]:
     question = {"role": "user", "content": d[self.prompt_key]}
     answer = {"role": "assistant", "content": d[self.completion_key]}
     return _tokenized(self, [question, answer], d.get("tools"))
@@ -60,7 +60,6 @@ def find() -> Site:
     datasets = importlib.import_module(DATASETS)
     chats = patch_targets.class_in(datasets, "ChatDataset")
     completions = patch_targets.class_in(datasets, "CompletionsDataset")
-    digests.require_source(chats, "process", "2b95d6b7")
-    digests.require_source(completions, "process", "2d726524")
-    changes = [(chats, "process", _process_chat), (completions, "process", _process_completion)]
+    changes = digests.replacing(chats, "process", _process_chat, "2b95d6b7")
+    changes += digests.replacing(completions, "process", _process_completion, "2d726524")
     return Site("a masked prompt ends where its answer starts", changes)

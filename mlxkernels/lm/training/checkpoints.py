@@ -39,14 +39,13 @@ def checkpointed(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def _dropout_from(key: Array) -> contextlib.AbstractContextManager[None]:
     random = namespace("mlx").random
-    stock = random.bernoulli
 
-    def bernoulli(*args: Any, **kwargs: Any) -> Any:
+    def bernoulli(stock: Callable[..., Array], *args: Any, **kwargs: Any) -> Any:
         nonlocal key
         key, own = random.split(key)
         return stock(*args, **{"key": own} | kwargs)
 
-    return patch_targets.applied([(random, "bernoulli", bernoulli)])
+    return patch_targets.applied([patch_targets.around(random, "bernoulli", bernoulli)])
 
 
 def grad_checkpoint(stock: Callable[[Any], None], layer: Any) -> None:

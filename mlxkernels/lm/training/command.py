@@ -35,7 +35,7 @@ def fine_tuning(pack: bool) -> Iterator[None]:
         raise UnsupportedError(
             f"This mlx-lm's trainer is not one that we know: {change}."
         ) from None
-    changes.append((lora, "evaluate", functools.partial(_evaluate, lora.evaluate)))
+    changes.append(patch_targets.around(lora, "evaluate", _evaluate))
     with patch_targets.applied(changes), loop.without_compiling():
         yield
 
@@ -58,7 +58,7 @@ def _train_model(pack: bool, stock: Callable[..., Any], args: Any, model: Any, *
         changes = [
             (lora, "train", functools.partial(_train, lora.train, args)),
             (lora, "save_config", lambda config, file: None),  # it is saved with the weights
-            (module_class, "load_weights", _loading_all(module_class.load_weights)),
+            patch_targets.around(module_class, "load_weights", _load_weights),
         ]
         save_config = functools.partial(_save_config, lora.save_config, args)
         stack.callback(loop.after_saving.reset, loop.after_saving.set(save_config))
@@ -72,20 +72,16 @@ def _save_config(stock: Callable[..., None], args: Any) -> None:
         stock(dict(vars(args)), partial)
 
 
-def _loading_all(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _load_weights(stock: Callable[..., Any], model: Any, file: str, strict: bool = True) -> Any:
     """mlx-lm resumes without the tensors that have no place in the model, and from any shapes."""
-
-    def load_weights(model: Any, file: str, strict: bool = True) -> Any:
-        own = dict(importlib.import_module("mlx.utils").tree_flatten(model.parameters()))
-        saved = namespace("mlx").load(file)
-        if lost := sorted(x for x in saved if x not in own or own[x].shape != saved[x].shape):
-            raise BadData(
-                f"{len(lost)} tensors of {file}, such as {lost[0]}, have no place in this run. "
-                "Give the --num-layers, --fine-tune-type and rank with which it was trained."
-            )
-        return stock(model, file, strict)
-
-    return load_weights
+    own = dict(importlib.import_module("mlx.utils").tree_flatten(model.parameters()))
+    saved = namespace("mlx").load(file)
+    if lost := sorted(x for x in saved if x not in own or own[x].shape != saved[x].shape):
+        raise BadData(
+            f"{len(lost)} tensors of {file}, such as {lost[0]}, have no place in this run. "
+            "Give the --num-layers, --fine-tune-type and rank with which it was trained."
+        )
+    return stock(model, file, strict)
 
 
 def _require_resumable(args: Any) -> None:

@@ -49,8 +49,8 @@ def hooks() -> Iterator[None]:
     """Outside `reading`, what these replace stays as it was."""
     fast, base = namespace("mlx").fast, patch_targets.module("models.base")
     changes = [
-        (fast, "rope", _rope(fast.rope)),
-        (fast, "scaled_dot_product_attention", _attention(fast.scaled_dot_product_attention)),
+        patch_targets.around(fast, "rope", _rope),
+        patch_targets.around(fast, "scaled_dot_product_attention", _attention),
         *patch_targets.in_place(base, "create_attention_mask", _mask),
     ]
     with patch_targets.applied(changes):
@@ -71,28 +71,22 @@ def _mask(
     return f"{_WINDOW}{window_size}" if window_size else _CAUSAL
 
 
-def _rope(stock: Callable[..., Array]) -> Callable[..., Array]:
-    def rope(x: Array, *args: Any, **kwargs: Any) -> Array:
-        if (positions := _positions.get()) is None:
-            return stock(x, *args, **kwargs)
-        (B, T), mx = positions.shape, namespace("mlx")
-        if x.ndim != 4 or (len(x), x.shape[2]) != (B, T):
-            raise UnsupportedError("it applies RoPE in a layout of its own")
-        # Each token becomes a row, since a row can have an offset of its own.
-        kwargs["offset"] = positions.reshape(B * T) + kwargs.get("offset", 0)
-        turned = stock(mx.flatten(x.swapaxes(1, 2), 0, 1)[:, :, None], *args, **kwargs)
-        return turned.reshape(B, T, x.shape[1], x.shape[3]).swapaxes(1, 2)
-
-    return rope
+def _rope(stock: Callable[..., Array], x: Array, *args: Any, **kwargs: Any) -> Array:
+    if (positions := _positions.get()) is None:
+        return stock(x, *args, **kwargs)
+    (B, T), mx = positions.shape, namespace("mlx")
+    if x.ndim != 4 or (len(x), x.shape[2]) != (B, T):
+        raise UnsupportedError("it applies RoPE in a layout of its own")
+    # Each token becomes a row, since a row can have an offset of its own.
+    kwargs["offset"] = positions.reshape(B * T) + kwargs.get("offset", 0)
+    turned = stock(mx.flatten(x.swapaxes(1, 2), 0, 1)[:, :, None], *args, **kwargs)
+    return turned.reshape(B, T, x.shape[1], x.shape[3]).swapaxes(1, 2)
 
 
-def _attention(stock: Callable[..., Array]) -> Callable[..., Array]:
-    def attend(q: Array, k: Array, v: Array, **options: Any) -> Array:
-        if (positions := _positions.get()) is None:
-            return stock(q, k, v, **options)
-        return _packed_attention(positions, q, k, v, **options)
-
-    return attend
+def _attention(stock: Callable[..., Array], q: Array, k: Array, v: Array, **options: Any) -> Array:
+    if (positions := _positions.get()) is None:
+        return stock(q, k, v, **options)
+    return _packed_attention(positions, q, k, v, **options)
 
 
 def _packed_attention(

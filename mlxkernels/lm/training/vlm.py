@@ -1,7 +1,6 @@
 """What the patch corrects in mlx-vlm's trainer. The faults are those of mlx-lm's."""
 
 import copy
-import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -132,26 +131,25 @@ def _text_before_answer(render: Callable[[Chat, bool], str], chat: Chat) -> str:
     return whole[: start_of_answer(render, chat, whole)]
 
 
+def _process(stock: Callable[..., Any], self: Any, row: Mapping[str, Any]) -> Any:
+    """`stock` renders the whole chat, and then the prompt, whose tokens it counts."""
+
+    def render(chat: Chat, is_prompt: bool, *media: Any) -> Any:
+        stock_render = getattr(self, RENDER)
+        if not is_prompt:
+            return stock_render(chat, False, *media)
+        whole_chat = getattr(self, CONVERSATION)(row)
+        return _text_before_answer(lambda *part: stock_render(*part, *media), whole_chat)
+
+    stand_in = copy.copy(self)
+    setattr(stand_in, RENDER, render)
+    return stock(stand_in, row)
+
+
 def _find_in_chats() -> Site:
-    """`process` renders the whole chat, and then the prompt, whose tokens it counts."""
     dataset = patch_targets.class_in(importlib.import_module(_CHATS), "VisionDataset")
-    digests.require_source(dataset, "process", "6513e8c1")
-    stock = dataset.process
-
-    @functools.wraps(stock)
-    def process(self: Any, row: Mapping[str, Any]) -> Any:
-        def render(chat: Chat, is_prompt: bool, *media: Any) -> Any:
-            stock_render = getattr(self, RENDER)
-            if not is_prompt:
-                return stock_render(chat, False, *media)
-            whole_chat = getattr(self, CONVERSATION)(row)
-            return _text_before_answer(lambda *part: stock_render(*part, *media), whole_chat)
-
-        stand_in = copy.copy(self)
-        setattr(stand_in, RENDER, render)
-        return stock(stand_in, row)
-
-    return Site("in mlx-vlm a masked prompt ends at its answer", [(dataset, "process", process)])
+    changes = digests.replacing(dataset, "process", _process, "6513e8c1")
+    return Site("in mlx-vlm a masked prompt ends at its answer", changes)
 
 
 def _completion_prefix(self: Any, conversation: Chat, num_images: int, num_audios: int) -> Any:
