@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import filelock
 import platformdirs
@@ -132,22 +132,12 @@ def _digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:24]
 
 
-def cached_file(name: str, suffix: str, key: Iterable[str], write: Callable[[Path], None]) -> Path:
-    """The file that `write` makes, which is called only if the cache has none for this key."""
-    stem = f"{name}-{_digest(map(os.fsencode, key))}"
-    return _kept(cache_folder() / stem, name, suffix, write)
+def cached_file(name: str, suffix: str, key: Iterable[str], write: Callable[[Path], Any]) -> Path:
+    """The file that `write` makes, which is called only if the cache has none for this key.
 
-
-def _cached(
-    cache: Path, name: str, suffix: str, command: Sequence[str], stdin: str = "", key: bytes = b""
-) -> Path:
-    """The file that `command` writes."""
-    stem = f"{name}-{_digest([key, stdin.encode(), *map(os.fsencode, command)])}"
-    return _kept(cache / stem, name, suffix, lambda to: execute([*command, "-o", str(to)], stdin))
-
-
-def _kept(folder: Path, name: str, suffix: str, write: Callable[[Path], object]) -> Path:
-    """The file's name is a digest of its own bytes, so a damaged file is rebuilt, never loaded."""
+    The file's name is a digest of its own bytes, so a damaged file is rebuilt, never loaded.
+    """
+    folder = cache_folder() / f"{name}-{_digest(x.encode(errors='surrogateescape') for x in key)}"
     try:
         folder.mkdir(exist_ok=True)
         with filelock.FileLock(folder / "lock"):
@@ -162,21 +152,26 @@ def _kept(folder: Path, name: str, suffix: str, write: Callable[[Path], object])
         raise BuildError(f"the build cache cannot be written: {error}") from error
 
 
-def _compiled(cache: Path, unit: Unit) -> Path:
+def _cached(name: str, suffix: str, command: Sequence[str], stdin: str = "", key: str = "") -> Path:
+    """The file that `command` writes."""
+    parts = [key, stdin, *command]
+    return cached_file(name, suffix, parts, lambda to: execute([*command, "-o", str(to)], stdin))
+
+
+def _compiled(unit: Unit) -> Path:
     """An object file, keyed by the source, its headers, the flags, the compiler and the CPU."""
     cxx = compiler()
     target = _target((*cxx, *(flag for flag in unit.flags if flag.startswith("-m"))))
     key = _digest([target.encode(), *(path.read_bytes() for path in sorted(unit.headers))])
     command = [*cxx, "-fPIC", "-fvisibility=hidden", *unit.flags, "-xc++", "-c", "-"]
-    return _cached(cache, unit.name, ".o", command, unit.source, key.encode())
+    return _cached(unit.name, ".o", command, unit.source, key)
 
 
 def build(libraries: Sequence[Library]) -> list[Path | BuildError]:
     """The file of each library, or the reason why there is none. Units compile in parallel."""
-    cache = cache_folder()
     workers = ThreadPoolExecutor(hardware.usable_cores(), "mlxkernels-build")
     try:
-        jobs = [[workers.submit(_compiled, cache, unit) for unit in x.units] for x in libraries]
+        jobs = [[workers.submit(_compiled, unit) for unit in x.units] for x in libraries]
         for library, units in zip(libraries, jobs, strict=True):
             with progress.shown(f"compiling {library.title} for its first use"):
                 wait(units)
@@ -187,7 +182,7 @@ def build(libraries: Sequence[Library]) -> list[Path | BuildError]:
         try:
             objects = [str(unit.result()) for unit in units]
             command = [*compiler(), *_LINK_FLAGS, *objects, *library.link_flags]
-            files.append(_cached(cache, library.units[0].name, ".so", command))
+            files.append(_cached(library.units[0].name, ".so", command))
         except BuildError as error:
             files.append(error)
     return files
