@@ -113,13 +113,8 @@ def _from_definition(
     """The array form of an op whose definition needs little memory at any size."""
     if not cotangents:
         return op.definition(engine.xp, inputs, options)
-    names = op.differentiable(inputs)
-
-    def function(*values: Array) -> Results:
-        changed = op.replace(inputs, dict(zip(names, values, strict=True)))
-        return tuple(op.definition(engine.xp, changed, options))
-
-    return engine.vjp(function, [getattr(inputs, name) for name in names], tuple(cotangents))
+    definition = functools.partial(op.definition, engine.xp)
+    return engine.vjp(*op.flattened(definition, inputs, options), tuple(cotangents))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -204,6 +199,18 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
         """The inputs whose gradients a backward pass gives, in order. An absent state has one."""
         given = self.given(inputs, Role.TOKENS, Role.PARAMETER, Role.MEMORY)
         return [*(name for name, x in given.items() if "int" not in dtype_name(x)), *self.states]
+
+    def flattened(
+        self, function: Callable[[ArraysT, OptionsT], Results], inputs: ArraysT, options: OptionsT
+    ) -> tuple[Callable[..., Results], list[Array]]:
+        """For a `vjp`: `function` as one of the differentiable inputs alone, and those inputs."""
+        names = self.differentiable(inputs)
+
+        def flat(*values: Array) -> Results:
+            changed = self.replace(inputs, dict(zip(names, values, strict=True)))
+            return tuple(function(changed, options))
+
+        return flat, [getattr(inputs, name) for name in names]
 
     def mean_length(self, specs: SpecsT) -> int:
         """The tokens in an average sequence."""

@@ -9,16 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlxkernels.core import hardware
-from mlxkernels.core.arrays import (
-    TITLES,
-    Array,
-    Kind,
-    convert,
-    dtype_name,
-    namespace,
-    to_numpy,
-    wait_for,
-)
+from mlxkernels.core.arrays import TITLES, Kind, convert, dtype_name, namespace, to_numpy, wait_for
 from mlxkernels.core.errors import warn_once
 from mlxkernels.core.kernel import AnyKernel, AnySignature, by_definition
 from mlxkernels.core.op import Results, Role
@@ -97,14 +88,8 @@ def _in_xla(tiny: AnySignature, inputs: Any, cotangents: Results) -> Results:
 def _in_mlx_ops(tiny: AnySignature, inputs: Any, cotangents: Results) -> Results:
     """The results or the gradients, from the op's unrolled definition in float32."""
     mx, op = namespace("mlx"), tiny.op
-    names = [n for n in op.differentiable(inputs) if "float" in dtype_name(getattr(inputs, n))]
-
-    def definition(*values: Array) -> Results:
-        return op.definition(
-            mx, op.replace(inputs, dict(zip(names, values, strict=True))), tiny.options
-        )
-
-    wide = [getattr(inputs, name).astype(mx.float32) for name in names]
+    definition, primals = op.flattened(functools.partial(op.definition, mx), inputs, tiny.options)
+    wide = [x.astype(mx.float32) for x in primals]
     if not cotangents:
         return definition(*wide)
     return mx.vjp(definition, wide, [x.astype(mx.float32) for x in cotangents])[1]

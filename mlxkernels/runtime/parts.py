@@ -4,7 +4,7 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
-from mlxkernels.core.arrays import Array, dtype_in, namespace
+from mlxkernels.core.arrays import Array, cast, namespace
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Direction, Kernel, Run
 from mlxkernels.core.op import IN_PARTS, AnyOp, Results
 from mlxkernels.ops.common.sequence import first_state
@@ -51,19 +51,15 @@ def _forward(signature: AnySignature) -> Run[Any]:
 
 def _backward(signature: AnySignature) -> Run[Any]:
     """Runs the parts again, and lets MLX differentiate through them."""
-    op, mx, forward = signature.op, namespace("mlx"), _forward(signature)
-    names = op.differentiable(signature.specs)
-    state_specs = dict(zip(op.states, signature.results[-len(op.states) :], strict=True))
+    op, mx = signature.op, namespace("mlx")
+    assert op.parts is not None
+    parts = functools.partial(op.parts, mx, signature.run_part)
+    specs = dict(zip(op.states, signature.results[-len(op.states) :], strict=True))
 
     def run(inputs: Any, cotangents: Results = ()) -> Results:
-        def function(*values: Array) -> Results:
-            return forward(op.replace(inputs, dict(zip(names, values, strict=True))))
-
-        primals = {name: getattr(inputs, name) for name in names}
-        for name, spec in state_specs.items():
-            primals[name] = first_state(mx, primals[name], spec.shape).astype(
-                dtype_in(mx, spec.dtype)
-            )
-        return mx.vjp(function, list(primals.values()), list(cotangents))[1]
+        for name, (shape, dtype) in specs.items():
+            state = cast(mx, first_state(mx, getattr(inputs, name), shape), dtype)
+            inputs = op.replace(inputs, {name: state})
+        return mx.vjp(*op.flattened(parts, inputs, signature.options), list(cotangents))[1]
 
     return run

@@ -1,6 +1,6 @@
 """The log-sum-exp of each token's logits. Less the logit of a target, it is the cross-entropy."""
 
-from typing import Annotated, Generic, NamedTuple, TypeAlias
+from typing import Annotated, Any, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class Inputs(NamedTuple, Generic[ShapedT]):
 Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], None]
 
 
-def check(checker: InputChecker, specs: Inputs[Spec], options: None) -> None:
+def check(checker: InputChecker, specs: Any, options: object) -> None:
     checker.match("x")
     checker.not_empty("x", specs.x, 2, "one logit")
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, float32, spec_of
 from mlxkernels.core.checks import ACTIVATIONS
-from mlxkernels.core.op import Examples, Input, InputChecker, Op, Results, Role
+from mlxkernels.core.op import Examples, Input, Op, Results, Role
+from mlxkernels.ops.rowwise.logsumexp import check
 
 _LOGITS = Input(Role.TOKENS, "B T V", ACTIVATIONS)
 _REAL_SIZES = {"V": 248320}  # Qwen3.5
@@ -30,11 +31,6 @@ class Draws(NamedTuple, Generic[ShapedT]):
     # The token is the first at which the summed probability passes this number from [0, 1).
     # Without it, the token is the first of the likeliest.
     uniform: Annotated[ShapedT | None, Input(Role.TOKENS, "B T", ["float32"])] = None
-
-
-def _check(checker: InputChecker, specs: Logits[Spec] | Draws[Spec], options: object) -> None:
-    checker.match("x")
-    checker.not_empty("x", specs.x, 2, "one logit")
 
 
 def _odds(xp: Namespace, x: Array, temperature: float = 1.0) -> Array:
@@ -80,7 +76,7 @@ def _pick_reference(inputs: Draws[HostArray], temperature: float) -> list[HostAr
 KEEP_TOP = Op[Logits[Array], Logits[Spec], Top](
     name="keep_top",
     record=Logits,
-    check=_check,
+    check=check,
     results=lambda specs, top: [spec_of(specs.x)],
     definition=_keep_top,
     no_gradient=lambda specs, top: "Sampling cannot be differentiated.",
@@ -97,7 +93,7 @@ KEEP_TOP = Op[Logits[Array], Logits[Spec], Top](
 PICK = Op[Draws[Array], Draws[Spec], float](
     name="pick",
     record=Draws,
-    check=_check,
+    check=check,
     results=lambda specs, temperature: [Spec(specs.x.shape[:2], "uint32")],
     definition=_pick,
     no_gradient=lambda specs, temperature: "Sampling cannot be differentiated.",
