@@ -123,8 +123,8 @@ def _advice() -> Iterator[str]:
         yield "Run `mlxkernels check`. The CUDA kernels have been tested only in a simulator."
     if where not in ("metal", "cuda") and not _compiler():
         yield "Install a C++ compiler. Without one, XLA runs in place of our faster kernels."
-    if where == "metal" and not tuning.table():
-        yield "Run `mlxkernels check`. `mlxkernels tune` times kernels at more lengths."
+    if where == "metal":
+        yield "Run `mlxkernels check`. `mlxkernels tune` runs the races ahead of time."
     if where is not None:
         try:
             with mk.patch() as patch:

@@ -15,7 +15,6 @@ from mlxkernels.core.kernel import STOCK, AnySignature
 from mlxkernels.core.op import Role
 
 _FORMAT = 1
-_COLUMNS = ("tokens", "variant", "stock_is_faster")  # of a row in the file
 
 
 class Winner(NamedTuple):
@@ -24,12 +23,9 @@ class Winner(NamedTuple):
 
 
 def path() -> Path:
-    named = os.environ.get("MLXKERNELS_TUNING")
-    return (
-        Path(named).expanduser()
-        if named
-        else platformdirs.user_data_path("mlxkernels") / "tuning.json"
-    )
+    if named := os.environ.get("MLXKERNELS_TUNING"):
+        return Path(named).expanduser()
+    return platformdirs.user_data_path("mlxkernels") / "tuning.json"
 
 
 def _key(backend: str, signature: AnySignature) -> str:
@@ -73,7 +69,7 @@ def table() -> dict[str, list[Winner]]:
 
 
 def _from_row(row: dict[str, object]) -> Winner:
-    match [row[name] for name in _COLUMNS]:
-        case [int(tokens), str(variant), bool(stock)] if 0 < tokens < 2**31:
+    match row["tokens"], row["variant"], row["stock_is_faster"]:
+        case int(tokens), str(variant), bool(stock) if 0 < tokens < 2**31:
             return Winner(tokens, (STOCK, variant) if stock else (variant,))
     raise TypeError(row)
