@@ -8,38 +8,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.core.op import AnyOp
-from mlxkernels.lm.cache.history import Operands
 from mlxkernels.lm.cache.layer_call import LayerCall, taps_of
 from mlxkernels.ops.layers import delta
 from mlxkernels.ops.layers.delta_inputs import Options
 
 
 def _delta(
-    layer: Any,
-    op: AnyOp,
-    options: Options,
-    tokens: Sequence[Any],
-    taps: Operands,
-    norm: Any,
-    mask: Array | None,
-    cache: Any,
+    layer: Any, options: Options, tokens: Sequence[Any], convs: Sequence[Any], mask: Any, cache: Any
 ) -> Array:
+    """All that follows the first projections. q, k and v have one convolution, or one each."""
+    norm, output = ("norm", "out_proj") if "conv1d" in layer else ("o_norm", "o_proj")
+    taps = [x for conv in convs for x in taps_of(conv)]
+    parameters = *taps, layer["A_log"], layer["dt_bias"], layer[norm]["weight"]
     call = LayerCall(layer, tokens[0], mask, cache)
-    y = call.run(op, options, tokens, (*taps, layer["A_log"], layer["dt_bias"], norm["weight"]))
+    y = call.run(delta.JOINED if len(convs) == 1 else delta.APART, options, tokens, parameters)
     call.finish()
-    return y
-
-
-def _taps_of_each(*convolutions: Any) -> Operands:
-    return [x for conv in convolutions for x in taps_of(conv)]
+    return layer[output](y)
 
 
 def unsharded_qwen3_5(layer: Any, x: Array, mask: Array | None, cache: Any) -> Array:
     tokens = [layer[name](x) for name in ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")]
-    norm, taps = layer["norm"], taps_of(layer["conv1d"])
-    options = Options(layer.num_k_heads, norm.eps)
-    return layer["out_proj"](_delta(layer, delta.JOINED, options, tokens, taps, norm, mask, cache))
+    options = Options(layer.num_k_heads, layer["norm"].eps)
+    return _delta(layer, options, tokens, [layer["conv1d"]], mask, cache)
 
 
 def qwen3_5(self: Any, inputs: Array, mask: Array | None = None, cache: Any = None) -> Array:
@@ -52,27 +42,29 @@ def qwen3_5(self: Any, inputs: Array, mask: Array | None = None, cache: Any = No
 
 def qwen3_next(self: Any, inputs: Array, mask: Array | None = None, cache: Any = None) -> Array:
     tokens = self["in_proj_qkvz"](inputs), None, self["in_proj_ba"](inputs), None
-    norm, taps = self["norm"], taps_of(self["conv1d"])
-    options = Options(self.num_k_heads, norm.eps, interleaved=True)
-    return self["out_proj"](_delta(self, delta.JOINED, options, tokens, taps, norm, mask, cache))
+    options = Options(self.num_k_heads, self["norm"].eps, interleaved=True)
+    return _delta(self, options, tokens, [self["conv1d"]], mask, cache)
+
+
+def _apart(layer: Any, options: Options, decay: str, x: Array, mask: Any, cache: Any) -> Array:
+    """`decay` names the projection that gives a."""
+    tokens = [layer[name](x) for name in ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", decay)]
+    convs = layer["q_conv1d"], layer["k_conv1d"], layer["v_conv1d"]
+    return _delta(layer, options, tokens, convs, mask, cache)
 
 
 def olmo_hybrid(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
-    tokens = [
-        self[name](x) for name in ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "a_proj")
-    ]
-    norm, taps = self["o_norm"], _taps_of_each(self["q_conv1d"], self["k_conv1d"], self["v_conv1d"])
-    options = Options(self.num_k_heads, norm.eps, beta_scale=2.0 if self.allow_neg_eigval else 1.0)
-    return self["o_proj"](_delta(self, delta.APART, options, tokens, taps, norm, mask, cache))
+    scale = 2.0 if self.allow_neg_eigval else 1.0
+    options = Options(self.num_k_heads, self["o_norm"].eps, beta_scale=scale)
+    return _apart(self, options, "a_proj", x, mask, cache)
+
+
+def _kimi_options(layer: Any, lower_bound: float | None) -> Options:
+    return Options(layer.num_heads, layer["o_norm"].eps, silu_gate=False, lower_bound=lower_bound)
 
 
 def bailing(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
-    tokens = [
-        self[name](x) for name in ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_proj")
-    ]
-    norm, taps = self["o_norm"], _taps_of_each(self["q_conv1d"], self["k_conv1d"], self["v_conv1d"])
-    options = Options(self.num_heads, norm.eps, silu_gate=False, lower_bound=self.lower_bound)
-    return self["o_proj"](_delta(self, delta.APART, options, tokens, taps, norm, mask, cache))
+    return _apart(self, _kimi_options(self, self.lower_bound), "f_proj", x, mask, cache)
 
 
 def _kimi_gates(layer: Any, x: Array) -> list[Array]:
@@ -87,17 +79,13 @@ def kimi_linear(self: Any, x: Array, mask: Array | None = None, cache: Any = Non
 
 def kimi(self: Any, x: Array, mask: Array | None, cache: Any, lower_bound: float | None) -> Array:
     tokens = self["q_proj"](x), self["k_proj"](x), self["v_proj"](x), *_kimi_gates(self, x)
-    taps = _taps_of_each(self["q_conv"]["conv"], self["k_conv"]["conv"], self["v_conv"]["conv"])
-    norm = self["o_norm"]
-    options = Options(self.num_heads, norm.eps, silu_gate=False, lower_bound=lower_bound)
-    return self["o_proj"](_delta(self, delta.APART, options, tokens, taps, norm, mask, cache))
+    convs = self["q_conv"]["conv"], self["k_conv"]["conv"], self["v_conv"]["conv"]
+    return _delta(self, _kimi_options(self, lower_bound), tokens, convs, mask, cache)
 
 
 def kimi_k3(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
-    tokens = self["qkv_proj"](x), *_kimi_gates(self, x)
-    norm, taps = self["o_norm"], taps_of(self["qkv_conv"]["conv"])
-    options = Options(self.num_heads, norm.eps, silu_gate=False, lower_bound=self.lower_bound)
-    return self["o_proj"](_delta(self, delta.JOINED, options, tokens, taps, norm, mask, cache))
+    tokens, convs = (self["qkv_proj"](x), *_kimi_gates(self, x)), [self["qkv_conv"]["conv"]]
+    return _delta(self, _kimi_options(self, self.lower_bound), tokens, convs, mask, cache)
 
 
 def in_vlm_qwen3_5(
