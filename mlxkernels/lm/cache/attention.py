@@ -26,34 +26,29 @@ def _options(scale: float, causal: bool, bits: int) -> Options:
     return options._replace(form=Format(bits), heads_first=True)
 
 
-def _replacement(stock: Callable[..., Array]) -> Callable[..., Array]:
-    @functools.wraps(stock)
-    def attend(
-        queries: Array,
-        q_keys: Any,
-        q_values: Any,
-        scale: float,
-        mask: Any,
-        group_size: int = 64,
-        bits: int = 8,
-    ) -> Array:
-        if isinstance(q_keys, Pages):
-            return q_keys.attend(queries, scale, mask)
-        if bits not in (4, 8) or not (mask is None or isinstance(mask, str)):
-            return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
-        (k, k_scales, k_biases), (v, v_scales, v_biases) = q_keys, q_values
-        if k.ndim != 4 or len(k) != len(queries):
-            return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
-        inputs = Inputs(queries.swapaxes(1, 2), k, v, k_scales, k_biases, v_scales, v_biases)
-        options = _options(float(scale), mask is not None, bits)
-        # In mlx-lm's own attention a NaN in a value reaches the queries that do not see it.
-        hides_keys = mask is not None and queries.shape[2] > 1
-        stock_kernels = None if hides_keys else upstream.Library.LM
-        y, _ = dispatch.run(Call(OP, inputs, options, upstream=stock_kernels))
-        return y.swapaxes(1, 2)
-
-    vars(attend).update(reads_pages=True)
-    return attend
+def _attend(
+    stock: Callable[..., Array],
+    queries: Array,
+    q_keys: Any,
+    q_values: Any,
+    scale: float,
+    mask: Any,
+    group_size: int = 64,
+    bits: int = 8,
+) -> Array:
+    if isinstance(q_keys, Pages):
+        return q_keys.attend(queries, scale, mask)
+    is_plain = bits in (4, 8) and (mask is None or isinstance(mask, str))
+    if not is_plain or q_keys[0].ndim != 4 or len(q_keys[0]) != len(queries):
+        return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
+    (k, k_scales, k_biases), (v, v_scales, v_biases) = q_keys, q_values
+    inputs = Inputs(queries.swapaxes(1, 2), k, v, k_scales, k_biases, v_scales, v_biases)
+    options = _options(float(scale), mask is not None, bits)
+    # In mlx-lm's own attention a NaN in a value reaches the queries that do not see it.
+    hides_keys = mask is not None and queries.shape[2] > 1
+    stock_kernels = None if hides_keys else upstream.Library.LM
+    y, _ = dispatch.run(Call(OP, inputs, options, upstream=stock_kernels))
+    return y.swapaxes(1, 2)
 
 
 def _require_same_attention(title: str, stock: Callable[..., Array]) -> None:
@@ -76,4 +71,5 @@ def find() -> patch_targets.Site:
     _require_same_attention(f"{base.__name__}.{_NAME}", stock)
     patch_targets.require_call(base, "scaled_dot_product_attention", _NAME)
     summary = "attention on 4-bit and 8-bit caches runs on mlxkernels.attention"
-    return patch_targets.Site(summary, [(base, _NAME, _replacement(stock))])
+    _, _, attend = change = patch_targets.around(base, _NAME, _attend)
+    return patch_targets.Site(summary, [change, (attend, "reads_pages", True)])
