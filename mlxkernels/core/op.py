@@ -100,7 +100,6 @@ class Examples(Generic[SpecsT, OptionsT]):
     reference: Callable[[Any, OptionsT], Sequence[HostArray]]
     real_sizes: Mapping[str, int]  # those of a real model's layer
     small_sizes: Sequence[Mapping[str, int]]  # which `mlxkernels check` tries
-    other_forms: Sequence[Mapping[str, int]] = ()  # changes of size that select other kernels
     keywords: Mapping[str, object] = field(default_factory=dict)  # of the public function
     flops: Callable[[SpecsT], int] = lambda specs: 0  # for one token of one row
     # For results in a lossy format: what they stand for, and the relative error that it allows.
@@ -114,13 +113,8 @@ def _from_definition(
     """The array form of an op whose definition needs little memory at any size."""
     if not cotangents:
         return op.definition(engine.xp, inputs, options)
-    names = op.differentiable(inputs)
-
-    def function(*values: Array) -> Results:
-        changed = op.replace(inputs, dict(zip(names, values, strict=True)))
-        return tuple(op.definition(engine.xp, changed, options))
-
-    return engine.vjp(function, [getattr(inputs, name) for name in names], tuple(cotangents))
+    definition = functools.partial(op.definition, engine.xp)
+    return engine.vjp(*op.flattened(definition, inputs, options), tuple(cotangents))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -133,7 +127,7 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
     inputs: Mapping[str, Input] = field(default_factory=dict)
     # Checks what the layouts cannot express. Whatever it does not match is matched afterwards.
     check: Callable[[InputChecker, SpecsT, OptionsT], None] = lambda checker, specs, options: None
-    results: Callable[[SpecsT, OptionsT], Sequence[Spec]]
+    results: Callable[[Any, OptionsT], Sequence[Spec]] = lambda specs, options: specs.results
     result_layouts: Sequence[str] = ()  # a sharded result follows the inputs with the same axes
     # The op in array operations and bounded memory. Given cotangents, it gives the gradients.
     array_form: Callable[[Engine, "AnyOp", ArraysT, OptionsT, Results], Results] = _from_definition
@@ -157,7 +151,7 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
     # Environment variables that name a preferred variant, and the variant for each value.
     variant_variables: Sequence[str] = ()
     variant_names: Mapping[str, str] = field(default_factory=dict)
-    tuning_words: Callable[[SpecsT], Sequence[str]] = lambda specs: ()  # forms that are timed apart
+    tuning_words: Callable[[SpecsT], Sequence[str]] = lambda specs: ()  # its forms in tuning.json
 
     def __post_init__(self) -> None:
         inputs = {}
@@ -205,6 +199,18 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
         """The inputs whose gradients a backward pass gives, in order. An absent state has one."""
         given = self.given(inputs, Role.TOKENS, Role.PARAMETER, Role.MEMORY)
         return [*(name for name, x in given.items() if "int" not in dtype_name(x)), *self.states]
+
+    def flattened(
+        self, function: Callable[[ArraysT, OptionsT], Results], inputs: ArraysT, options: OptionsT
+    ) -> tuple[Callable[..., Results], list[Array]]:
+        """For a `vjp`: `function` as one of the differentiable inputs alone, and those inputs."""
+        names = self.differentiable(inputs)
+
+        def flat(*values: Array) -> Results:
+            changed = self.replace(inputs, dict(zip(names, values, strict=True)))
+            return tuple(function(changed, options))
+
+        return flat, [getattr(inputs, name) for name in names]
 
     def mean_length(self, specs: SpecsT) -> int:
         """The tokens in an average sequence."""

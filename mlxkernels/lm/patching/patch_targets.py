@@ -95,7 +95,6 @@ def in_place(owner: ModuleType, name: str, ours: Callable[..., Any]) -> list[Cha
     stock = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
     stock.__kwdefaults__, stock.__annotations__ = function.__kwdefaults__, function.__annotations__
     return [
-        (function, "stock", stock),
         (function, "__wrapped__", stock),  # so that it keeps its signature and its source
         (function, "__kwdefaults__", {"_mlxkernels": functools.partial(ours, stock)}),
         (function, "__code__", _forward.__code__),
@@ -106,8 +105,21 @@ def _forward(*args: Any, _mlxkernels: Callable[..., Any], **kwargs: Any) -> Any:
     return _mlxkernels(*args, **kwargs)
 
 
+def around(owner: Any, name: str, ours: Callable[..., Any]) -> Change:
+    """As `in_place`, for any callable, but only for those who look it up in `owner`."""
+    stock = getattr(owner, name)
+    return owner, name, functools.wraps(stock)(lambda *args, **kwargs: ours(stock, *args, **kwargs))
+
+
 def parameter_names(function: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(function).parameters)
+
+
+def arguments_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Every parameter's value in this call, by name."""
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
 
 
 def require_parameters(owner: Any, name: str, expected: Sequence[str]) -> None:

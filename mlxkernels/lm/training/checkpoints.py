@@ -39,14 +39,13 @@ def checkpointed(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def _dropout_from(key: Array) -> contextlib.AbstractContextManager[None]:
     random = namespace("mlx").random
-    stock = random.bernoulli
 
-    def bernoulli(*args: Any, **kwargs: Any) -> Any:
+    def bernoulli(stock: Callable[..., Array], *args: Any, **kwargs: Any) -> Any:
         nonlocal key
         key, own = random.split(key)
         return stock(*args, **{"key": own} | kwargs)
 
-    return patch_targets.applied([(random, "bernoulli", bernoulli)])
+    return patch_targets.applied([patch_targets.around(random, "bernoulli", bernoulli)])
 
 
 def grad_checkpoint(stock: Callable[[Any], None], layer: Any) -> None:
@@ -56,6 +55,5 @@ def grad_checkpoint(stock: Callable[[Any], None], layer: Any) -> None:
 
 def find() -> Site:
     trainer = importlib.import_module(TRAINER)
-    digests.require_source(trainer, "grad_checkpoint", "20e35540")
-    changes = patch_targets.in_place(trainer, "grad_checkpoint", grad_checkpoint)
+    changes = digests.replacing(trainer, "grad_checkpoint", grad_checkpoint, "20e35540")
     return Site("a checkpointed block keeps its dropout masks", changes)

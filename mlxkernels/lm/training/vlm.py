@@ -1,7 +1,6 @@
 """What the patch corrects in mlx-vlm's trainer. The faults are those of mlx-lm's."""
 
 import copy
-import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -48,7 +47,7 @@ def _apply_gradient_step(
     return loss, metrics, None
 
 
-def _apply_final_accumulated_gradients(
+def _apply_final(
     stock: object,
     model: Any,
     optimizer: Any,
@@ -102,7 +101,7 @@ def _restore_trainer_state(stock: Callable[..., Any], trainer: Any, path: Path, 
 
 def _find_in_command() -> Site:
     command = importlib.import_module(_COMMAND)
-    if getattr(importlib.import_module(_UTILS).apply_gradient_step, "stock", None) is None:
+    if not hasattr(importlib.import_module(_UTILS).apply_gradient_step, "__wrapped__"):
         return Site("mlx-vlm saves its own pending gradients", [])
     changes = patch_targets.in_place(command, "save_trainer_state", _save_trainer_state)
     changes += patch_targets.in_place(command, "restore_trainer_state", _restore_trainer_state)
@@ -110,23 +109,19 @@ def _find_in_command() -> Site:
 
 
 def _find_in_utils() -> Site:
-    utils, changes = importlib.import_module(_UTILS), []
-    replacements: dict[str, tuple[str, Callable[..., Any]]] = {
-        "apply_gradient_step": ("32b89ac1", _apply_gradient_step),
-        "apply_final_accumulated_gradients": ("58e7f9c2", _apply_final_accumulated_gradients),
-        "grad_checkpoint": ("9db29aa1", grad_checkpoint),
-    }
-    for name, (digest, ours) in replacements.items():
-        digests.require_source(utils, name, digest)
-        changes += patch_targets.in_place(utils, name, ours)
-    changes += patch_targets.in_place(utils, "save_trainable_weights", _save_if_finite)
+    utils = importlib.import_module(_UTILS)
+    changes = [
+        *digests.replacing(utils, "apply_gradient_step", _apply_gradient_step, "32b89ac1"),
+        *digests.replacing(utils, "apply_final_accumulated_gradients", _apply_final, "58e7f9c2"),
+        *digests.replacing(utils, "grad_checkpoint", grad_checkpoint, "9db29aa1"),
+        *patch_targets.in_place(utils, "save_trainable_weights", _save_if_finite),
+    ]
     return Site("mlx-vlm's trainer weighs every target alike", changes)
 
 
 def _find_in_core() -> Site:
     core = importlib.import_module(_CORE)
-    digests.require_source(core, "grad_checkpoint", "20e35540")
-    changes = patch_targets.in_place(core, "grad_checkpoint", grad_checkpoint)
+    changes = digests.replacing(core, "grad_checkpoint", grad_checkpoint, "20e35540")
     changes += patch_targets.in_place(core, "save_adapter", _save_if_finite)
     return Site("a block that mlx-vlm checkpoints keeps its dropout masks", changes)
 
@@ -136,26 +131,25 @@ def _text_before_answer(render: Callable[[Chat, bool], str], chat: Chat) -> str:
     return whole[: start_of_answer(render, chat, whole)]
 
 
+def _process(stock: Callable[..., Any], self: Any, row: Mapping[str, Any]) -> Any:
+    """`stock` renders the whole chat, and then the prompt, whose tokens it counts."""
+
+    def render(chat: Chat, is_prompt: bool, *media: Any) -> Any:
+        stock_render = getattr(self, RENDER)
+        if not is_prompt:
+            return stock_render(chat, False, *media)
+        whole_chat = getattr(self, CONVERSATION)(row)
+        return _text_before_answer(lambda *part: stock_render(*part, *media), whole_chat)
+
+    stand_in = copy.copy(self)
+    setattr(stand_in, RENDER, render)
+    return stock(stand_in, row)
+
+
 def _find_in_chats() -> Site:
-    """`process` renders the whole chat, and then the prompt, whose tokens it counts."""
     dataset = patch_targets.class_in(importlib.import_module(_CHATS), "VisionDataset")
-    digests.require_source(dataset, "process", "6513e8c1")
-    stock = dataset.process
-
-    @functools.wraps(stock)
-    def process(self: Any, row: Mapping[str, Any]) -> Any:
-        def render(chat: Chat, is_prompt: bool, *media: Any) -> Any:
-            stock_render = getattr(self, RENDER)
-            if not is_prompt:
-                return stock_render(chat, False, *media)
-            whole_chat = getattr(self, CONVERSATION)(row)
-            return _text_before_answer(lambda *part: stock_render(*part, *media), whole_chat)
-
-        stand_in = copy.copy(self)
-        setattr(stand_in, RENDER, render)
-        return stock(stand_in, row)
-
-    return Site("in mlx-vlm a masked prompt ends at its answer", [(dataset, "process", process)])
+    changes = digests.replacing(dataset, "process", _process, "6513e8c1")
+    return Site("in mlx-vlm a masked prompt ends at its answer", changes)
 
 
 def _completion_prefix(self: Any, conversation: Chat, num_images: int, num_audios: int) -> Any:
