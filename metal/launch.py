@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -11,6 +11,7 @@ from mlxkernels.core.arrays import Spec, float32
 
 FOLDER = Path(__file__).parent
 SIMD_WIDTH = 32
+NUMBERS = "mk_numbers"  # the buffer that holds a kernel's numbers
 MAX_COUNT = 2**31 - 128  # tokens, rows and simdgroups are counted in an int; offsets are 64-bit
 
 _BODY_MARK = re.compile(r"^// ---- Kernel body\..*\n", re.MULTILINE)
@@ -27,23 +28,18 @@ class Field(NamedTuple):
     name: str
 
 
-class Absent(NamedTuple):
-    """A buffer for an input that was left out. The kernel learns from a flag not to read it."""
-
-    dtype: str
-
-
 class Passed(NamedTuple):
     """A buffer that is handed over by name at each call, such as an earlier kernel's output."""
 
 
-class Integers(NamedTuple):
-    """A buffer of int32 whose values are known when the launch is planned."""
+class Constant(NamedTuple):
+    """A buffer whose values are known when the launch is planned."""
 
-    values: Sequence[int]
+    values: tuple[int, ...]
+    dtype: str = "int32"
 
 
-Buffer: TypeAlias = Field | Absent | Passed | Integers | int | float
+Buffer: TypeAlias = Field | Passed | Constant | int | float
 Template: TypeAlias = dict[str, int | bool | str]  # a string names a dtype
 
 
@@ -68,10 +64,18 @@ def passed(names: str) -> dict[str, Buffer]:
     return dict.fromkeys(names.split(), Passed())
 
 
+def padded(values: Sequence[int] = (), dtype: str = "int32") -> Constant:
+    """Zeros follow the values, so that one compiled kernel serves any number of them.
+
+    Without values it stands for an input that was left out, which the kernel does not read.
+    """
+    return Constant((*values, *[0] * LEAST_DEVICE_SIZE), dtype)
+
+
 def optional(specs: object, **dtypes: str) -> dict[str, Buffer]:
     """Inputs that may be left out, each with the dtype that stands in for it."""
     return {
-        name: Absent(dtype) if getattr(specs, name) is None else Field(name)
+        name: padded(dtype=dtype) if getattr(specs, name) is None else Field(name)
         for name, dtype in dtypes.items()
     }
 
@@ -80,9 +84,27 @@ def floats(**shapes: Sequence[int]) -> dict[str, Spec]:
     return {name: float32(*shape) for name, shape in shapes.items()}
 
 
-def bits_of_float(value: float) -> int:
-    """The int32 in which a float travels among a kernel's numbers."""
-    return ctypes.c_int32.from_buffer(ctypes.c_float(value)).value
+class Numbers(list[int]):
+    """Every buffer costs host time at each launch, so a kernel's numbers travel in one."""
+
+    def word(self, value: int) -> str:
+        """Adds a number, and gives the code that reads it."""
+        self.append(value)
+        return f"{NUMBERS}[{len(self) - 1}]"
+
+    def declare(self, launch: Launch, as_float: str) -> Iterator[str]:
+        """Adds a plan's numbers, and gives the statements that name them and its aliases.
+
+        `as_float` is the language's function that reads the bits of an int as a float.
+        """
+        for name, value in launch.buffers.items():
+            if isinstance(value, float):
+                bits = ctypes.c_int32.from_buffer(ctypes.c_float(value)).value
+                yield f"const float {name} = {as_float}({self.word(bits)});"
+            elif isinstance(value, int):
+                yield f"const {type(value).__name__} {name} = {self.word(int(value))};"
+        for name, buffer in launch.aliases.items():
+            yield f"const auto {name} = {buffer};"
 
 
 @functools.cache

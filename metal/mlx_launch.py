@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -11,19 +11,16 @@ from mlxkernels.core.kernel import AnySignature
 from mlxkernels.core.op import Results
 from mlxkernels.metal.gpu import Launcher
 from mlxkernels.metal.launch import (
-    LEAST_DEVICE_SIZE,
+    NUMBERS,
     SIMD_WIDTH,
-    Absent,
     Buffer,
+    Constant,
     Field,
-    Integers,
     Launch,
+    Numbers,
     Passed,
-    bits_of_float,
     source_of,
 )
-
-_Buffers: TypeAlias = dict[str, Buffer | mx.array]
 
 
 class MetalGpu(NamedTuple):
@@ -35,9 +32,12 @@ class MetalGpu(NamedTuple):
     def bind(self, signature: AnySignature, launch: Launch) -> Launcher:
         """Builds the kernel and its constant buffers, so that a call has only to list arrays."""
         header, source = source_of(launch.file)
-        buffers, declarations = _with_numbers_packed(launch.buffers)
-        for name, buffer in launch.aliases.items():
-            declarations += f"const auto {name} = {buffer}; "
+        numbers = Numbers()
+        # These statements have no line break, and so move no line number.
+        declarations = "".join(f"{x} " for x in numbers.declare(launch, "as_type<float>"))
+        buffers = {name: x for name, x in launch.buffers.items() if not isinstance(x, int | float)}
+        if numbers:
+            buffers[NUMBERS] = Constant(tuple(numbers))
         kernel = self.metal_kernel(
             name="mk_" + launch.file.replace("/", "_"),
             input_names=list(buffers),
@@ -73,44 +73,18 @@ class MetalGpu(NamedTuple):
         return run
 
 
-def _with_numbers_packed(buffers: Mapping[str, Buffer]) -> tuple[_Buffers, str]:
-    """Every buffer costs host time at each launch, so a kernel's numbers travel in one.
-
-    The code that gives them their names back has no line break, and so moves no line number.
-    """
-    packed: _Buffers = {}
-    words, declarations = list[int](), ""
-    for name, value in buffers.items():
-        if not isinstance(value, int | float):
-            packed[name] = value
-            continue
-        word = f"mk_numbers[{len(words)}]"
-        if isinstance(value, float):
-            words.append(bits_of_float(value))
-            declarations += f"const float {name} = as_type<float>({word}); "
-        else:
-            words.append(int(value))
-            declarations += f"const {type(value).__name__} {name} = {word}; "
-    if words:
-        packed["mk_numbers"] = mx.array(words, mx.int32)
-    return packed, declarations
-
-
 def _sort_buffers(
-    fields: list[str], buffers: _Buffers
+    fields: list[str], buffers: Mapping[str, Buffer]
 ) -> tuple[list[mx.array], list[str], Callable[[Sequence[Any]], Sequence[Any]]]:
     """The constant buffers, the names of the passed ones, and a function that orders them all.
 
     That function takes the op's inputs, the constants and the passed buffers, end to end.
     """
-    constants: dict[str, mx.array] = {}
-    for name, buffer in buffers.items():
-        if isinstance(buffer, Absent):
-            constants[name] = mx.array([0] * LEAST_DEVICE_SIZE, dtype_in(mx, buffer.dtype))
-        elif isinstance(buffer, Integers):
-            constants[name] = mx.array([*buffer.values, *[0] * LEAST_DEVICE_SIZE], mx.int32)
-        elif isinstance(buffer, mx.array):
-            constants[name] = buffer
+    constants = {
+        name: mx.array(buffer.values, dtype_in(mx, buffer.dtype))
+        for name, buffer in buffers.items()
+        if isinstance(buffer, Constant)
+    }
     passed = [name for name, buffer in buffers.items() if isinstance(buffer, Passed)]
     others = [*constants, *passed]
     places = [

@@ -6,7 +6,7 @@ from mlxkernels.core.arrays import Array, float32
 from mlxkernels.core.kernel import AnySignature, Run
 from mlxkernels.core.op import Results
 from mlxkernels.metal.gpu import Gpu
-from mlxkernels.metal.launch import Integers, Launch
+from mlxkernels.metal.launch import Constant, Launch, padded
 from mlxkernels.metal.sequence import PACKED
 
 
@@ -55,8 +55,8 @@ def _in_pieces(launch: Launch, signature: AnySignature) -> Launch:
     )
 
 
-def _offsets_of_pieces(signature: AnySignature) -> Integers:
+def _offsets_of_pieces(signature: AnySignature) -> Constant:
     """The first token of every piece of every row, and then the end of the last."""
     rows, T = signature.results[0].shape[:2]
     starts = [row * T + start for row in range(rows) for start in (0, *signature.stops)]
-    return Integers([*starts, rows * T])
+    return padded([*starts, rows * T])

@@ -4,16 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mlxkernels.core.arrays import Spec
-from mlxkernels.metal.launch import (
-    Absent,
-    Buffer,
-    Field,
-    Integers,
-    Launch,
-    Template,
-    fields,
-    passed,
-)
+from mlxkernels.metal.launch import NUMBERS, Buffer, Field, Launch, Template, fields, padded, passed
 
 STEP_TOKENS = 8  # the most that a fused step takes
 RUN = 4  # neighbouring channels, which a thread loads at once
@@ -38,7 +29,8 @@ def located(
 ) -> dict[str, Buffer]:
     """What common.h needs to find a row."""
     flags = sum(1 << bit for bit, x in enumerate((window, state, mask)) if x is not None)
-    return {"mask": Field("mask") if mask else Absent("bool"), "T": tokens.shape[1], "flags": flags}
+    buffer = Field("mask") if mask else padded(dtype="bool")
+    return {"mask": buffer, "T": tokens.shape[1], "flags": flags}
 
 
 def lanes_for(size: int) -> int:
@@ -58,7 +50,7 @@ def step_tokens(tokens: Spec) -> int:
 
 
 def stopping(stops: Sequence[int]) -> dict[str, Buffer]:
-    return {"stops": Integers(stops), "stop_count": len(stops)}
+    return {"stops": padded(stops), "stop_count": len(stops)}
 
 
 def carried(states: Mapping[str, Spec], stops: Sequence[int]) -> dict[str, Spec]:
@@ -92,7 +84,7 @@ def gated_norm(
     groups = min(-(-size // (32 * RUN)), _MOST_GROUPS)
     buffers = passed("x") | located(y, mask)
     buffers |= {"z": Field(name), "eps": eps}
-    buffers["norm_weight"] = Field("norm_weight") if weight else Absent("float32")
+    buffers["norm_weight"] = Field("norm_weight") if weight else padded(dtype="float32")
     template: Template = {
         "Width": width,
         "Size": size,
@@ -110,7 +102,7 @@ def gated_norm(
 def without_stops(launch: Launch) -> Launch:
     """The same launch for a call with no stops. Each buffer that it saves would cost host time."""
     buffers = {name: x for name, x in launch.buffers.items() if name != "stops"}
-    outputs, aliases = dict(launch.outputs), {**launch.aliases, "stops": "mk_numbers"}
+    outputs, aliases = dict(launch.outputs), {**launch.aliases, "stops": NUMBERS}
     for name in [name for name in outputs if name.startswith("earlier_")]:
         del outputs[name]
         aliases[name] = name.replace("earlier_", "new_")

@@ -8,7 +8,7 @@ from mlxkernels.core.kernel import AnyKernel, AnySignature, Kernel, Trial
 from mlxkernels.core.op import AnyOp, Role
 from mlxkernels.metal.launch import LEAST_DEVICE_SIZE, MAX_COUNT
 from mlxkernels.metal.layers.launches import RUN, STEP_TOKENS
-from mlxkernels.metal.trials import is_small
+from mlxkernels.metal.trials import is_small, resized
 from mlxkernels.ops.layers.common import Convolution
 
 _MOST_TAPS = 8  # they and the window live in registers, for four channels
@@ -69,11 +69,8 @@ def _trial(
 ) -> Trial:
     """The first of these B and T at which the same inputs are small, or else the call's own."""
     op, like = signature.op, signature.specs
-    states = dict(zip(reversed(op.states), reversed(signature.results), strict=False))
     for B, T in [*shapes, op.first(like, Role.TOKENS).shape[:2]]:
-        changes = {name: Spec((B, *x.shape[1:]), x.dtype) for name, x in states.items()}
-        for name, x in op.given(like, Role.TOKENS).items():
-            changes[name] = Spec((B, T, *x.shape[2:]), x.dtype)
+        changes = resized(signature, B, T)
         if like.mask is not None or B * T >= LEAST_DEVICE_SIZE:
             changes["mask"] = Spec((B, T), "bool")
         specs = like._replace(**changes)

@@ -40,12 +40,6 @@ class Section(NamedTuple):
     waits: int  # for all loads that are under way
     loads: dict[int, int]  # how many there are of each width in bytes, without uniform ones
 
-    @property
-    def load_width(self) -> float:
-        """The bytes that a load brings a lane, on average."""
-        count = sum(self.loads.values())
-        return sum(width * n for width, n in self.loads.items()) / count if count else 0.0
-
 
 class Code(NamedTuple):
     """What a launch looks like to a GPU."""

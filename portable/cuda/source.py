@@ -10,11 +10,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from mlxkernels.core.arrays import Array, Spec
-from mlxkernels.metal.launch import SIMD_WIDTH, Absent, Integers, Launch, bits_of_float
+from mlxkernels.metal.launch import NUMBERS, SIMD_WIDTH, Constant, Launch, Numbers
 from mlxkernels.portable.cuda import dialect
 
-NUMBERS = "mk_numbers"
-_ZEROS = 8  # stand for an input that was left out, and follow a list of integers
 _BLOCKS_ALONG_X = 2**16  # MLX counts the threads along an axis in an int
 _TYPES = {
     "float32": "float",
@@ -98,13 +96,6 @@ class CudaLaunch(NamedTuple):
         return [buffers[name] for name in self.program.inputs]
 
 
-class _Numbers(list[int]):
-    def word(self, value: int) -> str:
-        """Adds a number, and gives the code that reads it."""
-        self.append(value)
-        return f"{NUMBERS}[{len(self) - 1}]"
-
-
 def translate(launch: Launch, arrays: Mapping[str, Spec]) -> CudaLaunch:
     """`arrays` describes the buffers that a call hands over.
 
@@ -113,19 +104,16 @@ def translate(launch: Launch, arrays: Mapping[str, Spec]) -> CudaLaunch:
     helpers, body = dialect.source_of(launch.file)
     specs, constants = dict[str, Spec](), dict[str, tuple[int, ...]]()
     for name, buffer in launch.buffers.items():
-        if isinstance(buffer, Absent):
-            specs[name], constants[name] = Spec((_ZEROS,), buffer.dtype), (0,) * _ZEROS
-        elif isinstance(buffer, Integers):
-            constants[name] = (*buffer.values, *[0] * _ZEROS)
-            specs[name] = Spec((len(constants[name]),), "int32")
+        if isinstance(buffer, Constant):
+            specs[name], constants[name] = Spec((len(buffer.values),), buffer.dtype), buffer.values
         elif name in arrays:
             specs[name] = arrays[name]
-    numbers = _Numbers()
+    numbers = Numbers()
     declarations = [
         *_template_arguments(launch),
         *_shapes(specs, body, numbers),
-        *_scalars(launch, numbers),
-        *(f"const auto {name} = {buffer};" for name, buffer in launch.aliases.items()),
+        "const uint mk_rows = {}, mk_layers = {};".format(*map(numbers.word, launch.simdgroups)),
+        *numbers.declare(launch, "__int_as_float"),
     ]
     types = {name: f"const {_TYPES[spec.dtype]}*" for name, spec in specs.items()}
     types[NUMBERS] = "const int*"
@@ -175,20 +163,9 @@ def _template_arguments(launch: Launch) -> Iterator[str]:
             yield f"constexpr {type(value).__name__} {name} = {int(value)};"
 
 
-def _shapes(arrays: Mapping[str, Spec], body: str, numbers: _Numbers) -> Iterator[str]:
+def _shapes(arrays: Mapping[str, Spec], body: str, numbers: Numbers) -> Iterator[str]:
     """Those that the body names. The mask changes nothing, but shows that rows are aligned."""
     for name, spec in arrays.items():
         if f"{name}_shape" in body:
             sizes = ", ".join(map(numbers.word, spec.shape))
             yield f"const int {name}_shape[] = {{{sizes} & -{math.gcd(spec.shape[-1], 8)}}};"
-
-
-def _scalars(launch: Launch, numbers: _Numbers) -> Iterator[str]:
-    """The size of the grid, and the plan's own numbers."""
-    rows, layers = map(numbers.word, launch.simdgroups)
-    yield f"const uint mk_rows = {rows}, mk_layers = {layers};"
-    for name, buffer in launch.buffers.items():
-        if isinstance(buffer, float):
-            yield f"const float {name} = __int_as_float({numbers.word(bits_of_float(buffer))});"
-        elif isinstance(buffer, int):
-            yield f"const {type(buffer).__name__} {name} = {numbers.word(int(buffer))};"

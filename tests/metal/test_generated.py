@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from mlxkernels.metal import sim
+from tests.support.limits import mean_load_width
 
 pytestmark = pytest.mark.usefixtures("gpu_clang")
 
@@ -36,7 +37,7 @@ def test_neighbouring_loads_are_wide_and_strided_ones_are_not():
     assert set(wide.main_loop.loads) == {16}
     assert wide.main_loop.divergent_branches == 0
     narrow = code_of("for (int i = 0; i < 8; ++i) total += x[at + 9 * i];")
-    assert narrow.main_loop.load_width == 4
+    assert mean_load_width(narrow.main_loop.loads) == 4
     assert "3 simdgroups" in str(narrow)
 
 

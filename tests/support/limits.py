@@ -10,6 +10,12 @@ def kernel_name(launch):
     return launch.program.name.removeprefix("custom_kernel_").removeprefix("mk_")
 
 
+def mean_load_width(loads):
+    """The bytes that a load brings a lane, on average. `loads` counts them by width."""
+    count = sum(loads.values())
+    return sum(width * n for width, n in loads.items()) / count if count else 0.0
+
+
 def assert_within_limits(launch, *, branches, load_width, simdgroups=1):
     """Nothing spills, and the main loop has at most so many branches and loads at least so wide."""
     code = sim.generated_code(launch)
@@ -18,7 +24,7 @@ def assert_within_limits(launch, *, branches, load_width, simdgroups=1):
     assert code.spilled_bytes == 0, report
     assert code.simdgroups >= simdgroups, report
     assert code.main_loop.divergent_branches <= branches, report
-    assert code.main_loop.load_width >= load_width, report
+    assert mean_load_width(code.main_loop.loads) >= load_width, report
     return code
 
 

@@ -7,6 +7,7 @@ from mlxkernels.metal import sim
 from mlxkernels.ops.explain import call_of
 from mlxkernels.runtime import registry
 from tests.support.launching import launch_if_supported
+from tests.support.limits import mean_load_width
 
 T = 64
 
@@ -65,7 +66,7 @@ def launches_of(op, case, wanted):
 def mean_width(section):
     """Of all loads but the mask's, which are single bytes, and run only if there is a mask."""
     loads = {width: count for width, count in section.loads.items() if width > 1}
-    return section._replace(loads=loads).load_width
+    return mean_load_width(loads)
 
 
 def table_row(name, code):
