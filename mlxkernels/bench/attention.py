@@ -1,9 +1,9 @@
 """Attention on a cache in each format, beside mlx-lm's quantized attention and dense peers."""
 
-import functools
 import importlib
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from mlxkernels import device
 from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Suite
-from mlxkernels.bench.workload import read_all
+from mlxkernels.bench.workload import read_all, torch_tensor
 from mlxkernels.core.arrays import (
     Array,
     HostArray,
@@ -81,19 +81,13 @@ def _ours(work: _Work, q: HostArray, format: str) -> Runner:
     return _repeated(lambda: cache.attend(given), q, lambda y: y)
 
 
-def _heads_first(work: _Work, q: HostArray) -> list[Array]:
-    mx = namespace("mlx")
-    arrays = [mx.contiguous(convert(x, "mlx").swapaxes(1, 2)) for x in (q, work.k, work.v)]
-    mx.eval(arrays)
-    return arrays
-
-
 def _mlx_lm(work: _Work, q: HostArray) -> Runner:
     attend = importlib.import_module("mlx_lm.models.base").quantized_scaled_dot_product_attention
     limits.skip_unless_it_fits("its score matrices", 12 * q[..., 0].size * work.sizes["keys"])
-    mx, (given, *rows), D = namespace("mlx"), _heads_first(work, q), q.shape[3]
+    mx, D = namespace("mlx"), q.shape[3]
+    given, *rows = (mx.contiguous(convert(x, "mlx").swapaxes(1, 2)) for x in (q, work.k, work.v))
     k, v = (mx.quantize(x, min(D, 64), 4) for x in rows)
-    mx.eval(k, v)
+    mx.eval(given, k, v)
     mask = "causal" if q.shape[1] > 1 else None
     # It scales the array that it is given in place.
     return _repeated(
@@ -105,15 +99,9 @@ def _mlx_lm(work: _Work, q: HostArray) -> Runner:
 
 def _pytorch(work: _Work, q: HostArray) -> Runner:
     torch, bias = map(importlib.import_module, ("torch", "torch.nn.attention.bias"))
-    arrays = [
-        torch.from_numpy(x.astype(np.float32))
-        .to(getattr(torch, work.dtype))
-        .swapaxes(1, 2)
-        .contiguous()
-        for x in (q, work.k, work.v)
-    ]
+    arrays = [torch_tensor(x, work.dtype).swapaxes(1, 2).contiguous() for x in (q, work.k, work.v)]
     mask = bias.causal_lower_right(q.shape[1], work.sizes["keys"]) if q.shape[1] > 1 else None
-    attend = functools.partial(
+    attend = partial(
         torch.nn.functional.scaled_dot_product_attention, attn_mask=mask, enable_gqa=True
     )
     return _repeated(lambda: attend(*arrays), q, lambda y: y.swapaxes(1, 2).float().numpy())
@@ -121,28 +109,17 @@ def _pytorch(work: _Work, q: HostArray) -> Runner:
 
 def _attending(work: _Work, T: int) -> Case:
     q, sizes = work.queries(T), work.sizes
-    builders = {
-        f"ours, {name}": functools.partial(_ours, format=name)
-        for name in FORMATS
-        if T == 1 or name in ("bfloat16", "int4")
-    }
-    peers = {
-        "mlx-lm, 4 bits": ("mlx", _mlx_lm, _FOUR_BIT_TOLERANCE),
-        "PyTorch, dense": (None, _pytorch, _TOLERANCE),
-    }
     contenders = [
-        Contender(n, True, work.kind, functools.partial(b, work, q), _TOLERANCE)
-        for n, b in builders.items()
+        Contender(f"ours, {name}", True, work.kind, partial(_ours, work, q, name), _TOLERANCE)
+        for name in (FORMATS if T == 1 else ("bfloat16", "int4"))
     ]
     contenders += [
-        Contender(n, False, at, functools.partial(b, work, q), tolerance)
-        for n, (at, b, tolerance) in peers.items()
+        Contender("mlx-lm, 4 bits", False, "mlx", partial(_mlx_lm, work, q), _FOUR_BIT_TOLERANCE),
+        Contender("PyTorch, dense", False, None, partial(_pytorch, work, q), _TOLERANCE),
     ]
     flops = 4 * q.size * (sizes["keys"] - (T - 1) // 2)
     title, calls = ("decode", _CALLS) if T == 1 else (f"prefill, T={T}", 1)
-    return Case(
-        title, 0, calls, flops, q.nbytes, q.nbytes, functools.partial(work.error_of, q), contenders
-    )
+    return Case(title, 0, calls, flops, q.nbytes, q.nbytes, partial(work.error_of, q), contenders)
 
 
 def _appending(work: _Work) -> Case:
@@ -162,9 +139,7 @@ def _appending(work: _Work) -> Case:
         return relative_error(results[0], work.k[:, 0].astype(np.float64))
 
     contenders = [
-        Contender(
-            f"ours, int4, {keys} keys", True, work.kind, functools.partial(build, keys), _TOLERANCE
-        )
+        Contender(f"ours, int4, {keys} keys", True, work.kind, partial(build, keys), _TOLERANCE)
         for keys in (_CALLS, work.sizes["keys"])
     ]
     return Case("append a token", 0, _CALLS, 0, 0, 0, error_of, contenders)

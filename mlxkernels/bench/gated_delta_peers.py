@@ -1,5 +1,6 @@
 """Other libraries' gated delta rules. Changes of layout happen before or after the timed part."""
 
+import functools
 import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from mlxkernels.bench.harness import Runner, Skip
 from mlxkernels.bench.variants import on_metal
-from mlxkernels.bench.workload import Workload
+from mlxkernels.bench.workload import Workload, torch_tensor
 from mlxkernels.core.arrays import HostArray, namespace
 
 
@@ -91,12 +92,10 @@ def _in_torch(
     if work.settings.sizes["per_key"]:
         raise Skip("its Qwen3.5 rule takes scalar decay only")
     rule = by_token if work.calls > 1 else by_chunk
+    tensor = functools.partial(torch_tensor, device=device)
 
     def call(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> Any:
         return rule(q, k, v, g=g, beta=beta, initial_state=state, output_final_state=True)
-
-    def tensor(x: HostArray, dtype: str = "float32") -> Any:
-        return torch.from_numpy(x.astype(np.float32)).to(device, getattr(torch, dtype))
 
     def read(x: Any) -> HostArray:
         return x.detach().float().cpu().numpy()

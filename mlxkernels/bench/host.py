@@ -3,15 +3,13 @@
 import json
 import subprocess
 import sys
-from typing import Any
 
 from rich.console import Console
-from rich.table import Column, Table
 
-from mlxkernels.bench.harness import Settings, Suite, require
+from mlxkernels.bench.harness import Row, Settings, Suite, require, show_table
 
 
-def _rows(settings: Settings, rounds: int) -> list[dict[str, Any]]:
+def _rows(settings: Settings, rounds: int) -> list[Row]:
     """mlx-lm decides as it is imported whether it has Metal kernels, so a new process measures."""
     require("mlx_lm")
     numbers = settings.sizes["keys"], settings.sizes["handed_back"], rounds
@@ -22,19 +20,17 @@ def _rows(settings: Settings, rounds: int) -> list[dict[str, Any]]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def _show(rows: list[dict[str, Any]], console: Console) -> None:
-    table = Table(Column("One token", no_wrap=True), box=None, pad_edge=False)
-    for heading in ("stock us", "patched us", "ratio", "stock\nlaunches", "patched\nlaunches"):
-        table.add_column(heading, justify="right")
+def _show(rows: list[Row], console: Console) -> None:
+    cells = []
     for row in rows:
         stock, patched = row["stock_us"], row["patched_us"]
         times = f"{stock:.0f}", f"{patched:.0f}", f"{patched / stock:.2f}"
-        table.add_row(row["name"], *times, str(row["stock_launches"]), str(row["patched_launches"]))
-    console.print()
-    console.print(table)
+        cells.append(
+            [row["name"], *times, str(row["stock_launches"]), str(row["patched_launches"])]
+        )
+    headings = "stock us", "patched us", "ratio", "stock\nlaunches", "patched\nlaunches"
+    show_table(console, ["One token", *headings], cells)
     console.print("\nThis is the host's time to build Metal's graph. No kernel has run.\n")
 
 
-SUITE = Suite(
-    {"keys": 4096, "handed_back": 0}, cases=lambda settings: [], rows=_rows, show_rows=_show
-)
+SUITE = Suite({"keys": 4096, "handed_back": 0}, rows=_rows, show_rows=_show)

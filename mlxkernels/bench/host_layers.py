@@ -1,8 +1,10 @@
 """mlx-lm's layers at the sizes of real models, each ready to decode. Their weights are all zero."""
 
+import functools
 import importlib
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ import mlx.nn as nn
 
 from mlxkernels.core.arrays import present
 from mlxkernels.lm.cache.caches import history_of
+from mlxkernels.lm.families.table import FAMILIES
+from mlxkernels.lm.families.tiny_settings import ALL_OFF
 
 TOKENS = 64  # in a round: four whole windows of rollback
 _WIDTH = 2560
@@ -31,33 +35,24 @@ def _model_file(name: str) -> Any:
     return importlib.import_module(f"mlx_lm.models.{name}")
 
 
-def _decoding(layer: nn.Module, cache: Any, takes_mask: bool = True) -> Decoder:
+def _decoding(layer: nn.Module, cache: Any) -> Decoder:
     # A compiled step would copy the graph of lazy weights at every call. These take no memory.
     layer.apply(lambda x: mx.broadcast_to(mx.array(0, mx.bfloat16), x.shape))
     mx.eval(layer.parameters())
     layer.eval()
-    x, mask = mx.zeros((1, 1, _WIDTH), mx.bfloat16), {"mask": None} if takes_mask else {}
+    x = mx.zeros((1, 1, _WIDTH), mx.bfloat16)
+    mask = {"mask": None} if "mask" in inspect.signature(layer.__call__).parameters else {}
     return Decoder(lambda: layer(x, cache=cache, **mask), cache)
 
 
-def _config(**sizes: object) -> Any:
-    """Every family names its sizes in its own way, and reads only its own names."""
-    epsilons = dict.fromkeys(["rms_norm_eps", "layer_norm_epsilon", "mixer_rms_eps"], 1e-5)
-    taps = ["conv_kernel", "mamba_d_conv", "linear_conv_kernel_dim", "short_conv_kernel_size"]
-    biases = dict.fromkeys(["use_bias", "mamba_proj_bias", "projectors_bias"], False)
-    biases |= dict.fromkeys(["use_conv_bias", "mamba_conv_bias"], True)
-    rest = {"hidden_size": _WIDTH, "time_step_limit": (0.0, math.inf)}
-    return SimpleNamespace(**epsilons | dict.fromkeys(taps, 4) | biases | rest | sizes)
-
-
-def _recurrent(path: str, slots: int, *arguments: int, **sizes: object) -> Callable[[int], Decoder]:
-    def build(keys: int) -> Decoder:
-        file, name = path.split(".")
-        layer = getattr(_model_file(file), name)(_config(**sizes), *arguments)
-        cache = _model_file("cache").ArraysCache(slots)
-        return _decoding(layer, cache, takes_mask=file not in ("mamba", "jamba"))
-
-    return build
+def _recurrent(model: str, sizes: Mapping[str, object]) -> Decoder:
+    """The layer that the patch replaces in this model."""
+    family = next(family for family in FAMILIES if family.models[0] == model)
+    layer_class = getattr(_model_file(model), family.layer)
+    settings = ALL_OFF | _USUAL | dict(sizes)
+    config = SimpleNamespace(**settings, linear_attn_config=settings)
+    index = [0] if "layer_idx" in inspect.signature(layer_class).parameters else []
+    return _decoding(layer_class(config, *index), family.new_cache())
 
 
 def _delta_heads(Hk: int, Hv: int, Dk: int, Dv: int) -> dict[str, Any]:
@@ -72,86 +67,33 @@ def _mamba2_heads(H: int, P: int, G: int, N: int) -> dict[str, Any]:
     return sizes | {"n_groups": G, "mamba_n_groups": G, "mamba_d_ssm": H * P}
 
 
-_KDA: dict[str, Any] = {"num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4}
-_MAMBA: dict[str, Any] = {"state_size": 16, "intermediate_size": 5120, "time_step_rank": 160}
+# Each layer is built from the settings of the patch's tiny layers, with these and its own on top.
+_USUAL: dict[str, Any] = {"hidden_size": _WIDTH, "time_step_limit": (0.0, math.inf)}
+_USUAL |= {"use_conv_bias": True, "mamba_conv_bias": True}
+_KDA = {"num_heads": 32, "num_attention_heads": 32, "head_dim": 128}
+_MAMBA = {"state_size": 16, "intermediate_size": 5120, "time_step_rank": 160}
+_LIGHTNING = {"num_attention_heads": 16, "head_dim": 128, "group_norm_size": 4}
 
-RECURRENT = {
-    "Qwen3.5 layer": _recurrent("qwen3_5.GatedDeltaNet", 2, **_delta_heads(16, 32, 128, 128)),
-    "Qwen3-Next layer": _recurrent(
-        "qwen3_next.Qwen3NextGatedDeltaNet", 2, **_delta_heads(16, 32, 128, 128)
+_LAYERS: dict[str, tuple[str, Mapping[str, object]]] = {
+    "Qwen3.5": ("qwen3_5", _delta_heads(16, 32, 128, 128)),
+    "Qwen3-Next": ("qwen3_next", _delta_heads(16, 32, 128, 128)),
+    "OLMo Hybrid": (
+        "olmo_hybrid",
+        _delta_heads(30, 30, 96, 192) | {"linear_allow_neg_eigval": True},
     ),
-    "OLMo Hybrid layer": _recurrent(
-        "olmo_hybrid.GatedDeltaNet",
-        4,
-        linear_allow_neg_eigval=True,
-        **_delta_heads(30, 30, 96, 192),
-    ),
-    "Kimi Linear layer": _recurrent(
-        "kimi_linear.KimiDeltaAttention", 4, 0, linear_attn_config=_KDA
-    ),
-    "Kimi K3 layer": _recurrent(
-        "kimi_k3.KimiK3DeltaAttention", 2, 0, linear_attn_config=_KDA | {"gate_lower_bound": -5.0}
-    ),
-    "Bailing layer": _recurrent(
-        "bailing_moe_v3.BailingKDA",
-        4,
-        num_attention_heads=32,
-        head_dim=128,
-        no_kda_lora=True,
-        kda_safe_gate=True,
-        kda_lower_bound=-5.0,
-    ),
-    "Mamba-2 layer": _recurrent("mamba2.Mamba2Block", 2, 0, **_mamba2_heads(80, 64, 1, 128)),
-    "Falcon-H1 layer": _recurrent(
-        "falcon_h1.FalconH1Mixer",
-        2,
-        mamba_rms_norm=True,
-        mamba_norm_before_gate=False,
-        mamba_chunk_size=256,
-        **_mamba2_heads(32, 128, 1, 256),
-    ),
-    "Granite layer": _recurrent(
-        "granitemoehybrid.GraniteMoeHybridMamba2Mixer", 2, **_mamba2_heads(64, 64, 1, 128)
-    ),
-    "Nemotron-H layer": _recurrent(
-        "nemotron_h.NemotronHMamba2Mixer", 2, **_mamba2_heads(128, 80, 8, 128)
-    ),
-    "Mamba layer": _recurrent("mamba.MambaBlock", 2, use_bcdt_rms=False, **_MAMBA),
-    "Jamba layer": _recurrent(
-        "jamba.JambaMambaMixer", 2, mamba_d_state=16, mamba_expand=2, mamba_dt_rank=160
-    ),
-    "PLaMo 2 layer": _recurrent(
-        "plamo2.Mamba",
-        2,
-        hidden_size_per_head=128,
-        mamba_chunk_size=256,
-        **_mamba2_heads(32, 128, 1, 64),
-    ),
-    "LFM2 layer": _recurrent("lfm2.ShortConv", 1, 0, conv_L_cache=3, conv_bias=False),
-    "Lightning layer": _recurrent(
-        "bailing_hybrid.LinearAttention",
-        1,
-        0,
-        num_attention_heads=16,
-        head_dim=128,
-        num_hidden_layers=20,
-        group_norm_size=4,
-        use_qk_norm=True,
-        use_qkv_bias=False,
-        partial_rotary_factor=0.5,
-        rope_theta=1e4,
-        rope_scaling=None,
-        max_position_embeddings=8192,
-    ),
+    "Kimi Linear": ("kimi_linear", _KDA),
+    "Kimi K3": ("kimi_k3", {**_KDA, "gate_lower_bound": -5.0}),
+    "Bailing": ("bailing_moe_v3", _KDA),
+    "Mamba-2": ("mamba2", _mamba2_heads(80, 64, 1, 128)),
+    "Falcon-H1": ("falcon_h1", _mamba2_heads(32, 128, 1, 256) | {"mamba_rms_norm": True}),
+    "Granite": ("granitemoehybrid", _mamba2_heads(64, 64, 1, 128)),
+    "Nemotron-H": ("nemotron_h", _mamba2_heads(128, 80, 8, 128)),
+    "Mamba": ("mamba", _MAMBA),
+    "Jamba": ("jamba", {"mamba_d_state": 16, "mamba_dt_rank": 160}),
+    "PLaMo 2": ("plamo2", _mamba2_heads(32, 128, 1, 64) | {"hidden_size_per_head": 128}),
+    "LFM2": ("lfm2", {}),
+    "Lightning": ("bailing_hybrid", _LIGHTNING | {"use_qk_norm": True}),
 }
-
-
-def _qwen_attention() -> nn.Module:
-    """That of Qwen3.5-4B."""
-    config = {"model_type": "qwen3_5", "hidden_size": _WIDTH, "head_dim": 256}
-    heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
-    arguments = _model_file("qwen3_5").TextModelArgs.from_dict(config | heads)
-    return _model_file("qwen3_next").Qwen3NextAttention(arguments)
 
 
 def _quantized_cache(keys: int) -> Any:
@@ -162,7 +104,12 @@ def _quantized_cache(keys: int) -> Any:
 
 
 def _attention_layer(keys: int) -> Decoder:
-    return _decoding(_qwen_attention(), _quantized_cache(keys))
+    """That of Qwen3.5-4B."""
+    config = {"model_type": "qwen3_5", "hidden_size": _WIDTH, "head_dim": 256}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
+    arguments = _model_file("qwen3_5").TextModelArgs.from_dict(config | heads)
+    layer = _model_file("qwen3_next").Qwen3NextAttention(arguments)
+    return _decoding(layer, _quantized_cache(keys))
 
 
 def _attention_call(keys: int) -> Decoder:
@@ -183,7 +130,10 @@ def _attention_call(keys: int) -> Decoder:
     return Decoder(step)
 
 
-ATTENTION = {
-    "quantized attention layer": _attention_layer,
-    "quantized attention call": _attention_call,
-}
+def builders(keys: int) -> dict[str, Callable[[], Decoder]]:
+    """One for each row of the report. Attention starts with so many keys in its cache."""
+    found = {f"{title} layer": functools.partial(_recurrent, *x) for title, x in _LAYERS.items()}
+    return found | {
+        "quantized attention layer": functools.partial(_attention_layer, keys),
+        "quantized attention call": functools.partial(_attention_call, keys),
+    }

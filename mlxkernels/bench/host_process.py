@@ -5,7 +5,6 @@ reported as present, mlx-lm's real launch path and ours can both be timed.
 """
 
 import contextlib
-import functools
 import importlib
 import io
 import json
@@ -21,7 +20,7 @@ from unittest import mock
 import mlx.core as mx
 
 import mlxkernels as mk
-from mlxkernels.bench.host_layers import ATTENTION, RECURRENT, TOKENS, Decoder
+from mlxkernels.bench.host_layers import TOKENS, Decoder, builders
 from mlxkernels.core.kernel import STOCK, AnyKernel
 from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.lm.patching import trial
@@ -101,9 +100,7 @@ def _as_on_a_mac(stock_wins: bool) -> Iterator[None]:
 
 def main(keys: int, handed_back: int, rounds: int) -> None:
     def measure(unused: mx.array) -> mx.array:
-        cases = RECURRENT | ATTENTION
-        builders = {name: functools.partial(build, keys) for name, build in cases.items()}
-        print(json.dumps([_measure(name, build, rounds) for name, build in builders.items()]))
+        print(json.dumps([_measure(name, build, rounds) for name, build in builders(keys).items()]))
         return unused
 
     warnings.simplefilter("error", mk.FallbackWarning)  # or stock would be timed against itself

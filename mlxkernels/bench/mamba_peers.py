@@ -4,10 +4,8 @@ import importlib
 import types
 from typing import Any
 
-import numpy as np
-
 from mlxkernels.bench.harness import Runner, Skip
-from mlxkernels.bench.workload import Workload
+from mlxkernels.bench.workload import Workload, torch_tensor
 from mlxkernels.core.arrays import Array, namespace
 
 
@@ -58,7 +56,7 @@ def transformers_ssd(work: Workload) -> Runner:
     model = importlib.import_module("transformers.models.mamba2.modeling_mamba2")
     if work.backward or work.calls > 1:
         raise Skip("only its prefill is timed")
-    x, dt, B, C, A, D, state = (torch.from_numpy(x.astype(np.float32)) for x in work.arrays)
+    x, dt, B, C, A, D, state = map(torch_tensor, work.arrays)
     options = {"D": D, "initial_states": state, "dt_softplus": True, "return_final_states": True}
     run = torch.inference_mode()(lambda: model.mamba2_chunk_scan(x, dt, A, B, C, 64, **options))
     return Runner(run, lambda results: [x.numpy() for x in results])

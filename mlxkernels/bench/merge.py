@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Suite
 from mlxkernels.core.arrays import HostArray
@@ -44,15 +45,10 @@ def _shapes(sizes: Mapping[str, int]) -> Shapes:
 
 
 def _save(path: Path, shapes: Shapes, dtype: str) -> None:
-    noise = (0.05 * np.random.default_rng(0).standard_normal(1_000_003)).astype(
-        tensors.DTYPES[dtype]
-    )
-    with path.open("wb") as output:
-        tensors.write_header(
-            output, {n: tensors.Entry.of(dtype, s) for n, s in shapes.items()}, {"format": "pt"}
-        )
-        for shape in shapes.values():
-            tensors.write(output, np.resize(noise, shape))
+    noise = 0.05 * np.random.default_rng(0).standard_normal(1_000_003)
+    noise = noise.astype(tensors.DTYPES[dtype])
+    arrays = {name: np.resize(noise, shape) for name, shape in shapes.items()}
+    safetensors.numpy.save_file(arrays, path, {"format": "pt"})
 
 
 class _Files:
@@ -94,12 +90,10 @@ class _Files:
         )
 
         adapted = {name: shape for name, shape in shapes.items() if name.endswith("_proj")}
-        factors = {
-            f"base_model.model.{name}.lora_A.weight": (_RANK, s[1]) for name, s in adapted.items()
-        }
-        factors |= {
-            f"base_model.model.{name}.lora_B.weight": (s[0], _RANK) for name, s in adapted.items()
-        }
+        factors: dict[str, tuple[int, ...]] = {}
+        for name, (rows, columns) in adapted.items():
+            factors[f"base_model.model.{name}.lora_A.weight"] = _RANK, columns
+            factors[f"base_model.model.{name}.lora_B.weight"] = rows, _RANK
         _save(self.adapter / "adapter_model.safetensors", factors, "F32")
         options = {
             "peft_type": "LORA",
@@ -114,6 +108,9 @@ class _Files:
         shutil.rmtree(self.out, ignore_errors=True)
         os.sync()  # or one contender would pay for what another left unwritten
         yield
+
+    def runner(self, merge: Callable[[], object]) -> Runner:
+        return Runner(merge, lambda _: [self.checked_weight(self.out)], self.without_output)
 
     def checked_weight(self, folder: Path) -> HostArray:
         (stored,) = Checkpoint(folder).weights[f"{_CHECKED}.weight"].parts.values()
@@ -130,11 +127,11 @@ class _Files:
         )
 
 
-def _ours(files: _Files) -> Callable[[], Any]:
-    return lambda: merge_adapter(files.base, files.adapter, files.out, progress=False)
+def _ours(files: _Files) -> Runner:
+    return files.runner(lambda: merge_adapter(files.base, files.adapter, files.out, progress=False))
 
 
-def _peft(files: _Files) -> Callable[[], Any]:
+def _peft(files: _Files) -> Runner:
     peft, transformers = map(importlib.import_module, ("peft", "transformers"))
 
     def run() -> None:
@@ -142,20 +139,14 @@ def _peft(files: _Files) -> Callable[[], Any]:
         merged = peft.PeftModel.from_pretrained(model, files.adapter).merge_and_unload()
         merged.save_pretrained(files.out, max_shard_size=_SHARD_BYTES)
 
-    return run
+    return files.runner(run)
 
 
 def _cases(settings: Settings) -> list[Case]:
     files = _Files(settings.sizes)
-
-    def build(make: Callable[[_Files], Callable[[], Any]]) -> Runner:
-        return Runner(
-            make(files), lambda _: [files.checked_weight(files.out)], files.without_output
-        )
-
     contenders = [
-        Contender(name, name == "ours", None, functools.partial(build, make), 4e-3)
-        for name, make in (("ours", _ours), ("PEFT", _peft))
+        Contender("ours", True, None, functools.partial(_ours, files), 4e-3),
+        Contender("PEFT", False, None, functools.partial(_peft, files), 4e-3),
     ]
     return [Case("load, merge and save", 0, 1, 0, 0, 0, files.error_of, contenders)]
 

@@ -8,7 +8,7 @@ from typing import Any
 from mlxkernels import device
 from mlxkernels.bench import limits
 from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Skip, Suite
-from mlxkernels.bench.peers import peers_of
+from mlxkernels.bench.peers import CHECKED_PARTS, PEERS
 from mlxkernels.bench.workload import Workload, read_all
 from mlxkernels.core import hardware
 from mlxkernels.core.arrays import Array, convert, missing, namespace
@@ -36,7 +36,7 @@ def suites() -> dict[str, Suite]:
 def _cases(op: AnyOp, settings: Settings) -> list[Case]:
     lengths = settings.tokens or ([1024] if settings.backward else [1, 1024, 10240])
     limits.require_memory(settings.sizes["B"] * _bytes(op, settings, lengths))
-    return [_case(Workload(op, settings, T, peers_of(op).checked_part)) for T in lengths]
+    return [_case(Workload(op, settings, T, CHECKED_PARTS.get(op))) for T in lengths]
 
 
 def _bytes(op: AnyOp, settings: Settings, lengths: Sequence[int]) -> int:
@@ -52,7 +52,7 @@ def _case(work: Workload) -> Case:
     op, specs = work.op, work.sample.specs
     peers = [
         Contender(name, False, peer.library, functools.partial(peer.build, work), _LOOSE_TOLERANCE)
-        for name, peer in peers_of(op).by_name.items()
+        for name, peer in PEERS.get(op, {}).items()
     ]
     token_bytes = sum(x.nbytes for x in work.split(work.arrays)[0])
     result_bytes = sum(x.nbytes for x in op.results(specs, work.sample.options))

@@ -1,6 +1,7 @@
 """A recurrent op's inputs for timing, and the check of what a contender makes of them."""
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,12 +19,13 @@ _DECODE_STEPS = 64
 CheckedPart: TypeAlias = Callable[[Mapping[str, int], str, HostArray], HostArray]
 
 
-def whole(sizes: Mapping[str, int], name: str, x: HostArray) -> HostArray:
-    return x
-
-
 def read_all(results: Sequence[Array]) -> list[HostArray]:
     return list(map(to_numpy, results))
+
+
+def torch_tensor(x: HostArray, dtype: str = "float32", device: str = "cpu") -> Any:
+    torch = importlib.import_module("torch")
+    return torch.from_numpy(x.astype(np.float32)).to(device, getattr(torch, dtype))
 
 
 class Workload:
@@ -34,7 +36,7 @@ class Workload:
     """
 
     def __init__(
-        self, op: AnyOp, settings: Settings, tokens: int, checked_part: CheckedPart = whole
+        self, op: AnyOp, settings: Settings, tokens: int, checked_part: CheckedPart | None = None
     ) -> None:
         self.op, self.settings, self.tokens = op, settings, tokens
         self.backward = settings.backward
@@ -48,7 +50,7 @@ class Workload:
         self.arrays: list[HostArray] = [getattr(self.sample.inputs, name) for name in self.names]
         self.cotangents = self.sample.cotangents() if self.backward else []
         self._counts = len(groups[0]), len(groups[0]) + len(groups[1])
-        self._checked_part = functools.partial(checked_part, settings.sizes)
+        self._checked_part = checked_part
         self._converted: dict[Kind, list[Any]] = {}
 
     def split(self, arrays: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
@@ -140,7 +142,9 @@ class Workload:
         return float(np.max(errors))
 
     def _parts(self, names: Sequence[str], arrays: Sequence[HostArray]) -> list[HostArray]:
-        return [self._checked_part(name, x) for name, x in zip(names, arrays, strict=True)]
+        if (part := self._checked_part) is None:
+            return list(arrays)
+        return [part(self.settings.sizes, *pair) for pair in zip(names, arrays, strict=True)]
 
     @functools.cached_property
     def _result_names(self) -> list[str]:
