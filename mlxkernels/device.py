@@ -8,15 +8,15 @@ nothing, never fail.
 import contextlib
 import ctypes
 import gc
-import importlib
 import re
+import resource
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlxkernels.core import hardware
-from mlxkernels.core.arrays import Kind, dtype_in, kind_of, missing, namespace
+from mlxkernels.core.arrays import Kind, dtype_in, kind_of, missing, namespace, wait_for
 from mlxkernels.core.tracing import is_traced
 
 __all__ = [
@@ -56,13 +56,11 @@ def current(of: object = None) -> Device:
     return Device(library, platform, str(name or hardware.cpu_name()))
 
 
-def synchronize(of: object = None) -> None:
+def synchronize(of: Any = None) -> None:
     """Wait for the array `of`, evaluating it if it is lazy, or else for all queued work."""
     kind = kind_of(of)
-    if kind == "mlx":
-        namespace("mlx").eval(of)
-    elif kind == "jax":
-        importlib.import_module("jax").block_until_ready(of)
+    if kind in ("mlx", "jax"):
+        wait_for(kind, [of])
     elif kind is None:
         if mx := _loaded("mlx", of):
             with contextlib.suppress(AttributeError):
@@ -156,6 +154,5 @@ def _peak_resident_bytes() -> int:
     with contextlib.suppress(OSError):
         if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
             return int(found[1]) * 1024
-    resource = importlib.import_module("resource")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024

@@ -1,9 +1,7 @@
 """What the subcommands share."""
 
 import argparse
-import contextlib
 import importlib
-from collections.abc import Iterator
 
 
 class CommandError(Exception):
@@ -25,14 +23,3 @@ def require_library(name: str) -> None:
         raise CommandError(
             f'{title} cannot be imported ({error}). In a clone, run: pip install ".[cpu,{extra}]"'
         ) from error
-
-
-@contextlib.contextmanager
-def explaining_subcommands(library: str, subcommand: str) -> Iterator[None]:
-    """Both libraries answer an unknown subcommand with a traceback."""
-    try:
-        yield
-    except ValueError as error:
-        if "requires a subcommand" not in str(error):
-            raise
-        raise CommandError(f"{library} has no {subcommand!r}: {error}") from None

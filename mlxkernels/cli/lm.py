@@ -7,12 +7,7 @@ from pathlib import Path
 
 import mlxkernels as mk
 from mlxkernels.cli import patched
-from mlxkernels.cli.arguments import (
-    CommandError,
-    explaining_subcommands,
-    positive,
-    require_library,
-)
+from mlxkernels.cli.arguments import CommandError, positive, require_library
 from mlxkernels.lm.patching.patch_targets import MLX_LM
 from mlxkernels.lm.serving.nan_logits import NanLogits
 from mlxkernels.lm.serving.server_exit import ServerFailed
@@ -98,14 +93,12 @@ def run(arguments: argparse.Namespace) -> int:
     require_library(MLX_LM)
     theirs = _for_mlx_lm(arguments)
     _refuse_flags_without_effect(arguments.subcommand, arguments.draft, theirs)
-    argv = [f"mlxkernels lm {arguments.subcommand}", arguments.subcommand, *theirs]
     try:
         patch = mk.patch(snapshots=arguments.snapshots, draft=arguments.draft)
     except ValueError as error:
         raise CommandError(str(error)) from None
     with (
-        patched.as_command_of(MLX_LM, patch, argv),
-        explaining_subcommands("mlx-lm", arguments.subcommand),
+        patched.as_command_of(MLX_LM, patch, arguments.subcommand, theirs),
         fine_tuning(arguments.pack) if arguments.subcommand == "lora" else contextlib.nullcontext(),
     ):
         try:

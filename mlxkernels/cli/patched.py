@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import mlxkernels as mk
+from mlxkernels.cli.arguments import CommandError
 from mlxkernels.core import progress
 from mlxkernels.lm.patching import patch_targets, report
 from mlxkernels.lm.patching.installation import Installation
@@ -20,21 +21,29 @@ _log = logging.getLogger("mlxkernels")
 
 
 @contextlib.contextmanager
-def as_command_of(library: str, patch: mk.Patch, argv: Sequence[str]) -> Iterator[None]:
-    """`argv` is what that library's own program would get: its name, a subcommand, and more."""
-    finders = [] if argv[1] in _ONLY_READ_WEIGHTS else [_announcer(library, patch)]
-    finders += [Finder(f"{MLX_LM}.generate", _find_prefill)] if argv[1] == "generate" else []
+def as_command_of(
+    library: str, patch: mk.Patch, subcommand: str, arguments: Sequence[str]
+) -> Iterator[None]:
+    """Inside, that library's own program finds this command line, and runs patched."""
+    argv = [f"mlxkernels {library.removeprefix('mlx_')} {subcommand}", subcommand, *arguments]
+    finders = [] if subcommand in _ONLY_READ_WEIGHTS else [_announcer(library, patch)]
+    finders += [Finder(f"{MLX_LM}.generate", _find_prefill)] if subcommand == "generate" else []
     announcements = Installation(finders)
-    waiting = progress.shown(f"{argv[1]} is running", prints=True)
+    waiting = progress.shown(f"{subcommand} is running", prints=True)
     with (
         patch,
-        mock.patch.object(sys, "argv", list(argv)),
+        mock.patch.object(sys, "argv", argv),
         _notes_on_standard_error(),
-        waiting if argv[1] in _QUIET_FOR_LONG else contextlib.nullcontext(),
+        waiting if subcommand in _QUIET_FOR_LONG else contextlib.nullcontext(),
     ):
         try:
             announcements.start()
             yield
+        except ValueError as error:
+            if "requires a subcommand" not in str(error):
+                raise
+            title = library.replace("_", "-")  # it would answer with a traceback
+            raise CommandError(f"{title} has no {subcommand!r}: {error}") from None
         finally:
             announcements.undo()
 

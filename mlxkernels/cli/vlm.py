@@ -5,7 +5,7 @@ import runpy
 
 import mlxkernels as mk
 from mlxkernels.cli import patched
-from mlxkernels.cli.arguments import explaining_subcommands, require_library
+from mlxkernels.cli.arguments import require_library
 from mlxkernels.lm.patching.patch_targets import MLX_VLM
 
 
@@ -16,10 +16,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     require_library(MLX_VLM)
-    argv = [f"mlxkernels vlm {arguments.subcommand}", arguments.subcommand, *arguments.arguments]
-    with (
-        patched.as_command_of(MLX_VLM, mk.patch(), argv),
-        explaining_subcommands("mlx-vlm", arguments.subcommand),
-    ):
+    with patched.as_command_of(MLX_VLM, mk.patch(), arguments.subcommand, arguments.arguments):
         runpy.run_module(MLX_VLM, run_name="__main__")
     return 0

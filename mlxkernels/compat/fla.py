@@ -46,7 +46,7 @@ def chunk_gated_delta_rule(
     call = _Call("chunk_gated_delta_rule", q, k, v, g=g, beta=beta, A_log=A_log, dt_bias=dt_bias)
     call.refuse(chunk_indices=chunk_indices, cp_context=cp_context)
     call.check_hints(chunk_size, (16, 32, 64), cu_seqlens, cu_seqlens_cpu)
-    decay = call.log_decay("g", g, "B T HV", use_gate_in_kernel, A_log, dt_bias)
+    decay = call.log_decay(g, "B T HV", use_gate_in_kernel)
     rate = call.rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = scale, use_qk_l2norm_in_kernel, cu_seqlens
     v_first = call.is_v_first(state_v_first, transpose_state_layout)
@@ -82,11 +82,10 @@ def fused_recurrent_gated_delta_rule(
     if g is None and use_gate_in_kernel:
         raise call.check.value_error("use_gate_in_kernel needs g.")
     zeros = call.xp.zeros(v.shape[:3], call.xp.float32)
-    decay = call.log_decay(
-        "g", zeros if g is None else g, "B T HV", use_gate_in_kernel, A_log, dt_bias
-    )
+    decay = call.log_decay(zeros if g is None else g, "B T HV", use_gate_in_kernel)
     if gk is not None:
-        decay = decay[..., None] + call.log_decay("gk", gk, "B T HV K")
+        call.shapes(gk="B T HV K")
+        decay = decay[..., None] + gk.astype(call.xp.float32)
     rate = call.rate(
         zeros + 1 if beta is None else beta, use_beta_sigmoid_in_kernel, allow_neg_eigval
     )
@@ -134,7 +133,7 @@ def chunk_kda(
     # With gates that are already computed, a bound only promises what they hold.
     if safe_gate and not use_gate_in_kernel:
         lower_bound = None  # it then only tells the original's kernel the range of g
-    decay = call.log_decay("g", g, "B T HV K", use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    decay = call.log_decay(g, "B T HV K", use_gate_in_kernel, lower_bound)
     rate = call.rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = scale, use_qk_l2norm_in_kernel, cu_seqlens
     v_first = call.is_v_first(state_v_first, transpose_state_layout)
@@ -164,7 +163,7 @@ def fused_recurrent_kda(
 ) -> Result:
     """The same as `chunk_kda`, with the arguments of the original's kernel for decoding."""
     call = _Call("fused_recurrent_kda", q, k, v, g=g, beta=beta, A_log=A_log, dt_bias=dt_bias)
-    decay = call.log_decay("g", g, "B T HV K", use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    decay = call.log_decay(g, "B T HV K", use_gate_in_kernel, lower_bound)
     rate = call.rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options = scale, use_qk_l2norm_in_kernel, cu_seqlens
     v_first = call.is_v_first(state_v_first, transpose_state_layout)
@@ -205,23 +204,17 @@ class _Call(Port):
         return transpose_state_layout
 
     def log_decay(
-        self,
-        name: str,
-        g: Array,
-        layout: str,
-        is_raw: bool = False,
-        A_log: Array | None = None,
-        dt_bias: Array | None = None,
-        lower_bound: float | None = None,
+        self, g: Array, layout: str, is_raw: bool, lower_bound: float | None = None
     ) -> Array:
         xp, check = self.xp, self.check
-        self._shape(name, g, layout)
+        A_log, dt_bias = self.arrays["A_log"], self.arrays["dt_bias"]
+        self._shape("g", g, layout)
         g = g.astype(xp.float32)
         if not is_raw:
             given = {"A_log": A_log, "dt_bias": dt_bias, "lower_bound": lower_bound}
             if unused := [name for name, x in given.items() if x is not None]:
                 raise check.value_error(
-                    f"{unused[0]} needs use_gate_in_kernel=True. If {name} is already the "
+                    f"{unused[0]} needs use_gate_in_kernel=True. If g is already the "
                     "logarithm of the decay, leave it out."
                 )
             return g

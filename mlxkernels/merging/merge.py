@@ -110,7 +110,7 @@ def _merge(
 ) -> MergeReport:
     if converter:
         converter.check(plan)
-    writer = Writer(plan.layout.base, plan, requantize)
+    writer = Writer(plan, requantize)
     failures = libraries.load_failures(plan, writer.is_quantized)
     if plan.is_untied:
         libraries.require_a_loader(failures)

@@ -28,15 +28,12 @@ _SCHEMES = [
 ]
 
 
-class Schemes(NamedTuple):
-    by_module: dict[str, Quantization]
-    doubt: str | None = None  # why the config's default may be wrong for some of them
-
-
-def of_modules(folder: Path, config: Json, modules: list[str]) -> Schemes:
-    """`modules` are those that have scales. The result is empty if the scheme is not MLX's."""
+def of_modules(
+    folder: Path, config: Json, modules: list[str]
+) -> tuple[dict[str, Quantization], str | None]:
+    """The scheme of each module with scales, if it is MLX's, and any reason to doubt them."""
     if not modules or (default := _default(config)) is None:
-        return Schemes({})
+        return {}, None
     spelled = names.speller(config)
 
     def key(module: str) -> str:
@@ -53,10 +50,10 @@ def of_modules(folder: Path, config: Json, modules: list[str]) -> Schemes:
     # The shapes of its tensors confirm any mode but the affine one.
     assumed = [name for name in modules if not found[name] and schemes[name].mode == "affine"]
     if not assumed:
-        return Schemes(schemes)
+        return schemes, None
     if any(_known(loaded[name]) != _known(default) for name in loaded.keys() - entries.keys()):
         doubt = "Other layers differ from its default, and the model loads without this one."
-    return Schemes(schemes, doubt and f"the config has no entry for {assumed[0]}. {doubt}")
+    return schemes, doubt and f"the config has no entry for {assumed[0]}. {doubt}"
 
 
 def _default(config: Json) -> Json | None:

@@ -40,17 +40,15 @@ def settle(layout: Layout, adapter: Adapter) -> Tying:
     can_part = all(stored.values()) and not is_resized and not adapter.training.with_tokens
     if can_part and (has_copies or has_factors or has_own_head):
         return Tying()  # each use has a tensor of its own, which takes its own update
-    if has_copies:
-        raise MergeError(
-            f"the adapter trained {saved[0].name} apart from the embedding that the encoder, "
-            "the decoder and the head share, and this model's config cannot untie them. "
-            "Keep the adapter unmerged."
+    if has_copies or has_factors:
+        cause = (
+            f"the adapter trained {saved[0].name} apart from"
+            if has_copies
+            else f"the adapter's factors for {adapted[0]} change one use of"
         )
-    if has_factors:
         raise MergeError(
-            f"the adapter's factors for {adapted[0]} change one use of the embedding that the "
-            "encoder, the decoder and the head share, and this model's config cannot untie them. "
-            "Keep the adapter unmerged."
+            f"{cause} the embedding that the encoder, the decoder and the head share, and this "
+            "model's config cannot untie them. Keep the adapter unmerged."
         )
     for name, tensor in stored.items():
         layout.alias(name, tensor or embedding)

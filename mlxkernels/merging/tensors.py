@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -54,20 +55,18 @@ class Stored(NamedTuple):
         return x
 
     def copy_to(self, output: BinaryIO) -> None:
+        output.writelines(self._pieces())
+
+    def equals(self, other: "Stored") -> bool:
+        return self.entry == other.entry and all(map(operator.eq, self._pieces(), other._pieces()))
+
+    def _pieces(self) -> Iterator[bytes]:
         with self.path.open("rb") as file:
             file.seek(self.start)
             for left in range(self.entry.nbytes, 0, -_COPY_BYTES):
-                size = min(left, _COPY_BYTES)
-                self._require(output.write(file.read(size)) == size)
-
-    def equals(self, other: "Stored") -> bool:
-        if self.entry != other.entry:
-            return False
-        with self.path.open("rb") as ours, other.path.open("rb") as theirs:
-            ours.seek(self.start)
-            theirs.seek(other.start)
-            sizes = (min(left, _COPY_BYTES) for left in range(self.entry.nbytes, 0, -_COPY_BYTES))
-            return all(ours.read(size) == theirs.read(size) for size in sizes)
+                piece = file.read(size := min(left, _COPY_BYTES))
+                self._require(len(piece) == size)
+                yield piece
 
     def _require(self, is_whole: bool) -> None:
         if not is_whole:

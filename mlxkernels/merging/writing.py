@@ -11,7 +11,6 @@ from mlxkernels import device
 from mlxkernels.core.arrays import HostArray, missing
 from mlxkernels.core.errors import MergeError
 from mlxkernels.merging import arithmetic, tensors
-from mlxkernels.merging.checkpoint import Checkpoint
 from mlxkernels.merging.json_files import Json, sections, write_json
 from mlxkernels.merging.plan import Plan
 from mlxkernels.merging.shards import INDEX
@@ -19,8 +18,8 @@ from mlxkernels.merging.tensors import Entry
 
 
 class Writer:
-    def __init__(self, base: Checkpoint, plan: Plan, requantize: bool) -> None:
-        self._base, self._plan = base, plan
+    def __init__(self, plan: Plan, requantize: bool) -> None:
+        self._plan, base = plan, plan.layout.base
         packed = {name for name, weight in plan.weights.items() if weight.quantization}
         is_changed = bool(packed & plan.edits.keys())
         if requantize and not packed and not base.foreign_quantization:
@@ -50,7 +49,7 @@ class Writer:
 
     def write_weights(self, folder: Path, advance: Callable[[int], None]) -> None:
         files: dict[str, str] = {}
-        for path, metadata in self._base.shards.metadata.items():
+        for path, metadata in self._plan.layout.base.shards.metadata.items():
             names = [name for name, weight in self._plan.weights.items() if weight.path == path]
             entries = {part: entry for name in names for part, entry in self.entries[name].items()}
             files |= dict.fromkeys(entries, path.name)
@@ -75,11 +74,8 @@ class Writer:
         weight, shape = self._plan.weights[name], self._plan.shapes[name]
         if weight.quantization and self.is_quantized:
             return arithmetic.quantized_entries(weight, shape)
-        return {
-            name: weight.entry
-            if shape == weight.entry.shape
-            else Entry.of(weight.entry.dtype, shape)
-        }
+        is_resized = shape != weight.entry.shape
+        return {name: Entry.of(weight.entry.dtype, shape) if is_resized else weight.entry}
 
     def _write(self, name: str, output: BinaryIO) -> None:
         weight, edits = self._plan.weights[name], self._plan.edits.get(name, [])
