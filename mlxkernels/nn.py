@@ -12,6 +12,7 @@ import mlx.nn as nn
 
 from mlxkernels.core.checks import Checker, nan_unless_valid
 from mlxkernels.core.tracing import is_traced
+from mlxkernels.kv.cache import KVCache
 from mlxkernels.kv.layer_cache import AttentionCache
 from mlxkernels.kv.rope import Rope, require_fit
 from mlxkernels.lm.cache import caches
@@ -324,8 +325,10 @@ class Attention(_Layer):
         self, *, format: str = "bfloat16", page_size: int = 64, group_size: int | None = None
     ) -> AttentionCache:
         """An `mk.KVCache` with these options, for a batch of any size. It keeps every token."""
-        options = {"format": format, "page_size": page_size, "group_size": group_size}
-        return AttentionCache(self._kv_heads, self._head_dim, rope=self._rope, **options)
+        options: dict[str, Any] = {"kv_heads": self._kv_heads, "head_dim": self._head_dim}
+        options.update(format=format, page_size=page_size, group_size=group_size, rope=self._rope)
+        KVCache(0, **options)  # checks them now
+        return AttentionCache(options, rows=0)
 
     def _forward(
         self, x: mx.array, mask: mx.array | None, cache: Any, offsets: mx.array | None
@@ -341,7 +344,7 @@ class Attention(_Layer):
         return closed.restored(self._attend(closed.tokens(x), cache, lengths, edges))
 
     def _check_cache(self, cache: object, x: mx.array, mask: mx.array | None) -> None:
-        if not isinstance(cache, AttentionCache):
+        if type(cache) is not AttentionCache:  # a paged layer of mlx-lm's lacks our rotation
             raise self._check.type_error(_wrong_cache(cache))
         if cache.lengths and len(cache.lengths) != len(x):
             raise self._check.value_error(

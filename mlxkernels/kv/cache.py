@@ -244,11 +244,7 @@ class KVCache:
         vars(other).update(vars(self), _table=self._table.fork(indices))
         return other
 
-    # The next five are for a recorded step, which appends and attends on placeholders.
-
-    @property
-    def _form(self) -> Format:
-        return self._options.form
+    # The next four are for a recorded step, which appends and attends on placeholders.
 
     def _ends(self, rows: int, T: int, locks: list[Any]) -> "Ends | None":
         """None unless each row has room in a last page of its own. It locks the pages."""

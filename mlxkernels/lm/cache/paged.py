@@ -10,6 +10,7 @@ import numpy as np
 from mlxkernels.core.arrays import Array, HostArray, namespace
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.kv.cache import Ends, KVCache
+from mlxkernels.kv.layer_cache import AttentionCache
 from mlxkernels.lm.cache.caches import leaves, replaced
 
 _FITS = "_mlxkernels_reads_pages"  # an attribute of a model that is known to read pages
@@ -82,19 +83,14 @@ class Pages:
         _unsupported("This model reads its keys directly")
 
 
-class PagedLayer:
-    """mlx-lm's cache protocol, for one sequence and for a batch. Rows hold no padding."""
+class PagedLayer(AttentionCache):
+    """The rest of mlx-lm's cache protocol, for one sequence and for a batch."""
 
     bits = group_size = None  # having `bits` sends a layer to mlx-lm's quantized attention
 
     def __init__(self, options: dict[str, Any], rows: int = 1) -> None:
-        self._options, self._rows = options, rows  # until the first keys tell the shape
-        self._cache: KVCache | None = None
+        super().__init__(options, rows)
         self._remaining: HostArray | None = None  # of each row's tokens, in a right-padded prefill
-
-    @property
-    def lengths(self) -> list[int]:
-        return [0] * self._rows if self._cache is None else self._cache.lengths
 
     @property
     def offset(self) -> int | Array:
@@ -104,7 +100,7 @@ class PagedLayer:
     @property
     def state(self) -> list[Any]:
         """What stops a stock save, and the arrays that mlx-lm evaluates during a prefill."""
-        return [_NotSaved(), *(self._cache._pool.arrays if self._cache else [])]
+        return [_NotSaved(), *super().state]
 
     @property
     def nbytes(self) -> int:
@@ -112,12 +108,6 @@ class PagedLayer:
         if self._cache is None or not self._cache.nbytes:
             return 0
         return self._cache.nbytes // len(self._cache._pool.arrays[0]) * self._cache._table.pages
-
-    def size(self) -> int:
-        return max(self.lengths, default=0)
-
-    def empty(self) -> bool:
-        return not self.size()
 
     def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> str:
         if return_array or window_size is not None:
@@ -129,40 +119,18 @@ class PagedLayer:
             _unsupported("This cache works only under mk.patch()")
         if keys.shape != values.shape:
             _unsupported(f"Keys of {keys.shape} and values of {values.shape} differ in shape")
-        B, Hk, T, D = keys.shape
-        cache = self._cache or KVCache(B, Hk, D, **self._options)
+        T = keys.shape[2]
         lengths = None if self._remaining is None else np.clip(self._remaining, 0, T).tolist()
-        cache.append(keys.swapaxes(1, 2), values.swapaxes(1, 2), lengths=lengths)
-        self._cache = cache
+        self.append(keys.swapaxes(1, 2), values.swapaxes(1, 2), lengths)
         if self._remaining is not None:
             self._remaining = self._remaining - T
-        return Pages(cache, lengths), Pages(cache, lengths)
-
-    @property
-    def pages(self) -> KVCache:
-        assert self._cache is not None
-        return self._cache
+        return Pages(self.pages, lengths), Pages(self.pages, lengths)
 
     def ends(self, rows: int, T: int, locks: list[Any]) -> Ends | None:
         """For a recorded step, which writes T tokens into each row's last page by itself."""
         if self._cache is None or self._remaining is not None:
             return None
         return self._cache._ends(rows, T, locks)
-
-    def take_written(self, arrays: list[Array], T: int) -> None:
-        self.pages._take_written(arrays, T)
-
-    def is_trimmable(self) -> bool:
-        return True
-
-    def trim(self, n: int) -> int:
-        n = min(n, self.size())
-        self.trim_rows(np.minimum(self.lengths, n))
-        return n
-
-    def trim_rows(self, counts: HostArray) -> None:
-        if self._cache is not None:
-            self._cache.trim(np.broadcast_to(counts, len(self.lengths)))
 
     def prepare(
         self, *, lengths: Sequence[int] | None = None, left_padding: Any = None, **_: Any
@@ -175,8 +143,7 @@ class PagedLayer:
         self._remaining = None
 
     def filter(self, batch_indices: Any) -> None:
-        self._rows = len(batch_indices)
-        self._cache = self._cache and self._cache.fork(batch_indices)
+        super().filter(batch_indices)
         if self._remaining is not None:
             self._remaining = self._remaining[np.array(batch_indices)]
 

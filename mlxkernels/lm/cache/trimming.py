@@ -10,11 +10,9 @@ from mlxkernels.core.arrays import Array, HostArray
 from mlxkernels.core.checks import Checker
 from mlxkernels.kv.layer_cache import AttentionCache
 from mlxkernels.lm.cache.caches import history_of, leaves, replaced
-from mlxkernels.lm.cache.paged import PagedLayer
 from mlxkernels.lm.speculation import unfinished
 
 _CHECK = Checker("rollback")
-_PAGED = PagedLayer, AttentionCache  # each row of these has a length of its own
 
 
 class OutOfReach(ValueError):
@@ -49,7 +47,7 @@ def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
         if history_of(layer):
             _rewind(layer, _targets(layer, amounts))
             continue
-        if isinstance(layer, _PAGED):
+        if isinstance(layer, AttentionCache):  # each of its rows has a length of its own
             layer.trim_rows(amounts)
             continue
         layer.trim(int(amounts.min()))
@@ -61,7 +59,8 @@ def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
 def trims_exactly(layer: Any) -> bool:
     """Whether this layer holds every token, so that any trim leaves it as if they had not come."""
     stock = importlib.import_module("mlx_lm.models.cache")
-    return type(layer) in (stock.KVCache, stock.QuantizedKVCache, *_PAGED)
+    plain = stock.KVCache, stock.QuantizedKVCache
+    return type(layer) in plain or isinstance(layer, AttentionCache)
 
 
 def reaches(layer: Any, count: int) -> bool:
@@ -176,7 +175,7 @@ def _check_rows(rows: int, amounts: HostArray) -> None:
 
 
 def _check_keys(layer: Any, amounts: HostArray) -> None:
-    is_paged, name = isinstance(layer, _PAGED), type(layer).__name__
+    is_paged, name = isinstance(layer, AttentionCache), type(layer).__name__
     sizes = np.array((layer.lengths or [0] * len(amounts)) if is_paged else layer.offset)
     if is_paged:
         _check_rows(len(sizes), amounts)

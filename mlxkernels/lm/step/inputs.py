@@ -216,7 +216,7 @@ def _commit_pages(
 ) -> None:
     for layer, outcome in zip(layers, outcomes, strict=True):
         if outcome.arrays:
-            layer.take_written(list(map(outputs.__getitem__, outcome.arrays)), T)
+            layer.pages._take_written(list(map(outputs.__getitem__, outcome.arrays)), T)
 
 
 KEYS = Kind(_gather_keys, _commit_keys)

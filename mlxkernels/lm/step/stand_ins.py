@@ -233,7 +233,7 @@ class _PagedCache(_KeyCache):
 
     def keys_and_values(self) -> tuple[Any, Any]:
         pages = self.real.pages
-        keys = _PagedKeys(self._arrays, self._span, pages._form, self._table)
+        keys = _PagedKeys(self._arrays, self._span, pages._options.form, self._table)
         keys.mixed = pages._mixed
         return keys, keys
 
