@@ -8,16 +8,14 @@ from mlxkernels.merging.json_files import Json, read_json
 from mlxkernels.merging.updates import Adapter
 
 
-def read_config(folder: Path) -> Json:
+def read(folder: Path) -> tuple[Adapter, Json]:
+    """The adapter, and its config."""
     if not (path := folder / "adapter_config.json").exists():
         raise MergeError(
             f"{path} is missing. Name the base first, and then the very folder that holds that "
             "file, which may be one like checkpoint-500."
         )
-    return read_json(path)
-
-
-def read(folder: Path, config: Json) -> Adapter:
+    config = read_json(path)
     is_peft = "peft_type" in config or ("lora_alpha" in config and "lora_parameters" not in config)
     path = folder / ("adapter_model.safetensors" if is_peft else "adapters.safetensors")
     if not path.exists():
@@ -33,4 +31,4 @@ def read(folder: Path, config: Json) -> Adapter:
                 f"the adapter's {name} has dtype {x.entry.dtype}; expected floats. "
                 "Merge it with the library that trained it."
             )
-    return (peft_adapter if is_peft else mlx_adapter).read(config, stored)
+    return (peft_adapter if is_peft else mlx_adapter).read(config, stored), config

@@ -3,6 +3,7 @@
 from mlxkernels.core.errors import MergeError
 from mlxkernels.merging.plan import Plan
 
+NAMES = "transformers", "mlx-lm"
 # mlx-lm's models of these types have no head but the embedding.
 _ALWAYS_TIED_IN_MLX_LM = {
     *("afm7", "cohere", "cohere2", "gemma", "gemma2", "gemma3n", "gpt2"),
@@ -11,7 +12,10 @@ _ALWAYS_TIED_IN_MLX_LM = {
 
 
 def load_failures(plan: Plan, is_quantized: bool) -> dict[str, str]:
-    """For each library that will not load the result, the reason and what to do about it."""
+    """For each library that will not load the result, the reason and what to do about it.
+
+    It refuses a merge whose untying would leave no library to load it.
+    """
     layout, found = plan.layout, {}
     if layout.is_for_mlx_only:
         found["transformers"] = "it has mlx-lm's layout. For that, merge into the original model"
@@ -30,17 +34,10 @@ def load_failures(plan: Plan, is_quantized: bool) -> dict[str, str]:
             "it reads gpt-oss's original layout only in MXFP4. For that, merge into an MXFP4 base "
             "with --requantize, or into a base that mlx-lm has converted"
         )
-    return found
-
-
-def require_a_loader(failures: dict[str, str]) -> None:
-    if not loaders(failures):
-        reasons = " ".join(f"{name} would not: {why}." for name, why in failures.items())
+    if plan.is_untied and len(found) == len(NAMES):
+        reasons = " ".join(f"{name} would not: {why}." for name, why in found.items())
         raise MergeError(
             "the adapter trained the head apart from the embedding, and no library would load "
             f"the untied result. {reasons}"
         )
-
-
-def loaders(failures: dict[str, str]) -> tuple[str, ...]:
-    return tuple(name for name in ("transformers", "mlx-lm") if name not in failures)
+    return found

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Console
@@ -85,50 +85,33 @@ def merge_adapter(
     try:
         converter = Converter(llama_cpp, llama_cpp_python, gguf_flags) if gguf else None
         target, adapter_folder = folders.resolve_output(out), sources.find_adapter(adapter)
-        config = adapters.read_config(adapter_folder)
-        updates = adapters.read(adapter_folder, config)
+        updates, config = adapters.read(adapter_folder)
         base_folder, notes = sources.find_base(
             base, config.get("base_model_name_or_path"), config.get("revision")
         )
         folders.check_output(target, [base_folder, adapter_folder], force)
         plan = Plan(Checkpoint(base_folder), updates)
-        report = _merge(plan, adapter_folder, target, requantize, converter, force, progress)
-        return replace(report, notes=(*notes, *report.notes))
+        if converter:
+            converter.check(plan)
+        writer = Writer(plan, requantize)
+        failures = libraries.load_failures(plan, writer.is_quantized)
+        others = OtherFiles(plan.layout.base, adapter_folder, writer.config(), plan.vocabulary_size)
+        nbytes = others.nbytes + writer.nbytes * (2 if converter else 1)
+        with _progress_bar(progress) as bar:
+            task = bar.add_task("Merging", total=writer.nbytes)
+            with folders.staged(target, nbytes, force) as folder:
+                writer.write_weights(folder, lambda written: bar.advance(task, written))
+                others.write(folder)
+                bar.update(task, description="Flushing")
+            bar.update(task, description="Converting")
+            file = converter.convert(target, plan.layout) if converter else None
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         raise MergeError(f"the disk is full: {error}" if is_full else str(error)) from error
-
-
-def _merge(
-    plan: Plan,
-    adapter: Path,
-    out: Path,
-    requantize: bool,
-    converter: Converter | None,
-    force: bool,
-    progress: bool,
-) -> MergeReport:
-    if converter:
-        converter.check(plan)
-    writer = Writer(plan, requantize)
-    failures = libraries.load_failures(plan, writer.is_quantized)
-    if plan.is_untied:
-        libraries.require_a_loader(failures)
-    others = OtherFiles(plan.layout.base, adapter, writer.config(), plan.vocabulary_size)
-    nbytes = others.nbytes + writer.nbytes * (2 if converter else 1)
-    with _progress_bar(progress) as bar:
-        task = bar.add_task("Merging", total=writer.nbytes)
-        with folders.staged(out, nbytes, force) as folder:
-            writer.write_weights(folder, lambda written: bar.advance(task, written))
-            others.write(folder)
-            bar.update(task, description="Flushing")
-        bar.update(task, description="Converting")
-        file = converter.convert(out, plan.layout) if converter else None
-    notes = plan.notes + others.notes
+    notes += plan.notes + others.notes
     notes += [f"{name} will not load the result: {why}." for name, why in failures.items()]
-    return MergeReport(
-        out, tuple(plan.edits), writer.survived, file, tuple(notes), libraries.loaders(failures)
-    )
+    loaders = tuple(name for name in libraries.NAMES if name not in failures)
+    return MergeReport(target, tuple(plan.edits), writer.survived, file, tuple(notes), loaders)
 
 
 @contextlib.contextmanager

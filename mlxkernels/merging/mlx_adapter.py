@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
+import numpy as np
+
 from mlxkernels.core.errors import MergeError
-from mlxkernels.merging import tensors
 from mlxkernels.merging.names import is_embedding
 from mlxkernels.merging.reading import MATHEMATICAL, Parts, grouped, misfit, number, require_parts
 from mlxkernels.merging.updates import Adapter, Factors, LowRank, Training, Whole
@@ -47,9 +48,8 @@ def _layer(module: str, parts: Parts, is_dora: bool, scale: float) -> LowRank:
 
     if {len(a.shape), len(b.shape)} not in ({2}, {3}):
         raise misfit(module, parts, "any")
-    (E, r, columns), (experts, rows, rank) = (
-        x.shape for x in arranged(tensors.outline(a), tensors.outline(b))
-    )
+    outlines = (np.broadcast_to(False, x.shape) for x in (a, b))  # they take no memory
+    (E, r, columns), (experts, rows, rank) = (x.shape for x in arranged(*outlines))
     if (E, r) != (experts, rank) or any(x.shape != (rows,) for x in norms):
         raise misfit(module, parts, r)
 

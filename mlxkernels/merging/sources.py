@@ -29,9 +29,8 @@ _NEEDED_OFFLINE = [
 ]
 
 
-class Found(NamedTuple):
-    folder: Path  # it is absolute, but its links are not resolved
-    notes: list[str]
+# A folder, which is absolute but whose links are not resolved, and notes for the report.
+Found = tuple[Path, list[str]]
 
 
 class _HubName(NamedTuple):
@@ -42,7 +41,7 @@ class _HubName(NamedTuple):
 
 def find_adapter(source: Source) -> Path:
     name = _hub_name(source, "adapter")
-    return _download(name, "adapter").folder if name else _local(source)
+    return _download(name, "adapter")[0] if name else _local(source)
 
 
 def find_base(source: Source, trained_on: object, revision: object) -> Found:
@@ -61,9 +60,9 @@ def find_base(source: Source, trained_on: object, revision: object) -> Found:
             f"Check that {source} holds the same weights."
         )
     if not name:
-        return Found(_local(source), notes)
-    found = _download(name, "base")
-    return Found(found.folder, notes + found.notes)
+        return _local(source), notes
+    folder, more = _download(name, "base")
+    return folder, notes + more
 
 
 def _local(source: Source) -> Path:
@@ -99,7 +98,7 @@ def _download(name: _HubName, role: str) -> Found:
         raise _unavailable(name, role, str(error)) from None
     left = sorted({re.sub("/.*", "/", file) for file in files if file not in wanted})
     notes = [f"Left on the hub: {', '.join(left)}."] if left else []
-    return Found(Path(snapshot, subfolder), notes)
+    return Path(snapshot, subfolder), notes
 
 
 def _is_wanted(file: str) -> bool:
@@ -120,9 +119,7 @@ def _from_cache(name: _HubName, role: str, hub_error: Exception) -> Found:
         raise _unavailable(name, role, f"{hub_error}\n{error}") from None
     if not (folder := Path(snapshot, subfolder)).is_dir():
         raise _unavailable(name, role, f"{hub_error}\nThe cache has no subfolder {subfolder}.")
-    return Found(
-        folder, [f"The hub did not answer, so the cached files of {repository} were read."]
-    )
+    return folder, [f"The hub did not answer, so the cached files of {repository} were read."]
 
 
 def _unavailable(name: _HubName, role: str, cause: str) -> MergeError:

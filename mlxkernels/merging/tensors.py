@@ -54,13 +54,10 @@ class Stored(NamedTuple):
             self._require(file.readinto(x.reshape(-1).view(np.uint8).data) == x.nbytes)
         return x
 
-    def copy_to(self, output: BinaryIO) -> None:
-        output.writelines(self._pieces())
-
     def equals(self, other: "Stored") -> bool:
-        return self.entry == other.entry and all(map(operator.eq, self._pieces(), other._pieces()))
+        return self.entry == other.entry and all(map(operator.eq, self.pieces(), other.pieces()))
 
-    def _pieces(self) -> Iterator[bytes]:
+    def pieces(self) -> Iterator[bytes]:
         with self.path.open("rb") as file:
             file.seek(self.start)
             for left in range(self.entry.nbytes, 0, -_COPY_BYTES):
@@ -91,11 +88,6 @@ def scan(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         entry = Entry(item["dtype"], tuple(item["shape"]), stop - start)
         tensors[name] = Stored(entry, path, 8 + size + start)
     return tensors, metadata
-
-
-def outline(x: Stored) -> HostArray:
-    """An array of that shape which takes no memory."""
-    return np.broadcast_to(False, x.shape)
 
 
 def write_header(

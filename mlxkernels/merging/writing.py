@@ -82,7 +82,7 @@ class Writer:
         scheme = weight.quantization
         if not edits and (self.is_quantized or not scheme):
             for part in weight.parts.values():
-                part.copy_to(output)
+                output.writelines(part.pieces())
             return
         dtype = tensors.DTYPES[weight.entry.dtype]
         # One edit rounds its float32 result once. Several, or a quantized base, need float32.
