@@ -6,7 +6,7 @@ from mlxkernels.core.arrays import Array, float32
 from mlxkernels.core.kernel import AnySignature, Run
 from mlxkernels.core.op import Results
 from mlxkernels.metal.gpu import Gpu
-from mlxkernels.metal.launch import Constant, Launch, padded
+from mlxkernels.metal.launch import Buffer, Launch, padded
 from mlxkernels.metal.sequence import PACKED
 
 
@@ -41,22 +41,8 @@ def _in_pieces(launch: Launch, signature: AnySignature) -> Launch:
     """The same launch, to which every piece of a row is a packed sequence."""
     if not signature.stops:
         return launch
-    flags, sequences = launch.buffers["flags"], launch.buffers["sequences"]
+    flags, (rows, T) = launch.buffers["flags"], signature.results[0].shape[:2]
     assert isinstance(flags, int)
-    assert isinstance(sequences, int)
-    sequences *= len(signature.stops) + 1
-    return launch._replace(
-        buffers={
-            **launch.buffers,
-            "offsets": _offsets_of_pieces(signature),
-            "sequences": sequences,
-            "flags": flags | PACKED,
-        }
-    )
-
-
-def _offsets_of_pieces(signature: AnySignature) -> Constant:
-    """The first token of every piece of every row, and then the end of the last."""
-    rows, T = signature.results[0].shape[:2]
     starts = [row * T + start for row in range(rows) for start in (0, *signature.stops)]
-    return padded([*starts, rows * T])
+    packed: dict[str, Buffer] = {"offsets": padded([*starts, rows * T]), "sequences": len(starts)}
+    return launch._replace(buffers={**launch.buffers, **packed, "flags": flags | PACKED})

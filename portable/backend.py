@@ -54,9 +54,8 @@ def row_of(native: Native[Any, Any, Any]) -> AnyKernel:
 
     def bind(signature: AnySignature) -> Run[Any]:
         if signature.kind == "jax" and signature.traced:
-            return _jax_module("xla.programs").bind_traced(
-                signature, native, binding_for(signature)
-            )
+            programs = _jax_module("xla.programs")
+            return programs.bind_traced(signature, (native, binding_for(signature)))
         return native.bind(binding_for(signature), signature)
 
     return Kernel(

@@ -72,13 +72,10 @@ def splits_for(specs: Inputs[Spec], options: Options, positions: int) -> int:
     return max(min(wanted, possible, MAX_SPLITS), 1)
 
 
-def _outputs(specs: Inputs[Spec], options: Options) -> dict[str, Spec]:
+def _outputs(specs: Inputs[Spec], options: Options, splits: int = 1) -> dict[str, Spec]:
     y, lse = attention.results(specs, options)
-    return {"y": y, "lse": lse}
-
-
-def _outputs_of_splits(specs: Inputs[Spec], options: Options, splits: int) -> dict[str, Spec]:
-    y, lse = attention.results(specs, options)
+    if splits == 1:
+        return {"y": y, "lse": lse}
     sums, stats = (max(splits * size, LEAST_DEVICE_SIZE) for size in (y.size, 2 * lse.size))
     return floats(y=(sums,), lse=(stats,))
 
@@ -117,7 +114,7 @@ def simdgroup(specs: Inputs[Spec], options: Options, splits: int) -> Launch:
     return Launch(
         "attention/simdgroup",
         buffers,
-        _outputs(specs, options) if splits == 1 else _outputs_of_splits(specs, options, splits),
+        _outputs(specs, options, splits),
         template,
         (group * splits * _row_blocks(specs, options), B * Hk),
         strided=True,

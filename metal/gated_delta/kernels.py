@@ -65,9 +65,8 @@ def _forward(gpu: Gpu, variant: str, signature: Signature) -> Run[Inputs[Array]]
     specs, options = signature.specs, signature.options
     if variant == "sequential":
         return bind_scan(gpu, signature, launches.sequential(specs, options))
-    chunk, scan = (16, launches.nax) if variant == "nax" else (8, launches.simdgroup)
-    prepare = launches.prepare(specs, options, chunk, signature.stops)
-    return bind_scan(gpu, signature, scan(specs, options), prepare)
+    prepare = launches.prepare(specs, options, launches.CHUNKS[variant], signature.stops)
+    return bind_scan(gpu, signature, launches.chunked(variant, specs, options), prepare)
 
 
 class _Backward:

@@ -7,6 +7,7 @@ from mlxkernels.metal import sequence
 from mlxkernels.metal.launch import Buffer, Launch, Template, fields, floats, optional, passed
 from mlxkernels.ops.gated_delta.declaration import Inputs, Options
 
+CHUNKS = {"simdgroup": 8, "nax": 16}  # the tokens in a chunk, by variant
 _SEGMENT = 64  # kSegment in common.h
 _SPAN = 8  # kSpan in sequential_keys.metal
 
@@ -79,12 +80,9 @@ def sequential(specs: Inputs[Spec], options: Options) -> Launch:
     return _forward("sequential", specs, options, _gates(options), template, 32 // lanes)
 
 
-def simdgroup(specs: Inputs[Spec], options: Options) -> Launch:
-    return _forward("simdgroup", specs, options, passed("records"), {}, 8)
-
-
-def nax(specs: Inputs[Spec], options: Options) -> Launch:
-    return _forward("nax", specs, options, passed("records"), {}, 16)
+def chunked(variant: str, specs: Inputs[Spec], options: Options) -> Launch:
+    """The scan over the records that `prepare` wrote. Its tiles are as tall as a chunk is long."""
+    return _forward(variant, specs, options, passed("records"), {}, CHUNKS[variant])
 
 
 def sweep(variant: str, specs: Inputs[Spec], options: Options, reverse: bool) -> Launch:

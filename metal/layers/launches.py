@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mlxkernels.core.arrays import Spec
-from mlxkernels.metal.launch import NUMBERS, Buffer, Field, Launch, Template, fields, padded, passed
+from mlxkernels.metal.launch import NUMBERS, Buffer, Field, Launch, Template, padded, passed
 
 STEP_TOKENS = 8  # the most that a fused step takes
 RUN = 4  # neighbouring channels, which a thread loads at once
@@ -107,11 +107,3 @@ def without_stops(launch: Launch) -> Launch:
         del outputs[name]
         aliases[name] = name.replace("earlier_", "new_")
     return launch._replace(buffers=buffers, outputs=outputs, aliases=aliases)
-
-
-def unless_given(
-    specs: object, other: str, *names: str
-) -> tuple[dict[str, Buffer], dict[str, str]]:
-    """Buffers for the given ones of these inputs. The rest are never read, and name `other`."""
-    given = [name for name in names if getattr(specs, name) is not None]
-    return fields(" ".join(given)), {name: other for name in names if name not in given}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mlxkernels.core.arrays import Spec, float32
-from mlxkernels.metal.launch import Buffer, Launch, Template, fields, optional
+from mlxkernels.metal.launch import Buffer, Field, Launch, Template, fields, optional
 from mlxkernels.metal.layers import launches
 from mlxkernels.metal.layers.launches import RUN, Columns
 from mlxkernels.ops.layers import mamba2, mamba_convolution, mamba_scan
@@ -92,7 +92,10 @@ def scan(
     (y, state), (B, _, channels) = mamba_scan.results(specs, options), specs.x.shape
     block, lanes = channels // (options.heads or 1), launches.lanes_for(options.N)
     buffers = fields("x xz dt projected A_log D") | launches.stopping(stops)
-    given, aliases = launches.unless_given(specs, "D", "dt_bias", "B_weight", "C_weight")
+    # An input that was left out is never read, so it only has to name some buffer.
+    others = "dt_bias", "B_weight", "C_weight"
+    aliases = {name: "D" for name in others if getattr(specs, name) is None}
+    given = {name: Field(name) for name in others if name not in aliases}
     buffers |= optional(specs, state="float32") | launches.located(y, specs.mask, None, specs.state)
     limits = {"dt_min": float(options.dt_min), "dt_max": float(options.dt_max)}
     template: Template = {

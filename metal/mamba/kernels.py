@@ -1,6 +1,7 @@
 """What the rows of the selective scan and of SSD share: their limits, and the sequential kernel."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from mlxkernels.core.arrays import Array
@@ -9,7 +10,7 @@ from mlxkernels.core.op import AnyOp
 from mlxkernels.metal import sequence
 from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.launch import MAX_COUNT
-from mlxkernels.metal.mamba import launches
+from mlxkernels.metal.mamba import gradients, launches
 from mlxkernels.metal.stops import bind_scan
 from mlxkernels.metal.trials import recurrent_trial
 from mlxkernels.ops.common.mamba import Inputs, Options, Signature
@@ -38,13 +39,15 @@ def trial(signature: Signature) -> Trial:
     return recurrent_trial(signature, Options(signature.options.dt_softplus))
 
 
-def sequential(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
+def _sequential(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
     return bind_scan(gpu, signature, launches.sequential(signature.specs, signature.options))
 
 
-def sequential_row(op: AnyOp) -> partial[AnyKernel]:
-    """Makes a row of the sequential kernel, given its `bind` and any direction."""
-    return partial(
+def sequential_rows(
+    op: AnyOp, gpu: Gpu, bind_bare: Callable[[Gpu, Signature], gradients.BareKernel]
+) -> list[AnyKernel]:
+    """The forward row and the backward one."""
+    row: partial[AnyKernel] = partial(
         Kernel,
         op=op,
         variant="sequential",
@@ -52,3 +55,8 @@ def sequential_row(op: AnyOp) -> partial[AnyKernel]:
         supports=supports,
         trial=trial,
     )
+    backward = partial(gradients.bind_backward, _sequential, bind_bare, gpu)
+    return [
+        row(bind=partial(_sequential, gpu), takes_stops=True),
+        row(direction="backward", bind=backward),
+    ]

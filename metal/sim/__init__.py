@@ -3,17 +3,13 @@
 `metal_kernel` has the interface of `mx.fast.metal_kernel`. `docs/metal.md` says what is checked.
 """
 
-from mlxkernels.metal.sim.execute import Counts, Run, SimulatorError, recording
-from mlxkernels.metal.sim.generated import Code, Section, generated_code
-from mlxkernels.metal.sim.kernel import Launch, dry_run, metal_kernel
+from mlxkernels.metal.sim.execute import Counts, SimulatorError, recording
+from mlxkernels.metal.sim.generated import generated_code
+from mlxkernels.metal.sim.kernel import dry_run, metal_kernel
 from mlxkernels.metal.sim.static import check
 
 __all__ = [
-    "Code",
     "Counts",
-    "Launch",
-    "Run",
-    "Section",
     "SimulatorError",
     "check",
     "dry_run",

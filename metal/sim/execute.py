@@ -152,9 +152,25 @@ def execute_both_ways(
     lockstep: bool = False,
 ) -> list[HostArray]:
     """The outputs, which must be the same when the threads run in the opposite order."""
+    entry = _entry_point(program)
+
+    def execute(given: Sequence[Buffer], reverse: bool) -> Counts:
+        """Runs the grid once, and fills the output buffers."""
+        described = [
+            _Buffer(b.name.encode(), b.data.ctypes.data, b.data.nbytes, b.output, b.counted)
+            for b in given
+        ]
+        table = (_Buffer * len(given))(*described)
+        launch = _Launch(table, len(given), tuple(grid), tuple(group), reverse, lockstep)
+        with _lock:
+            entry(launch)
+        if launch.error:
+            raise SimulatorError(f"{program.title}: {launch.error.decode()}.")
+        return Counts(*launch.counts)
+
     copies = [x._replace(data=x.data.copy()) if x.output else x for x in buffers]
-    _execute(program, copies, grid, group, False, lockstep)
-    counts = _execute(program, buffers, grid, group, True, lockstep)
+    execute(copies, reverse=False)
+    counts = execute(buffers, reverse=True)
     for one, other in zip(buffers, copies, strict=True):
         if one.output and one.data.tobytes() != other.data.tobytes():
             raise SimulatorError(
@@ -163,26 +179,3 @@ def execute_both_ways(
     if (runs := _runs.get()) is not None:
         runs.append(Run(program, counts))
     return [x.data for x in buffers if x.output]
-
-
-def _execute(
-    program: Runnable,
-    buffers: Sequence[Buffer],
-    grid: Sequence[int],
-    group: Sequence[int],
-    reverse: bool,
-    lockstep: bool,
-) -> Counts:
-    """Runs the grid once, and fills the output buffers."""
-    described = [
-        _Buffer(b.name.encode(), b.data.ctypes.data, b.data.nbytes, b.output, b.counted)
-        for b in buffers
-    ]
-    table = (_Buffer * len(buffers))(*described)
-    launch = _Launch(table, len(buffers), tuple(grid), tuple(group), reverse, lockstep)
-    entry = _entry_point(program)
-    with _lock:
-        entry(launch)
-    if launch.error:
-        raise SimulatorError(f"{program.title}: {launch.error.decode()}.")
-    return Counts(*launch.counts)

@@ -89,14 +89,9 @@ def rows(gpu: Gpu) -> list[AnyKernel]:
         is_raced=lambda signature: signature.mean_length > _MOST_UNRACED_TOKENS,
         trial=mamba.trial,
     )
-    sequential = mamba.sequential_row(OP)
-    backward = gradients.bind_backward
+    backward = partial(gradients.bind_backward, _chunked, _chunked_gradients, gpu)
     return [
         chunked(bind=partial(_chunked, gpu), takes_stops=True),
-        sequential(bind=partial(mamba.sequential, gpu), takes_stops=True),
-        chunked(direction="backward", bind=partial(backward, _chunked, _chunked_gradients, gpu)),
-        sequential(
-            direction="backward",
-            bind=partial(backward, mamba.sequential, _gradients_as_a_scan, gpu),
-        ),
+        chunked(direction="backward", bind=backward),
+        *mamba.sequential_rows(OP, gpu, _gradients_as_a_scan),
     ]

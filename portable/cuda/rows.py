@@ -32,15 +32,12 @@ def _unavailable(signature: AnySignature) -> str | None:
     return reason
 
 
-def _loses_bits(row: AnyKernel, signature: AnySignature) -> str | None:
-    if row.uses_tf32 and signature.specs[0].dtype == "float32":
-        return "tensor cores would drop bits of float32"
-    return None
-
-
 def _on_a_gpu(row: AnyKernel) -> AnyKernel:
     def supports(signature: AnySignature) -> str | None:
-        return _unavailable(signature) or _loses_bits(row, signature) or row.supports(signature)
+        reason = _unavailable(signature)
+        if not reason and row.uses_tf32 and signature.specs[0].dtype == "float32":
+            return "tensor cores would drop bits of float32"
+        return reason or row.supports(signature)
 
     def bind(signature: AnySignature) -> Run[Any]:
         if signature.kind == "mlx":

@@ -44,14 +44,10 @@ def _program(
 
 
 def bind_traced(
-    signature: AnySignature,
-    native: Native[Any, Any, Any] | None = None,
-    binding: Binding | None = None,
+    signature: AnySignature, native: tuple[Native[Any, Any, Any], Binding] | None = None
 ) -> Run[Any]:
-    kernel = None if native is None or binding is None else (native, binding)
-
     def run(inputs: Any, cotangents: Results = ()) -> Results:
-        return _program(inputs, tuple(cotangents), signature.op, signature.options, kernel)
+        return _program(inputs, tuple(cotangents), signature.op, signature.options, native)
 
     return run
 

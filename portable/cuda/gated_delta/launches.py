@@ -17,6 +17,6 @@ def blocks(specs: Inputs[Spec]) -> int:
 def scan(specs: Inputs[Spec], options: Options) -> Launch:
     """It has the buffers of Metal's scan over chunks of 16, and a warp for 32 key channels."""
     warps = -(-specs.k.shape[3] // 32)
-    return launches.nax(specs, options)._replace(
+    return launches.chunked("nax", specs, options)._replace(
         file="gated_delta/scan", simdgroups=(warps, blocks(specs)), group=warps
     )
