@@ -24,7 +24,8 @@ class AttentionCache:
         B, _, Hk, D = k.shape
         cache = self._cache
         if cache is None or not cache.lengths:
-            cache = KVCache(B, **{"kv_heads": Hk, "head_dim": D} | self._options)
+            sizes: dict[str, Any] = {"kv_heads": Hk, "head_dim": D}
+            cache = KVCache(B, **sizes | self._options)
         cache.append(k, v, lengths=lengths)
         self._cache = cache
 
