@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -53,21 +54,16 @@ class Stored(NamedTuple):
             self._require(file.readinto(x.reshape(-1).view(np.uint8).data) == x.nbytes)
         return x
 
-    def copy_to(self, output: BinaryIO) -> None:
+    def equals(self, other: "Stored") -> bool:
+        return self.entry == other.entry and all(map(operator.eq, self.pieces(), other.pieces()))
+
+    def pieces(self) -> Iterator[bytes]:
         with self.path.open("rb") as file:
             file.seek(self.start)
             for left in range(self.entry.nbytes, 0, -_COPY_BYTES):
-                size = min(left, _COPY_BYTES)
-                self._require(output.write(file.read(size)) == size)
-
-    def equals(self, other: "Stored") -> bool:
-        if self.entry != other.entry:
-            return False
-        with self.path.open("rb") as ours, other.path.open("rb") as theirs:
-            ours.seek(self.start)
-            theirs.seek(other.start)
-            sizes = (min(left, _COPY_BYTES) for left in range(self.entry.nbytes, 0, -_COPY_BYTES))
-            return all(ours.read(size) == theirs.read(size) for size in sizes)
+                piece = file.read(size := min(left, _COPY_BYTES))
+                self._require(len(piece) == size)
+                yield piece
 
     def _require(self, is_whole: bool) -> None:
         if not is_whole:
@@ -92,11 +88,6 @@ def scan(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         entry = Entry(item["dtype"], tuple(item["shape"]), stop - start)
         tensors[name] = Stored(entry, path, 8 + size + start)
     return tensors, metadata
-
-
-def outline(x: Stored) -> HostArray:
-    """An array of that shape which takes no memory."""
-    return np.broadcast_to(False, x.shape)
 
 
 def write_header(
