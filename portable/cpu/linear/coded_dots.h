@@ -88,7 +88,8 @@ class CodedDots : public Product {
           totals[m][i % R] += load(block.biases + at) * load(of_token + pitch);
         }
       }
-      if (whole_steps > 0) steps.add(codes, 0, whole_steps, totals);
+      const int64_t ahead = bytes_ahead<R>(turn, block.count, row_step);
+      if (whole_steps > 0) steps.add(codes, 0, whole_steps, ahead, totals);
       // A step reads a whole vector, so those that would pass the end of the row read a copy.
       if (whole_steps < steps.count) {
         alignas(64) char copies[R][3 * sizeof(Words)];
@@ -98,7 +99,7 @@ class CodedDots : public Product {
           copy_tail(codes[r] + done, job_.a.K * kBits / 8 - done, copies[r]);
           codes[r] = copies[r];
         }
-        steps.add(codes, whole_steps, steps.count, totals);
+        steps.add(codes, whole_steps, steps.count, 0, totals);
       }
       write_sums(totals, rows.data(), outputs);
     }
@@ -114,8 +115,8 @@ class CodedDots : public Product {
     int64_t group_shift;
     Words groups_of_lanes;
 
-    // Adds steps [first, end), whose codes start at `codes`.
-    MK_INLINE void add(const char* const (&codes)[R], int64_t first, int64_t end,
+    // Adds steps [first, end), whose codes start at `codes`. It prefetches `ahead` of those.
+    MK_INLINE void add(const char* const (&codes)[R], int64_t first, int64_t end, int64_t ahead,
                        Vec (&totals)[M][R]) const {
       const int64_t last_offset = (end - first - 1) * kStepBytes;
       Step<Math> next(codes[0]);
@@ -134,7 +135,7 @@ class CodedDots : public Product {
           const Step<Math> step = next;
           next = Step<Math>(r + 1 < R ? codes[r + 1] + offset
                                       : codes[0] + std::min(offset + kStepBytes, last_offset));
-          __builtin_prefetch(codes[r] + offset + kBytesAhead);
+          __builtin_prefetch(codes[r] + offset + ahead);
           Words weights[kWords];
           MK_UNROLL
           for (int j = 0; j < kWords; ++j) weights[j] = in_order(step[j]);

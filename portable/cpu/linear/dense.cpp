@@ -43,16 +43,18 @@ class DenseDots : public Product {
     in_runs_of_tokens(job_.count, [&](auto tokens, int64_t token) {
       constexpr int M = tokens, R = M * 4 <= kLanes ? 4 : 2;
       for (int64_t turn = 0; turn < ceil_div(count, R); ++turn) {
-        dots<M, R>(first, rows_of_turn<R>(turn, count), token, outputs[token]);
+        dots<M, R>(first, count, turn, token, outputs[token]);
       }
     });
     for (int64_t i = 0; i < job_.count; ++i) job_.finish(i, first, count, outputs[i]);
   }
 
  private:
-  // R rows of the block from `first` on, against M tokens.
+  // One turn's R rows of a block, against M tokens.
   template <int M, int R>
-  void dots(int64_t first, std::array<int64_t, R> rows, int64_t token, float* outputs) const {
+  void dots(int64_t first, int64_t count, int64_t turn, int64_t token, float* outputs) const {
+    const std::array<int64_t, R> rows = rows_of_turn<R>(turn, count);
+    const int64_t ahead = bytes_ahead<R>(turn, count, table_.row_step) / int64_t(sizeof(Element));
     constexpr int64_t kLine = 64 / sizeof(Element);
     const int64_t K = job_.a.K, stride = x_.stride();
     const float* x = x_[token];
@@ -65,7 +67,7 @@ class DenseDots : public Product {
     for (; k + kLine <= K; k += kLine) {
       MK_UNROLL
       for (int r = 0; r < R; ++r) {
-        __builtin_prefetch(weights[r] + k + kBytesAhead / sizeof(Element));
+        __builtin_prefetch(weights[r] + k + ahead);
         MK_UNROLL
         for (int i = 0; i < kLine; i += kLanes) {
           const Vec weight = in_register(widened(weights[r] + k + i));

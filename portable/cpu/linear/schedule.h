@@ -12,9 +12,6 @@ constexpr int64_t kBlock = Job::kMostOutputs;
 // Up to so many tokens are multiplied along the weight's rows, four at a time. More fill the lanes.
 constexpr int64_t kFewTokens = kLanes > 8 ? 20 : 8;
 
-// So far ahead of the weights being read, those that follow are asked for.
-constexpr int64_t kBytesAhead = 512;
-
 // A way to multiply. It first puts x into its own form, in bands of tokens.
 class Product {
  public:
@@ -80,6 +77,15 @@ MK_INLINE inline std::array<int64_t, R> rows_of_turn(int64_t turn, int64_t count
   MK_UNROLL
   for (int r = 0; r < R; ++r) rows[r] = std::min(turn + r * ceil_div(count, R), count - 1);
   return rows;
+}
+
+// The bytes from a row of this turn to the one that is prefetched meanwhile. That is a later row of
+// the same stream, which goes on in the next block.
+template <int R>
+MK_INLINE inline int64_t bytes_ahead(int64_t turn, int64_t count, int64_t row_step) {
+  constexpr int64_t kLeastBytes = 512;
+  const int64_t turns = ceil_div(count, R), later = row_step < kLeastBytes ? 2 : 1;
+  return (turn + later < turns ? later : later - turns + count) * row_step;
 }
 
 // The sum of each vector, for M tokens and these R rows of a block.
