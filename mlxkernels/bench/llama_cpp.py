@@ -47,14 +47,21 @@ def speeds(program: str, file: Path, prompt: int, steps: int) -> Speeds:
         runs = [["-rtr", "1", "-p", str(prompt), "-n", "0", "-gp", f"{prompt},{steps}"]]
     else:
         runs = [["-p", str(prompt), "-n", "0"], ["-p", "0", "-n", str(steps), "-d", str(prompt)]]
-    rows = [row for run in runs for row in json.loads(_output_of(program, *flags, *run))]
-    return Speeds(*(row["avg_ts"] for row in rows))
+    outputs = [_output_of(program, *flags, *run) for run in runs]
+    try:
+        return Speeds(*(row["avg_ts"] for output in outputs for row in json.loads(output)))
+    except (ValueError, TypeError, KeyError):
+        raise ValueError(f"{program} does not print its figures as llama-bench does.") from None
 
 
 def _output_of(*command: str) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise ValueError(f"{command[0]} cannot be run: {error.strerror}.") from None
     if done.returncode != 0:
-        raise ValueError(f"{command[0]} failed: {done.stderr.strip()[-500:]}")
+        cause = done.stderr.strip()[-500:]
+        raise ValueError(f"{command[0]} failed with status {done.returncode}. {cause}")
     return done.stdout
 
 
@@ -103,11 +110,27 @@ def write_gguf(model: Any, path: Path) -> None:
             if name.endswith(("attn_q.weight", "attn_k.weight")):  # its RoPE pairs neighbours
                 halves = tensor.reshape(-1, 2, args.head_dim // 2, tensor.shape[1])
                 tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+        else:
+            tensor = _with_tiled_heads(name.split(".", 2)[-1], tensor, args)
         writer.add_tensor(name, tensor, raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _with_tiled_heads(name: str, tensor: HostArray, args: Any) -> HostArray:
+    """llama.cpp lists the first value head of every key head, then the second, and so on."""
+    if not name.startswith(("ssm_", "attn_qkv", "attn_gate")) or name.startswith("ssm_norm"):
+        return tensor
+    Hk, Hv = args.linear_num_key_heads, args.linear_num_value_heads
+    is_by_column, has_keys = name.startswith("ssm_out"), name.startswith(("attn_qkv", "ssm_conv"))
+    keys, values = np.split(
+        tensor.T if is_by_column else tensor, [2 * Hk * args.linear_key_head_dim * has_keys]
+    )
+    tiled = values.reshape(Hk, Hv // Hk, -1).swapaxes(0, 1).reshape(values.shape)
+    joined = np.concatenate([keys, tiled])
+    return np.ascontiguousarray(joined.T) if is_by_column else joined
 
 
 def _tensors(model: Any) -> Iterator[tuple[str, HostArray, str]]:

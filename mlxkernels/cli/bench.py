@@ -73,7 +73,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="WORD",
-        help="contenders, or shapes of a model, with one in their name",
+        help="contenders with one in their name; for `bench model` alone, shapes",
     )
     add("--json", action="store_true", help="print a JSON list, with an entry for each suite")
 
@@ -144,7 +144,7 @@ def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
         str(arguments.dtype),
         arguments.backward,
         arguments.model,
-        only,
+        only if arguments.suites == ["model"] else (),
         arguments.llama_bench,
     )
     try:

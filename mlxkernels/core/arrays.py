@@ -112,12 +112,12 @@ def spec_of(x: Shaped) -> Spec:
 
 
 def kind_of(x: object) -> Kind | None:
-    """The library that `x` belongs to. One that is not loaded cannot have made it."""
+    """The library of `x`. One that is not loaded, or is still loading, cannot have made it."""
     if isinstance(x, np.ndarray):
         return "numpy"
-    if (mx := sys.modules.get("mlx.core")) and isinstance(x, mx.array):
+    if isinstance(x, getattr(sys.modules.get("mlx.core"), "array", ())):
         return "mlx"
-    if (jax := sys.modules.get("jax")) and isinstance(x, jax.Array):
+    if isinstance(x, getattr(sys.modules.get("jax"), "Array", ())):
         return "jax"
     return None
 

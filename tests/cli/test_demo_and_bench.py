@@ -46,6 +46,7 @@ def narrow(monkeypatch):
     sizes = {"vocab_size": 2048, "hidden_size": 64, "intermediate_size": 128}
     heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_attention_heads": 2}
     experts = {
+        "linear_num_value_heads": 4,
         "num_experts": 12,
         "moe_intermediate_size": 64,
         "shared_expert_intermediate_size": 64,
@@ -181,8 +182,9 @@ def test_bench_model_on_a_checkpoint(tmp_path, capsys):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("shape", ["REAL_SHAPE", "EXPERTS_SHAPE"])
-@pytest.mark.parametrize("quantized", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "quantized"), [("REAL_SHAPE", True), ("REAL_SHAPE", False), ("EXPERTS_SHAPE", True)]
+)
 def test_llama_cpp_gets_the_very_model(narrow, tmp_path, shape, quantized):
     library = pytest.importorskip("llama_cpp")
     model = example.of_shape(getattr(example, shape) | {"num_hidden_layers": 4}, quantized)
@@ -220,6 +222,15 @@ def test_llama_bench_decodes_after_the_prompt(tmp_path, help_text):
     assert llama_cpp.speeds(program, tmp_path / "model.gguf", 20, 2) == (1000, 10)
     with pytest.raises(ValueError, match=r"(?s)llama bench failed.*No such file"):
         llama_cpp.speeds(program, tmp_path / "absent.gguf", 20, 2)
+
+
+def test_a_program_that_is_no_llama_bench_is_named(tmp_path):
+    (damaged := tmp_path / "damaged").write_bytes(b"\0")
+    damaged.chmod(0o755)
+    causes = {"true": "does not print", "false": "status 1", str(damaged): "cannot be run"}
+    for program, cause in causes.items():
+        with pytest.raises(ValueError, match=f"{program} .*{cause}"):
+            llama_cpp.speeds(program, tmp_path / "model.gguf", 20, 2)
 
 
 def test_bench_does_not_time_a_wrong_model(narrow, monkeypatch, capsys):

@@ -115,6 +115,16 @@ def test_a_token_that_is_not_finite_spoils_only_its_own_row(layout, T):
     np.testing.assert_array_equal(y[0, 2:], clean[0, 2:])
 
 
+@pytest.mark.parametrize("name", ["scales", "biases"])
+@pytest.mark.parametrize("K", [32, 96, 576])
+def test_a_group_that_is_not_finite_spoils_only_its_own_output(name, K):
+    weight, scales, biases = mx.quantize(mx.random.normal((16, K)), 32)
+    given, x = {"scales": scales, "biases": biases}, mx.ones((1, K), mx.bfloat16)
+    given[name][9, 0] = np.inf
+    y = mk.linear(x, weight, **given, group_size=32, bits=4)
+    assert np.flatnonzero(~np.isfinite(np.array(y))).tolist() == [9]
+
+
 @pytest.mark.parametrize("shape", [(384,), (0, 384), (2, 0, 384), (2, 1, 3, 384)])
 def test_any_leading_axes(shape):
     case = make(layout=FOUR_BITS) | {"x": np.ones(shape, np.float32)}

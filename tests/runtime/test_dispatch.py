@@ -1,6 +1,7 @@
 """Which back end takes a call."""
 
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -10,6 +11,7 @@ import pytest
 
 import mlxkernels as mk
 from mlxkernels.core import hardware
+from mlxkernels.core.arrays import kind_of
 from tests.support import arrays
 from tests.support.cases import CONV, SCAN, SSD
 from tests.support.delta_cases import OP, make
@@ -196,3 +198,9 @@ def test_a_result_too_large_for_memory_raises():
     if sys.platform != "linux":
         pytest.skip("only Linux enforces a limit on address space")
     assert python(code).split() == ["True", "True", "True", "False", "4.0"]
+
+
+@pytest.mark.parametrize("name", ["jax", "mlx.core"])
+def test_a_library_that_another_thread_is_importing_has_made_no_array(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    assert kind_of(1.0) is None

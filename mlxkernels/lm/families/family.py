@@ -29,6 +29,7 @@ class Verdict(NamedTuple):
     """What a trial that the layer passed has learned."""
 
     parts: Mapping[str, type]  # the class of each part that our layer reads but does not call
+    modules: frozenset[str]  # the names of all its parts
     trusts_kernels: bool  # the library's own recurrence passed too, and may be raced against ours
 
 
@@ -100,7 +101,7 @@ def _reachable_code(module: ModuleType) -> tuple[Hashable, ...]:
 def _verdict(family: Family, layer_class: Any, reachable_code: Hashable) -> Verdict:
     stock, ours = patch_targets.function_in(layer_class, "__call__"), family.replacement
     is_padded = family.handles_padding and "mask" in patch_targets.parameter_names(ours)
-    mask, parts = "causal" if family.attends else None, dict[str, type]()
+    mask, parts, modules = "causal" if family.attends else None, dict[str, type](), set[str]()
     with trial.trying(f"{family.module}.{family.layer}") as random:
         _require_own_code(family, layer_class)
         found, expected = (patch_targets.parameter_names(x)[2:] for x in (stock, ours))
@@ -115,8 +116,9 @@ def _verdict(family: Family, layer_class: Any, reachable_code: Hashable) -> Verd
             ]
             trial.require_same(theirs, own)
             parts |= {name: type(part) for name, part in layer.items() if is_read(name, part)}
+            modules |= {name for name, part in layer.items() if callable(part)}
         tiny_layer.require_same_in_depth(stock, ours, layer, family.new_cache, mask, random)
-    return Verdict(parts, _trusts_kernels(family))
+    return Verdict(parts, frozenset(modules), _trusts_kernels(family))
 
 
 def is_read(name: str, part: object) -> bool:
@@ -160,11 +162,15 @@ def _replacing_call(family: Family, layer_class: Any, verdict: Verdict) -> list[
         for name, expected in verdict.parts.items():
             if name in layer and type(layer[name]) is not expected:
                 return f"its {name} is not that of {family.layer}"
+        for name in verdict.modules & vars(layer).keys():  # MLX keeps all but modules there
+            if callable(vars(layer)[name]):
+                return f"its {name} is not a module"
         return None
 
     @functools.wraps(stock)
     def either(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_usual = type(self) is layer_class and list(map(type, map(self.get, names))) == classes
+        is_usual = is_usual and verdict.modules.isdisjoint(vars(self))
         is_stock = not is_usual and why_stock(self) is not None
         if is_in_vlm and not is_stock:
             # While one of mlx-vlm's drafts is checked, its cache must be told every state.

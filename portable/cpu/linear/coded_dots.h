@@ -48,15 +48,14 @@ class CodedDots : public Product {
   static constexpr int kWords = Step<Math>::kWords, kStepWords = kWords * kLanes;
   static constexpr int kMostSums = 8;  // that stay in registers
 
-  // The rows of one task. Their scales and biases follow one another, so a lane past the end of a
-  // row reads the next row's, or zeros, and has only zeros to multiply by them.
+  // The rows of one task. Their scales and biases follow one another.
   struct Block {
     int64_t first, count;
     float *scales, *biases;
     float* factors;  // for each sum in progress, the row's scales times the token's
   };
-  struct FirstCode {
-    static constexpr uint32_t of(size_t lane) { return lane * kInLane; }
+  struct Lane {
+    static constexpr uint32_t of(size_t lane) { return lane; }
   };
 
   // A block against M tokens, R rows at a time.
@@ -80,12 +79,16 @@ class CodedDots : public Product {
       for (int64_t g = 0; g < groups; g += kLanes) {
         __builtin_prefetch(later_scales + turn * R * scales_step + 2 * R * g);
         __builtin_prefetch(later_biases + turn * R * scales_step + 2 * R * g);
+        // A lane past the end of a row would read the next row's, which need not be finite.
+        const Words in_row = Words(numbered<Lane>(EveryLane()) < uint32_t(groups - g));
+        const auto own = [&](const float* from)
+                             MK_INLINE { return Vec(load_words(from) & in_row); };
         MK_UNROLL
         for (int i = 0; i < M * R; ++i) {
           const int64_t m = i / R, at = rows[i % R] * groups + g;
           const float* of_token = x_extras + 2 * m * pitch + g;
-          store(block.factors + g * M * R + i * kLanes, load(block.scales + at) * load(of_token));
-          totals[m][i % R] += load(block.biases + at) * load(of_token + pitch);
+          store(block.factors + g * M * R + i * kLanes, own(block.scales + at) * load(of_token));
+          totals[m][i % R] += own(block.biases + at) * load(of_token + pitch);
         }
       }
       const int64_t ahead = bytes_ahead<R>(turn, block.count, row_step);
@@ -180,7 +183,8 @@ class CodedDots : public Product {
   const int64_t steps_ = ceil_div(job_.a.K, kStep), groups_ = job_.a.K / codes_.group;
   const int64_t whole_steps_ = whole_steps_in(job_.a.K * kBits / 8);
   const int64_t pitch_ = round_up(groups_, kLanes) + kLanes;
-  const Words groups_of_lanes_ = numbered<FirstCode>(EveryLane()) >> uint32_t(codes_.group_shift);
+  const Words groups_of_lanes_ = numbered<Lane>(EveryLane()) * kInLane >>
+                                 uint32_t(codes_.group_shift);
   const Buffer<uint32_t> x_{job_.count * steps_ * kStepWords};
   const Rows x_extras_{2 * job_.count,
                        pitch_};  // for each token, its groups' scales and their sums

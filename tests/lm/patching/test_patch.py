@@ -5,6 +5,7 @@ import sys
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 from mlx_lm.models import gated_delta as stock
 from mlx_lm.models import jamba, olmo_hybrid, ssm
@@ -270,3 +271,16 @@ def test_the_installed_libraries_pass_the_trials_of_an_unknown_release():
         print(all(layer in trial._passed for layer in layers))
     """
     assert processes.python(code) == "True"
+
+
+@pytest.mark.parametrize(
+    ("name", "part"), [("qwen3_5", "out_proj"), ("qwen3_5", "conv1d"), ("mamba2", "in_proj")]
+)
+def test_a_part_may_be_replaced_by_a_function(name, part):
+    model, tokens = models.build(name), mx.array([[1, 2, 3]])
+    layer = next(x for x in model.modules() if "A_log" in x)
+    setattr(layer, part, lambda x, original=layer[part]: 2 * original(x))
+    expected = np.array(model(tokens))
+    with mk.patch() as patch:
+        assert relative_rms(np.array(model(tokens)), expected) < 1e-4
+        assert f"its {part} is not a module" in patch.report(model)
