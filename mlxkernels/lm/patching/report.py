@@ -56,13 +56,14 @@ def findings(model: Any, state: State) -> list[Finding]:
         message = f"model is a {type(model).__name__}; expected an mlx.nn.Module."
         raise Checker("Patch.report").type_error(message)
     has_own_head = any(name.endswith("lm_head") for name, _ in model.named_modules())
-    kinds: dict[tuple[type, str], list[_Layer]] = {}
+    kinds: dict[tuple[type, bool, str], list[_Layer]] = {}
     for layer in _layers(_Layer(model, model)):
         if not (has_own_head and hasattr(layer.module, "as_linear")):  # it only looks rows up
-            kinds.setdefault((type(layer.module), _kind(layer.module)), []).append(layer)
+            key = type(layer.module), _is_whole(layer.module), _kind(layer.module)
+            kinds.setdefault(key, []).append(layer)
     found = [
         Finding(kind, len(layers), *_classify(layers[0], state))
-        for (_, kind), layers in sorted(kinds.items(), key=lambda x: not _mixes(x[1][0].module))
+        for (*_, kind), layers in sorted(kinds.items(), key=lambda x: not _mixes(x[1][0].module))
     ]
     return sorted(found, key=lambda finding: _STATUSES.index(finding.status))
 
