@@ -52,6 +52,16 @@ __device__ inline float abs(float x) { return fabsf(x); }
 
 __device__ inline bool isfinite(float x) { return fabsf(x) < __uint_as_float(0x7f800000u); }
 
+__device__ inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
+
+__device__ inline float rint(float x) { return rintf(x); }
+
+// For angles of up to about a turn. NVIDIA's exact functions would need a stack.
+namespace fast {
+__device__ inline float cos(float x) { return __cosf(x); }
+__device__ inline float sin(float x) { return __sinf(x); }
+}  // namespace fast
+
 namespace precise {
 __device__ inline float exp(float x) { return expf(x); }
 __device__ inline float rsqrt(float x) { return rsqrtf(x); }

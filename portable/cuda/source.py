@@ -112,6 +112,7 @@ def translate(launch: Launch, arrays: Mapping[str, Spec]) -> CudaLaunch:
     declarations = [
         *_template_arguments(launch),
         *_shapes(specs, body, numbers),
+        *_strides(specs, " ".join([body, *launch.aliases.values()]), numbers),
         "const uint mk_rows = {}, mk_layers = {};".format(*map(numbers.word, launch.simdgroups)),
         *numbers.declare(launch, "__int_as_float"),
     ]
@@ -169,3 +170,12 @@ def _shapes(arrays: Mapping[str, Spec], body: str, numbers: Numbers) -> Iterator
         if f"{name}_shape" in body:
             sizes = ", ".join(map(numbers.word, spec.shape))
             yield f"const int {name}_shape[] = {{{sizes} & -{math.gcd(spec.shape[-1], 8)}}};"
+
+
+def _strides(arrays: Mapping[str, Spec], code: str, numbers: Numbers) -> Iterator[str]:
+    """Those that the code names. Both bindings hand over contiguous arrays."""
+    for name, spec in arrays.items():
+        if f"{name}_strides" in code:
+            sizes = [numbers.word(size) for size in spec.shape[1:]]
+            strides = [" * ".join(["ulong(1)", *sizes[axis:]]) for axis in range(spec.ndim)]
+            yield f"const ulong {name}_strides[] = {{{', '.join(strides)}}};"

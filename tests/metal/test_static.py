@@ -10,8 +10,8 @@ import mlxkernels.metal
 from mlxkernels.metal import sim
 from mlxkernels.metal.sim.lint import lint
 from mlxkernels.ops.explain import call_of
-from mlxkernels.runtime import registry
-from tests.support import arrays, layer_cases
+from mlxkernels.runtime import dispatch, registry
+from tests.support import arrays, layer_cases, rowwise_shapes
 from tests.support.cases import CONV, SCAN, SSD, full
 from tests.support.delta_cases import OP, make
 from tests.support.launching import launch_if_supported
@@ -52,6 +52,8 @@ def use_caches(dtype, small):
 def our_programs(dtype, small):
     with sim.dry_run() as launches:
         use_caches(dtype, small)
+        for call in rowwise_shapes.calls(dtype, small):
+            dispatch.run(call._replace(backend="metal-sim"))
         for op, case in our_calls(dtype, small):
             call = call_of(op, **arrays.all_to("mlx", case))
             for row in registry.backend("metal-sim").table:

@@ -9,13 +9,16 @@ from mlxkernels.core.arrays import Array, HostArray, Namespace, ShapedT, Spec, s
 from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.core.op import Examples, Input, InputChecker, Op, Results, Role
 
+# The first token's position, for all rows or for each.
+OFFSET = Input(Role.CONSTANT, "|B|one", ["int32"])
+# The tokens in which each pair turns by one radian.
+PERIODS = Input(Role.CONSTANT, "pairs", ACTIVATIONS)
+
 
 class Inputs(NamedTuple, Generic[ShapedT]):
     x: Annotated[ShapedT, Input(Role.TOKENS, "B H T D", ACTIVATIONS)]
-    # The first token's position, for all rows or for each.
-    offset: Annotated[ShapedT, Input(Role.CONSTANT, "|B|one", ["int32"])]
-    # The tokens in which each pair turns by one radian.
-    periods: Annotated[ShapedT | None, Input(Role.CONSTANT, "pairs", ACTIVATIONS)] = None
+    offset: Annotated[ShapedT, OFFSET]
+    periods: Annotated[ShapedT | None, PERIODS] = None
 
 
 class Options(NamedTuple):
@@ -30,10 +33,17 @@ Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]
 
 def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     checker.match("x")
+    check_rotation(checker, specs.periods, options)
+
+
+def check_rotation(checker: InputChecker, periods: Spec | None, options: Options) -> None:
+    """For heads whose size the checker knows as D."""
     checker.count("dims", options.dims, 2, checker.sizes["D"])
     checker.multiple("dims is {}", options.dims, "{}", 2)
-    if (options.base is None) == (specs.periods is None):
+    if (options.base is None) == (periods is None):
         raise checker.value_error("expected either a base or periods.")
+    if options.base is not None and not options.base > 0:
+        raise checker.value_error(f"base is {options.base}; expected a positive number.")
     checker.sizes |= {"pairs": options.dims // 2, "one": 1}
 
 

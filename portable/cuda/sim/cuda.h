@@ -45,6 +45,10 @@ inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 
 #define expf __builtin_expf
 #define fabsf __builtin_fabsf
+#define fmaf __builtin_fmaf
+#define rintf __builtin_rintf
+#define __cosf __builtin_cosf
+#define __sinf __builtin_sinf
 #define log1pf __builtin_log1pf
 inline float rsqrtf(float x) { return 1.0f / __builtin_sqrtf(x); }
 

@@ -18,6 +18,7 @@ from mlxkernels.portable.cuda.gpu import CudaGpu
 from mlxkernels.portable.cuda.table import table
 from tests.support import layer_shapes as layers
 from tests.support import recurrent_shapes as recurrent
+from tests.support import rowwise_shapes as rowwise
 from tests.support.cases import full
 from tests.support.launching import launch_if_supported
 from tests.support.layer_cases import FORMS
@@ -104,6 +105,7 @@ every_architecture = pytest.mark.parametrize("architecture", [75, 80, 90])
 MAIN_CALLS = [
     *((recurrence, case) for case in recurrent.MAIN_SHAPES),
     *((layer, (form, T)) for form in layers.REAL for T in (1, 128)),
+    *((rowwise.real_call, (name,)) for name in rowwise.REAL),
 ]
 OTHER_CALLS = [
     *((recurrence, case) for case in recurrent.OTHER_SHAPES),

@@ -21,6 +21,18 @@ def rope(x, offset, periods, options):
     return y
 
 
+def add_norm(x, residual, weight, options, dtype):
+    total = (x + residual).astype(dtype).astype(np.float64)
+    return total, gated_norm(total, None, weight, options)
+
+
+def norm_rope(q, k, q_weight, k_weight, offset, periods, options):
+    return [
+        rope(gated_norm(x, None, weight, options).swapaxes(1, 2), offset, periods, options)
+        for x, weight in [(q, q_weight), (k, k_weight)]
+    ]
+
+
 def logsumexp(x, targets, options):
     total = np.logaddexp.reduce(x, axis=2)
     return (

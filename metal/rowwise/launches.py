@@ -1,0 +1,84 @@
+"""The launch plans of the row-wise kernels."""
+
+import math
+
+import numpy as np
+
+from mlxkernels.core.arrays import Spec
+from mlxkernels.metal.launch import (
+    SIMD_WIDTH,
+    Buffer,
+    Field,
+    Launch,
+    Template,
+    fields,
+    optional,
+    padded,
+)
+from mlxkernels.ops.rowwise import add_norm, norm_rope, rope
+
+_MOST_GROUPS = 16  # 512 threads, which an Apple GPU allows for up to 104 registers each
+_MOST_RUNS = 4  # that a thread of the norm holds
+_WORD = 2**24  # a float holds any smaller count exactly
+
+
+def _run_width(size: int) -> int:
+    """The neighbours that a thread loads at once."""
+    return math.gcd(size, 4)
+
+
+def most_summed_channels(D: int) -> int:
+    """The limit for a row whose size is as even as this one."""
+    return _MOST_GROUPS * SIMD_WIDTH * _MOST_RUNS * _run_width(D)
+
+
+def sum_and_norm(specs: add_norm.Inputs[Spec], options: add_norm.Options) -> Launch:
+    (B, T, D), dtype = specs.x
+    groups = min(-(-D // (SIMD_WIDTH * _run_width(D))), _MOST_GROUPS)
+    template: Template = {
+        "Element": dtype,
+        "D": D,
+        "Width": _run_width(D),
+        "Groups": groups,
+        "Weighted": specs.weight is not None,
+    }
+    return Launch(
+        "rowwise/add_norm",
+        fields("x residual") | optional(specs, weight=dtype) | {"eps": float(options.eps)},
+        dict(zip(["total", "normed"], add_norm.results(specs, options), strict=True)),
+        template,
+        (groups, B * T),
+        group=groups,
+    )
+
+
+def rotation(options: rope.Options) -> tuple[dict[str, Buffer], Template]:
+    """What heads.h needs to turn a head. Without a base, the op has an input named `periods`."""
+    scale, pairs = options.scale / math.tau, options.dims // 2
+    rates: Buffer = Field("periods")
+    if options.base is not None:
+        turns = [scale / options.base ** (pair / pairs) % 1 for pair in range(pairs)]
+        rates = padded([word for x in turns for word in divmod(round(x * _WORD**2), _WORD)])
+    high = float(np.float32(scale))
+    template: Template = {
+        "Pairs": pairs,
+        "Traditional": bool(options.traditional),
+        "HasPeriods": options.base is None,
+    }
+    return {"rates": rates, "scale_high": high, "scale_low": scale - high}, template
+
+
+def norm_and_rope(specs: norm_rope.Inputs[Spec], options: norm_rope.Options) -> Launch:
+    (B, T, Hq, D), Hk = specs.q.shape, specs.k.shape[2]
+    buffers, template = rotation(options.of_rope)
+    buffers |= fields("q k offset") | optional(specs, q_weight="float32", k_weight="float32")
+    template |= {"QWeighted": specs.q_weight is not None, "KWeighted": specs.k_weight is not None}
+    return Launch(
+        "rowwise/norm_rope",
+        buffers | {"T": T, "Hq": Hq, "Hk": Hk, "eps": float(options.eps)},
+        dict(zip(["new_q", "new_k"], norm_rope.results(specs, options), strict=True)),
+        template | {"D": D},
+        (Hq + Hk, B * T),
+        strided=True,
+        aliases={"offset_step": "offset_strides[0]" if specs.offset.size > 1 else "0"},
+    )
