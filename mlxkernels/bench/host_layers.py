@@ -4,14 +4,13 @@ import functools
 import importlib
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxkernels.core.arrays import present
 from mlxkernels.lm.cache.caches import history_of
 from mlxkernels.lm.families.table import FAMILIES
 from mlxkernels.lm.families.tiny_settings import ALL_OFF
@@ -22,27 +21,38 @@ _WIDTH = 2560
 
 class Decoder(NamedTuple):
     step: Callable[[], mx.array]  # decodes one token
-    cache: Any = None
+    caches: Sequence[Any] = ()
 
     def kept(self) -> list[mx.array]:
-        """The arrays from the last step that a recurrent cache holds on to."""
-        history = history_of(self.cache)
-        states = present(getattr(self.cache, "cache", []))
-        return states + (history.latest_inputs() if history else [])
+        """The arrays from the last step that a recurrent cache or a plain one holds on to."""
+        found: list[Any] = []
+        for cache in self.caches:
+            history = history_of(cache)
+            found += getattr(cache, "cache", []) + (history.latest_inputs() if history else [])
+            found += [getattr(cache, name, None) for name in ("keys", "values")]
+        return [x for x in found if isinstance(x, mx.array)]
 
 
 def _model_file(name: str) -> Any:
     return importlib.import_module(f"mlx_lm.models.{name}")
 
 
+def with_zero_weights(model: nn.Module) -> nn.Module:
+    """A compiled step would copy the graph of lazy weights at every call. These take no memory."""
+
+    def zeros(x: mx.array) -> mx.array:
+        dtype = x.dtype if x.dtype == mx.uint32 else mx.bfloat16
+        return mx.broadcast_to(mx.array(0, dtype), x.shape)
+
+    mx.eval(model.apply(zeros).parameters())
+    return model.eval()
+
+
 def _decoding(layer: nn.Module, cache: Any) -> Decoder:
-    # A compiled step would copy the graph of lazy weights at every call. These take no memory.
-    layer.apply(lambda x: mx.broadcast_to(mx.array(0, mx.bfloat16), x.shape))
-    mx.eval(layer.parameters())
-    layer.eval()
+    with_zero_weights(layer)
     x = mx.zeros((1, 1, _WIDTH), mx.bfloat16)
     mask = {"mask": None} if "mask" in inspect.signature(layer.__call__).parameters else {}
-    return Decoder(lambda: layer(x, cache=cache, **mask), cache)
+    return Decoder(lambda: layer(x, cache=cache, **mask), [cache])
 
 
 def _recurrent(model: str, sizes: Mapping[str, object]) -> Decoder:

@@ -6,9 +6,7 @@ reported as present, mlx-lm's real launch path and ours can both be timed.
 
 import contextlib
 import importlib
-import io
 import json
-import re
 import statistics
 import sys
 import time
@@ -20,27 +18,27 @@ from unittest import mock
 import mlx.core as mx
 
 import mlxkernels as mk
-from mlxkernels.bench.host_layers import TOKENS, Decoder, builders
+from mlxkernels.bench import host_layers, host_models
+from mlxkernels.bench.host_layers import TOKENS, Decoder
 from mlxkernels.core.kernel import STOCK, AnyKernel
 from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.lm.patching import trial
+from mlxkernels.lm.step import compiled, race, recording
 from mlxkernels.runtime import autotune, first_use
 
 # Nodes that only describe their input anew, and launch nothing.
 _VIEWS = {"Broadcast", "Copy", "CustomTransforms", "Depends", "ExpandDims", "Flatten", "Reshape"}
 _VIEWS |= {"Slice", "Split", "Squeeze", "StopGradient", "Transpose", "Unflatten"}
+_EARLIER_TOKENS = 16  # by then a model's step is compiled
 
 
 def _count_launches(arrays: list[mx.array]) -> int:
-    graph = io.StringIO()
-    mx.export_to_dot(graph, *arrays)
-    labels = re.findall(r'label ="(\w+)[^"]*", shape=rectangle', graph.getvalue())
-    return sum(label not in _VIEWS for label in labels)
+    return sum(name not in _VIEWS for name in compiled.primitives_of(arrays))
 
 
 def _launches_of_a_token(decoder: Decoder) -> int:
     """The graph of the first tokens also holds the weights, so the next token's is what it adds."""
-    earlier = [decoder.step(), decoder.step()]
+    earlier = [decoder.step() for _ in range(_EARLIER_TOKENS)]
     return _count_launches([*earlier, decoder.step()]) - _count_launches(earlier)
 
 
@@ -77,6 +75,22 @@ def _stock_row(kernels: list[AnyKernel], *rest: object) -> AnyKernel | None:
     return next((kernel for kernel in kernels if kernel.variant == STOCK), None)
 
 
+def _one_node(x: mx.array, *rest: object, **more: object) -> mx.array:
+    """`mx.compile` cannot fuse it with its neighbours."""
+    return mx.contiguous(x)
+
+
+def _dequantizing_node(codes: mx.array, scales: mx.array, *rest: object, **more: Any) -> mx.array:
+    shape = *codes.shape[:-1], scales.shape[-1] * more["group_size"]
+    inputs = [x for x in (codes, *rest, *more.values()) if isinstance(x, mx.array)]
+    return mx.contiguous(mx.broadcast_to(mx.depends([scales], inputs)[0][..., :1], shape))
+
+
+def _attention_node(q: mx.array, *others: mx.array, **more: object) -> mx.array:
+    mask = [x for x in more.values() if isinstance(x, mx.array)]
+    return mx.contiguous(mx.depends([q], [*others, *mask])[0])
+
+
 @contextlib.contextmanager
 def _as_on_a_mac(stock_wins: bool) -> Iterator[None]:
     """Nothing runs here, so there is nothing to check or to time at first use."""
@@ -87,11 +101,17 @@ def _as_on_a_mac(stock_wins: bool) -> Iterator[None]:
     changes += [(trial, "require_same", lambda stock, ours: None)]
     changes += [(trial, "require_same_in_depth", lambda *arguments: None)]
     changes += [(autotune, "winner", _stock_row if stock_wins else lambda *arguments: None)]
+    way = race.Way.IN_PYTHON if stock_wins else race.Way.FUSED
+    changes += [(race.Race, "way_of", lambda *arguments: way)]
+    changes += [(recording, "require_same", lambda *arguments: None)]
     if not mx.metal.is_available():
         gpu = mx.Device(mx.gpu)
         changes += [(mx, "default_device", lambda: gpu), (mx.metal, "is_available", lambda: True)]
+        changes += [(mx, "default_stream", lambda device: device)]
         # On a GPU each of these is one node. On a CPU MLX would spell it out in a dozen.
-        changes += [(mx.fast, name, lambda x, *rest, **more: -x) for name in ("rms_norm", "rope")]
+        changes += [(mx.fast, name, _one_node) for name in ("rms_norm", "rope")]
+        changes += [(mx, "dequantize", _dequantizing_node)]
+        changes += [(mx.fast, "scaled_dot_product_attention", _attention_node)]
     with contextlib.ExitStack() as stack:
         for owner, name, value in changes:
             stack.enter_context(mock.patch.object(owner, name, value))
@@ -100,7 +120,8 @@ def _as_on_a_mac(stock_wins: bool) -> Iterator[None]:
 
 def main(keys: int, handed_back: int, rounds: int) -> None:
     def measure(unused: mx.array) -> mx.array:
-        print(json.dumps([_measure(name, build, rounds) for name, build in builders(keys).items()]))
+        builders = host_models.builders(keys) | host_layers.builders(keys)
+        print(json.dumps([_measure(name, build, rounds) for name, build in builders.items()]))
         return unused
 
     warnings.simplefilter("error", mk.FallbackWarning)  # or stock would be timed against itself
