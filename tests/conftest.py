@@ -28,6 +28,7 @@ pytest.register_assert_rewrite("tests.support")
 
 import mlxkernels as mk
 from mlxkernels.core import errors, hardware
+from mlxkernels.lm.step import compiled
 from mlxkernels.metal.sim import generated, static
 from mlxkernels.portable.cuda import nvrtc
 from mlxkernels.runtime import (
@@ -259,6 +260,21 @@ def mac(gpu, monkeypatch, tmp_path):
     forget_races()
     yield gpu
     forget_races()
+
+
+@pytest.fixture
+def compiling(monkeypatch):
+    """The patch compiles a step as it does on Metal, wherever MLX computes."""
+    monkeypatch.setattr(compiled, "suits_device", lambda: True)
+
+
+@pytest.fixture(params=["tape", pytest.param("compiled", marks=pytest.mark.libraries)])
+def recorder(request):
+    if request.param == "compiled":
+        request.getfixturevalue("compiling")
+    elif hardware.mlx_platform() != "cpu" or mx.metal.is_available():
+        pytest.skip("tapes are for a CPU under Linux")
+    return request.param
 
 
 @pytest.fixture

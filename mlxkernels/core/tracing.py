@@ -6,9 +6,12 @@ import io
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 
 from mlxkernels.core.arrays import Array, Kind, namespace, present
 from mlxkernels.core.errors import warn_once
+
+_is_muted = ContextVar("is_muted", default=False)
 
 
 def is_traced(kind: Kind, arrays: Iterable[Array | None]) -> bool:
@@ -41,6 +44,8 @@ class MlxProbe:
 
     def may_be_tracing(self) -> bool:
         """False only if this thread is outside every transformation."""
+        if _is_muted.get():
+            return False
         if self.ask_mlx is not None:
             return self.ask_mlx(self.marked)
         if self._compile_was_on:
@@ -56,6 +61,15 @@ class MlxProbe:
             return False
         (joined,) = self._mx.depends([self.ordinary], [self.ordinary, *present(arrays)])
         return self._is_traced(joined)
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        """For a trace of our own that nothing will differentiate, so calls need no rule for it."""
+        token = _is_muted.set(True)
+        try:
+            yield
+        finally:
+            _is_muted.reset(token)
 
     @contextlib.contextmanager
     def uncompiled(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from mlxkernels.lm.serving import nan_logits, server, server_exit, server_models
 from mlxkernels.lm.speculation import drafting
 from mlxkernels.lm.speculation.loop import DraftCounts
 from mlxkernels.lm.speculation.speculate import check_draft, total
+from mlxkernels.lm.step import compiled, edits, recordings
 from mlxkernels.lm.step import models as step_models
 from mlxkernels.lm.training import answers, checkpoints, head_loss, loop, vlm
 
@@ -32,11 +33,15 @@ _FINDERS += [Finder(f"{MLX_LM}.server", part.find) for part in _SERVER_PARTS]
 _FINDERS += [Finder(f"{MLX_LM}.server", nan_logits.find_in_server)]
 _FINDERS += [Finder(head_loss.TRAINER, part.find) for part in (head_loss, checkpoints, loop)]
 _FINDERS += [Finder(answers.DATASETS, answers.find), *vlm.FINDERS]
-_ON_A_CPU = [*dense_parts.FINDERS, step_models.FINDER]
 _MAX_COUNT = 4096
 _FAST_ENOUGH = "MLX has good kernels for it on a GPU or a Mac"
 
-_GROUPS = {"everywhere": _FINDERS, "dense": _ON_A_CPU}
+_GROUPS = {
+    "everywhere": _FINDERS,
+    "dense": dense_parts.FINDERS,
+    "edits": [edits.FINDER],
+    "step": [step_models.FINDER],
+}
 
 _live: list["Patch"] = []  # the latest decides the settings
 _installed: dict[str, Installation] = {}  # each group that some live patch wants
@@ -66,7 +71,7 @@ class Patch:
             TypeError: `model` is not an `mlx.nn.Module`.
         """
         lines = [as_table(self._findings(model))]
-        if standing_in.is_on:
+        if recordings.is_on:
             lines.append(f"Its step: {step_models.status(model)}")
         return "\n".join(lines)
 
@@ -117,6 +122,7 @@ def _follow_live_patches() -> None:
     latest = _live[-1] if _live else Patch()  # a new one has the settings of stock
     caches.defaults, standing_in.is_on = latest._options, "dense" in latest._groups
     drafting.draft = latest._draft
+    recordings.is_on, recordings.is_compiled = "step" in latest._groups, "edits" in latest._groups
     for group in reversed(list(_installed)):
         if not any(group in live._groups for live in _live):
             _installed.pop(group).undo()
@@ -129,6 +135,12 @@ def _follow_live_patches() -> None:
 def _is_on_a_slow_cpu() -> bool:
     """On a Mac, MLX's own CPU ops have Accelerate behind them."""
     return hardware.mlx_platform() == "cpu" and not namespace("mlx").metal.is_available()
+
+
+def _groups_for_whole_models() -> tuple[str, ...]:
+    if compiled.suits_device():
+        return "edits", "step"
+    return ("dense", "step") if _is_on_a_slow_cpu() else ()
 
 
 def patch(
@@ -145,7 +157,8 @@ def patch(
         snapshots: How many older states it keeps for each sequence, up to 4,096. mlx-lm's server
             resumes from them when a prompt leaves a stored one midway.
         dense: On a CPU, also run linear layers, norms, RoPE, attention and the sampler on our
-            kernels. This reaches every MLX model in the process. On a GPU or a Mac it does nothing.
+            kernels. This reaches every MLX model in the process. On a CPU and on Metal, also
+            record a model's decoding step.
         draft: Makes mlx-lm's `stream_generate`, `generate`, `chat` and server speculate: with
             "lookup", with "mtp" for the loaded model's own head, or with a head or a second model.
             `print(patch)` then tells the share of drafts that were accepted.
@@ -168,8 +181,8 @@ def patch(
 
     result = Patch()
     result._options, result._draft, result._before = options, draft, copy.copy(total)
-    result._groups = tuple(_GROUPS) if wants_dense and _is_on_a_slow_cpu() else ("everywhere",)
-    wait_for_imports([*_FINDERS, *_ON_A_CPU])
+    result._groups = ("everywhere", *_groups_for_whole_models()) if wants_dense else ("everywhere",)
+    wait_for_imports([finder for group in _GROUPS.values() for finder in group])
     with lock:
         _live.append(result)
         try:

@@ -43,14 +43,16 @@ class Inputs:
     Pages that other threads may use are locked, and the caller releases what is added to `locks`.
     """
 
-    def __init__(self, given: Sequence[Array], cache: Sequence[Any], locks: list[Any]) -> None:
-        self.given, self.locks = given, locks  # the tokens, and the call's other arrays
+    def __init__(self, given: Sequence[Array], cache: list[Any], locks: list[Any]) -> None:
+        self.given = given  # the tokens, and the call's other arrays
+        self.cache, self.locks = cache, locks
         self.B, self.T = given[0].shape
         self.arrays: list[Any] = [None, *given]  # the first will hold the positions
         self.holders = [_READ_ONLY] * len(self.arrays)
         self.key: list[Hashable] = list(map(_SHAPE_AND_TYPE, given))
         self.positions: dict[Position, int] = {}  # each with its place among them
         self.position_of: dict[int, int] = {}  # by the id of a layer
+        self.rooms: list[int] = []  # the capacity of each layer's keys
         self.layers: dict[Kind, list[Any]] = {}
         self._sort(cache)
         for kind, layers in self.layers.items():
@@ -134,6 +136,7 @@ def _gather_keys(step: Inputs, layers: Sequence[Any]) -> None:
             known[offset, slot, earlier, padding] = place
         step.position_of[id(layer)] = place
         step.key += tuple(attributes), place, settings
+        step.rooms.append(room)
         arrays += own
         # Whoever holds a quantized cache's tuples holds their arrays too.
         is_held = is_quantized and sys.getrefcount(keys) + sys.getrefcount(layer.values) > 5

@@ -11,12 +11,12 @@ from typing import Any
 from mlxkernels.core import interrupts
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
-from mlxkernels.lm.dense import standing_in
 from mlxkernels.lm.patching import patch_targets
 from mlxkernels.lm.patching.patch_targets import Change, Finder, Site
-from mlxkernels.lm.step import recordings
+from mlxkernels.lm.step import recording, recordings
 from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.lm.step.inputs import Inputs
+from mlxkernels.lm.step.race import Way
 from mlxkernels.lm.step.recordings import is_in_a_model
 
 MOST_TOKENS, MOST_ROWS = 8, 64
@@ -43,7 +43,7 @@ def _recording(stock: Callable[..., Any]) -> Callable[..., Any]:
             and _CONSTANTS.issuperset(map(type, options.values()))
         )
         known = recordings.of(model)  # at once, or a model around this one would see a change
-        if not is_a_step or not standing_in.is_on or is_in_a_model.get() or may_be_tracing():
+        if not is_a_step or not recordings.is_on or is_in_a_model.get() or may_be_tracing():
             known.forget_if_stale()
             return stock(model, *args, **kwargs)
 
@@ -103,7 +103,7 @@ def _find() -> Site:
     for name in ("update", "update_modules"):
         changes.append((module_class, name, _forgetting(getattr(module_class, name))))
     later.callback(recordings.forget_all)
-    return Site("on a CPU, a decoding step is recorded and replayed", changes, undo=later.close)
+    return Site("a decoding step is recorded and replayed", changes, undo=later.close)
 
 
 FINDER = Finder("mlx.nn", _find)
@@ -113,7 +113,9 @@ def status(model: Any) -> str:
     """Whether its step is recorded, and why not."""
     if (reason := _why_not_recorded(model)) is None:
         obstacles = sorted({x for part in model.modules() for x in recordings.obstacles_in(part)})
-        return ", except when ".join(["recorded", *obstacles])
+        winners = {x.value for part in model.modules() if (x := recordings.winner_in(part))}
+        title = " and ".join(["recorded", *(f"fastest when {x}" for x in sorted(winners))])
+        return ", except when ".join([title, *obstacles])
     has_recorded_part = any(map(recordings.count_in, model.modules()))
     if has_recorded_part and not recordings.count_in(model):
         return f"recorded for its layers alone, since {reason}"
@@ -128,13 +130,16 @@ def _why_not_recorded(model: Any) -> str | None:
     if (stock := getattr(type(model).__call__, "unrecorded", None)) is None:
         return "it is not one of mlx-lm's or mlx-vlm's language models"
     known = recordings.of(model)
+    if known.race.winner is Way.IN_PYTHON:
+        return "it was faster without, on this Mac"
     library = stock.__module__.partition(".")[0]
     cache = patch_targets.module("models.cache", library).make_prompt_cache(model)
     tokens, token = namespace("mlx").array([[0]]), is_in_a_model.set(True)
     try:
         stock(model, tokens, cache=cache)
         step = Inputs([tokens], cache, [])
-        known.graph(model, lambda given, layers: stock(model, given[0], cache=layers), step, cache)
+        graph, _ = known.graph(model, lambda given, own: stock(model, given[0], cache=own), step)
+        recording.is_sharded(graph)
     except NotRecordable as reason:
         return str(reason)
     finally:

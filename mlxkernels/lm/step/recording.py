@@ -1,8 +1,8 @@
-"""One step of a model as a tape: making it, checking it against the model, and replaying it."""
+"""One recorded step of a model: making it, checking it against the model, and replaying it."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,16 +29,51 @@ class Graph(NamedTuple):
     outputs: list[Array]
     outcomes: dict[Kind, list[Outcome]]
     wrap: Callable[[Array], Any]  # makes the model's result of the first output
-    has_collective: bool
 
 
 class Differs(NotRecordable):
     """The experts that a router chooses may turn on a rounding, so another step may yet agree."""
 
 
+class Program(Protocol):
+    """A `Tape` on a CPU, or a `CompiledStep` on Metal."""
+
+    @property
+    def own_bytes(self) -> int:
+        """What it holds besides the model's arrays."""
+
+    def fits(self, step: Inputs) -> bool: ...
+
+    def run(self, call: Call, step: Inputs, arrays: Sequence[Array]) -> list[Array]: ...
+
+
+class Tape:
+    """Lowering runs the graph once, on `arrays`. That changes nothing that a cache holds."""
+
+    def __init__(self, graph: Graph, step: Inputs, arrays: Sequence[Array]) -> None:
+        link, placeholders = graph.stand_ins.link, graph.stand_ins.placeholders
+        try:
+            self._tape, self.first_outputs = link.lower(
+                placeholders, graph.outputs, arrays, step.holders
+            )
+        except ValueError as error:
+            raise NotRecordable(str(error)) from None
+
+    @property
+    def own_bytes(self) -> int:
+        return int(self._tape.own_bytes)
+
+    def fits(self, step: Inputs) -> bool:
+        return bool(self._tape.fits(step.arrays))
+
+    def run(self, call: Call, step: Inputs, arrays: Sequence[Array]) -> list[Array]:
+        outputs: list[Array] = self._tape.replay(arrays, step.holders)
+        return outputs
+
+
 @dataclasses.dataclass
 class Recording:
-    tape: Any
+    program: Program
     outcomes: dict[Kind, list[Outcome]]
     wrap: Callable[[Array], Any]
     # A model that is shown its keys may treat fewer of them otherwise than it was seen to.
@@ -46,7 +81,7 @@ class Recording:
 
     def fits(self, step: Inputs) -> bool:
         has_enough = not self.fewest_keys or _keys_of(step) >= self.fewest_keys
-        return bool(has_enough and self.tape.fits(step.arrays))
+        return has_enough and self.program.fits(step)
 
     def commit(self, step: Inputs, outputs: list[Any]) -> Any:
         """Puts a run's outputs into the cache, and gives the model's result."""
@@ -84,13 +119,18 @@ def graph_of(call: Call, stand_ins: StandIns) -> Graph:
         raise NotRecordable("it replaces a cache")
     add(logits)
     outcomes = {kind: [x.outcome(add) for x in group] for kind, group in stand_ins.layers.items()}
-    names = set(stand_ins.link.primitives_of(outputs))
+    return Graph(stand_ins, outputs, outcomes, wrap)
+
+
+def is_sharded(graph: Graph) -> bool:
+    """Raises `NotRecordable` for a primitive that a replay cannot repeat."""
+    names = set(graph.stand_ins.link.primitives_of(graph.outputs))
     for name in names & _REFUSED.keys():
         raise NotRecordable(_REFUSED[name])
     has_collective = any(name.endswith(_COLLECTIVES) for name in names)
-    if has_collective and stand_ins.shows_keys:
+    if has_collective and graph.stand_ins.shows_keys:
         raise NotRecordable("it is sharded, and reads its keys directly")
-    return Graph(stand_ins, outputs, outcomes, wrap, has_collective)
+    return has_collective
 
 
 def _unwrapped(result: Any) -> tuple[Array, Callable[[Array], Any]]:
@@ -105,23 +145,16 @@ def _unwrapped(result: Any) -> tuple[Array, Callable[[Array], Any]]:
     raise NotRecordable("it gives more than its logits")
 
 
-def lowered(graph: Graph, step: Inputs) -> tuple[Recording, list[Array]]:
-    """The recording, and the outputs of its first run. That changes nothing that a cache holds."""
-    stand_ins, arrays = graph.stand_ins, step.arrays
-    if stand_ins.shows_keys:
-        arrays = _with_wrong_spare_keys(stand_ins, step)
-    try:
-        tape, outputs = stand_ins.link.lower(
-            stand_ins.placeholders, graph.outputs, arrays, step.holders
-        )
-    except ValueError as error:
-        raise NotRecordable(str(error)) from None
-    fewest_keys = _keys_of(step) if stand_ins.shows_keys else 0
-    return Recording(tape, graph.outcomes, graph.wrap, fewest_keys), outputs
+def of(graph: Graph, program: Program) -> Recording:
+    fewest_keys = _keys_of(graph.stand_ins.step) if graph.stand_ins.shows_keys else 0
+    return Recording(program, graph.outcomes, graph.wrap, fewest_keys)
 
 
-def _with_wrong_spare_keys(stand_ins: StandIns, step: Inputs) -> list[Array]:
-    """Fills the unused part of each cache with large numbers, which show if no mask hides them."""
+def arrays_of_first_run(stand_ins: StandIns) -> list[Array]:
+    """If the model is shown its keys, the spare ones are large, and show if no mask hides them."""
+    if not stand_ins.shows_keys:
+        return stand_ins.step.arrays
+    step = stand_ins.step
     mx, arrays, positions = namespace("mlx"), list(step.arrays), list(step.positions)
     for index, place in stand_ins.key_arrays.items():
         x, used = arrays[index], positions[place].earlier_keys[0] + step.T

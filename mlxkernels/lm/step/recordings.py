@@ -1,5 +1,6 @@
 """A model's recordings. They decide for each call whether to replay, to record or to run it."""
 
+import contextlib
 import threading
 import weakref
 from collections import Counter
@@ -11,10 +12,11 @@ from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.lm.dense.standing_in import OTHER_BACKENDS
-from mlxkernels.lm.step import recording, snapshot
+from mlxkernels.lm.step import compiled, joins, recording, snapshot
 from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.lm.step.inputs import Inputs, MustGrow
-from mlxkernels.lm.step.recording import Call, Differs, Graph, Recording
+from mlxkernels.lm.step.race import Race, Way
+from mlxkernels.lm.step.recording import Call, Differs, Graph, Recording, Tape
 from mlxkernels.lm.step.stand_ins import StandIns
 from mlxkernels.lm.step.watching import watched
 from mlxkernels.runtime import registry
@@ -28,6 +30,8 @@ _ATTEMPTS = 3
 # before they have paid for themselves.
 _FIRST_PATIENCE, _MOST_PATIENCE, _REPLAYS_THAT_PAY = 2, 256, 16
 
+is_on = False  # the latest patch wants steps recorded
+is_compiled = False  # and by `mx.compile`, in place of a tape
 is_in_a_model = ContextVar("is_in_a_model", default=False)  # whose parts are models too
 _all: "weakref.WeakSet[Recordings]" = weakref.WeakSet()
 
@@ -46,6 +50,10 @@ def count_in(module: Any) -> int:
 
 def obstacles_in(module: Any) -> set[str]:
     return of(module).obstacles if _ATTRIBUTE in vars(module) else set()
+
+
+def winner_in(module: Any) -> Way | None:
+    return of(module).race.winner if _ATTRIBUTE in vars(module) else None
 
 
 def forget_all() -> None:
@@ -69,6 +77,8 @@ class Recordings:
         self._runs, self._failures = Counter[Hashable](), Counter[Hashable]()
         self._snapshot: snapshot.Snapshot | None = None
         self._patience, self._replays_before = _FIRST_PATIENCE, 0
+        self._joins: dict[Hashable, joins.Join] = {}
+        self.race = Race()
         self._lock = threading.Lock()
         _all.add(self)
 
@@ -81,7 +91,7 @@ class Recordings:
 
     def forget(self) -> None:
         self._recordings, self.refusals, self._snapshot = {}, {}, None
-        self._runs, self._failures = Counter(), Counter()
+        self._runs, self._failures, self._joins = Counter(), Counter(), {}
 
     def forget_if_stale(self) -> None:
         if self._snapshot is not None and self._lock.acquire(blocking=False):
@@ -103,6 +113,8 @@ class Recordings:
             if self._snapshot is not None and not self._snapshot.holds(model, self):
                 self._go_stale()
             try:
+                if is_compiled:
+                    compiled.require_plain_keys(cache)
                 step = Inputs(given, cache, locks)
             except NotRecordable as reason:
                 if not isinstance(reason, MustGrow):
@@ -110,16 +122,21 @@ class Recordings:
                 step = None
             if step is None:
                 return call(given, cache)
-            key = options, *map(environment.raw_value, _VARIABLES), *step.key
+            key: tuple[Any, ...] = options, *map(environment.raw_value, _VARIABLES), *step.key
+            way = self.race.way_of(key) if is_compiled else None
+            if way is Way.IN_PYTHON:
+                del step
+                return call(given, cache)
+            key = way, key
             if (found := self._recordings.pop(key, None)) is not None and found.fits(step):
                 self._recordings[key] = found
                 self.replays += 1
-                return found.commit(step, found.tape.replay(step.arrays, step.holders))
+                return found.commit(step, found.program.run(call, step, step.arrays))
             self._runs[key] += 1
             if key in self.refusals:
                 is_in_a_model.set(False)  # so that a model within this one may be recorded
             elif self._runs[key] > self._patience:
-                return self._record(model, call, step, cache, key)
+                return self._record(model, call, step, key, way)
             if len(self._runs) > _MOST_KEYS:
                 self.forget()
             del step
@@ -135,16 +152,17 @@ class Recordings:
         self._replays_before = self.replays
         self.forget()
 
-    def _record(self, model: Any, call: Call, step: Inputs, cache: list[Any], key: Hashable) -> Any:
+    def _record(self, model: Any, call: Call, step: Inputs, key: Hashable, way: Way | None) -> Any:
         """The step is the model's own, unless it is sharded: a collective must run only once."""
-        given = step.given
+        given, cache = step.given, step.cache
         try:
-            graph = self.graph(model, call, step, cache)
-            made, outputs = recording.lowered(graph, step)
+            graph, groups = self.graph(model, call, step)
+            is_sharded = recording.is_sharded(graph)
+            made, outputs = self._first_run(call, graph, groups if way is Way.FUSED else None)
         except NotRecordable as reason:
             self._refuse(key, reason)
             return call(given, cache)
-        if graph.has_collective:
+        if is_sharded:
             self._keep(key, made)
             return made.commit(step, outputs)
         found = recording.to_compare(made, outputs)
@@ -157,33 +175,53 @@ class Recordings:
             self._refuse(key, reason)
         return result
 
-    def graph(self, model: Any, call: Call, step: Inputs, cache: Sequence[Any]) -> Graph:
-        """First without showing the model its keys, and then with."""
-        if environment.raw_value(b"MLXKERNELS_BACKEND") in OTHER_BACKENDS:
-            raise NotRecordable("MLXKERNELS_BACKEND names another back end than the C++ kernels'")
-        if (link := registry.backend("jax").tapes()) is None:
-            raise NotRecordable("the C++ kernels are not in use")
+    def _first_run(
+        self, call: Call, graph: Graph, groups: list[joins.Group] | None
+    ) -> tuple[Recording, list[Array]]:
+        step, arrays = graph.stand_ins.step, recording.arrays_of_first_run(graph.stand_ins)
+        if graph.stand_ins.link is not compiled:
+            tape = Tape(graph, step, arrays)
+            return recording.of(graph, tape), vars(tape).pop("first_outputs")
+        graph.outputs.clear()  # or it would keep each weight that a join moves
+        graph.stand_ins.release()
+        joined = None if groups is None else joins.made(groups, self._joins)
+        program = compiled.CompiledStep(step, joined)
+        return recording.of(graph, program), program.run(call, step, arrays)
+
+    def graph(self, model: Any, call: Call, step: Inputs) -> tuple[Graph, list[joins.Group]]:
+        """The model's graph, and on Metal the layers that read the same input.
+
+        For a tape it is built first without showing the model its keys, and then with.
+        """
+        link = None if is_compiled else _link_to_mlx()
+        if link is None and not compiled.suits_device():
+            raise NotRecordable("it does not run on the GPU")
         if self._snapshot is None or not self._snapshot.holds(model, self):
             self.forget()
             self._model, self._snapshot = weakref.ref(model), snapshot.Snapshot(link, model, self)
+        if link is None:
+            return self._graph(model, call, StandIns(compiled, step, bool(step.positions)))
         try:
-            return self._graph(model, call, StandIns(link, step, cache, shows_keys=False))
+            return self._graph(model, call, StandIns(link, step, shows_keys=False))
         except NotRecordable as first_reason:
             if not step.positions or isinstance(first_reason, MustGrow):
                 raise
             try:
-                stand_ins = StandIns(link, step, cache, shows_keys=True)
+                stand_ins = StandIns(link, step, shows_keys=True)
             except NotRecordable:
                 raise first_reason from None
             return self._graph(model, call, stand_ins)
 
-    def _graph(self, model: Any, call: Call, stand_ins: StandIns) -> Graph:
+    def _graph(
+        self, model: Any, call: Call, stand_ins: StandIns
+    ) -> tuple[Graph, list[joins.Group]]:
         taken = self._snapshot
         assert taken is not None
         mx, lists = namespace("mlx"), taken.lists()
         random_key = mx.random.state[0].tolist()
         try:
-            with mlx_probe().uncompiled(), watched() as ran:
+            finding: Any = joins.found() if is_compiled else contextlib.nullcontext([])
+            with mlx_probe().uncompiled(), finding as groups, watched() as ran:
                 graph = recording.graph_of(call, stand_ins)
         finally:
             mx.random.seed(random_key[0] << 32 | random_key[1])
@@ -196,7 +234,7 @@ class Recordings:
         layers = stand_ins.step.layers.values()
         cache_classes = {type(layer) for group in layers for layer in group}
         taken.add_code(model, self, ran | stand_ins.code, cache_classes)
-        return graph
+        return graph, groups
 
     def _refuse(self, key: Hashable, reason: NotRecordable) -> None:
         self._failures[key] += isinstance(reason, Differs)
@@ -205,14 +243,21 @@ class Recordings:
             self.refusals[key] = str(reason)
 
     def _keep(self, key: Hashable, made: Recording) -> None:
-        if made.tape.own_bytes > MOST_BYTES:
+        if made.program.own_bytes > MOST_BYTES:
             raise NotRecordable(f"it computes over {MOST_BYTES >> 20} MiB from its weights alone")
         kept = self._recordings
         kept[key] = made
-        while (
-            len(kept) > MOST_RECORDINGS or sum(x.tape.own_bytes for x in kept.values()) > MOST_BYTES
-        ):
+        own_bytes = [x.program.own_bytes for x in kept.values()]
+        while len(kept) > MOST_RECORDINGS or sum(own_bytes[-len(kept) :]) > MOST_BYTES:
             del kept[next(iter(kept))]
+
+
+def _link_to_mlx() -> Any:
+    if environment.raw_value(b"MLXKERNELS_BACKEND") in OTHER_BACKENDS:
+        raise NotRecordable("MLXKERNELS_BACKEND names another back end than the C++ kernels'")
+    if (link := registry.backend("jax").tapes()) is None:
+        raise NotRecordable("the C++ kernels are not in use")
+    return link
 
 
 _VARIABLES = tuple(dict.fromkeys(name for op in registry.OPS for name in op.variables))

@@ -1,6 +1,6 @@
 """All that a model's Python reads: its modules, settings, weights, classes and libraries.
 
-A recording holds only while none of that has changed, which the link to MLX checks at every step.
+A recording holds only while none of that has changed, which is checked at every step.
 """
 
 import copy
@@ -9,13 +9,14 @@ import functools
 import importlib
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.lm.step import contents
 from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.lm.step.watching import LIBRARIES
 
@@ -26,11 +27,13 @@ _UNWATCHABLE: tuple[type, ...] = (np.ndarray, deque, defaultdict, bytearray, *we
 class Snapshot:
     """It does not hold the model itself, so that the model can die with all that it holds.
 
-    `store` is the model's attribute in which the recordings lie. It does not count.
+    `store` is the model's attribute in which the recordings lie. It does not count. Without the
+    C++ `link`, the checks are those of `contents.py`.
     """
 
     def __init__(self, link: Any, model: Any, store: object) -> None:
-        self._link, self._module_class = link, importlib.import_module("mlx.nn").Module
+        self._checks = link or contents
+        self._module_class = importlib.import_module("mlx.nn").Module
         self._objects: list[Any] = []
         self._arrays: list[Array] = []
         self._visited = {id(model), id(store)}
@@ -39,9 +42,8 @@ class Snapshot:
         self._take(model, store)
 
     def holds(self, model: Any, store: object) -> bool:
-        link = self._link
-        is_same = link.has_contents(model, self._objects, store, self._contents)
-        return bool(is_same and link.are_same_arrays(self._arrays, self._values))
+        is_same = self._checks.has_contents(model, self._objects, store, self._contents)
+        return bool(is_same and self._has_same_values())
 
     def add_code(
         self, model: Any, store: object, ran: Mapping[CodeType, dict[str, Any]], classes: set[type]
@@ -58,8 +60,13 @@ class Snapshot:
         return [(x, len(x)) for x in self._objects if type(x) is list]
 
     def _take(self, model: Any, store: object) -> None:
-        self._contents = self._link.contents(model, self._objects, store)
-        self._values = list(map(copy.copy, self._arrays))
+        checks, arrays = self._checks, self._arrays
+        self._contents = checks.contents(model, self._objects, store)
+        self._has_same_values: Callable[[], bool] = (
+            contents.Values(arrays).are_same
+            if checks is contents
+            else functools.partial(checks.are_same_arrays, arrays, list(map(copy.copy, arrays)))
+        )
 
     def _add_namespace(self, names: dict[str, Any], used: tuple[str, ...]) -> None:
         if id(names) not in self._visited:

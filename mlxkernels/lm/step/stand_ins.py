@@ -3,6 +3,7 @@ values. So code that branches on a position or on a state fails, and is not reco
 """
 
 import copy
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType
@@ -45,20 +46,21 @@ class StandIns:
     Otherwise it gets `Keys`, and the recording serves every capacity.
     """
 
-    def __init__(self, link: Any, step: Inputs, cache: Sequence[Any], shows_keys: bool) -> None:
+    def __init__(self, link: Any, step: Inputs, shows_keys: bool) -> None:
         self.link, self.step, self.shows_keys = link, step, shows_keys
         self.code: dict[CodeType, dict[str, Any]] = {}  # of the real caches, with its globals
         self.placeholders: list[Array] = []
         self.key_arrays: dict[int, int] = {}  # for each input that holds keys, its `Position`
         self._numbers, self.given = self.take(), [self.take() for _ in step.given]
         self.tokens = self.given[0]
+        self._positions: dict[int, tuple[Array, Array, Array]] = {}
         classes = {inputs.KEYS: _KeyCache, inputs.STATES: _StateCache, inputs.PAGES: _PagedCache}
         self.layers: dict[inputs.Kind, list[Any]] = {
             kind: [classes[kind](layer, self) for layer in layers]
             for kind, layers in step.layers.items()
         }
         self._by_id = {id(x.real): x.cache for group in self.layers.values() for x in group}
-        self.cache = self._like(cache)
+        self.cache = self._like(step.cache)
 
     def take(self, *axes_that_grow: int) -> Array:
         """A placeholder for the next input. It gives a second handle, which may be edited."""
@@ -70,10 +72,18 @@ class StandIns:
     def position(self, layer: Any) -> tuple[Array, Array, Span]:
         """A layer's offsets, the places of its new keys, and the keys that its tokens see."""
         (B, T), place = self.tokens.shape, self.step.position_of[id(layer)]
-        own = self._numbers[1 + place * (B + 4 * B * T) :]
-        places, ranges = own[B : B + 4 * B * T].reshape(2, B, T, 2).split(2)
-        span = Span(ranges.squeeze(0), place, hasattr(layer, "left_padding"))
-        return own[:B], places.squeeze(0), span
+        if place not in self._positions:
+            own = self._numbers[1 + place * (B + 4 * B * T) :]
+            places, ranges = own[B : B + 4 * B * T].reshape(2, B, T, 2).split(2)
+            self._positions[place] = own[:B], places.squeeze(0), ranges.squeeze(0)
+        offsets, places, ranges = self._positions[place]
+        return offsets, places, Span(ranges, place, hasattr(layer, "left_padding"))
+
+    def release(self) -> None:
+        """Lets go of what the model has built, which would else wait for the garbage collector."""
+        for stand_in in itertools.chain(*self.layers.values()):
+            vars(stand_in).clear()
+        self._by_id, self.cache = {}, []
 
     def _like(self, cache: Sequence[Any]) -> list[Any]:
         return [
@@ -123,6 +133,7 @@ class _KeyCache:
         self._take_arrays()
         if self._arrays:
             self._offsets, self._places, self._span = owner.position(real)
+            self._offset = self._offsets if self._span.is_padded else self._offsets[:1].reshape(())
 
     def _take_arrays(self) -> None:
         real, owner = self.real, self._owner
@@ -145,8 +156,7 @@ class _KeyCache:
     @property
     def offset(self) -> Array:
         self._require_keys()
-        offsets = self._offsets if self._span.is_padded else self._offsets[:1].reshape(())
-        return offsets + self._owner.step.T if self._is_written else copy.copy(offsets)
+        return self._offset + self._owner.step.T if self._is_written else copy.copy(self._offset)
 
     def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> Any:
         self._require_keys()

@@ -12,6 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 from mlx_lm.models import cache as caches
 from mlx_lm.tuner import linear_to_lora_layers
 
@@ -20,7 +21,7 @@ from mlxkernels.lm.step import recording, recordings
 from tests.support import models, steps
 from tests.support.oracle import relative_rms
 
-pytestmark = pytest.mark.skipif(mx.default_device() != mx.cpu, reason="steps are recorded on a CPU")
+pytestmark = pytest.mark.usefixtures("recorder")
 
 
 class Collecting(nn.Module):
@@ -69,6 +70,11 @@ class Program:
 
     def edit_a_weight_in_place(self):
         self.layer.post_attention_layernorm.weight[:8] *= self.factor()
+
+    def edit_a_projection_in_place(self):
+        for name, array in tree_flatten(self.layer.self_attn.v_proj.parameters()):
+            if name.endswith("scales") or (name.endswith("weight") and array.dtype != mx.uint32):
+                array *= self.factor()
 
     def add_a_bias(self):
         for part in self.model.modules():
