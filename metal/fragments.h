@@ -68,13 +68,15 @@ struct Pair {
   Fragment at[2];
 };
 
-template <int Size, typename Pointer>
+// In memory, each 32 columns start `PairStep` after those before.
+template <int Size, int PairStep = 32, typename Pointer>
 MK_INLINE Pair load_pair(Pointer from, int d, int step, Rows rows, Corner corner) {
+  const auto columns = from + d / 32 * PairStep;
   Pair pair = {};
   if (d + 32 <= Size) {
-    load_fragments<2>(pair.at, from + d, step, rows, corner);
+    load_fragments<2>(pair.at, columns, step, rows, corner);
   } else {
-    load_fragments<1>(pair.at, from + d, step, rows, corner);
+    load_fragments<1>(pair.at, columns, step, rows, corner);
   }
   return pair;
 }

@@ -1,16 +1,8 @@
 // 8x8 tiles on simdgroup_matrix: which lane holds what, and their product.
-#include "basics.h"
+#include "tile.h"
 #include <metal_simdgroup_matrix>
 
 namespace mk {
-
-typedef metal::simdgroup_matrix<float, 8, 8> Tile;
-
-// The row and the first column that a lane holds.
-struct Cell {
-  int row;
-  int column;
-};
 
 inline Cell tile_cell(uint lane) {
   return Cell{int(((lane >> 2) & 4) | ((lane >> 1) & 3)),
@@ -21,20 +13,18 @@ inline ushort lane_of(int row, int column) {
   return ushort(((row & 4) << 2) | ((row & 3) << 1) | ((column & 4) << 1) | ((column & 2) >> 1));
 }
 
-MK_INLINE Tile tile_of(float first, float second) {
-  Tile tile;
-  tile.thread_elements()[0] = first;
-  tile.thread_elements()[1] = second;
-  return tile;
-}
-
-MK_INLINE float element(Tile tile, int index) { return tile.thread_elements()[index]; }
-
-// a @ b + c
+// a @ b + c. A simdgroup_matrix may be as large as all its 64 elements until the compiler shrinks
+// it, so none lives longer than this instruction.
 MK_INLINE Tile multiply_add(Tile a, Tile b, Tile c) {
-  Tile result;
-  simdgroup_multiply_accumulate(result, a, b, c);
-  return result;
+  metal::simdgroup_matrix<float, 8, 8> left, right, addend, result;
+  MK_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    left.thread_elements()[i] = a.at[i];
+    right.thread_elements()[i] = b.at[i];
+    addend.thread_elements()[i] = c.at[i];
+  }
+  simdgroup_multiply_accumulate(result, left, right, addend);
+  return tile_of(result.thread_elements()[0], result.thread_elements()[1]);
 }
 
 // Sums over the four lanes that share a row.

@@ -1,4 +1,4 @@
-// Arithmetic on 8x8 tiles. A lane holds two neighbours in one row.
+// Arithmetic on 8x8 tiles.
 #include "tile_products.h"
 
 namespace mk {

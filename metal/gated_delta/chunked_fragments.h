@@ -35,6 +35,30 @@ MK_INLINE void store_tokens(Fragment x, device Element* to, int step, Chunk chun
   if (corner.row < chunk.count - 8) store_run(load_run<4>(x.at + 4), own + 8 * step);
 }
 
+// Threadgroup memory holds a chunk of q or k as [Dk / 32][16 tokens][32 channels], so that the
+// lanes of a simdgroup read one stretch of it.
+constant constexpr int kSharedPair = 16 * 32;
+
+inline uint shared_channel(uint d) { return d / 32 * kSharedPair + d % 32; }
+
+// The `Groups` simdgroups of a threadgroup copy a chunk there, with the stand-in for a token that
+// is not live. `index` counts their threads, which take a token's runs in turn.
+template <int Dk, int Groups, typename Pointer, typename Element>
+MK_INLINE void share_chunk(Pointer from, int step, Chunk chunk, uint index,
+                           threadgroup Element* to) {
+  constexpr int Lanes = 2 * Groups, Length = widest_run(Dk / Lanes, 8);
+  const int token = index / Lanes, channel = index % Lanes * Length;
+  // The bound keeps a compiler from holding the token's bit in a register through the whole scan.
+  const int row = token_to_read(chunk, metal::min(token, chunk.count - 1));
+  const auto source = from + (row * step + channel);
+  threadgroup Element* target = to + (token * 32 + shared_channel(channel));
+  MK_UNROLL
+  for (int d = 0; d < Dk; d += Lanes * Length) {
+    MK_UNROLL
+    for (int i = 0; i < Length; ++i) target[shared_channel(d) + i] = source[d + i];
+  }
+}
+
 // Sixteen rows of a state, as pairs of fragments. `channels` is Dk as the kernel reads it from a
 // shape, and keeps each pair's loads beside its product, as in `TiledState` of blocks.h.
 template <int Dk>
@@ -43,28 +67,33 @@ struct PairedState {
   int channels;
 };
 
+// Channels [d, d + 32) of a chunk, from threadgroup memory if it is `Shared`, or else from a
+// record.
+template <bool Shared, int Dk, typename Pointer>
+MK_INLINE Pair load_channels(Pointer x, int d, Corner corner) {
+  return load_pair<Dk, Shared ? kSharedPair : 32>(x, d, Shared ? 32 : Dk, own_rows(corner), corner);
+}
+
 // X S^T
-template <int Dk, typename Pointer>
-MK_INLINE Fragment read_state(const thread PairedState<Dk>& S, Pointer x, int step, Rows rows,
-                              Corner corner) {
+template <bool Shared, int Dk, typename Pointer>
+MK_INLINE Fragment read_state(const thread PairedState<Dk>& S, Pointer x, Corner corner) {
   Fragment total = {};
   MK_UNROLL
   for (int d = 0; d < Dk; d += 32) {
     if (d >= S.channels) continue;
-    const Pair pair = load_pair<Dk>(x, d, step, rows, corner);
+    const Pair pair = load_channels<Shared, Dk>(x, d, corner);
     multiply_add<16, 32, false, true>(pair.at, S.at[d / 32].at, &total);
   }
   return total;
 }
 
 // S += U^T X. The rows of U must be zero for tokens that are not live.
-template <int Dk, typename Pointer>
-MK_INLINE void add_to_state(thread PairedState<Dk>& S, Fragment U, Pointer x, int step, Rows rows,
-                            Corner corner) {
+template <bool Shared, int Dk, typename Pointer>
+MK_INLINE void add_to_state(thread PairedState<Dk>& S, Fragment U, Pointer x, Corner corner) {
   MK_UNROLL
   for (int d = 0; d < Dk; d += 32) {
     if (d >= S.channels) continue;
-    const Pair pair = load_pair<Dk>(x, d, step, rows, corner);
+    const Pair pair = load_channels<Shared, Dk>(x, d, corner);
     multiply_add<32, 16, true, false>(&U, pair.at, S.at[d / 32].at);
   }
 }

@@ -66,7 +66,8 @@ def _forward(gpu: Gpu, variant: str, signature: Signature) -> Run[Inputs[Array]]
     if variant == "sequential":
         return bind_scan(gpu, signature, launches.sequential(specs, options))
     prepare = launches.prepare(specs, options, launches.CHUNKS[variant], signature.stops)
-    return bind_scan(gpu, signature, launches.chunked(variant, specs, options), prepare)
+    scan = launches.nax if variant == "nax" else partial(launches.chunked, variant)
+    return bind_scan(gpu, signature, scan(specs, options), prepare)
 
 
 class _Backward:

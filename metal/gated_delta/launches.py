@@ -1,5 +1,6 @@
 """The launch plans of the gated delta rule's kernels. backward.h explains the backward ones."""
 
+import math
 from collections.abc import Sequence
 
 from mlxkernels.core.arrays import Spec
@@ -83,6 +84,13 @@ def sequential(specs: Inputs[Spec], options: Options) -> Launch:
 def chunked(variant: str, specs: Inputs[Spec], options: Options) -> Launch:
     """The scan over the records that `prepare` wrote. Its tiles are as tall as a chunk is long."""
     return _forward(variant, specs, options, passed("records"), {}, CHUNKS[variant])
+
+
+def nax(specs: Inputs[Spec], options: Options) -> Launch:
+    """The simdgroups of a threadgroup share q and k, so every threadgroup must be whole."""
+    scan = chunked("nax", specs, options)
+    groups = math.gcd(scan.simdgroups[0], scan.group)
+    return scan._replace(template=scan.template | {"Groups": groups}, group=groups)
 
 
 def sweep(variant: str, specs: Inputs[Spec], options: Options, reverse: bool) -> Launch:

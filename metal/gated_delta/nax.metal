@@ -4,12 +4,20 @@
 // registers, as pairs of fragments along Dk. An odd last fragment is paired with zeros.
 // The state accumulates in float32; only its copy that enters a product is cut short.
 //
+// Every simdgroup needs all of a chunk's q once and its k twice, and has no registers to keep them.
+// So the `Groups` simdgroups of a threadgroup fetch them once, into threadgroup memory. With per-key
+// decay they read the record's decayed copies instead.
+//
 // A triangular product would carry a NaN or an infinity to earlier tokens. So in a chunk that has
 // one, the entries that it spoils are zero during those products, and NaN afterwards.
 #include "chunked_fragments.h"
 
 // ---- Kernel body. MLX writes the signature. ----
 typedef mk::Record<16, PerKey ? Dk : 1> Record;
+constexpr int kShared = PerKey ? 1 : (Dk + 31) / 32 * mk::kSharedPair;
+threadgroup Element keys[kShared];
+threadgroup Element queries[kShared];
+const uint in_group = simdgroup_index_in_threadgroup * 32 + thread_index_in_simdgroup;
 const uint index = thread_position_in_grid.z, Hv = v_shape[2];
 const size_t state_size = size_t(v_shape[3]) * Dk;
 // An index of 16 bits tells the compiler that offsets within the state fit one register.
@@ -34,17 +42,23 @@ for (int piece = 0; piece < pieces; ++piece) {
       mk::locate(k_shape, v_shape, offsets, flags, index / Hv * pieces + piece, index % Hv);
   for (int first = 0; first < head.tokens; first += 16) {
     const mk::Chunk chunk = mk::chunk_at<16>(head, mask, first);
-    const mk::Rows rows = mk::rows_to_read(chunk, corner);
-    const size_t key_at = mk::offset_of(head.key, first);
     const size_t value_at = mk::offset_of(head.value, first);
     const auto record = records + mk::span_index<16>(head, first) * Record::kSize;
     mk::Fragment outputs = {}, updates = {};
 
     if (chunk.live != 0) {
+      if (!PerKey) {
+        const size_t key_at = mk::offset_of(head.key, first);
+        threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        mk::share_chunk<Dk, Groups>(k + key_at, head.key.step, chunk, in_group, keys);
+        mk::share_chunk<Dk, Groups>(q + key_at, head.key.step, chunk, in_group, queries);
+        threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+      }
+      const mk::Rows rows = mk::rows_to_read(chunk, corner);
       const auto weights = record + Record::kWeights;
       const mk::Fragment recalled =
-          PerKey ? mk::read_state(S, record + Record::kBefore, Dk, own, corner)
-                 : mk::read_state(S, k + key_at, head.key.step, rows, corner);
+          PerKey ? mk::read_state<false>(S, record + Record::kBefore, corner)
+                 : mk::read_state<true>(S, keys, corner);
       const mk::Fragment values = mk::load_fragment(v + value_at, head.value.step, rows, in_values);
       mk::Fragment errors = mk::minus(mk::weighted(values, weights, 3, corner),
                                       mk::weighted(recalled, weights + 1, 3, corner));
@@ -59,8 +73,8 @@ for (int piece = 0; piece < pieces; ++piece) {
       if (is_spoiled) updates = mk::filled(updates, spoiled, 0.0f);
 
       const mk::Fragment read = PerKey
-                                    ? mk::read_state(S, record + Record::kQueries, Dk, own, corner)
-                                    : mk::read_state(S, q + key_at, head.key.step, rows, corner);
+                                    ? mk::read_state<false>(S, record + Record::kQueries, corner)
+                                    : mk::read_state<true>(S, queries, corner);
       const mk::Fragment attend = mk::load_fragment(record + Record::kAttend, 16, own, corner);
       const mk::Fragment from_state = mk::weighted(read, weights + 2, 3, corner);
       outputs = mk::multiply_add(attend, mk::split(updates), from_state);
@@ -76,10 +90,9 @@ for (int piece = 0; piece < pieces; ++piece) {
     const auto after = record + Record::kAfter;
     mk::decay_state<PerKey>(S, record + Record::kWhole, corner);
     if (PerKey) {
-      mk::add_to_state(S, updates, after, Dk, own, corner);
+      mk::add_to_state<false>(S, updates, after, corner);
     } else {
-      const mk::Fragment written = mk::weighted(updates, after, 1, corner);
-      mk::add_to_state(S, written, k + key_at, head.key.step, rows, corner);
+      mk::add_to_state<true>(S, mk::weighted(updates, after, 1, corner), keys, corner);
     }
   }
 

@@ -1,6 +1,7 @@
 """The gated delta layer's rows: one launch for a few tokens, and three stages for any number."""
 
 from functools import partial
+from typing import NamedTuple
 
 from mlxkernels.core.arrays import Array
 from mlxkernels.core.kernel import AnyKernel, Run
@@ -12,7 +13,19 @@ from mlxkernels.ops.gated_delta import declaration as rule
 from mlxkernels.ops.layers.delta import APART, JOINED, rule_options
 from mlxkernels.ops.layers.delta_inputs import Inputs, Signature, sizes_of
 
-_MOST_KEPT = 48  # elements of the state in a lane of the step
+NARROW_STEP = "narrow_step"
+
+
+class _Form(NamedTuple):
+    """The limits of a fused step."""
+
+    groups: int  # simdgroups in a threadgroup
+    kept: int  # elements of the state in a lane
+    kept_in_decoding: int  # the same for one token, which takes fewer registers
+
+
+_WIDE = _Form(launches.MOST_GROUPS, 48, 48)
+_NARROW = _Form(8, 64, 72)  # for a GPU that refuses the wide form its 512 threads
 
 
 def _supports(signature: Signature) -> str | None:
@@ -29,17 +42,20 @@ def _supports(signature: Signature) -> str | None:
     return layer_rows.refusal(signature, [Dk, Dv], convolutions)
 
 
-def _supports_step(signature: Signature) -> str | None:
+def _supports_step(form: _Form, signature: Signature) -> str | None:
     if reason := _supports(signature):
         return reason
     _, _, Dk, Dv, per_key = sizes_of(signature.specs, signature.options)
-    groups = launches.groups_for(Dv, launches.lanes_for(Dk))
+    groups = launches.groups_for(Dv, launches.lanes_for(Dk), form.groups)
+    if form is _NARROW and launches.groups_for(Dv, launches.lanes_for(Dk)) <= form.groups:
+        return "the heads are too small for the fused step to have a narrow form"
     kept, shared = Dk * Dv // (32 * max(groups, 1)), 2 * Dk + Dv + (Dk if per_key else 4)
-    return layer_rows.step_refusal(groups, kept, _MOST_KEPT, shared)
+    most = form.kept_in_decoding if signature.mean_length == 1 else form.kept
+    return layer_rows.step_refusal(groups, kept, most, shared)
 
 
-def _step(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
-    return gpu.bind(signature, delta_launches.step(signature.specs, signature.options))
+def _step(gpu: Gpu, form: _Form, signature: Signature) -> Run[Inputs[Array]]:
+    return gpu.bind(signature, delta_launches.step(signature.specs, signature.options, form.groups))
 
 
 def _staged(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
@@ -62,8 +78,16 @@ def rows(gpu: Gpu) -> list[AnyKernel]:
     """In the order of stepping down."""
     found = []
     for op in (JOINED, APART):
-        step = layer_rows.step_row(op, _supports_step)
+        step = layer_rows.step_row(op, partial(_supports_step, _WIDE))
+        narrow = layer_rows.step_row(op, partial(_supports_step, _NARROW))
         staged = layer_rows.long_row(op, "staged", "fused kernels around the recurrence")
-        found.append(step(bind=partial(_step, gpu)))
+        found.append(step(bind=partial(_step, gpu, _WIDE)))
+        found.append(
+            narrow(
+                variant=NARROW_STEP,
+                summary="the fused step in 256 threads",
+                bind=partial(_step, gpu, _NARROW),
+            )
+        )
         found.append(staged(supports=_supports, bind=partial(_staged, gpu)))
     return found

@@ -56,10 +56,10 @@ def _template(specs: Inputs[Spec], options: Options) -> Template:
     }
 
 
-def step(specs: Inputs[Spec], options: Options) -> Launch:
+def step(specs: Inputs[Spec], options: Options, most_groups: int) -> Launch:
     (y, *_, state), (_, Hv, Dk, Dv, _) = results(specs, options), sizes_of(specs, options)
     lanes = launches.lanes_for(Dk)
-    groups = launches.groups_for(Dv, lanes)
+    groups = launches.groups_for(Dv, lanes, most_groups)
     buffers = _buffers(specs, options) | optional(specs, state="float32")
     buffers |= fields("norm_weight" if options.interleaved else "z norm_weight")
     windows = {f"new_{name}": spec for name, spec in _windows(specs, options).items()}

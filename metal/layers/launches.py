@@ -7,12 +7,12 @@ from mlxkernels.core.arrays import Spec
 from mlxkernels.metal.launch import NUMBERS, Buffer, Field, Launch, Template, padded, passed
 
 STEP_TOKENS = 8  # the most that a fused step takes
+MOST_GROUPS = 16  # 512 threads, which an Apple GPU allows for up to 104 registers each
 RUN = 4  # neighbouring channels, which a thread loads at once
 
 _SPAN = 32  # kSpanTokens in spans.h
-_MOST_GROUPS = 16  # 512 threads, which an Apple GPU allows for up to 104 registers each
 _MOST_RUNS = 8  # that a thread of the norm holds
-MOST_NORM_SIZE = _MOST_GROUPS * 32 * _MOST_RUNS * RUN
+MOST_NORM_SIZE = MOST_GROUPS * 32 * _MOST_RUNS * RUN
 
 
 class Columns(NamedTuple):
@@ -38,9 +38,9 @@ def lanes_for(size: int) -> int:
     return next(lanes for lanes in (8, 4, 2, 1) if size % (RUN * lanes) == 0)
 
 
-def groups_for(rows: int, lanes: int) -> int:
+def groups_for(rows: int, lanes: int, most: int = MOST_GROUPS) -> int:
     """The most simdgroups that divide so many rows evenly, or 0 if none do."""
-    counts = range(_MOST_GROUPS, 0, -1)
+    counts = range(most, 0, -1)
     return next((count for count in counts if rows * lanes % (32 * count) == 0), 0)
 
 
@@ -81,7 +81,7 @@ def gated_norm(
 ) -> Launch:
     """`gate` names the input that holds it. Without a weight there is no norm."""
     (B, T, width), (name, columns) = y.shape, gate
-    groups = min(-(-size // (32 * RUN)), _MOST_GROUPS)
+    groups = min(-(-size // (32 * RUN)), MOST_GROUPS)
     buffers = passed("x") | located(y, mask)
     buffers |= {"z": Field(name), "eps": eps}
     buffers["norm_weight"] = Field("norm_weight") if weight else padded(dtype="float32")

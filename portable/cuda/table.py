@@ -27,4 +27,4 @@ def table(gpu: Gpu, architecture: gated_delta.Architecture) -> list[AnyKernel]:
     rows += [row for row in ssd.rows(gpu) if row.variant == "sequential"]
     for module in (selective_scan, causal_conv1d, delta_layer, mamba_layers):
         rows += module.rows(gpu)
-    return list(map(_renamed, rows))
+    return [_renamed(row) for row in rows if row.variant != delta_layer.NARROW_STEP]

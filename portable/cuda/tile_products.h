@@ -1,25 +1,12 @@
 // Takes the place of Metal's file of this name: 8x8 tiles on tensor cores, to about 20 bits.
+#include "../../metal/tile.h"
 #include "mma.h"
 
 namespace mk {
 
-struct Tile {
-  float at[2];
-};
-
-// The row and the first column that a lane holds.
-struct Cell {
-  int row;
-  int column;
-};
-
 inline Cell tile_cell(uint lane) { return Cell{int(lane / 4), int(lane % 4 * 2)}; }
 
 inline ushort lane_of(int row, int column) { return ushort(4 * row + column / 2); }
-
-MK_INLINE Tile tile_of(float first, float second) { return Tile{{first, second}}; }
-
-MK_INLINE float element(Tile tile, int index) { return index == 0 ? tile.at[0] : tile.at[1]; }
 
 // A tile as a right operand. In each shuffle, even and odd rows hand over different columns.
 MK_INLINE Column column_of_tile(Tile tile) {

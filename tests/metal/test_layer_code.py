@@ -51,3 +51,19 @@ def test_a_layers_kernels(form, T, dtype):
             assert state_width(code, layer.call("metal-sim").inputs.state) == 16
         if launch.threadgroup[1] > 12:
             assert code.registers <= 104  # or an M1 would refuse so large a threadgroup
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", full("float32")])
+@pytest.mark.parametrize(
+    ("form", "T"),
+    [("qwen3_5", 1), ("qwen3_5", 8), ("kimi_linear", 1), full("kimi_linear", 8), ("olmo_hybrid", 1)],
+)
+def test_the_narrow_delta_step_fits_256_threads(form, T, dtype):
+    layer = FORMS[form](T=T, rows=1, dtype=dtype, **(REAL | MORE)[form]).changed(mask=None)
+    with sim.dry_run() as launches:
+        dispatch.run(call := layer.call("metal-sim", "narrow_step"))
+    (launch,) = launches
+    assert launch.threadgroup == (32, 8, 1)
+    code = assert_within_limits(launch, branches=1, load_width=0, simdgroups=240)
+    assert code.whole.divergent_branches <= LIMITS["delta_step"].all_branches
+    assert state_width(code, call.inputs.state) == 16

@@ -62,7 +62,7 @@ def test_a_barrier_taken_out_of_upstream_is_missed():
         (1, False, (71_216, 0, 44, 0)),
         (1, True, (137_056, 0, 128, 0)),
         (8, False, (17_207, 104.5, 2, 0)),
-        (16, False, (10_575, 134.625, 0.5, 0)),
+        (16, False, (5_455, 134.625, 0.5, 1)),
     ],
 )
 @pytest.mark.all_kernels

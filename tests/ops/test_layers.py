@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import mlxkernels as mk
 from mlxkernels.core.op import Role
 from mlxkernels.metal import sim
 from mlxkernels.runtime import dispatch
@@ -225,6 +226,23 @@ def test_what_does_not_fit_steps_down_and_says_why(layer, variant, cause):
     found = dispatch.explain(layer.call("metal-sim"))
     assert found.variant == variant
     assert cause in found.reason
+
+
+@pytest.mark.all_kernels
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"T": 1, "Dk": 128, "Dv": 128},
+        {"T": 5, "Dk": 128, "Dv": 128, "apart": True, "per_key": True},
+        full({"T": 1, "Dk": 96, "Dv": 192, "apart": True}),
+    ],
+    ids=str,
+)
+def test_a_gpu_that_refuses_512_threads_gets_the_narrow_step(gpu, calls, sizes):
+    gpu.most_threads, layer = 256, delta_layer(Hk=1, Hv=2, **sizes)
+    with pytest.warns(mk.FallbackWarning, match="the step kernel does not build"):
+        assert_close(run(layer, None), layer.expected())
+    assert [call.variant for call in calls] == ["narrow_step"]
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import math
 import re
 import sys
 
@@ -54,6 +55,7 @@ class Gpu:
     def __init__(self):
         self.faults, self.has_nax = {}, True
         self.has_matrices = self.has_bfloat = True
+        self.most_threads = 1024  # in a threadgroup
         self.seconds, self.clock = {}, 0.0
         self.launched = []  # names of kernels
 
@@ -72,6 +74,8 @@ class Gpu:
             uses_bfloat = mx.bfloat16 in dtypes
             if (uses_matrices and not self.has_matrices) or (uses_bfloat and not self.has_bfloat):
                 raise RuntimeError(f"[metal::Device] Unable to load kernel {name}")
+            if (threads := math.prod(call["threadgroup"])) > self.most_threads:
+                raise ValueError(f"Thread group size ({threads}) is greater than the maximum")
             self.launched.append(name)
             self.clock += _for_kernel(name, self.seconds) or 1e-5
             return kernel(**call)
