@@ -2,13 +2,18 @@
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 ON_LINUX = $(filter Linux,$(shell uname))
+# A Mac has MLX without `cpu`, and the demo needs no JAX there.
+ifeq ($(shell uname),Darwin)
+EXTRAS_lm := lm
+else
 EXTRAS_lm := cpu,lm
+endif
 EXTRAS_dev := cpu,lm,dev
 EXTRAS_vlm := cpu,vlm
 EXTRAS_nvrtc := nvrtc
 EXTRAS_bench := cpu,lm,bench
 
-.PHONY: demo test test-kernels test-libraries test-release test-releases test-full test-sanitize test-install notebooks lint bench always
+.PHONY: demo test test-kernels test-apple-compiler test-libraries test-release test-releases test-full test-sanitize test-install notebooks lint bench always
 
 demo: .venv/.lm
 	$(BIN)/mlxkernels demo $(ARGS)
@@ -19,6 +24,10 @@ test: .venv/.dev
 # The rest of the simulators' tests, and the generated code. NVIDIA's compiler needs Linux.
 test-kernels: .venv/.dev $(if $(ON_LINUX),.venv/.nvrtc)
 	$(PYTEST) -m "not full and all_kernels" $(if $(ON_LINUX),--require-nvrtc) $(ARGS)
+
+# Every Metal kernel under Apple's compiler. It needs Xcode 26.2 or newer, and no GPU.
+test-apple-compiler: .venv/.dev
+	$(BIN)/python -m pytest tests/metal/test_apple_compiler.py --require-xcrun $(ARGS)
 
 # The longer tests beside mlx-vlm, mlx-lm and PEFT.
 test-libraries: .venv/.dev .venv/.vlm

@@ -74,6 +74,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--require-clang", action="store_true", help="fail if clang is missing")
     parser.addoption("--require-nvrtc", action="store_true", help="fail if NVRTC is missing")
+    parser.addoption("--require-xcrun", action="store_true", help="fail without `xcrun metal`")
     parser.addoption("--mlx-source", help="a checkout of MLX, for the headers of its CUDA wrapper")
 
 

@@ -38,7 +38,13 @@ class Machine:
         (folder / "usr bin").mkdir()
         for tool in ("make", "dirname", "cat", "rm", "mkdir", "ln", "touch"):
             (folder / "usr bin" / tool).symlink_to(shutil.which(tool))
+        self.set_system("Darwin")
         self.apple_python = self.install("usr bin/python3", 9)
+
+    def set_system(self, name):
+        uname = self.folder / "usr bin/uname"
+        uname.write_text(f"#!/bin/sh\necho {name}\n")
+        uname.chmod(0o755)
 
     def install(self, name, minor):
         path = self.folder / name
@@ -101,6 +107,12 @@ def test_a_stale_venv_is_replaced(mac, fault):
     mac.install("brew bin/python3.12", 12)
     assert mac.work_done_by_make() == ["venv 3.12", "install 3.12"]
     assert not (mac.venv / "old file").exists()
+
+
+@pytest.mark.parametrize(("system", "extras"), [("Darwin", "lm"), ("Linux", "cpu,lm")])
+def test_the_demo_installs_jax_only_off_a_mac(mac, system, extras):
+    mac.set_system(system)
+    assert f'--editable ".[{extras}]"' in mac.make("--dry-run", "demo").stdout
 
 
 def test_a_healthy_venv_is_left_alone(mac):

@@ -24,3 +24,15 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/run ${{ matrix.options }}
+
+  # The virtual GPU cannot run every kernel, but Apple's compiler can read them all.
+  apple-compiler:
+    runs-on: macos-26
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: xcrun -sdk macosx metal --version || xcodebuild -downloadComponent MetalToolchain
+      - run: make test-apple-compiler

@@ -5,8 +5,8 @@
 // The state accumulates in float32; only its copy that enters a product is cut short.
 //
 // Every simdgroup needs all of a chunk's q once and its k twice, and has no registers to keep them.
-// So the `Groups` simdgroups of a threadgroup fetch them once, into threadgroup memory. With per-key
-// decay they read the record's decayed copies instead.
+// So the `Groups` simdgroups of a threadgroup fetch them once, into threadgroup memory: at most
+// 32 KiB, for float32 at Dk = 256. With per-key decay they read the record's copies instead.
 //
 // A triangular product would carry a NaN or an infinity to earlier tokens. So in a chunk that has
 // one, the entries that it spoils are zero during those products, and NaN afterwards.

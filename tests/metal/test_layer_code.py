@@ -56,7 +56,13 @@ def test_a_layers_kernels(form, T, dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", full("float32")])
 @pytest.mark.parametrize(
     ("form", "T"),
-    [("qwen3_5", 1), ("qwen3_5", 8), ("kimi_linear", 1), full("kimi_linear", 8), ("olmo_hybrid", 1)],
+    [
+        ("qwen3_5", 1),
+        ("qwen3_5", 8),
+        ("kimi_linear", 1),
+        full("kimi_linear", 8),
+        ("olmo_hybrid", 1),
+    ],
 )
 def test_the_narrow_delta_step_fits_256_threads(form, T, dtype):
     layer = FORMS[form](T=T, rows=1, dtype=dtype, **(REAL | MORE)[form]).changed(mask=None)

@@ -39,7 +39,7 @@ class Limit(NamedTuple):
 
 LIMITS = {
     "gated_delta_prepare": Limit(1, 6, 4, 5.5, 11.4),
-    "gated_delta_nax": Limit(2, 2, 21, 14.0),
+    "gated_delta_nax": Limit(2, 2, 20, 11.7),
     "gated_delta_simdgroup": Limit(1, 1, 14, 12.0, 14.6),
     "gated_delta_sequential": Limit(2, 2, 34, 10.0, 15.7),
     "gated_delta_simdgroup_sweep": Limit(1, 1, 13, 9.3, 13.1),

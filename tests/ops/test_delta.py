@@ -53,6 +53,16 @@ def test_odd_head_sizes(target, Dk, Dv, T, per_key):
     check(target, make(T=T, Dk=Dk, Dv=Dv, per_key=per_key))
 
 
+@pytest.mark.targets(where=lambda target: target.variant == "nax")
+@pytest.mark.parametrize(("Dk", "Dv"), [(48, 64), (96, 96), (16, 48)])
+def test_four_two_or_one_simdgroups_share_their_keys(target, Dk, Dv):
+    case = make(T=37, Dk=Dk, Dv=Dv, dtype="bfloat16", masked=True)
+    case["mask"][:, 16:32] = False
+    for name in ("q", "k", "v"):
+        case[name][~case["mask"]] = np.nan
+    check(target, case)
+
+
 def test_largest_metal_head_size(target):
     check(target, make(Hv=1, Dk=256, Dv=256))
 
