@@ -13,6 +13,7 @@ from mlxkernels.metal.launch import LEAST_DEVICE_SIZE, MAX_COUNT, Launch
 from mlxkernels.metal.rowwise import launches
 from mlxkernels.metal.trials import is_small
 from mlxkernels.ops.rowwise import add_norm, norm_rope
+from mlxkernels.ops.rowwise.sampling import KEEP_TOP, Logits, Top
 
 _MOST_HEAD_SIZE = 512  # sixteen channels for each lane
 
@@ -35,6 +36,10 @@ def _supports_rope(signature: norm_rope.Signature) -> str | None:
     return _refusal(specs.q, _MOST_HEAD_SIZE) or _refusal(specs.k, _MOST_HEAD_SIZE)
 
 
+def _supports_top(signature: AnySignature) -> str | None:
+    return _refusal(signature.specs.x, launches.MOST_LOGITS)
+
+
 def _with_few_tokens(signature: AnySignature, B: int = 1) -> Trial:
     """The same inputs are small as in the call itself."""
     tokens = signature.op.given(signature.specs, Role.TOKENS)
@@ -50,6 +55,13 @@ def _rope_trial(signature: norm_rope.Signature) -> Trial:
     return _with_few_tokens(signature, B=signature.specs.offset.size)
 
 
+def _top_trial(signature: AnySignature) -> Trial:
+    """In so short a row, rounding is unlikely to move a logit across the threshold."""
+    x, top = signature.specs.x, Top(number=20) if signature.options.number else Top(mass=0.5)
+    short = Spec((1, 2, 300 + x.shape[2] % 4), x.dtype)
+    return Trial(Logits(x if is_small(x) else short), top)
+
+
 def _bind(plan: Callable[..., Launch], gpu: Gpu, signature: AnySignature) -> Run[Any]:
     return gpu.bind(signature, plan(signature.specs, signature.options))
 
@@ -62,4 +74,5 @@ def rows(gpu: Gpu) -> list[AnyKernel]:
     return [
         row(launches.sum_and_norm, op=add_norm.OP, supports=_supports_sum, trial=_with_few_tokens),
         row(launches.norm_and_rope, op=norm_rope.OP, supports=_supports_rope, trial=_rope_trial),
+        row(launches.keep_top, op=KEEP_TOP, supports=_supports_top, trial=_top_trial),
     ]

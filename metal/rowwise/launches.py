@@ -15,11 +15,14 @@ from mlxkernels.metal.launch import (
     optional,
     padded,
 )
-from mlxkernels.ops.rowwise import add_norm, norm_rope, rope
+from mlxkernels.ops.rowwise import add_norm, norm_rope, rope, sampling
 
 _MOST_GROUPS = 16  # 512 threads, which an Apple GPU allows for up to 104 registers each
 _MOST_RUNS = 4  # that a thread of the norm holds
 _WORD = 2**24  # a float holds any smaller count exactly
+MOST_LOGITS = _WORD  # in a row
+# The leading bits of a float32 that can be set in a number of each dtype.
+_SIGNIFICANT_BITS = {"float32": 32, "float16": 19, "bfloat16": 16}
 
 
 def _run_width(size: int) -> int:
@@ -82,3 +85,16 @@ def norm_and_rope(specs: norm_rope.Inputs[Spec], options: norm_rope.Options) -> 
         strided=True,
         aliases={"offset_step": "offset_strides[0]" if specs.offset.size > 1 else "0"},
     )
+
+
+def keep_top(specs: sampling.Logits[Spec], top: sampling.Top) -> Launch:
+    (B, T, V), dtype = specs.x
+    template: Template = {
+        "Width": _run_width(V),
+        "Groups": _MOST_GROUPS,
+        "Bits": _SIGNIFICANT_BITS[dtype],
+        "ByNumber": bool(top.number),
+    }
+    buffers = fields("x") | {"V": V, "amount": float(top.number or top.mass)}
+    grid = _MOST_GROUPS, B * T
+    return Launch("rowwise/keep_top", buffers, {"kept": specs.x}, template, grid, group=grid[0])

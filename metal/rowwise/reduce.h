@@ -21,4 +21,14 @@ MK_INLINE float threadgroup_sum(float x, threadgroup float* partial, Member memb
   return total;
 }
 
+template <int Groups>
+MK_INLINE float threadgroup_max(float x, threadgroup float* partial, Member member) {
+  x = simd_max(x);
+  if (member.lane == 0) partial[member.group] = x;
+  threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+  MK_UNROLL
+  for (int group = 0; group < Groups; ++group) x = metal::max(x, partial[group]);
+  return x;
+}
+
 }  // namespace mk

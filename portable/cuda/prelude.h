@@ -56,6 +56,8 @@ __device__ inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
 
 __device__ inline float rint(float x) { return rintf(x); }
 
+__device__ inline uint ctz(uint x) { return __popc(~x & (x - 1)); }
+
 // For angles of up to about a turn. NVIDIA's exact functions would need a stack.
 namespace fast {
 __device__ inline float cos(float x) { return __cosf(x); }
@@ -71,6 +73,12 @@ enum class mem_flags { mem_threadgroup };
 
 }  // namespace metal
 
+// Only from a word to a float.
+template <typename To>
+__device__ inline To as_type(uint bits) {
+  return __uint_as_float(bits);
+}
+
 __device__ inline float log1p(float x) { return log1pf(x); }
 
 __device__ inline float simd_shuffle(float x, ushort lane) {
@@ -85,6 +93,14 @@ __device__ inline float simd_shuffle_xor(float x, ushort distance) {
 __device__ inline float simd_sum(float x) {
 #pragma unroll
   for (ushort distance = 1; distance < 32; distance *= 2) x += simd_shuffle_xor(x, distance);
+  return x;
+}
+
+__device__ inline float simd_max(float x) {
+#pragma unroll
+  for (ushort distance = 1; distance < 32; distance *= 2) {
+    x = metal::max(x, simd_shuffle_xor(x, distance));
+  }
   return x;
 }
 

@@ -16,6 +16,8 @@ LIMITS = {
     "widest sum": (5, 8),
     "heads": (2, 2),
     "heads with periods": (2, 2),
+    "top-k": (20, 8),
+    "top-p": (26, 8),
 }
 
 

@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from mlxkernels.ops.rowwise import add_norm, norm_rope
+from mlxkernels.ops.rowwise.sampling import KEEP_TOP, Logits, Top
 from mlxkernels.runtime.call import Call
 
 
@@ -20,13 +21,19 @@ def _heads(dtype, H, D, dims, has_periods=False):
     return Call(norm_rope.OP, inputs, options)
 
 
+def _logits(dtype, V, top):
+    return Call(KEEP_TOP, Logits(mx.zeros((1, 1, V), dtype)), top)
+
+
 REAL = {
     "sum": (_sum, 2560),
     "widest sum": (_sum, 8192),
     "heads": (_heads, 16, 256, 64),
     "heads with periods": (_heads, 32, 128, 128, True),
+    "top-k": (_logits, 248320, Top(number=20)),
+    "top-p": (_logits, 248320, Top(mass=0.95)),
 }
-_SMALL = [(_sum, 6), (_heads, 1, 6, 4), (_heads, 1, 6, 4, True)]
+_SMALL = [(_sum, 6), (_heads, 1, 6, 4), (_heads, 1, 6, 4, True), (_logits, 6, Top(2))]
 
 
 def real_call(name):

@@ -29,31 +29,47 @@ def _categorical(logits: Array, temp: float) -> Any:
     return first(natively(PICK, Draws(rows, uniform), float(temp)), logits.shape[:-1])
 
 
+def by_number(logprobs: Array, top_k: object) -> Top | None:
+    """What `apply_top_k` keeps, or None for an argument that is left to it."""
+    return Top(number=top_k) if isinstance(top_k, int) and 0 < top_k < logprobs.shape[-1] else None
+
+
+def by_mass(logprobs: Array, top_p: object) -> Top | None:
+    """The same for `apply_top_p`."""
+    return Top(mass=top_p) if isinstance(top_p, float) and 0 < top_p < 1 else None
+
+
+def _kept(logprobs: Array, top: Top | None) -> Any:
+    return top and first(natively(KEEP_TOP, Logits(as_tokens(logprobs)), top), logprobs.shape)
+
+
 def _top_k(logprobs: Array, top_k: int) -> Any:
-    if not _fits(logprobs) or not isinstance(top_k, int) or not 0 < top_k < logprobs.shape[-1]:
-        return None
-    return first(natively(KEEP_TOP, Logits(as_tokens(logprobs)), Top(number=top_k)), logprobs.shape)
+    return _kept(logprobs, by_number(logprobs, top_k)) if _fits(logprobs) else None
 
 
 def _top_p(logprobs: Array, top_p: float) -> Any:
-    if not _fits(logprobs) or not isinstance(top_p, float) or not 0 < top_p < 1:
-        return None
-    return first(natively(KEEP_TOP, Logits(as_tokens(logprobs)), Top(mass=top_p)), logprobs.shape)
+    return _kept(logprobs, by_mass(logprobs, top_p)) if _fits(logprobs) else None
 
 
-_STEPS: dict[str, tuple[str, Ours]] = {
-    "greedy_sampler": ("3d53a8c9", _greedy),
-    "categorical_sampling": ("4a4c20c5", _categorical),
-    "apply_top_k": ("c80ba5f8", _top_k),
-    "apply_top_p": ("f4b56ecb", _top_p),
+DIGESTS = {
+    "greedy_sampler": "3d53a8c9",
+    "categorical_sampling": "4a4c20c5",
+    "apply_top_k": "c80ba5f8",
+    "apply_top_p": "f4b56ecb",
+}
+_STEPS: dict[str, Ours] = {
+    "greedy_sampler": _greedy,
+    "categorical_sampling": _categorical,
+    "apply_top_k": _top_k,
+    "apply_top_p": _top_p,
 }
 
 
 def find() -> patch_targets.Site:
     owner, generate = patch_targets.module("sample_utils"), patch_targets.module("generate")
     changes = []
-    for name, (digest, ours) in _STEPS.items():
-        digests.require_definition(owner, name, digest)
+    for name, ours in _STEPS.items():
+        digests.require_definition(owner, name, DIGESTS[name])
         stock = getattr(owner, name)
         holders = [x for x in (owner, generate) if getattr(x, name, None) is stock]
         changes += [(holder, name, stand_in(stock, ours)) for holder in holders]

@@ -8,6 +8,7 @@ from mlxkernels.core import hardware
 from mlxkernels.core.arrays import namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.lm import dense as dense_parts
+from mlxkernels.lm import metal_sampler
 from mlxkernels.lm.cache import attention, caches, paged_files, prompt_store
 from mlxkernels.lm.cache import options as cache_options
 from mlxkernels.lm.cache.history import Options
@@ -36,7 +37,7 @@ _ON_A_CPU = [*dense_parts.FINDERS, step_models.FINDER]
 _MAX_COUNT = 4096
 _FAST_ENOUGH = "MLX has good kernels for it on a GPU or a Mac"
 
-_GROUPS = {"everywhere": _FINDERS, "dense": _ON_A_CPU}
+_GROUPS = {"everywhere": _FINDERS, "dense": _ON_A_CPU, "sampler": [metal_sampler.FINDER]}
 
 _live: list["Patch"] = []  # the latest decides the settings
 _installed: dict[str, Installation] = {}  # each group that some live patch wants
@@ -116,6 +117,7 @@ class Patch:
 def _follow_live_patches() -> None:
     latest = _live[-1] if _live else Patch()  # a new one has the settings of stock
     caches.defaults, standing_in.is_on = latest._options, "dense" in latest._groups
+    metal_sampler.is_on = "sampler" in latest._groups
     drafting.draft = latest._draft
     for group in reversed(list(_installed)):
         if not any(group in live._groups for live in _live):
@@ -145,7 +147,8 @@ def patch(
         snapshots: How many older states it keeps for each sequence, up to 4,096. mlx-lm's server
             resumes from them when a prompt leaves a stored one midway.
         dense: On a CPU, also run linear layers, norms, RoPE, attention and the sampler on our
-            kernels. This reaches every MLX model in the process. On a GPU or a Mac it does nothing.
+            kernels. This reaches every MLX model in the process. On Metal it covers only the
+            sampler's top-k and top-p.
         draft: Makes mlx-lm's `stream_generate`, `generate`, `chat` and server speculate: with
             "lookup", with "mtp" for the loaded model's own head, or with a head or a second model.
             `print(patch)` then tells the share of drafts that were accepted.
@@ -168,7 +171,11 @@ def patch(
 
     result = Patch()
     result._options, result._draft, result._before = options, draft, copy.copy(total)
-    result._groups = tuple(_GROUPS) if wants_dense and _is_on_a_slow_cpu() else ("everywhere",)
+    result._groups = (
+        ("everywhere", "dense") if wants_dense and _is_on_a_slow_cpu() else ("everywhere",)
+    )
+    if wants_dense and metal_sampler.suits_device():
+        result._groups += ("sampler",)
     wait_for_imports([*_FINDERS, *_ON_A_CPU])
     with lock:
         _live.append(result)

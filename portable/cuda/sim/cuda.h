@@ -47,6 +47,7 @@ inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define rintf __builtin_rintf
+#define __popc __builtin_popcount
 #define __cosf __builtin_cosf
 #define __sinf __builtin_sinf
 #define log1pf __builtin_log1pf

@@ -18,6 +18,7 @@ inline float cos(float x) { return __builtin_cosf(x); }
 inline float floor(float x) { return __builtin_floorf(x); }
 inline float rint(float x) { return __builtin_rintf(x); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline unsigned ctz(unsigned x) { return x == 0 ? 32 : __builtin_ctz(x); }
 inline bool isnan(float x) { return x != x; }
 inline bool isfinite(float x) { return __builtin_isfinite(x); }
 
