@@ -1,6 +1,6 @@
 """What the rows of the GPU kernels need of a GPU. Metal, CUDA and their simulators each are one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from mlxkernels.core.arrays import Array
@@ -24,3 +24,8 @@ class Gpu(Protocol):
     def has_nax(self) -> bool: ...
 
     def bind(self, signature: AnySignature, launch: Launch) -> Launcher: ...
+
+
+def bind_launch(plan: Callable[..., Launch], gpu: Gpu, signature: AnySignature) -> Launcher:
+    """For a kernel that is one launch. `plan` takes the specs and the options."""
+    return gpu.bind(signature, plan(signature.specs, signature.options))

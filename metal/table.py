@@ -8,6 +8,7 @@ from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.kv_quantize import kernels as kv_quantize
 from mlxkernels.metal.layers import delta as delta_layer
 from mlxkernels.metal.layers import mamba as mamba_layers
+from mlxkernels.metal.layers import simple as simple_layers
 from mlxkernels.metal.rowwise import kernels as rowwise
 from mlxkernels.metal.selective_scan import kernels as selective_scan
 from mlxkernels.metal.ssd import kernels as ssd
@@ -15,4 +16,5 @@ from mlxkernels.metal.ssd import kernels as ssd
 
 def table(gpu: Gpu) -> list[AnyKernel]:
     ops = gated_delta, selective_scan, ssd, causal_conv1d, attention, kv_quantize, rowwise
-    return [row for module in (*ops, delta_layer, mamba_layers) for row in module.rows(gpu)]
+    layers = delta_layer, mamba_layers, simple_layers
+    return [row for module in (*ops, *layers) for row in module.rows(gpu)]

@@ -44,7 +44,7 @@ MK_INLINE void store_window(const thread Filter<K, Width>& filter, Stream stream
 }
 
 // Takes in the token at `x` and gives its outputs. A masked one gives zero and changes nothing.
-template <int K, int Width, typename Pointer>
+template <bool Silu = true, int K, int Width, typename Pointer>
 MK_INLINE void advance(thread Filter<K, Width>& filter, Pointer x, bool live,
                        thread float* outputs) {
   float given[Width];
@@ -58,7 +58,7 @@ MK_INLINE void advance(thread Filter<K, Width>& filter, Pointer x, bool live,
       const float next = k < K - 2 ? filter.inputs[metal::min(k + 1, K - 2)][i] : given[i];
       filter.inputs[k][i] = live ? next : filter.inputs[k][i];
     }
-    const float activated = silu(total);
+    const float activated = Silu ? silu(total) : total;
     outputs[i] = live ? activated : 0.0f;
   }
 }

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from mlxkernels.core.arrays import Spec
-from mlxkernels.core.kernel import AnyKernel, AnySignature, Kernel, Run, Trial
+from mlxkernels.core.kernel import AnyKernel, AnySignature, Kernel, Trial
 from mlxkernels.core.op import Role
-from mlxkernels.metal.gpu import Gpu
+from mlxkernels.metal.gpu import Gpu, bind_launch
 from mlxkernels.metal.launch import LEAST_DEVICE_SIZE, MAX_COUNT, Launch
 from mlxkernels.metal.rowwise import launches
 from mlxkernels.metal.trials import is_small
@@ -62,13 +62,9 @@ def _top_trial(signature: AnySignature) -> Trial:
     return Trial(Logits(x if is_small(x) else short), top)
 
 
-def _bind(plan: Callable[..., Launch], gpu: Gpu, signature: AnySignature) -> Run[Any]:
-    return gpu.bind(signature, plan(signature.specs, signature.options))
-
-
 def rows(gpu: Gpu) -> list[AnyKernel]:
     def row(plan: Callable[..., Launch], **rest: Any) -> AnyKernel:
-        bind = partial(_bind, plan, gpu)
+        bind = partial(bind_launch, plan, gpu)
         return Kernel(variant="rows", summary="the Metal kernel", bind=bind, **rest)
 
     return [

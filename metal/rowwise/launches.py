@@ -55,32 +55,38 @@ def sum_and_norm(specs: add_norm.Inputs[Spec], options: add_norm.Options) -> Lau
     )
 
 
-def rotation(options: rope.Options) -> tuple[dict[str, Buffer], Template]:
-    """What heads.h needs to turn a head. Without a base, the op has an input named `periods`."""
+def rates_of(options: rope.Options) -> Buffer:
+    """The table of `rate_of` in heads.h. Without a base it is the op's input `periods`."""
+    if options.base is None:
+        return Field("periods")
     scale, pairs = options.scale / math.tau, options.dims // 2
-    rates: Buffer = Field("periods")
-    if options.base is not None:
-        turns = [scale / options.base ** (pair / pairs) % 1 for pair in range(pairs)]
-        rates = padded([word for x in turns for word in divmod(round(x * _WORD**2), _WORD)])
-    high = float(np.float32(scale))
-    template: Template = {
-        "Pairs": pairs,
-        "Traditional": bool(options.traditional),
-        "HasPeriods": options.base is None,
-    }
-    return {"rates": rates, "scale_high": high, "scale_low": scale - high}, template
+    turns = [scale / options.base ** (pair / pairs) % 1 for pair in range(pairs)]
+    return padded([word for x in turns for word in divmod(round(x * _WORD**2), _WORD)])
 
 
 def norm_and_rope(specs: norm_rope.Inputs[Spec], options: norm_rope.Options) -> Launch:
     (B, T, Hq, D), Hk = specs.q.shape, specs.k.shape[2]
-    buffers, template = rotation(options.of_rope)
-    buffers |= fields("q k offset") | optional(specs, q_weight="float32", k_weight="float32")
-    template |= {"QWeighted": specs.q_weight is not None, "KWeighted": specs.k_weight is not None}
+    scale = options.scale / math.tau
+    rounded = float(np.float32(scale))
+    buffers = fields("q k offset") | optional(specs, q_weight="float32", k_weight="float32")
+    buffers |= {
+        "rates": rates_of(options.of_rope),
+        "scale_high": rounded,
+        "scale_low": scale - rounded,
+    }
+    template: Template = {
+        "D": D,
+        "Pairs": options.dims // 2,
+        "Traditional": bool(options.traditional),
+        "HasPeriods": options.base is None,
+        "QWeighted": specs.q_weight is not None,
+        "KWeighted": specs.k_weight is not None,
+    }
     return Launch(
         "rowwise/norm_rope",
         buffers | {"T": T, "Hq": Hq, "Hk": Hk, "eps": float(options.eps)},
         dict(zip(["new_q", "new_k"], norm_rope.results(specs, options), strict=True)),
-        template | {"D": D},
+        template,
         (Hq + Hk, B * T),
         strided=True,
         aliases={"offset_step": "offset_strides[0]" if specs.offset.size > 1 else "0"},

@@ -120,7 +120,7 @@ def _error_of(route: Route, kernel: AnyKernel, sample: Sample) -> float:
 
 
 def _with_nan(x: HostArray) -> HostArray:
-    return np.insert(x, _MASKED, np.nan, 1)
+    return np.insert(x, _MASKED, 0 if x.dtype.kind == "i" else np.nan, 1)
 
 
 def _with_a_masked_token(sample: Sample) -> Sample:

@@ -69,7 +69,7 @@ __device__ inline float exp(float x) { return expf(x); }
 __device__ inline float rsqrt(float x) { return rsqrtf(x); }
 }  // namespace precise
 
-enum class mem_flags { mem_threadgroup };
+enum class mem_flags { mem_device, mem_threadgroup };
 
 }  // namespace metal
 

@@ -7,6 +7,7 @@ from mlxkernels.metal.causal_conv1d import kernels as causal_conv1d
 from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.layers import delta as delta_layer
 from mlxkernels.metal.layers import mamba as mamba_layers
+from mlxkernels.metal.layers import simple as simple_layers
 from mlxkernels.metal.rowwise import kernels as rowwise
 from mlxkernels.metal.selective_scan import kernels as selective_scan
 from mlxkernels.metal.ssd import kernels as ssd
@@ -26,6 +27,13 @@ def _renamed(row: AnyKernel) -> AnyKernel:
 def table(gpu: Gpu, architecture: gated_delta.Architecture) -> list[AnyKernel]:
     rows = gated_delta.rows(gpu, architecture)
     rows += [row for row in ssd.rows(gpu) if row.variant == "sequential"]
-    for module in (selective_scan, causal_conv1d, delta_layer, mamba_layers, rowwise):
+    for module in (
+        selective_scan,
+        causal_conv1d,
+        delta_layer,
+        mamba_layers,
+        simple_layers,
+        rowwise,
+    ):
         rows += module.rows(gpu)
     return list(map(_renamed, rows))

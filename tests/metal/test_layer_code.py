@@ -29,6 +29,8 @@ LIMITS = {
     "gated_norm": Limit(0, 6, 1),
     "mamba_convolution": Limit(0, 1, 64),
     "mamba_scan": Limit(3, 3, 512, reads_state=True),
+    "gated_convolution": Limit(0, 2, 16),
+    "lightning_step": Limit(5, 10, 64),
 }
 
 
@@ -40,7 +42,7 @@ def test_a_layers_kernels(form, T, dtype):
     with sim.dry_run() as launches:
         dispatch.run(layer.call("metal-sim"))
     ours = [launch for launch in launches if kernel_name(launch).startswith("layers_")]
-    assert ours or (form, T) == ("plamo2 scan", 128)  # which runs in parts, on the SSD kernels
+    assert ours or (form in ("plamo2 scan", "lfm2", "lightning") and T == 128)  # these run in parts
     for launch in ours:
         limit = next(x for name, x in LIMITS.items() if name in kernel_name(launch))
         code = assert_within_limits(

@@ -16,6 +16,8 @@ from tests.support.layer_cases import (
     MAIN,
     convolution_half,
     delta_layer,
+    lfm2_layer,
+    lightning_layer,
     mamba2_layer,
     scan_half,
 )
@@ -82,7 +84,8 @@ def test_a_prefill_gives_the_states_at_stops_in_one_pass(form, backend):
         results = run(layer, backend, states_at=stops)
     earlier = zip(*(layer.tokens(slice(stop)).expected()[1:] for stop in stops), strict=True)
     assert_close(results, [*layer.expected(), *(np.stack(x, axis=1) for x in earlier)])
-    assert len(stopping) == len(plain) <= 4
+    if form != "lfm2":  # whose convolution is cut at each stop
+        assert len(stopping) == len(plain) <= 4
 
 
 @on_a_gpu
@@ -195,6 +198,10 @@ def test_time_steps_have_no_floor_and_may_wipe_a_state(backend, raw_step):
     [
         delta_layer(Hk=1, Hv=3, Dk=48, Dv=40, K=2),
         mamba2_layer(H=3, P=80, G=1, N=16, K=3),
+        lightning_layer(H=3, D=48, groups=1, normed=False, dims=0),
+        full(lightning_layer(H=12, D=96, groups=1, dims=70, traditional=True, T=1)),
+        full(lightning_layer(H=4, D=128, groups=4, dims=128)),
+        full(lfm2_layer(D=260, K=8, biased=False)),
         full(delta_layer(Hk=1, Hv=1, Dk=96, Dv=192, apart=True)),
         full(delta_layer(Hk=1, Hv=2, Dk=128, Dv=128, per_key=True)),
         full(delta_layer(Hk=2, Hv=6, Dk=8, Dv=16, interleaved=True)),
@@ -219,6 +226,9 @@ def test_every_channel_of_an_odd_size_counts(layer, backend):
         (delta_layer().changed(bias=np.ones(192, np.float32)), "parts", "no bias"),
         (mamba2_layer(K=9), "parts", "2 to 8 taps, not 9"),
         (FORMS["plamo2 scan"](T=9), "parts", "in chunks"),
+        (lightning_layer(groups=8), "parts", "span whole heads"),
+        (lightning_layer(D=256), "parts", "heads do not fit"),
+        (lfm2_layer(T=9), "parts", "takes up to 8 tokens"),
     ],
 )
 def test_what_does_not_fit_steps_down_and_says_why(layer, variant, cause):
@@ -278,6 +288,8 @@ def test_gradients_follow_the_oracles_slope(form, route):
         (mamba2_layer().changed(A_log=np.ones(3, np.float32)), "do not fit 3 heads"),
         (scan_half().changed(state=np.ones((2, 20, 8), np.float32)), "state has shape"),
         (convolution_half().changed(weight=np.ones((40, 4, 2), np.float32)), "depthwise"),
+        (lfm2_layer().changed(projected=np.ones((2, 8, 80), np.float32)), "projected has shape"),
+        (lightning_layer(groups=5), "not a multiple of 5 norm groups"),
     ],
 )
 def test_inputs_that_do_not_fit_together_are_refused(layer, message):

@@ -7,7 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from mlxkernels.core.op import AnyOp, Role
-from mlxkernels.ops.layers import delta, delta_inputs, mamba2, mamba_convolution, mamba_scan
+from mlxkernels.ops.layers import (
+    delta,
+    delta_inputs,
+    gated_convolution,
+    lightning,
+    mamba2,
+    mamba_convolution,
+    mamba_scan,
+)
+from mlxkernels.ops.rowwise import rope
 from mlxkernels.runtime.call import Call, Request
 from tests.support import arrays
 from tests.support.oracles import layers as oracles
@@ -23,10 +32,12 @@ class Layer(NamedTuple):
         return self._replace(given=self.given | changes)
 
     def names(self, role):
-        return [name for name in self.op.declared(role) if self.given[name] is not None]
+        """Of those that are given, other than positions."""
+        given = [name for name in self.op.declared(role) if self.given[name] is not None]
+        return [name for name in given if name != "positions"]
 
     def tokens(self, index):
-        names = self.names(Role.TOKENS) + self.names(Role.MASK)
+        names = self.op.given(self.op.record(**self.given), Role.TOKENS, Role.MASK)
         return self.changed(**{name: self.given[name][:, index] for name in names})
 
     def continued(self, states):
@@ -127,6 +138,25 @@ def scan_half(T=8, rows=2, dtype="float32", D=20, N=16, heads=0, eps=None, weigh
     return draw.layer(mamba_scan.OP, oracles.mamba_scan, options, given, (*state, N))
 
 
+def lfm2_layer(T=8, rows=2, dtype="float32", D=40, K=3, biased=True):
+    draw = _Draw(rows, T, dtype)
+    given = {"projected": draw.tokens(3 * D), **draw.convolution(D, K, biased)}
+    return draw.layer(gated_convolution.OP, oracles.gated_convolution, None, given)
+
+
+def lightning_layer(
+    T=8, rows=2, dtype="float32", H=4, D=16, groups=2, normed=True, dims=8, traditional=False
+):
+    draw = _Draw(rows, T, dtype)
+    given = {"projected": draw.tokens(3 * H * D), "z": draw.tokens(H * D)}
+    given["positions"] = draw.random.integers(20, size=(rows, T), dtype=np.int32)
+    given |= {"slopes": -np.geomspace(0.2, 0.01, H, dtype=np.float32), "norm_weight": draw(H * D)}
+    given |= {name: draw(D) if normed else None for name in ("q_weight", "k_weight")}
+    rotation = rope.Options(dims, traditional, 100.0) if dims else None
+    options = lightning.Options(0.3, groups, 0.1, 0.2, rotation)
+    return draw.layer(lightning.OP, oracles.lightning, options, given, (H, D, D))
+
+
 def _form(make, **fixed):
     return lambda **sizes: make(**fixed | sizes)
 
@@ -137,6 +167,8 @@ MAIN = {
     "mamba2": mamba2_layer,
     "mamba convolution": convolution_half,
     "mamba scan": scan_half,
+    "lfm2": lfm2_layer,
+    "lightning": lightning_layer,
 }
 FORMS = MAIN | {
     "qwen3_next": _form(delta_layer, interleaved=True),

@@ -17,8 +17,9 @@ def assert_close(results, expected, limit=1e-5):
 
 
 def check_on_the_cpu(layer, limit=1e-5):
-    """Mamba's first half is a single C++ kernel as it is."""
-    fused = "parts" if layer.op.name == "mamba_convolution" else "native"
+    """Some layers have no C++ kernel but those of their parts."""
+    in_parts = "mamba_convolution", "gated_convolution", "lightning_layer"
+    fused = "parts" if layer.op.name in in_parts else "native"
     assert dispatch.explain(layer.call("jax")).variant == fused
     results = run(layer, "jax")
     assert_close(results, layer.expected(), limit)

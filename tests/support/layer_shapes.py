@@ -7,6 +7,8 @@ REAL = {
     "mamba2": {"H": 80, "P": 64, "G": 1, "N": 128},
     "mamba convolution": {"D": 5120},
     "mamba scan": {"D": 5120, "N": 16},
+    "lfm2": {"D": 2048},
+    "lightning": {"H": 16, "D": 128, "groups": 4, "dims": 64},
 }
 MORE = {
     "qwen3_next": REAL["qwen3_5"],

@@ -125,7 +125,7 @@ _LIGHTNING = {
     "routed_scaling_factor": 1.0,
     "use_qk_norm": True,
 }
-# Families whose layers run on the public ops alone, with no fused kernel.
+# Families whose prompts run on the public ops alone, with no fused kernel.
 UNFUSED = {
     "lfm2": _LFM
     | {

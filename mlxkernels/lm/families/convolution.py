@@ -8,6 +8,7 @@ from mlxkernels.lm.cache.history import Translation
 from mlxkernels.lm.cache.layer_call import LayerCall, taps_of
 from mlxkernels.lm.patching import patch_targets
 from mlxkernels.ops.causal_conv1d.declaration import OP, Inputs, Options
+from mlxkernels.ops.layers import gated_convolution
 from mlxkernels.ops.layers.common import by_head, flat
 
 _NO_ACTIVATION = Options(silu=False)
@@ -32,8 +33,7 @@ def _convolve(call: LayerCall, x: Array, conv: Any) -> Any:
 
 def lfm2(self: Any, x: Array, mask: Array | None = None, cache: Any = None) -> Array:
     call = LayerCall(self, x, mask, cache)
-    before, after, values = self["in_proj"](x).split(3, axis=2)  # two gates, and what they gate
-    y = after * _convolve(call, before * values, self["conv"])
+    y = call.run(gated_convolution.OP, None, (self["in_proj"](x),), taps_of(self["conv"]))
     call.finish()
     return self["out_proj"](y)
 

@@ -1,9 +1,6 @@
-"""What takes the place of `__call__` in lightning attention.
+"""What takes the place of `__call__` in lightning attention."""
 
-Its recurrence is `h = exp(slope) * h + outer(k, v); y = scale * q @ h`. That is SSD with a time
-step of 1 and a group for each head, in which v is x, k is B and q is C.
-"""
-
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -12,41 +9,65 @@ from mlxkernels.lm.cache.history import Translation
 from mlxkernels.lm.cache.layer_call import LayerCall
 from mlxkernels.lm.patching import mlx_lm_private, patch_targets
 from mlxkernels.lm.patching.patch_targets import Change
-from mlxkernels.ops.common import mamba
+from mlxkernels.ops.layers import lightning
 from mlxkernels.ops.layers.common import by_head, flat
-from mlxkernels.ops.ssd import declaration as ssd
+from mlxkernels.ops.rowwise import rope
 
-_OPTIONS = mamba.Options()
+_MOST_LISTED = 64  # positions
 
 
 def _transposed(state: Array) -> Array:
-    """The libraries keep a state as [keys, values], and SSD the other way round."""
+    """The libraries keep a state as [keys, values], and the op the other way round."""
     return state.swapaxes(-1, -2)
 
 
-def _as_ssd(
-    q: Array, k: Array, v: Array, slopes: Array, state: Array | None, mask: Array | None
-) -> mamba.Inputs[Array]:
-    steps = namespace("mlx").ones(v.shape[:3])
-    state = None if state is None else _transposed(state)
-    return mamba.Inputs(v, steps, slopes, k, q, state=state, mask=mask)
+def _as_inputs(*arrays: Any) -> lightning.Inputs[Array]:
+    *others, state, mask = arrays
+    return lightning.Inputs._make((*others, None if state is None else _transposed(state), mask))
 
 
-_AS_SSD = Translation(_as_ssd, _transposed)
+_TRANSPOSING = Translation(_as_inputs, _transposed)
+
+
+def _positions(offset: Any, B: int, T: int) -> Array:
+    """A step makes them on the host if it can, which takes no launch."""
+    mx = namespace("mlx")
+    if isinstance(offset, int) and B * T <= _MOST_LISTED:
+        return mx.array([list(range(offset, offset + T))] * B)
+    first = mx.array(offset).astype(mx.int32).reshape(-1, 1)
+    return mx.broadcast_to(first if T == 1 else first + mx.arange(T), (B, T))
+
+
+def _prepared_outside(self: Any, projected: Array, offset: Any) -> Array:
+    """The layer's own parts norm and turn q and k, for a RoPE that the op does not know."""
+    q, k, v = (by_head(x, self.num_attention_heads) for x in projected.split(3, axis=2))
+    if self.use_qk_norm:
+        q, k = self["query_layernorm"](q), self["key_layernorm"](k)
+    q, k = (self["rope"](x.swapaxes(1, 2), offset=offset).swapaxes(1, 2) for x in (q, k))
+    return flat(namespace("mlx").concatenate([q, k, v], axis=2))
 
 
 def bailing(
     self: Any, x: Array, mask: Array | None = None, cache: Any = None, offset: Any = 0
 ) -> Array:
-    call, heads = LayerCall(self, x, mask, cache), self.num_attention_heads
-    q, k, v = (by_head(part, heads) for part in self["query_key_value"](x).split(3, axis=2))
+    call, (B, T, _) = LayerCall(self, x, mask, cache), x.shape
+    projected, norm, turn = self["query_key_value"](x), self["g_norm"], self["rope"]
+    q_weight, k_weight, head_eps, has_one_eps = None, None, 0.0, True
     if self.use_qk_norm:
-        q, k = self["query_layernorm"](q), self["key_layernorm"](k)
-    q, k = (self["rope"](part.swapaxes(1, 2), offset=offset).swapaxes(1, 2) for part in (q, k))
-    y = call.run(ssd.OP, _OPTIONS, (q * self.scale, k, v), (self[mlx_lm_private.SLOPE],), _AS_SSD)
+        of_q, of_k = self["query_layernorm"], self["key_layernorm"]
+        q_weight, k_weight, head_eps = of_q["weight"], of_k["weight"], of_q.eps
+        has_one_eps = of_k.eps == head_eps
+    if has_one_eps and type(turn) is sys.modules["mlx.nn"].RoPE:
+        rotation = rope.Options(turn.dims, turn.traditional, turn.base, turn.scale)
+    else:
+        projected = _prepared_outside(self, projected, offset)
+        q_weight = k_weight = rotation = None
+    options = lightning.Options(self.scale, norm.groups, norm.eps, head_eps, rotation)
+    tokens = projected, self["g_proj"](x), _positions(offset, B, T)
+    parameters = self[mlx_lm_private.SLOPE], q_weight, k_weight, norm["weight"]
+    y = call.run(lightning.OP, options, tokens, parameters, _TRANSPOSING)
     call.finish()
-    gate = namespace("mlx").sigmoid(self["g_proj"](x))
-    return self["dense"](self["g_norm"](flat(y)) * gate)
+    return self["dense"](y)
 
 
 def _attend(stock: Any, layer: Any, x: Array, mask: Any = None, cache: Any = None) -> Any:

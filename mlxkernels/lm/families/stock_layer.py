@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 from mlxkernels.core.arrays import Array, cast, namespace
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
 from mlxkernels.core.op import AnyOp, Results
-from mlxkernels.core.tracing import is_traced
+from mlxkernels.core.tracing import is_traced, mlx_probe
 from mlxkernels.lm.cache.modes import on_trial, set_to
 from mlxkernels.lm.families import upstream
 from mlxkernels.lm.patching import mlx_lm_private, mlx_vlm_private, patch_targets
-from mlxkernels.ops.layers import delta, mamba2
+from mlxkernels.ops.layers import delta, gated_convolution, lightning, mamba2
 
 running = ContextVar[Any]("running", default=None)  # the patched layer that this thread is in
+
+_STEP_TOKENS = 8
 
 # The input of a layer op that each projection gives. Any other projection is skipped.
 _INPUT_OF = {
@@ -28,7 +30,7 @@ _INPUT_OF = {
     "q_proj": "q",
     "k_proj": "k",
     "v_proj": "v",
-    "in_proj": "projected",
+    **dict.fromkeys(("in_proj", "query_key_value"), "projected"),
 }
 # Each of these keeps something on its module for later calls, which a copy would have to make
 # anew at every call. The attribute beside it computes the same, and keeps nothing.
@@ -45,6 +47,8 @@ class StockLayer(NamedTuple):
     call: Callable[..., Array]  # the `__call__` that the patch has replaced
 
     def __call__(self, op: AnyOp) -> Sequence[AnyKernel]:
+        if op in (gated_convolution.OP, lightning.OP):
+            return [self.library.row(op, _step_refusal, self._bind)]
         if op not in (delta.JOINED, delta.APART, mamba2.OP):
             return self.library(op)
         return [self.library.row(op, _refusal, self._bind)]
@@ -58,15 +62,32 @@ class StockLayer(NamedTuple):
                 assert op.parts is not None
                 return op.parts(mx, signature.run_part, inputs, signature.options)
             cache = new_cache(len(op.states))
-            cache.cache = [getattr(inputs, name) for name in op.states]
+            cache.cache = [_as_stored(op, getattr(inputs, name)) for name in op.states]
+            more = {"offset": inputs.positions[:, 0]} if op is lightning.OP else {}
             with set_to(on_trial, True):
                 y = self.call(
-                    _without_projections(layer, inputs), inputs[0], mask=None, cache=cache
+                    _without_projections(layer, inputs), inputs[0], mask=None, cache=cache, **more
                 )
-            results = zip([y, *cache.cache], specs, strict=True)
+            results = zip([y, *(_as_stored(op, x) for x in cache.cache)], specs, strict=True)
             return [cast(mx, x, spec.dtype) for x, spec in results]
 
         return run
+
+
+def _as_stored(op: AnyOp, state: Any) -> Any:
+    """Lightning attention's state is stored transposed. This also turns it back."""
+    return state.swapaxes(2, 3) if op is lightning.OP and state is not None else state
+
+
+def _step_refusal(signature: AnySignature) -> str | None:
+    """For the layers whose longer calls run in parts, on our kernels."""
+    if signature.mean_length > _STEP_TOKENS:
+        return "stock's layer takes only a step"
+    if signature.op is lightning.OP and signature.options.rotation is None:
+        return "the queries and keys have been turned already"
+    if running.get() is None or mlx_probe().may_be_tracing():
+        return "the layer's own weights cannot be read here"
+    return upstream.unmasked_refusal(signature)
 
 
 def _refusal(signature: AnySignature) -> str | None:
@@ -87,7 +108,7 @@ def _without_projections(layer: Any, inputs: Any) -> Any:
             given = getattr(inputs, _INPUT_OF[name])
             copy[name] = lambda x, given=given: given
         else:
-            copy[name] = (lambda x: x) if name.endswith("_proj") else part
+            copy[name] = (lambda x: x) if name.endswith("_proj") or name == "dense" else part
     for name, plain in _WITHOUT_MEMORY.items():
         if hasattr(copy, name):
             vars(copy)[name] = getattr(copy, plain)

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tests.support.oracles import rowwise
+
 
 def _sigmoid(x):
     return np.exp(-np.logaddexp(0, -x))
@@ -138,3 +140,40 @@ def mamba_scan(case, options):
         return (S @ C + given["D"].repeat(size) * x) * _silu(_x_and_z(given["xz"][b, t], H)[1])
 
     return _each_token(step, given, [_first(given, "state", *((H, size) if H else (D,)), N)], D)
+
+
+def gated_convolution(case, options):
+    given = _widened(case)
+
+    def step(b, t, window):
+        before, after, values = np.split(given["projected"][b, t], 3)
+        gated = before * values
+        if case["projected"].itemsize == 2:  # the window holds that dtype
+            gated = gated.astype(case["projected"].dtype)
+        recent = np.vstack([window, gated.astype(float)])
+        window[:] = recent[1:]
+        return after * ((recent.T * given["weight"][..., 0]).sum(1) + given.get("bias", 0))
+
+    return _each_token(step, given, [_first_window(given)], len(given["weight"]))
+
+
+def lightning(case, options):
+    given = _widened(case)
+    H, width = len(given["slopes"]), len(given["norm_weight"])
+
+    def prepared(x, weight, position):
+        if weight in given:
+            x = _rms(x, options.head_eps) * given[weight]
+        if options.rotation is None:
+            return x
+        return rowwise.rope(x[None, :, None], position, None, options.rotation)[0, :, 0]
+
+    def step(b, t, state):
+        (q, k, v), position = given["projected"][b, t].reshape(3, H, -1), given["positions"][b, t]
+        q, k = prepared(q, "q_weight", position), prepared(k, "k_weight", position)
+        state[:] = np.exp(given["slopes"])[:, None, None] * state + v[:, :, None] * k[:, None]
+        y = options.scale * (state * q[:, None]).sum(axis=2)
+        normed = _rms(y.reshape(options.norm_groups, -1), options.eps).ravel()
+        return normed * given["norm_weight"] * _sigmoid(given["z"][b, t])
+
+    return _each_token(step, given, [_first(given, "state", H, width // H, width // H)], width)
