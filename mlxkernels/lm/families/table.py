@@ -6,10 +6,12 @@ from mlxkernels.lm.families import convolution, delta, lightning, mamba, upstrea
 from mlxkernels.lm.families.family import Family
 
 _DELTA, _SCAN, _SSD = "gated_delta_update", "selective_scan", "ssd"
+# Its stock layer uses no scan of the library's, and so is raced whatever has become of that.
+_LIGHTNING = "ssd, as lightning attention"
 
 
 def _lightning(model: str, handles_padding: bool) -> Family:
-    layer = (model,), "LinearAttention", lightning.bailing, _SSD
+    layer = (model,), "LinearAttention", lightning.bailing, _LIGHTNING
     return Family(*layer, slots=1, convolves=False, handles_padding=handles_padding)
 
 

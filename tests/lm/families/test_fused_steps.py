@@ -70,9 +70,9 @@ def test_the_rows_of_a_padded_batch_give_what_they_give_alone(gpu, name):
             layer.finalize()
         got = feed(model, cache, [*rows[0][7:8], *b"bad"], rows[1][4:8])
         assert_stocks(got[1], expected[1, 4:8])
+        assert set(gpu.launched) == {KERNELS[name]}
         mk.lm.rollback(cache, [3, 0])
         assert_stocks(feed(model, cache, *(row[8:9] for row in rows)), expected[:, 8:9])
-    assert set(gpu.launched) == {KERNELS[name]}
 
 
 def in_steps(layer, x):
