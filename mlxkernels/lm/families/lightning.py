@@ -1,5 +1,6 @@
 """What takes the place of `__call__` in lightning attention."""
 
+import functools
 import sys
 from types import ModuleType
 from typing import Any
@@ -29,11 +30,16 @@ def _as_inputs(*arrays: Any) -> lightning.Inputs[Array]:
 _TRANSPOSING = Translation(_as_inputs, _transposed)
 
 
+@functools.lru_cache(maxsize=1)  # every layer of a model asks for the same ones
+def _listed_positions(offset: int, B: int, T: int) -> Any:
+    return namespace("mlx").array([list(range(offset, offset + T))] * B)
+
+
 def _positions(offset: Any, B: int, T: int) -> Array:
     """A step makes them on the host if it can, which takes no launch."""
-    mx = namespace("mlx")
     if isinstance(offset, int) and B * T <= _MOST_LISTED:
-        return mx.array([list(range(offset, offset + T))] * B)
+        return _listed_positions(offset, B, T)
+    mx = namespace("mlx")
     first = mx.array(offset).astype(mx.int32).reshape(-1, 1)
     return mx.broadcast_to(first if T == 1 else first + mx.arange(T), (B, T))
 
