@@ -8,7 +8,7 @@ from mlxkernels.metal import sim
 from mlxkernels.runtime import dispatch
 from tests.support.cases import full
 from tests.support.layer_cases import FORMS
-from tests.support.layer_shapes import MORE, REAL
+from tests.support.layer_shapes import MORE, ONLY_STEPS, REAL
 from tests.support.limits import assert_within_limits, kernel_name, state_width
 
 pytestmark = [pytest.mark.usefixtures("gpu_clang"), pytest.mark.all_kernels]
@@ -42,7 +42,7 @@ def test_a_layers_kernels(form, T, dtype):
     with sim.dry_run() as launches:
         dispatch.run(layer.call("metal-sim"))
     ours = [launch for launch in launches if kernel_name(launch).startswith("layers_")]
-    assert ours or (form in ("plamo2 scan", "lfm2", "lightning") and T == 128)  # these run in parts
+    assert ours or (form in ("plamo2 scan", *ONLY_STEPS) and T == 128)  # these run in parts
     for launch in ours:
         limit = next(x for name, x in LIMITS.items() if name in kernel_name(launch))
         code = assert_within_limits(

@@ -10,6 +10,7 @@ REAL = {
     "lfm2": {"D": 2048},
     "lightning": {"H": 16, "D": 128, "groups": 4, "dims": 64},
 }
+ONLY_STEPS = ["lfm2", "lightning"]  # their longer calls run in parts
 MORE = {
     "qwen3_next": REAL["qwen3_5"],
     "olmo_hybrid": {"Hk": 30, "Hv": 30, "Dk": 96, "Dv": 192},

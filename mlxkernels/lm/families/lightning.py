@@ -8,6 +8,7 @@ from typing import Any
 from mlxkernels.core.arrays import Array, kind_of, namespace
 from mlxkernels.lm.cache.history import Translation
 from mlxkernels.lm.cache.layer_call import LayerCall
+from mlxkernels.lm.cache.modes import packed_offsets
 from mlxkernels.lm.patching import mlx_lm_private, patch_targets
 from mlxkernels.lm.patching.patch_targets import Change
 from mlxkernels.ops.layers import lightning
@@ -46,11 +47,12 @@ def _positions(offset: Any, B: int, T: int) -> Array:
 
 def _prepared_outside(self: Any, projected: Array, offset: Any) -> Array:
     """The layer's own parts norm and turn q and k, for a RoPE that the op does not know."""
-    q, k, v = (by_head(x, self.num_attention_heads) for x in projected.split(3, axis=2))
+    mx = namespace("mlx")
+    q, k, v = (by_head(x, self.num_attention_heads) for x in mx.split(projected, 3, axis=2))
     if self.use_qk_norm:
         q, k = self["query_layernorm"](q), self["key_layernorm"](k)
     q, k = (self["rope"](x.swapaxes(1, 2), offset=offset).swapaxes(1, 2) for x in (q, k))
-    return flat(namespace("mlx").concatenate([q, k, v], axis=2))
+    return flat(mx.concatenate([q, k, v], axis=2))
 
 
 def bailing(
@@ -63,7 +65,8 @@ def bailing(
         of_q, of_k = self["query_layernorm"], self["key_layernorm"]
         q_weight, k_weight, head_eps = of_q["weight"], of_k["weight"], of_q.eps
         has_one_eps = of_k.eps == head_eps
-    if has_one_eps and type(turn) is sys.modules["mlx.nn"].RoPE:
+    # Packed sequences start their positions anew, in a hook of the layer's own RoPE.
+    if has_one_eps and packed_offsets.get() is None and type(turn) is sys.modules["mlx.nn"].RoPE:
         rotation = rope.Options(turn.dims, turn.traditional, turn.base, turn.scale)
     else:
         projected = _prepared_outside(self, projected, offset)

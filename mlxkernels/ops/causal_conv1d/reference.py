@@ -61,4 +61,4 @@ def reference(inputs: Inputs[HostArray], options: Options) -> tuple[HostArray, H
     y = np.zeros(inputs.x.shape)
     for k, tap in enumerate(inputs.weight.T):
         y += window[:, k : k + T] * tap
-    return y / (1 + np.exp(-y)), window[:, T:]
+    return y / (1 + np.exp(-y)) if options.silu else y, window[:, T:]

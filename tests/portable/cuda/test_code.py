@@ -104,7 +104,8 @@ def test_a_spill_is_seen():
 every_architecture = pytest.mark.parametrize("architecture", [75, 80, 90])
 MAIN_CALLS = [
     *((recurrence, case) for case in recurrent.MAIN_SHAPES),
-    *((layer, (form, T)) for form in layers.REAL for T in (1, 128)),
+    *((layer, (form, 1)) for form in layers.REAL),
+    *((layer, (form, 128)) for form in layers.REAL if form not in layers.ONLY_STEPS),
     *((rowwise.real_call, (name,)) for name in rowwise.REAL),
 ]
 OTHER_CALLS = [
