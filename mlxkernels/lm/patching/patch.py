@@ -8,6 +8,7 @@ from mlxkernels.core import hardware
 from mlxkernels.core.arrays import namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.lm import dense as dense_parts
+from mlxkernels.lm import metal_sampler
 from mlxkernels.lm.cache import attention, caches, paged_files, prompt_store
 from mlxkernels.lm.cache import options as cache_options
 from mlxkernels.lm.cache.history import Options
@@ -39,6 +40,7 @@ _FAST_ENOUGH = "MLX has good kernels for it on a GPU or a Mac"
 _GROUPS = {
     "everywhere": _FINDERS,
     "dense": dense_parts.FINDERS,
+    "sampler": [metal_sampler.FINDER],
     "edits": [edits.FINDER],
     "step": [step_models.FINDER],
 }
@@ -121,6 +123,7 @@ class Patch:
 def _follow_live_patches() -> None:
     latest = _live[-1] if _live else Patch()  # a new one has the settings of stock
     caches.defaults, standing_in.is_on = latest._options, "dense" in latest._groups
+    metal_sampler.is_on = "sampler" in latest._groups
     drafting.draft = latest._draft
     recordings.is_on, recordings.is_compiled = "step" in latest._groups, "edits" in latest._groups
     for group in reversed(list(_installed)):
@@ -138,9 +141,10 @@ def _is_on_a_slow_cpu() -> bool:
 
 
 def _groups_for_whole_models() -> tuple[str, ...]:
+    sampler = ("sampler",) if metal_sampler.suits_device() else ()
     if compiled.suits_device():
-        return "edits", "step"
-    return ("dense", "step") if _is_on_a_slow_cpu() else ()
+        return "edits", "step", *sampler
+    return ("dense", "step", *sampler) if _is_on_a_slow_cpu() else sampler
 
 
 def patch(
@@ -157,8 +161,8 @@ def patch(
         snapshots: How many older states it keeps for each sequence, up to 4,096. mlx-lm's server
             resumes from them when a prompt leaves a stored one midway.
         dense: On a CPU, also run linear layers, norms, RoPE, attention and the sampler on our
-            kernels. This reaches every MLX model in the process. On a CPU and on Metal, also
-            record a model's decoding step.
+            kernels. This reaches every MLX model in the process. On Metal, run the sampler's top-k
+            and top-p on ours. On both, record a model's decoding step.
         draft: Makes mlx-lm's `stream_generate`, `generate`, `chat` and server speculate: with
             "lookup", with "mtp" for the loaded model's own head, or with a head or a second model.
             `print(patch)` then tells the share of drafts that were accepted.
