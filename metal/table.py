@@ -3,6 +3,7 @@
 from mlxkernels.core.kernel import AnyKernel
 from mlxkernels.metal.attention import kernels as attention
 from mlxkernels.metal.causal_conv1d import kernels as causal_conv1d
+from mlxkernels.metal.experts import kernels as experts
 from mlxkernels.metal.gated_delta import kernels as gated_delta
 from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.kv_quantize import kernels as kv_quantize
@@ -13,5 +14,5 @@ from mlxkernels.metal.ssd import kernels as ssd
 
 
 def table(gpu: Gpu) -> list[AnyKernel]:
-    ops = gated_delta, selective_scan, ssd, causal_conv1d, attention, kv_quantize
+    ops = gated_delta, selective_scan, ssd, causal_conv1d, attention, kv_quantize, experts
     return [row for module in (*ops, delta_layer, mamba_layers) for row in module.rows(gpu)]

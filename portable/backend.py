@@ -13,6 +13,7 @@ from mlxkernels.portable.cpu import library
 from mlxkernels.portable.cpu.attention import kernels as attention
 from mlxkernels.portable.cpu.bindings import direct, mlx_primitive
 from mlxkernels.portable.cpu.causal_conv1d import kernels as causal_conv1d
+from mlxkernels.portable.cpu.experts import kernels as experts
 from mlxkernels.portable.cpu.gated_delta import kernels as gated_delta
 from mlxkernels.portable.cpu.kv_quantize import kernels as kv_quantize
 from mlxkernels.portable.cpu.layers import kernels as layers
@@ -24,7 +25,7 @@ from mlxkernels.portable.cpu.ssd import kernels as ssd
 from mlxkernels.portable.cuda import rows as cuda
 
 _RECURRENT = gated_delta, selective_scan, ssd, causal_conv1d, layers
-_STATELESS = attention, kv_quantize, linear, rowwise
+_STATELESS = attention, kv_quantize, linear, rowwise, experts
 _NATIVE = [native for module in (*_RECURRENT, *_STATELESS) for native in module.KERNELS]
 
 

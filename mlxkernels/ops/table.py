@@ -1,7 +1,7 @@
 """Every op that the runtime knows."""
 
 from mlxkernels.core.op import AnyOp
-from mlxkernels.ops import layers, rowwise
+from mlxkernels.ops import experts, layers, rowwise
 from mlxkernels.ops.attention import declaration as attention
 from mlxkernels.ops.causal_conv1d import declaration as causal_conv1d
 from mlxkernels.ops.gated_delta import declaration as gated_delta
@@ -14,4 +14,4 @@ OPS: list[AnyOp] = [
     module.OP
     for module in (gated_delta, selective_scan, ssd, causal_conv1d, attention, kv_quantize, linear)
 ]
-OPS += [*layers.OPS, *rowwise.OPS]
+OPS += [*layers.OPS, *rowwise.OPS, *experts.OPS]

@@ -36,6 +36,17 @@ struct Bfloat16 {
   __device__ operator float() const { return __uint_as_float(uint(bits) << 16); }
 };
 
+typedef Float16 float16_t;
+
+template <typename To, typename From>
+__device__ inline To as_type(From x) {
+  union {
+    From from;
+    To to;
+  } both = {x};
+  return both.to;
+}
+
 namespace metal {
 
 template <typename T>
@@ -75,6 +86,14 @@ __device__ inline float simd_shuffle_xor(float x, ushort distance) {
 __device__ inline float simd_sum(float x) {
 #pragma unroll
   for (ushort distance = 1; distance < 32; distance *= 2) x += simd_shuffle_xor(x, distance);
+  return x;
+}
+
+__device__ inline float simd_max(float x) {
+#pragma unroll
+  for (ushort distance = 1; distance < 32; distance *= 2) {
+    x = metal::max(x, simd_shuffle_xor(x, distance));
+  }
   return x;
 }
 

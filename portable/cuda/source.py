@@ -19,6 +19,8 @@ _TYPES = {
     "float16": "Float16",
     "bfloat16": "Bfloat16",
     "int32": "int",
+    "uint32": "uint",
+    "uint8": "unsigned char",
     "bool": "bool",
 }
 

@@ -4,6 +4,7 @@ import dataclasses
 
 from mlxkernels.core.kernel import AnyKernel, AnySignature
 from mlxkernels.metal.causal_conv1d import kernels as causal_conv1d
+from mlxkernels.metal.experts import kernels as experts
 from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.layers import delta as delta_layer
 from mlxkernels.metal.layers import mamba as mamba_layers
@@ -25,6 +26,6 @@ def _renamed(row: AnyKernel) -> AnyKernel:
 def table(gpu: Gpu, architecture: gated_delta.Architecture) -> list[AnyKernel]:
     rows = gated_delta.rows(gpu, architecture)
     rows += [row for row in ssd.rows(gpu) if row.variant == "sequential"]
-    for module in (selective_scan, causal_conv1d, delta_layer, mamba_layers):
+    for module in (selective_scan, causal_conv1d, delta_layer, mamba_layers, experts):
         rows += module.rows(gpu)
     return list(map(_renamed, rows))

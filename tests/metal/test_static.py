@@ -10,8 +10,8 @@ import mlxkernels.metal
 from mlxkernels.metal import sim
 from mlxkernels.metal.sim.lint import lint
 from mlxkernels.ops.explain import call_of
-from mlxkernels.runtime import registry
-from tests.support import arrays, layer_cases
+from mlxkernels.runtime import dispatch, registry
+from tests.support import arrays, expert_cases, layer_cases
 from tests.support.cases import CONV, SCAN, SSD, full
 from tests.support.delta_cases import OP, make
 from tests.support.launching import launch_if_supported
@@ -60,6 +60,8 @@ def our_programs(dtype, small):
         for layer in layer_calls(dtype, small):
             for row in registry.backend("metal-sim").own_rows(layer.op, "forward"):
                 launch_if_supported(row, layer.call())
+        for call in expert_cases.calls_of_each_form(dtype, T=1 if small else 8):
+            dispatch.run(call)
     return list(dict.fromkeys(launch.program for launch in launches))
 
 

@@ -15,7 +15,7 @@ from tests.support.targets import NATIVE
 
 # Those with no state have suites of their own, which take their targets from the registry too.
 OTHERS = {"attention": "test_attention.py", "kv_quantize": "../kv/test_cache.py"}
-OTHERS |= {"linear": "test_linear.py"}
+OTHERS |= {"linear": "test_linear.py", "router": "test_router.py", "experts": "test_experts.py"}
 OTHERS |= dict.fromkeys(rowwise_cases.NAMES, "test_rowwise.py")
 
 

@@ -9,6 +9,7 @@ from tests.portable.arm import emulator
 from tests.support import (
     arrays,
     attention_cases,
+    expert_cases,
     kv_cases,
     layer_cases,
     layer_checks,
@@ -78,6 +79,11 @@ def check_rowwise(name, dtype, is_backward):
     rowwise_cases.check_sample(name, dtype)
 
 
+def check_router(name, dtype, is_backward):
+    for form in expert_cases.ROUTERS:
+        expert_cases.check_router(NATIVE, form, dtype)
+
+
 def check_layer(name, dtype, is_backward):
     for make in layer_cases.FORMS.values():
         if (layer := make(dtype=dtype)).op.name == name:
@@ -85,6 +91,7 @@ def check_layer(name, dtype, is_backward):
 
 
 CHECKS = {"attention": check_attention, "kv_quantize": check_cache, "linear": check_linear}
+CHECKS["router"] = check_router
 CHECKS |= dict.fromkeys(map(str, RECURRENT), check_recurrence)
 CHECKS |= dict.fromkeys(rowwise_cases.NAMES, check_rowwise)
 

@@ -16,6 +16,7 @@ from mlxkernels.ops.explain import call_of
 from mlxkernels.portable.cuda import nvrtc
 from mlxkernels.portable.cuda.gpu import CudaGpu
 from mlxkernels.portable.cuda.table import table
+from tests.support import expert_cases
 from tests.support import layer_shapes as layers
 from tests.support import recurrent_shapes as recurrent
 from tests.support.cases import full
@@ -104,6 +105,7 @@ every_architecture = pytest.mark.parametrize("architecture", [75, 80, 90])
 MAIN_CALLS = [
     *((recurrence, case) for case in recurrent.MAIN_SHAPES),
     *((layer, (form, T)) for form in layers.REAL for T in (1, 128)),
+    *((expert_cases.real_call, (model, op)) for model in expert_cases.REAL for op in ("router", "experts")),
 ]
 OTHER_CALLS = [
     *((recurrence, case) for case in recurrent.OTHER_SHAPES),

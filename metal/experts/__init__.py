@@ -1,0 +1,1 @@
+"""The router of a mixture of experts, and the chosen experts."""

@@ -1,0 +1,89 @@
+// Products of a vector with four neighbouring rows of a quantized weight.
+//
+// At each turn a lane takes a piece of 16 columns: it reads those of the vector once, and their
+// codes in each row. A piece lies within one group, so it has one scale.
+
+#include "../basics.h"
+
+namespace mk {
+
+constant constexpr int kRows = 4;
+constant constexpr int kPiece = 16;
+
+// Scales of one byte mean mxfp4, which has no biases.
+template <typename Scale>
+struct Rows {
+  const device uint* codes;
+  const device Scale* scales;
+  const device Scale* biases;
+};
+
+// The rows from `first` on.
+template <int Bits, int Group, typename Scale>
+MK_INLINE Rows<Scale> rows_of(const device uint* codes, const device Scale* scales,
+                              const device Scale* biases, size_t first, int columns) {
+  const size_t groups = first * (columns / Group);
+  return Rows<Scale>{codes + first * (columns / (32 / Bits)), scales + groups, biases + groups};
+}
+
+template <typename Scale>
+inline float factor_of(Scale scale) {
+  return static_cast<float>(scale);
+}
+
+inline float factor_of(unsigned char exponent) {
+  return as_type<float>(static_cast<uint>(exponent) << 23);
+}
+
+// An affine code is masked where it lies in its word. Dividing x once saves every row a shift.
+template <int Bits>
+MK_INLINE float dot_affine(Run<kPiece> x, const device uint* words) {
+  float total = 0.0f;
+  MK_UNROLL
+  for (int i = 0; i < kPiece; ++i) {
+    const int shift = i * Bits % 32;
+    const uint code = words[i * Bits / 32] & (((1u << Bits) - 1u) << shift);
+    total += static_cast<float>(code) * (x.at[i] * (1.0f / static_cast<float>(1u << shift)));
+  }
+  return total;
+}
+
+// An mxfp4 code's bits, moved to their places in a float16, give its value over 2^14. The codes
+// that lie 16 bits apart move together.
+MK_INLINE float dot_fp4(Run<kPiece> x, const device uint* words) {
+  float total = 0.0f;
+  MK_UNROLL
+  for (int i = 0; i < kPiece / 2; ++i) {
+    const int column = i / 4 * 8 + i % 4;
+    const uint codes = words[i / 4] >> (i % 4 * 4);
+    const uint pair = ((codes & 0x00070007u) << 9) | ((codes & 0x00080008u) << 12);
+    const float low = static_cast<float>(as_type<float16_t>(static_cast<ushort>(pair)));
+    const float high = static_cast<float>(as_type<float16_t>(static_cast<ushort>(pair >> 16)));
+    total += low * x.at[column];
+    total += high * x.at[column + 4];
+  }
+  return total * 16384.0f;
+}
+
+// Adds the products of the piece that starts at `column` to each row's sum.
+template <int Bits, int Group, typename Scale>
+MK_INLINE void add_piece(thread Run<kRows>& sums, Rows<Scale> rows, int columns, Run<kPiece> x,
+                         uint column) {
+  float total = 0.0f;
+  MK_UNROLL
+  for (int i = 0; i < kPiece; ++i) total += x.at[i];
+  MK_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const uint start = static_cast<uint>(r * columns) + column, group = start / Group;
+    const device uint* words = rows.codes + start / (32 / Bits);
+    const float factor = factor_of(rows.scales[group]);
+    if (sizeof(Scale) == 1) {
+      sums.at[r] += factor * dot_fp4(x, words);
+    } else {
+      sums.at[r] += factor * dot_affine<Bits>(x, words);
+      sums.at[r] += static_cast<float>(rows.biases[group]) * total;
+    }
+  }
+}
+
+}  // namespace mk

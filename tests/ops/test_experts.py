@@ -1,0 +1,70 @@
+"""The private op of the chosen experts on every kernel, against float64."""
+
+import numpy as np
+import pytest
+
+import mlxkernels as mk
+from mlxkernels.ops.experts import chosen
+from mlxkernels.ops.linear.weights import Layout
+from tests.support import arrays
+from tests.support.cases import full
+from tests.support.expert_cases import EXPERTS, MXFP4, experts_case
+from tests.support.oracle import relative_rms
+from tests.support.oracles import experts as oracle
+from tests.support.rowwise_cases import as_function
+from tests.support.targets import targets_of
+
+TARGETS = targets_of("experts")
+# The hidden values are rounded to the dtype of x, and so is the result.
+LIMITS = {"float32": 1e-5, "float16": 5e-4, "bfloat16": 4e-3}
+
+
+def check(target, given, options):
+    (y,) = target.run(as_function(chosen.OP, options), **given)
+    assert y.dtype == given["x"].dtype
+    assert relative_rms(y, oracle.experts(given, options)) < LIMITS[y.dtype.name]
+
+
+@pytest.mark.parametrize("dtype", ["float32", full("float16"), full("bfloat16")])
+@pytest.mark.parametrize("form", EXPERTS)
+def test_each_form(target, form, dtype):
+    check(target, *experts_case(form, dtype, B=2, T=4))
+
+
+@pytest.mark.parametrize("layout", [Layout("affine", 4, 128), full(MXFP4)], ids=str)
+def test_one_token_whose_rows_take_several_turns(target, layout):
+    sizes = {"T": 1, "E": 2, "K": 1, "D": 640, "I": 640, "S": 2176}
+    check(target, *experts_case("qwen", "bfloat16", **sizes, options=chosen.Options(layout)))
+
+
+@pytest.mark.parametrize("form", EXPERTS)
+def test_a_missing_expert_or_a_nan_spoils_its_own_token_alone(target, form):
+    given, options = experts_case(form, "float32", B=2, T=4)
+    expected = oracle.experts(given, options)
+    given["indices"][0, :3, 4], given["x"][0, 3, 9] = (3, 2**31, 2**32 - 1), np.nan
+    (y,) = target.run(as_function(chosen.OP, options), **given)
+    assert np.isnan(y[0]).all()
+    assert relative_rms(y[1], expected[1]) < LIMITS["float32"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("gate_codes", lambda x: None, r"gate_codes has no array; expected shape \(3, 64, 8\)"),
+        ("down_scales", lambda x: x[:2], r"down_scales has shape \(2, 64, 1\)"),
+        ("shared_up_codes", lambda x: None, "shared_gate_codes has shape .*; expected no array"),
+        ("up_codes", lambda x: x[:0], "up_codes has shape .*; expected at least one"),
+        ("weights", lambda x: x[..., :2], "weights has shape"),
+        ("x", lambda x: x[..., :48], "the width D is 48, which is not a multiple"),
+    ],
+)
+def test_arrays_that_do_not_fit_are_refused(name, change, message):
+    given, options = experts_case("qwen", "float32")
+    with pytest.raises(ValueError, match=message):
+        as_function(chosen.OP, options)(None, **given | {name: change(given[name])})
+
+
+def test_the_kernels_refuse_other_codes():
+    given, options = experts_case("qwen", "float32", options=chosen.Options(Layout("affine", 6, 64)))
+    with pytest.raises(mk.UnsupportedError, match="affine weights of 4 or 8 bits"):
+        as_function(chosen.OP, options)("metal-sim", **arrays.all_to("mlx", given))
