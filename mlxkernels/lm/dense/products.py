@@ -36,7 +36,7 @@ def _linear(self: Any, x: Array) -> Any:
     return _product(x, _DENSE, self["weight"], None, None, self.get("bias"))
 
 
-def _head(self: Any, x: Array) -> Any:
+def head(self: Any, x: Array) -> Any:
     return _product(x, _DENSE, self["weight"])
 
 
@@ -112,7 +112,7 @@ FINDERS = [
         "dense linear layers",
         "mlx.nn",
         ("Linear", "__call__", "1520c683", _linear),
-        ("Embedding", "as_linear", "9c56eee3", _head),
+        ("Embedding", "as_linear", "9c56eee3", head),
     ),
     _finder(
         "quantized linear layers",

@@ -18,6 +18,9 @@ NEXT_SLOT = "_idx"  # of a batched or a rotating cache, in mlx-vlm too
 UPDATE_IN_PLACE = "_update_in_place"  # of a rotating cache, in mlx-vlm too
 SLOPE = "_slope"  # of a lightning attention layer, in mlx-vlm too
 TRIE = "_trie"  # of `LRUPromptCache`
+# Of gpt-oss's activation.
+ALPHA = "_alpha"
+LIMIT = "_limit"
 # Of Kimi K3's delta layer, in mlx-vlm too.
 COMPILED_STEP = "_step"
 PLAIN_STEP = "_decode_core"

@@ -12,6 +12,7 @@ from mlxkernels.lm.cache import attention, caches, paged_files, prompt_store
 from mlxkernels.lm.cache import options as cache_options
 from mlxkernels.lm.cache.history import Options
 from mlxkernels.lm.dense import standing_in
+from mlxkernels.lm.experts import patching as experts
 from mlxkernels.lm.families import gated_delta, ssd
 from mlxkernels.lm.families.table import FAMILIES
 from mlxkernels.lm.patching.installation import Installation, lock, wait_for_imports
@@ -25,6 +26,7 @@ from mlxkernels.lm.step import models as step_models
 from mlxkernels.lm.training import answers, checkpoints, head_loss, loop, vlm
 
 _FINDERS = [*gated_delta.FINDERS, *ssd.FINDERS, *(family.finder for family in FAMILIES)]
+_FINDERS += experts.FINDERS
 _FINDERS += [Finder(MLX_LM, part.find) for part in (prompt_store, attention, drafting, paged_files)]
 _FINDERS += [Finder(MLX_LM, part.find) for part in (cache_options, nan_logits)]
 _SERVER_PARTS = server, server_requests, server_models, server_exit  # the third wraps the second

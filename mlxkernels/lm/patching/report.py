@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.core.op import IN_PARTS
+from mlxkernels.lm.experts import patching as experts
 from mlxkernels.lm.families import tiny_layer
 from mlxkernels.lm.families.family import WHY_STOCK, Family, is_read
 from mlxkernels.lm.families.table import FAMILIES
@@ -95,12 +96,14 @@ def _kernel(explanation: Explanation) -> str:
 
 
 def _layers(layer: _Layer) -> Iterator[_Layer]:
-    """Those that mix tokens, and those that have weights and no layers inside."""
+    """Those that mix tokens, patched blocks of experts, and layers of weights alone."""
     module, children = layer.module, _children(layer.module)
-    if _mixes(module) or (not children and "weight" in module):
+    is_block = hasattr(type(module), experts.PATCHED)
+    if _mixes(module) or is_block or (not children and "weight" in module):
         yield layer
+    fused = list(map(id, _decoding_of(module).fused)) if is_block else []
     for name, child in children:
-        if not (_is_whole(module) and is_read(name, child)):
+        if not (_is_whole(module) and is_read(name, child)) and id(child) not in fused:
             yield from _layers(_Layer(child, module))
 
 
@@ -144,6 +147,8 @@ def _classify(layer: _Layer, state: State) -> tuple[str, str, Sequence[Use]]:
     module = layer.module
     if not state.is_live and not _is_in_nn(module):
         return _STOCK, "no patch is live", ()
+    if hasattr(type(module), experts.PATCHED):
+        return _classify_block(module)
     if not _mixes(module):
         return _classify_dense(module, state)
     uses = _mixer_uses(layer)
@@ -170,6 +175,17 @@ def _classify(layer: _Layer, state: State) -> tuple[str, str, Sequence[Use]]:
     library = type(module).__module__.partition(".")[0]
     broken = [why for key, why in state.problems.items() if key.module.startswith(library)]
     return _STOCK, "; ".join(["it makes no call that the patch takes", *broken]), ()
+
+
+def _decoding_of(block: Any) -> experts.Decoding:
+    patched: experts.Patched = getattr(type(block), experts.PATCHED)
+    return patched.decoding(block)
+
+
+def _classify_block(module: Any) -> tuple[str, str, Sequence[Use]]:
+    decoding = _decoding_of(module)
+    uses = [Use("decoding", op, explanation) for op, explanation in decoding.kernels.items()]
+    return _OURS if decoding.fused else _PARTLY if uses else _STOCK, decoding.why, uses
 
 
 def _classify_dense(module: Any, state: State) -> tuple[str, str, Sequence[Use]]:

@@ -26,6 +26,8 @@ IN_MLX_LM = {
     "_update_in_place": "models.cache:RotatingKVCache",
     "_slope": "models.bailing_moe_linear:LinearAttention",
     "_trie": "models.cache:LRUPromptCache",
+    "_alpha": "models.activations:SwigluOAI",
+    "_limit": "models.activations:SwigluOAI",
     "_step": "models.kimi_k3:KimiK3DeltaAttention",
     "_decode_core": "models.kimi_k3:KimiK3DeltaAttention",
 }

@@ -1,0 +1,1 @@
+"""The patch for mixtures of experts in a decoding step."""
