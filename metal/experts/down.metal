@@ -16,7 +16,8 @@ MK_INLINE void add_expert(thread Run<kRows>& totals, float weight, Rows<Scale> r
   Run<kRows> sums = {};
   MK_NO_UNROLL
   for (int column = first * kPiece; column < columns; column += step * kPiece) {
-    add_piece<Bits, Group>(sums, rows, columns, load_run<kPiece>(values + column), column);
+    const auto inputs = load_run<kPiece>(values + column);
+    add_products(sums, load_piece<Bits, Group>(rows, columns, column), inputs);
   }
   MK_UNROLL
   for (int r = 0; r < kRows; ++r) totals.at[r] += weight * sums.at[r];

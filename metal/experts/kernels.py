@@ -69,7 +69,8 @@ def _experts_trial(signature: chosen.Signature) -> Trial:
     sizes = chosen.Sizes(3, sizes.top_k, width, width, width if sizes.shared else 0)
     specs = chosen.specs_for(_few_tokens(like.x, width), sizes, options, like.up_bias is not None)
     pairs = zip(specs, like, strict=True)
-    return Trial(like._make(given and Spec(x.shape, given.dtype) for x, given in pairs), options)
+    alike = [x and given and Spec(x.shape, given.dtype) for x, given in pairs]
+    return Trial(chosen.OP.record(*alike), options)
 
 
 def rows(gpu: Gpu) -> list[AnyKernel]:

@@ -37,7 +37,7 @@ inline float factor_of(unsigned char exponent) {
 
 // An affine code is masked where it lies in its word. Dividing x once saves every row a shift.
 template <int Bits>
-MK_INLINE float dot_affine(Run<kPiece> x, const device uint* words) {
+MK_INLINE float dot_affine(Run<kPiece> x, const thread uint* words) {
   float total = 0.0f;
   MK_UNROLL
   for (int i = 0; i < kPiece; ++i) {
@@ -50,7 +50,7 @@ MK_INLINE float dot_affine(Run<kPiece> x, const device uint* words) {
 
 // An mxfp4 code's bits, moved to their places in a float16, give its value over 2^14. The codes
 // that lie 16 bits apart move together.
-MK_INLINE float dot_fp4(Run<kPiece> x, const device uint* words) {
+MK_INLINE float dot_fp4(Run<kPiece> x, const thread uint* words) {
   float total = 0.0f;
   MK_UNROLL
   for (int i = 0; i < kPiece / 2; ++i) {
@@ -65,23 +65,41 @@ MK_INLINE float dot_fp4(Run<kPiece> x, const device uint* words) {
   return total * 16384.0f;
 }
 
-// Adds the products of the piece that starts at `column` to each row's sum.
+// What a lane has read of the rows. All loads come before any arithmetic, so that they overlap.
+template <int Bits, typename Scale>
+struct Piece {
+  uint words[kRows][kPiece * Bits / 32];
+  Scale scales[kRows], biases[kRows];
+};
+
 template <int Bits, int Group, typename Scale>
-MK_INLINE void add_piece(thread Run<kRows>& sums, Rows<Scale> rows, int columns, Run<kPiece> x,
-                         uint column) {
+MK_INLINE Piece<Bits, Scale> load_piece(Rows<Scale> rows, int columns, uint column) {
+  Piece<Bits, Scale> piece;
+  MK_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const uint start = static_cast<uint>(r * columns) + column;
+    const device uint* words = rows.codes + start / (32 / Bits);
+    MK_UNROLL
+    for (int i = 0; i < kPiece * Bits / 32; ++i) piece.words[r][i] = words[i];
+    piece.scales[r] = rows.scales[start / Group];
+    piece.biases[r] = rows.biases[start / Group];
+  }
+  return piece;
+}
+
+template <int Bits, typename Scale>
+MK_INLINE void add_products(thread Run<kRows>& sums, Piece<Bits, Scale> piece, Run<kPiece> x) {
   float total = 0.0f;
   MK_UNROLL
   for (int i = 0; i < kPiece; ++i) total += x.at[i];
   MK_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const uint start = static_cast<uint>(r * columns) + column, group = start / Group;
-    const device uint* words = rows.codes + start / (32 / Bits);
-    const float factor = factor_of(rows.scales[group]);
+    const float factor = factor_of(piece.scales[r]);
     if (sizeof(Scale) == 1) {
-      sums.at[r] += factor * dot_fp4(x, words);
+      sums.at[r] += factor * dot_fp4(x, piece.words[r]);
     } else {
-      sums.at[r] += factor * dot_affine<Bits>(x, words);
-      sums.at[r] += static_cast<float>(rows.biases[group]) * total;
+      sums.at[r] += factor * dot_affine<Bits>(x, piece.words[r]);
+      sums.at[r] += static_cast<float>(piece.biases[r]) * total;
     }
   }
 }

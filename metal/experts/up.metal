@@ -46,9 +46,11 @@ const auto up_rows = mk::rows_of<Bits, Group>(is_shared ? shared_up_codes : up_c
 mk::Run<mk::kRows> gates = {}, ups = {};
 MK_NO_UNROLL
 for (int column = lane * mk::kPiece; column < width; column += 32 * mk::kPiece) {
-  const auto piece = mk::load_run<mk::kPiece>(x + token * width + column);
-  mk::add_piece<Bits, Group>(ups, up_rows, width, piece, column);
-  if (Function != mk::kRelu2) mk::add_piece<Bits, Group>(gates, gate_rows, width, piece, column);
+  const auto inputs = mk::load_run<mk::kPiece>(x + token * width + column);
+  const auto up_piece = mk::load_piece<Bits, Group>(up_rows, width, column);
+  const auto gate_piece = mk::load_piece<Bits, Group>(gate_rows, width, column);
+  mk::add_products(ups, up_piece, inputs);
+  if (Function != mk::kRelu2) mk::add_products(gates, gate_piece, inputs);
 }
 
 float up = mk::transposed_sum<32>(ups.at, lane);

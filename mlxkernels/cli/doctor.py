@@ -91,7 +91,7 @@ def _choices() -> Iterator[str]:
 
 
 def _reports(source: str) -> Iterator[str]:
-    """One for each library that is installed and loads the model. No weights are read."""
+    """One for each library that is installed and loads the model. Only a race reads weights."""
     libraries = [name for name in (MLX_LM, MLX_VLM) if patch_targets.is_installed(name)]
     failures = []
     for library in libraries or [MLX_LM]:

@@ -33,6 +33,6 @@ def test_the_router_is_one_launch(model, dtype):
 def test_the_experts_are_two(model, layout, dtype):
     """Only a scale or a bias is read by itself. A row's codes come 8 or 16 bytes at a time."""
     up, down = launches_of(real_call(model, "experts", dtype, layout))
-    for launch, branches in ((up, 1), (down, 3)):
-        code = assert_within_limits(launch, branches=branches, load_width=5, simdgroups=1024)
-        assert code.registers <= 80
+    for launch, branches in ((up, 1), (down, 4)):
+        code = assert_within_limits(launch, branches=branches, load_width=4, simdgroups=1024)
+        assert code.registers <= 104

@@ -65,6 +65,8 @@ def test_arrays_that_do_not_fit_are_refused(name, change, message):
 
 
 def test_the_kernels_refuse_other_codes():
-    given, options = experts_case("qwen", "float32", options=chosen.Options(Layout("affine", 6, 64)))
+    given, options = experts_case(
+        "qwen", "float32", options=chosen.Options(Layout("affine", 6, 64))
+    )
     with pytest.raises(mk.UnsupportedError, match="affine weights of 4 or 8 bits"):
         as_function(chosen.OP, options)("metal-sim", **arrays.all_to("mlx", given))

@@ -1,9 +1,10 @@
 """Patches each block of experts whose code we know, and decides for each call who runs it."""
 
-import functools
+import contextlib
 import importlib
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 from mlxkernels.core import environment, hardware
@@ -12,17 +13,19 @@ from mlxkernels.core.tracing import mlx_probe
 from mlxkernels.lm.cache.modes import on_trial
 from mlxkernels.lm.dense import standing_in
 from mlxkernels.lm.experts import block, race
-from mlxkernels.lm.experts.table import BLOCKS, Block
+from mlxkernels.lm.experts.members import Members, members_of
+from mlxkernels.lm.experts.table import BLOCKS, Block, Parts
 from mlxkernels.lm.patching import digests, patch_targets
 from mlxkernels.lm.patching.patch_targets import MLX_LM, Finder, Site
 from mlxkernels.ops.experts import chosen
 from mlxkernels.runtime.call import Explanation
-from mlxkernels.runtime.plans import Plan
 
 PATCHED = "_mlxkernels_experts"  # an attribute of a patched class, which holds its `Patched`
 
-# For more tokens, stock reads an expert once for all that have chosen it.
+# For more tokens, stock reads an expert once for all that have chosen it. On a CPU only the router
+# is replaced, so there the rows may be any number.
 _MOST_TOKENS_IN_A_ROW, _MOST_TOKENS = 8, 32
+_REPLACED = "a part of it has an adapter, or has been replaced"
 _SIMULATORS = b"metal-sim", b"cuda-sim"
 
 
@@ -31,90 +34,110 @@ class Decoding(NamedTuple):
 
     why: str
     kernels: Mapping[str, Explanation] = {}  # by op
-    fused: Sequence[Any] = ()  # as in `block.Result`
+    fused: Sequence[Any] = ()  # the parts whose work the kernels have taken over
+
+
+class _Decision(NamedTuple):
+    """It holds while the block has these very members, and the call these settings."""
+
+    members: Members
+    settings: Hashable
+    outcome: block.Planned | str  # or why the call is left to stock
 
 
 class Patched:
-    """`known` holds every class that the block's parts, and their parts, may have."""
+    """`known` holds every class that a block's members may have."""
 
     def __init__(self, row: Block, stock: Callable[..., Array], known: frozenset[type]) -> None:
-        self.row, self._stock, self._known = row, stock, known
-        # Each is keyed by a block and the shape of its input. A stale entry changes no result.
-        self._won: dict[Hashable, Plan] = {}
-        self._lost: set[Hashable] = set()
+        self._row, self._stock, self._known = row, stock, known
+        # Both are keyed by a block and the shape of its input.
+        self._decisions: dict[Hashable, _Decision] = {}
+        self._lost: set[Hashable] = set()  # stock is always right, so this needs no further check
 
     def run(self, layer: Any, x: Array) -> Array | None:
         """None for a call that is left to stock."""
-        shape = getattr(x, "shape", ())
-        if len(shape) != 3 or shape[1] > _MOST_TOKENS_IN_A_ROW:
+        shape: tuple[int, ...] = getattr(x, "shape", ())
+        if len(shape) != 3 or shape[1] > _MOST_TOKENS_IN_A_ROW or (id(layer), shape) in self._lost:
             return None
-        key = id(layer), shape
-        if not 0 < shape[0] * shape[1] <= _MOST_TOKENS or key in self._lost or not _has_kernels():
+        if shape[0] * shape[1] > _MOST_TOKENS and not standing_in.is_on:
             return None
-        if on_trial.get() or mlx_probe().may_be_tracing() or self.why_stock(layer):
+        if on_trial.get() or mlx_probe().may_be_tracing():
             return None
-        if (result := self._ours(layer, x)) is None:
-            return None
-        if self._won.get(key) is not result.plans[-1]:
-            if self._loses(layer, x, result):
-                self._lost.add(key)
-                return None
-            self._won[key] = result.plans[-1]
-        return result.y
-
-    def why_stock(self, layer: Any) -> str | None:
-        # Shards must all choose the same experts, which two winners of a race might not.
-        if vars(layer).get("sharding_group") is not None:
-            return "it is sharded"
-        known = self._known
-        for name, part in layer.items():
-            is_known = type(part) in known and isinstance(part, dict)
-            if not is_known or not known.issuperset(map(type, part.values())):
-                return f"its {name} has an adapter, or has been replaced"
-        return None
+        parts, members, outcome = self._decided(layer, x)
+        return None if isinstance(outcome, str) else outcome.run(parts, members, x)
 
     def decoding(self, layer: Any) -> Decoding:
         """What runs for one token. As at a first call, kernels are built and raced."""
-        if why := self.why_stock(layer):
+        if why := self._why_stock(layer):
             return Decoding(why)
         x = _sample_token(layer)
-        result = self._ours(layer, x) if x is not None and _has_kernels() else None
-        if x is None or result is None:
-            return Decoding("no kernel takes its router here")
-        if self._loses(layer, x, result):
-            return Decoding("mlx-lm's own block was the fastest at first use")
-        kernels = {plan.signature.op.name: plan.explain([x]) for plan in result.plans}
-        why = "replaces this block" if result.fused else "replaces its router"
-        return Decoding(f"the patch {why} for up to 8 tokens", kernels, result.fused)
+        parts, _, outcome = self._decided(layer, x)
+        if isinstance(outcome, str):
+            return Decoding(outcome)
+        kernels = {plan.signature.op.name: plan.explain([x]) for plan in outcome.plans}
+        if outcome.experts is None:
+            return Decoding("the patch replaces its router", kernels)
+        fused = [parts.experts, parts.shared] if outcome.has_shared else [parts.experts]
+        return Decoding("the patch replaces this block", kernels, fused)
 
-    def _ours(self, layer: Any, x: Array) -> block.Result | None:
+    def _decided(self, layer: Any, x: Array) -> tuple[Any, list[Any], block.Planned | str]:
+        """The block's parts, its members, and how they run this call."""
+        key, dtype = (id(layer), x.shape), dtype_name(x)
         try:
-            parts = self.row.parts(layer, dtype_name(x))
-            return block.run(self.row.form, parts, x) if "activation" in parts.experts else None
-        except KeyError:
-            return None  # a plain function has taken the place of a part
+            parts = self._row.parts(layer, dtype)
+        except (AttributeError, KeyError):
+            return None, [], _REPLACED
+        own = dtype, parts.routing, parts.clamp, parts.shared is None, parts.latent is None
+        surroundings = hardware.mlx_platform(), standing_in.is_on, _is_sharded(layer)
+        settings = own, surroundings, *map(environment.raw_value, chosen.OP.variables)
+        known = self._decisions.get(key)
+        if known and known.settings == settings and (members := known.members.if_unchanged()):
+            return parts, members, known.outcome
+        members = members_of(layer)
+        outcome = self._why_stock(layer) or self._decide(layer, parts, members, x)
+        with contextlib.suppress(TypeError):  # a list among the members cannot be watched
+            watched = Members(layer, partial(self._decisions.pop, key))
+            self._decisions[key] = _Decision(watched, settings, outcome)
+        return parts, members, outcome
 
-    def _loses(self, layer: Any, x: Array, result: block.Result) -> bool:
-        is_named = bool(environment.raw_value(b"MLXKERNELS_BACKEND"))
-        if result.plans[0].signature.platform != "metal" or is_named:
-            return False
+    def _why_stock(self, layer: Any) -> str | None:
+        # Shards must all choose the same experts, which two winners of a race might not.
+        if _is_sharded(layer):
+            return "it is sharded"
+        members = members_of(layer)
+        if not self._known.issuperset(map(type, members)):
+            return _REPLACED
+        # A plain function that takes the place of a module is no member, but an attribute.
+        modules = [layer, *(x for x in members if isinstance(x, dict))]
+        return _REPLACED if any(callable(x) for m in modules for x in vars(m).values()) else None
 
-        def ours(x: Array) -> Array:
-            again = self._ours(layer, x)
-            assert again is not None
-            return again.y
+    def _decide(
+        self, layer: Any, parts: Parts, members: list[Any], x: Array
+    ) -> block.Planned | str:
+        planned = block.plan(self._row.form, parts, members, x) if _has_kernels() else None
+        if planned is None:
+            return "no kernel takes its router here"
+        if hardware.mlx_platform() != "metal" or environment.raw_value(b"MLXKERNELS_BACKEND"):
+            return planned
+        ours, stock = partial(planned.run, parts, members), partial(self._stock, layer)
+        if not race.stock_is_faster(ours, stock, x, planned.plans, self._row.model):
+            return planned
+        self._lost.add((id(layer), x.shape))
+        return "mlx-lm's own block was the fastest at first use"
 
-        stock = functools.partial(self._stock, layer)
-        return race.stock_is_faster(ours, stock, x, result.plans, self.row.model)
+
+def _is_sharded(layer: Any) -> bool:
+    return vars(layer).get("sharding_group") is not None
 
 
-def _sample_token(layer: Any) -> Array | None:
+def _sample_token(layer: Any) -> Array:
     """Zeros of the width and the dtype that the block's gate takes."""
-    if (gate := layer.get("gate", layer.get("router"))) is None:
-        return None
+    gate = layer["gate" if "gate" in layer else "router"]
     mx, floats = namespace("mlx"), gate.get("scales", gate["weight"])
     width = floats.shape[1] * gate.group_size if "scales" in gate else floats.shape[1]
-    token: Array = mx.zeros((1, 1, width), mx.bfloat16 if floats.dtype == mx.uint8 else floats.dtype)
+    token: Array = mx.zeros(
+        (1, 1, width), mx.bfloat16 if floats.dtype == mx.uint8 else floats.dtype
+    )
     return token
 
 
@@ -148,7 +171,7 @@ def _find(row: Block) -> Site:
     stock = owner.__call__
     patched = Patched(row, stock, frozenset(known))
 
-    @functools.wraps(stock)
+    @wraps(stock)
     def either(self: Any, x: Array) -> Any:
         y = patched.run(self, x)
         return stock(self, x) if y is None else y
@@ -157,4 +180,4 @@ def _find(row: Block) -> Site:
     return Site(summary, [(owner, "__call__", either), (owner, PATCHED, patched)])
 
 
-FINDERS = [Finder(f"{MLX_LM}.models.{row.model}", functools.partial(_find, row)) for row in BLOCKS]
+FINDERS = [Finder(f"{MLX_LM}.models.{row.model}", partial(_find, row)) for row in BLOCKS]

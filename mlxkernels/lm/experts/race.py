@@ -22,7 +22,7 @@ Way: TypeAlias = Callable[[Array], Array]
 def stock_is_faster(ours: Way, stock: Way, x: Array, plans: Sequence[Plan], kind: object) -> bool:
     """Blocks of one `kind` share a race, if their `plans` have the same options and weights."""
     facts = [(plan.signature.options, _shapes_of_weights(plan.signature)) for plan in plans]
-    tokens = chosen.Inputs._make([spec_of(x), *[None] * (len(chosen.Inputs._fields) - 1)])
+    tokens = chosen.OP.record(**dict.fromkeys(chosen.OP.inputs) | {"x": spec_of(x)})
     signature: AnySignature = Signature(chosen.OP, tokens, (kind, facts), "mlx", "metal")
     rows = [_row("ours", ours), _row(STOCK, stock)]
     return autotune.winner(rows, signature, lambda row: True) is rows[1]

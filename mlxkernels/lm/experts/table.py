@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from mlxkernels.lm.patching import mlx_lm_private
 from mlxkernels.ops.experts import chosen, router
 
 
@@ -18,8 +19,16 @@ class Form(NamedTuple):
 GATED = "gate_proj", "up_proj", "down_proj"
 _PRODUCT = {"switch_layers.QuantizedSwitchLinear": "907a474d d2815f1b"}
 _GLU = _PRODUCT | {"switch_layers.SwitchGLU": "87f58885"}
-_SWIGLU = Form(chosen.SWIGLU, GATED, _GLU | {"switch_layers.SwiGLU": "a669608e", "activations.swiglu": "e34dac97"})
-_CLAMPED = Form(chosen.CLAMPED, GATED, _GLU | {"activations.SwigluOAI": "adcd6057", "activations.swiglu_oai": "c74f1eae"})
+_SWIGLU = Form(
+    chosen.SWIGLU,
+    GATED,
+    _GLU | {"switch_layers.SwiGLU": "a669608e", "activations.swiglu": "e34dac97"},
+)
+_CLAMPED = Form(
+    chosen.CLAMPED,
+    GATED,
+    _GLU | {"activations.SwigluOAI": "adcd6057", "activations.swiglu_oai": "c74f1eae"},
+)
 _RELU2 = Form(chosen.RELU2, ("fc1", "fc2"), _PRODUCT | {"switch_layers.SwitchMLP": "c272017b"})
 
 
@@ -32,6 +41,7 @@ class Parts(NamedTuple):
     shared: Any = None
     shared_gate: Any = None
     latent: tuple[Any, Any] | None = None  # the projections into the experts' width, and back
+    clamp: tuple[float, float] = 0.0, 0.0  # the limit and the slope of a clamped SwiGLU
 
 
 def _qwen3_moe(layer: Any, dtype: str) -> Parts:
@@ -53,7 +63,9 @@ def _qwen2_moe(layer: Any, dtype: str) -> Parts:
 
 def _gpt_oss(layer: Any, dtype: str) -> Parts:
     routing = router.Options(layer.num_experts_per_tok, router.LOGITS, dtype, last_wins=True)
-    return Parts(layer["router"], routing, layer["experts"])
+    settings = vars(layer["experts"]["activation"])
+    clamp = settings[mlx_lm_private.LIMIT], settings[mlx_lm_private.ALPHA]
+    return Parts(layer["router"], routing, layer["experts"], clamp=clamp)
 
 
 def _deepseek(layer: Any, dtype: str) -> Parts:
@@ -94,7 +106,11 @@ BLOCKS = (
         {"Qwen3NextSparseMoeBlock": "0df31df7", "Qwen3NextMLP": "6869046e"},
     ),
     Block(
-        "qwen3_moe", "Qwen3MoeSparseMoeBlock", _SWIGLU, _qwen3_moe, {"Qwen3MoeSparseMoeBlock": "62602a2f"}
+        "qwen3_moe",
+        "Qwen3MoeSparseMoeBlock",
+        _SWIGLU,
+        _qwen3_moe,
+        {"Qwen3MoeSparseMoeBlock": "62602a2f"},
     ),
     Block(
         "qwen2_moe",
@@ -108,21 +124,38 @@ BLOCKS = (
         "NemotronHMoE",
         _RELU2,
         _nemotron_h,
-        {"NemotronHMoE": "652ad333", "NemotronHMLP": "b3831480", "MoEGate": "fc9f6bd9", "group_expert_select": "59650c58"},
+        {
+            "NemotronHMoE": "652ad333",
+            "NemotronHMLP": "b3831480",
+            "MoEGate": "fc9f6bd9",
+            "group_expert_select": "59650c58",
+        },
     ),
     Block(
         "deepseek_v3",
         "DeepseekV3MoE",
         _SWIGLU,
         _deepseek,
-        {"DeepseekV3MoE": "0275af9b", "DeepseekV3MLP": "0a552be6", "MoEGate": "fc9f6bd9", "group_expert_select": "326bc2ca"},
+        {
+            "DeepseekV3MoE": "0275af9b",
+            "DeepseekV3MLP": "0a552be6",
+            "MoEGate": "fc9f6bd9",
+            "group_expert_select": "326bc2ca",
+        },
     ),
     Block(
         "glm4_moe",
         "MoE",
         _SWIGLU,
         _deepseek,
-        {"MoE": "0275af9b", "MLP": "0a552be6", "MoEGate": "fc9f6bd9", "group_expert_select": "326bc2ca"},
+        {
+            "MoE": "0275af9b",
+            "MLP": "0a552be6",
+            "MoEGate": "fc9f6bd9",
+            "group_expert_select": "326bc2ca",
+        },
     ),
-    Block("gpt_oss", "MLPBlock", _CLAMPED, _gpt_oss, {"MLPBlock": "862fc261", "mlx_topk": "424ad66a"}),
+    Block(
+        "gpt_oss", "MLPBlock", _CLAMPED, _gpt_oss, {"MLPBlock": "862fc261", "mlx_topk": "424ad66a"}
+    ),
 )

@@ -86,7 +86,7 @@ def sizes_of(specs: Inputs[Spec]) -> Sizes:
 def specs_for(x: Spec, sizes: Sizes, options: Options, has_bias: bool) -> Inputs[Spec]:
     """The inputs of a call with these sizes, all in the dtype of x."""
     (mode, bits, group), by_choice = options.layout, (*x.shape[:2], sizes.top_k)
-    found = dict[str, Any].fromkeys(Inputs._fields)
+    found: dict[str, Any] = dict.fromkeys(Inputs._fields)
     found |= {"x": x, "indices": Spec(by_choice, "uint32"), "weights": Spec(by_choice, x.dtype)}
     kinds = [("", (sizes.experts,), sizes.hidden), ("shared_", (), sizes.shared)]
     for prefix, lead, hidden in kinds if sizes.shared else kinds[:1]:
@@ -123,7 +123,7 @@ def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
         found, expected = (f"shape {x.shape}" if x else "no array" for x in (spec, like))
         if found != expected:
             raise checker.value_error(f"{name} has {found}; expected {expected}.")
-        if like and name.endswith("scales"):
+        if spec and like and name.endswith("scales"):
             checker.dtype(name, spec, ["uint8"] if like.dtype == "uint8" else ACTIVATIONS)
 
 

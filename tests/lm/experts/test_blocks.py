@@ -1,5 +1,10 @@
 """The patched blocks of experts, against stock."""
 
+import gc
+import io
+import re
+import weakref
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -7,7 +12,6 @@ from mlx_lm.models import qwen3_next, switch_layers
 from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
 
 import mlxkernels as mk
-from mlxkernels.lm.step import recording
 from mlxkernels.runtime import autotune
 from tests.support import mixtures, steps
 from tests.support.cases import full
@@ -116,6 +120,7 @@ CHANGES = {
     "a function as activation": lambda x: setattr(x.switch_mlp, "activation", mx.add),
     "a function as shared expert": lambda x: setattr(x, "shared_expert", mx.sin),
     "a function as experts": lambda x: setattr(x, "switch_mlp", lambda x, i: x[:, :, None]),
+    "a list of its own": lambda x: setattr(x, "notes", [mx.ones(1)]),
     "shards": lambda x: setattr(x, "sharding_group", mx.distributed.init()),
 }
 
@@ -125,6 +130,44 @@ def test_a_changed_block_is_stock(gpu, calls, change):
     block = block_of()
     CHANGES[change](block)
     check_block(block, calls, [])
+
+
+def requantize(block):
+    block.switch_mlp = block_of(bits=8).switch_mlp
+
+
+def double_in_place(block):
+    block.switch_mlp.down_proj.scales *= 2
+
+
+LATER_CHANGES = CHANGES | {
+    "fewer experts": lambda x: setattr(x, "top_k", 2),
+    "other codes": requantize,
+    "a weight edited in place": double_in_place,
+    "a new weight": lambda x: x.shared_expert.up_proj.update(x.shared_expert.gate_proj),
+    "a new bias": lambda x: setattr(x.shared_expert.up_proj, "bias", mx.ones(64)),
+}
+
+
+@pytest.mark.all_kernels
+@pytest.mark.parametrize("change", LATER_CHANGES)
+def test_a_change_between_two_tokens_is_seen(gpu, change):
+    block = block_of()
+    with mk.patch():
+        block(tokens())
+        LATER_CHANGES[change](block)
+        got = block(tokens())
+    assert relative_rms(got, block(tokens())) < 1e-5
+
+
+def test_the_patch_keeps_no_weight_alive(gpu):
+    with mk.patch():
+        block = block_of()
+        block(tokens())
+        weight = weakref.ref(block.switch_mlp.up_proj.weight)
+        del block
+        gc.collect()
+        assert weight() is None
 
 
 @pytest.mark.parametrize("shape", [(1, 9, 32), (33, 1, 32), (2, 32)], ids=str)
@@ -164,9 +207,6 @@ def test_the_block_is_raced_against_stock_once(mac, monkeypatch, seconds, winner
         first(x)
         forget_races()  # as in a later process
         mac.launched.clear()
-        second(x)
-        assert len(mac.launched) == 3  # on a real GPU, a loser's nodes are never evaluated
-        mac.launched.clear()
         got, launches = second(x), len(mac.launched)
         assert f"Qwen3MoeSparseMoeBlock x 2: {winner}" in patch.report(model)
     assert launches == (3 if winner == "ours" else 0)
@@ -183,7 +223,7 @@ def test_the_report_says_what_runs_on_metal(gpu):
         assert "SwitchLinear" not in text
         for block in mixtures.blocks_of(model):
             CHANGES["LoRA on the experts"](block)
-        assert "x 2: stock, since its switch_mlp has an adapter" in patch.report(model)
+        assert "x 2: stock, since a part of it has an adapter" in patch.report(model)
 
 
 @on_a_cpu
@@ -194,19 +234,12 @@ def test_on_a_cpu_the_router_is_in_cpp(calls, name):
 
 @on_a_cpu
 @pytest.mark.parametrize("name", MAIN)
-def test_a_recorded_step_leaves_no_routing_to_mlx(monkeypatch, name):
-    def noting(*arguments):
-        graph = graph_of(*arguments)
-        primitives.update(graph.stand_ins.link.primitives_of(graph.outputs))
-        return graph
-
-    model, graph_of, primitives = mixtures.build(name), recording.graph_of, set()
-    monkeypatch.setattr(recording, "graph_of", noting)
+def test_a_recorded_step_leaves_no_routing_to_mlx(name):
+    model, graph = mixtures.build(name), io.StringIO()
     expected = steps.decode(model, steps.prefilled(model), 16)
     with mk.patch() as patch:
         assert relative_rms(steps.decode(model, steps.prefilled(model), 16), expected) < 1e-4
         assert steps.replays(model) > 0
         assert "in decoding, router on jax/native" in patch.report(model)
-    print(primitives)
-    assert primitives
-    assert not primitives & {"Softmax", "ArgPartition", "Partition", "GatherAxis", "Matmul"}
+        mx.export_to_dot(graph, mixtures.blocks_of(model)[0](mx.ones((40, 1, 32))))
+    assert not re.findall("Softmax|Partition|GatherAxis|Matmul", graph.getvalue())

@@ -105,7 +105,11 @@ every_architecture = pytest.mark.parametrize("architecture", [75, 80, 90])
 MAIN_CALLS = [
     *((recurrence, case) for case in recurrent.MAIN_SHAPES),
     *((layer, (form, T)) for form in layers.REAL for T in (1, 128)),
-    *((expert_cases.real_call, (model, op)) for model in expert_cases.REAL for op in ("router", "experts")),
+    *(
+        (expert_cases.real_call, (model, op))
+        for model in expert_cases.REAL
+        for op in ("router", "experts")
+    ),
 ]
 OTHER_CALLS = [
     *((recurrence, case) for case in recurrent.OTHER_SHAPES),
