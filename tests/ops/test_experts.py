@@ -6,9 +6,10 @@ import pytest
 import mlxkernels as mk
 from mlxkernels.ops.experts import chosen
 from mlxkernels.ops.linear.weights import Layout
+from mlxkernels.runtime import dispatch
 from tests.support import arrays
 from tests.support.cases import full
-from tests.support.expert_cases import EXPERTS, MXFP4, experts_case
+from tests.support.expert_cases import EXPERTS, MXFP4, REAL, experts_case, real_call
 from tests.support.oracle import relative_rms
 from tests.support.oracles import experts as oracle
 from tests.support.rowwise_cases import as_function
@@ -62,6 +63,14 @@ def test_arrays_that_do_not_fit_are_refused(name, change, message):
     given, options = experts_case("qwen", "float32")
     with pytest.raises(ValueError, match=message):
         as_function(chosen.OP, options)(None, **given | {name: change(given[name])})
+
+
+@pytest.mark.all_kernels
+@pytest.mark.parametrize("op", ["router", "experts"])
+@pytest.mark.parametrize("model", REAL)
+def test_real_sizes_pass_the_check_at_first_use(gpu, model, op):
+    assert dispatch.explain(real_call(model, op)._replace(backend=None)).backend == "metal"
+    assert gpu.launched
 
 
 def test_the_kernels_refuse_other_codes():

@@ -255,7 +255,10 @@ def test_nothing_of_this_is_touched_on_a_gpu(gpu):
 
 def test_an_edited_layer_is_left_alone_and_the_others_are_not(monkeypatch, calls):
     monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: 2 * x @ self.weight.T)
-    monkeypatch.setattr(digests, "_definitions", lambda owner: {})
+    found = digests._definitions
+    monkeypatch.setattr(
+        digests, "_definitions", lambda owner: {} if "sample" in owner.__name__ else found(owner)
+    )
     with pytest.warns(mk.FallbackWarning, match="has been edited") as warned:
         patch = mk.patch()
     with patch:

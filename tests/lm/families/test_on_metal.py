@@ -71,8 +71,9 @@ def test_a_step_is_one_launch_or_two(gpu, name, T):
             feed(model, cache, TEXT[:T])
         gpu.launched.clear()
         feed(model, cache, TEXT[:T])
-    assert all(name.startswith("mk_layers_") for name in gpu.launched)
-    assert 1 <= len(gpu.launched) / len(recurrent_layers(model)) <= (1 if is_delta else 2)
+    launched = [name for name in gpu.launched if name != "mk_experts_router"]
+    assert all(name.startswith("mk_layers_") for name in launched)
+    assert 1 <= len(launched) / len(recurrent_layers(model)) <= (1 if is_delta else 2)
 
 
 @families
