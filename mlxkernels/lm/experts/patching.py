@@ -59,7 +59,7 @@ class Patched:
         shape: tuple[int, ...] = getattr(x, "shape", ())
         if len(shape) != 3 or shape[1] > _MOST_TOKENS_IN_A_ROW or (id(layer), shape) in self._lost:
             return None
-        if shape[0] * shape[1] > _MOST_TOKENS and not standing_in.is_on:
+        if 0 in shape or (shape[0] * shape[1] > _MOST_TOKENS and not standing_in.is_on):
             return None
         if on_trial.get() or mlx_probe().may_be_tracing():
             return None
