@@ -36,6 +36,17 @@ struct Bfloat16 {
   __device__ operator float() const { return __uint_as_float(uint(bits) << 16); }
 };
 
+typedef Float16 float16_t;
+
+template <typename To, typename From>
+__device__ inline To as_type(From x) {
+  union {
+    From from;
+    To to;
+  } both = {x};
+  return both.to;
+}
+
 namespace metal {
 
 template <typename T>
@@ -72,12 +83,6 @@ __device__ inline float rsqrt(float x) { return rsqrtf(x); }
 enum class mem_flags { mem_device, mem_threadgroup };
 
 }  // namespace metal
-
-// Only from a word to a float.
-template <typename To>
-__device__ inline To as_type(uint bits) {
-  return __uint_as_float(bits);
-}
 
 __device__ inline float log1p(float x) { return log1pf(x); }
 

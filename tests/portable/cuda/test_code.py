@@ -16,6 +16,7 @@ from mlxkernels.ops.explain import call_of
 from mlxkernels.portable.cuda import nvrtc
 from mlxkernels.portable.cuda.gpu import CudaGpu
 from mlxkernels.portable.cuda.table import table
+from tests.support import expert_cases
 from tests.support import layer_shapes as layers
 from tests.support import recurrent_shapes as recurrent
 from tests.support import rowwise_shapes as rowwise
@@ -107,6 +108,11 @@ MAIN_CALLS = [
     *((layer, (form, 1)) for form in layers.REAL),
     *((layer, (form, 128)) for form in layers.REAL if form not in layers.ONLY_STEPS),
     *((rowwise.real_call, (name,)) for name in rowwise.REAL),
+    *(
+        (expert_cases.real_call, (model, op))
+        for model in expert_cases.REAL
+        for op in ("router", "experts")
+    ),
 ]
 OTHER_CALLS = [
     *((recurrence, case) for case in recurrent.OTHER_SHAPES),
