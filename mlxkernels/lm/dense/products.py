@@ -17,7 +17,7 @@ _DENSE, _TRANSPOSED = Options(), Options(transposed=True)
 
 
 @functools.cache
-def _quantized(mode: str, bits: int, group_size: int) -> Options:
+def quantized(mode: str, bits: int, group_size: int) -> Options:
     try:
         return Options(checked_layout(Checker(OP.name), mode, bits, group_size))
     except (TypeError, ValueError):
@@ -49,7 +49,7 @@ def would_train_codes(layer: Any) -> bool:
 def _quantized_linear(self: Any, x: Array) -> Any:
     if would_train_codes(self):
         return None
-    options = _quantized(self.mode, self.bits, self.group_size)
+    options = quantized(self.mode, self.bits, self.group_size)
     return _product(
         x, options, self["weight"], self["scales"], self.get("biases"), self.get("bias")
     )
@@ -58,7 +58,7 @@ def _quantized_linear(self: Any, x: Array) -> Any:
 def _quantized_head(self: Any, x: Array) -> Any:
     if would_train_codes(self):
         return None
-    options = _quantized(self.mode, self.bits, self.group_size)
+    options = quantized(self.mode, self.bits, self.group_size)
     return _product(x, options, self["weight"], self["scales"], self.get("biases"))
 
 
@@ -69,7 +69,7 @@ def _experts(self: Any, x: Array, indices: Array, sorted_indices: bool = False) 
     mx, is_quantized = namespace("mlx"), "scales" in self
     if is_quantized and would_train_codes(self):
         return None
-    options = _quantized(self.mode, self.bits, self.group_size) if is_quantized else _DENSE
+    options = quantized(self.mode, self.bits, self.group_size) if is_quantized else _DENSE
     leading, (rows, K) = mx.broadcast_shapes(x.shape[:-2], indices.shape), x.shape[-2:]
     tokens = mx.broadcast_to(x, (*leading, rows, K))
     chosen = mx.broadcast_to(mx.stop_gradient(indices)[..., None], (*leading, rows))

@@ -9,17 +9,12 @@ from mlxkernels.core.op import AnyOp
 from mlxkernels.lm.dense import products, standing_in
 from mlxkernels.lm.experts.table import GATED, Form, Parts
 from mlxkernels.ops.experts import chosen, router
-from mlxkernels.ops.linear.weights import MODES, Layout
+from mlxkernels.ops.linear.weights import Layout
 from mlxkernels.runtime import plans
 from mlxkernels.runtime.call import Call
 from mlxkernels.runtime.plans import Plan
 
 _ARRAY_FORMS = "ops", "xla"  # stock code is faster than these
-_LAYOUTS: dict[Hashable, Layout] = {
-    (mode, bits, group): Layout(mode, bits, group)
-    for mode, bits in chosen.FAST_CODES
-    for group in MODES[mode][1]
-}
 _ARRAYS = "weight", "scales", "biases", "bias"  # of a layer, in the order of the op's inputs
 
 
@@ -100,8 +95,10 @@ def _find(op: AnyOp, inputs: Any, options: Hashable) -> Plan | None:
 
 def _layout_of(layers: Sequence[Any]) -> Layout | None:
     """The layout that all these layers have, if a kernel takes it."""
-    found = {(x.mode, x.bits, x.group_size) if "scales" in x else None for x in layers}
-    return _LAYOUTS.get(found.pop()) if len(found) == 1 else None
+    if any("scales" not in x for x in layers):
+        return None
+    layout, *others = {products.quantized(x.mode, x.bits, x.group_size).layout for x in layers}
+    return layout if layout and not others and layout[:2] in chosen.FAST_CODES else None
 
 
 def _fitting_shared(parts: Parts, count: int, layout: Layout) -> list[Any]:

@@ -97,6 +97,13 @@ def test_so_does_one_with_a_layout_of_its_own(gpu, calls):
     check_block(block, calls, ["router", "experts"])
 
 
+@pytest.mark.all_kernels
+def test_experts_that_were_quantized_with_the_defaults_are_ours(gpu, calls):
+    block = block_of(bits=None, hidden_size=64, moe_intermediate_size=64)
+    nn.quantize(block)
+    check_block(block, calls, ["router", "experts"], mx.random.normal((1, 2, 64)))
+
+
 @pytest.mark.parametrize("bits", [None, 6])
 def test_experts_that_no_kernel_takes_keep_our_router(gpu, calls, bits):
     check_block(block_of(bits=bits), calls, ["router"])

@@ -16,11 +16,16 @@ from mlx_lm.tuner import linear_to_lora_layers
 
 import mlxkernels as mk
 from mlxkernels.lm.step import compiled, contents, joins, race, recordings
-from tests.support import models, steps
+from tests.support import mixtures, models, steps
 from tests.support.oracle import relative_rms
 
 pytestmark = pytest.mark.usefixtures("compiling")
 slow = pytest.mark.libraries  # on a CPU, `mx.compile` runs the C++ compiler
+_FUSED_OPS = {
+    "qwen3_5": {"delta_layer", "add_norm", "norm_rope"},
+    "qwen3_5_moe": {"delta_layer", "add_norm", "norm_rope", "router", "experts"},
+    "nemotron_h": {"mamba2_layer", "add_norm", "router", "experts"},
+}
 
 
 def check(model, run, fewest_replays, tolerance=1e-4):
@@ -249,16 +254,20 @@ def test_a_race_leaves_a_kind_of_step_that_does_not_come_again(monkeypatch):
 @pytest.mark.parametrize(
     ("rows", "tokens"), [(1, 1), (1, 5), (2, 1)], ids=["one", "five", "padded"]
 )
+@pytest.mark.parametrize("name", _FUSED_OPS)
 def test_a_fused_step_gives_stocks_logits_in_the_simulator(
-    rows, tokens, untraced, calls, monkeypatch
+    name, rows, tokens, untraced, calls, monkeypatch
 ):
-    model = models.build("qwen3_5")
+    """The scores of the mixtures' routers have ties."""
+    model = mixtures.build(name) if name in mixtures.CONFIGS else models.build(name)
     caches = [steps.prefilled(model, steps.PROMPT * (1 + row)) for row in range(rows)]
 
     def run():
         cache = steps.merged(caches) if rows > 1 else copy.deepcopy(caches[0])
-        return steps.decode(model, cache, 6, rows, tokens)
+        earlier = steps.decode(model, cache, 5, rows, tokens)
+        calls.clear()
+        return np.concatenate([earlier, steps.decode(model, cache, 1, rows, tokens)], axis=1)
 
     monkeypatch.setenv("MLXKERNELS_BACKEND", "metal-sim")
     check(model, run, 2)
-    assert {"add_norm", "norm_rope"} <= {x.op for x in calls if x.backend == "metal-sim"}
+    assert {x.op for x in calls if x.backend == "metal-sim"} == _FUSED_OPS[name]
