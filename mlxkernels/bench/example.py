@@ -24,7 +24,7 @@ REAL_SHAPE = {
     "tie_word_embeddings": True,
 }
 # Qwen3.5-35B-A3B, cut to 8 of its 40 layers and to a fifth of its words.
-EXPERTS_SHAPE = REAL_SHAPE | {
+EXPERTS_SHAPE: dict[str, Any] = REAL_SHAPE | {
     "vocab_size": 49152,
     "num_hidden_layers": 8,
     "hidden_size": 2048,
@@ -36,7 +36,7 @@ EXPERTS_SHAPE = REAL_SHAPE | {
     "shared_expert_intermediate_size": 512,
     "tie_word_embeddings": False,
 }
-SMOL_SHAPE = {
+SMOL_SHAPE: dict[str, Any] = {
     "model_type": "llama",
     "vocab_size": 49152,
     "num_hidden_layers": 30,
