@@ -33,8 +33,10 @@ from mlxkernels.portable.cuda import nvrtc
 from mlxkernels.runtime import (
     autotune,
     first_use,
+    graphs,
     plans,
     registry,
+    timing,
 )
 from tests.support import (
     executions,
@@ -237,6 +239,7 @@ def gpu(monkeypatch):
     gpu = Gpu()
     monkeypatch.setattr(hardware, "mlx_platform", lambda: "metal")
     monkeypatch.setattr(mx.fast, "metal_kernel", gpu.metal_kernel)
+    monkeypatch.setattr(graphs, "compiled", lambda step: step)
     monkeypatch.setattr(mx.metal, "is_nax_available", lambda: gpu.has_nax)
     first_use.verdict.cache_clear()
     yield gpu
@@ -252,7 +255,8 @@ def mac(gpu, monkeypatch, tmp_path):
     for module, name, kernel in stock_kernels():
         monkeypatch.setattr(module, name, kernel)
     monkeypatch.setenv("MLXKERNELS_AUTOTUNE", "1")
-    monkeypatch.setattr(autotune, "perf_counter", lambda: gpu.clock)
+    for module in (autotune, timing):
+        monkeypatch.setattr(module, "perf_counter", lambda: gpu.clock)
     monkeypatch.setattr(autotune, "_file", lambda key: tmp_path / key)
     monkeypatch.setattr(autotune, "_SHORT_CALLS", 2)  # the made-up clock has no noise
     monkeypatch.setattr(autotune, "_ROUNDS", 2)

@@ -1,7 +1,6 @@
 """Attention's row. It has no backward kernel, so its gradients run in plain MLX ops."""
 
 import functools
-import math
 from typing import Any
 
 import mlx.core as mx
@@ -33,6 +32,7 @@ def _supports(signature: Signature) -> str | None:
 
 def _bind(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
     specs, options = signature.specs, signature.options
+    key_axis = 2 if options.heads_first else 1
 
     @functools.lru_cache(maxsize=4)  # the splits change only when the keys double
     def launchers(bit_length: int) -> tuple[Launcher, Launcher | None]:
@@ -43,9 +43,10 @@ def _bind(gpu: Gpu, signature: Signature) -> Run[Inputs[Array]]:
         return attend, gpu.bind(signature, launches.merge(specs, options, splits))
 
     def run(inputs: Inputs[Array], cotangents: Results = ()) -> Results:
-        _, positions = attention.extent(inputs, options)
+        shape, table = inputs.k.shape, inputs.table
+        positions = shape[key_axis] if table is None else shape[key_axis] * table.shape[1]
         attend, merge = launchers(positions.bit_length())
-        if math.prod(inputs.k.shape[:3]) < LEAST_DEVICE_SIZE:
+        if shape[0] * shape[1] * shape[2] < LEAST_DEVICE_SIZE:
             inputs = _with_larger_stores(inputs)
         y, lse = attend(inputs)
         return (y, lse) if merge is None else merge(inputs, parts=y, stats=lse)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from mlxkernels.core.arrays import Spec
-from mlxkernels.core.kernel import AnyKernel, AnySignature, Kernel, Trial
+from mlxkernels.core.kernel import STEP, AnyKernel, AnySignature, Kernel, Trial
 from mlxkernels.core.op import AnyOp, Role
 from mlxkernels.metal.launch import LEAST_DEVICE_SIZE, MAX_COUNT
 from mlxkernels.metal.layers.launches import RUN, STEP_TOKENS
@@ -54,7 +54,7 @@ def step_row(op: AnyOp, supports: Callable[[AnySignature], str | None]) -> parti
         return supports(signature)
 
     return partial(
-        Kernel, op=op, variant="step", summary="the fused step", supports=fits, trial=trial
+        Kernel, op=op, variant=STEP, summary="the fused step", supports=fits, trial=trial
     )
 
 

@@ -107,6 +107,8 @@ class Kernel(Generic[ArraysT, SpecsT, OptionsT]):
 
 AnyKernel: TypeAlias = Kernel[Any, Any, Any]
 
+STEP = "step"  # the variant of a layer's kernel for a few tokens, which runs no other op
+MLX_OWN = "mlx"  # the variant of a row in `Backend.beside_metal`
 STOCK = "stock"  # the variant of an upstream kernel
 # Gives the row that runs an op as the caller's own library would, if there is one. On Metal it is
 # raced against ours, and it takes over when none of ours can run.
@@ -120,6 +122,8 @@ class Backend:
     name: str
     takes: Sequence[Kind]  # arrays of another library are converted to the first of these
     table: list[AnyKernel] = field(default_factory=list)
+    # Rows that it lends to "metal" when no back end is named, to be raced against its kernels.
+    beside_metal: Sequence[AnyKernel] = ()
     # Rows that any op has, from its array form. They come after those of the table.
     for_any_op: Callable[[AnyOp, Direction], Sequence[AnyKernel]] = lambda op, direction: ()
     unavailable: Callable[[AnySignature], str | None] = no_reason  # why no row can run a call

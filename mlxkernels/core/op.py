@@ -148,6 +148,8 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
     # Stands for the inputs in the key of a forward plan, if some length grows from call to call.
     # It leaves that length out, and the op's kernels read it from the arrays.
     plan_key: Callable[[ArraysT, OptionsT], Hashable] | None = None
+    # The inputs on which a race times a call, where the call's own would mislead or take too long.
+    for_race: Callable[[SpecsT, OptionsT], SpecsT] = lambda specs, options: specs
     # Environment variables that name a preferred variant, and the variant for each value.
     variant_variables: Sequence[str] = ()
     variant_names: Mapping[str, str] = field(default_factory=dict)

@@ -175,8 +175,8 @@ class KVCache:
         _ATTEND.multiple("q has {} heads", H, "the cache's {}", self._heads)
         counts = [Tq] * B if lengths is None else self._counts(_ATTEND, "lengths", lengths, Tq)
         options = attending.checked_options(_ATTEND, scale, causal, window, softcap, num_splits)
-        options = options._replace(form=self._options.form, heads_first=True)
-        _ATTEND.flag("return_lse", return_lse)
+        needs_lse = _ATTEND.flag("return_lse", return_lse)
+        options = options._replace(form=self._options.form, heads_first=True, needs_lse=needs_lse)
         if not any(self._table.lengths):
             nothing = q[:, :0, : self._heads]
             return attention(q, nothing, nothing, return_lse=return_lse, backend=self._backend)

@@ -8,7 +8,7 @@ from mlxkernels.core import hardware
 from mlxkernels.core.engine import Engine
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Backend, Direction, Kernel, Run
 from mlxkernels.core.op import AnyOp, Results
-from mlxkernels.mlx_ops import fused_attention, products
+from mlxkernels.mlx_ops import cache_attention, fused_attention, gated_delta, products
 from mlxkernels.mlx_ops.engine import ENGINE, TRANSFORMABLE
 
 
@@ -32,6 +32,7 @@ BACKEND = Backend(
     name="mlx",
     takes=["mlx"],
     table=[fused_attention.KERNEL, *products.KERNELS],
+    beside_metal=[cache_attention.KERNEL, *gated_delta.KERNELS],
     for_any_op=_array_form,
     transformable=functools.partial(_bind_array_form, TRANSFORMABLE),
 )

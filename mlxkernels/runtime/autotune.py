@@ -1,4 +1,4 @@
-"""Times the kernels that fit a call: at its first use on Metal, or for `mlxkernels tune`."""
+"""Races the kernels that fit a call: at its first use on Metal, or for `mlxkernels tune`."""
 
 import contextlib
 import dataclasses
@@ -10,16 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import NamedTuple
 
 from mlxkernels.core import build_cache, environment, hardware, versions
-from mlxkernels.core.arrays import Array, Shaped, Spec, dtype_in, namespace, present
-from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
+from mlxkernels.core.kernel import AnyKernel, AnySignature
 from mlxkernels.core.op import Role
+from mlxkernels.runtime import timing
 
-# Calls of up to so many tokens share a winner. Longer ones are timed on `_MOST_TOKENS`.
-_LENGTHS = (1, 8, 64)
-_MOST_TOKENS = 512
+_LENGTHS = (1, 8, 64)  # calls of up to so many tokens share a winner
 _SHORT_TOKENS = 8
 _SHORT_CALLS = 16  # in a row, so that waiting for the GPU is a small part of the time
 _ROUNDS = 5
@@ -33,8 +31,22 @@ _PACKAGES = ("mlxkernels", "mlx", "mlx-lm")  # a new version of one is raced ane
 # if an earlier process has saved its winner.
 tuning_rounds = ContextVar("tuning_rounds", default=0)
 
+
+class Outcome(NamedTuple):
+    """Of a race that this process has needed."""
+
+    call: str
+    winner: str | None  # None if no time was left for the race
+    seconds: dict[str, float]  # of a call, by kernel. An earlier process's winner comes with none
+
+
 _lock = threading.RLock()
-_winners: dict[str, str] = {}
+_outcomes: dict[str, Outcome] = {}
+
+
+def outcomes() -> list[Outcome]:
+    with _lock:
+        return list(_outcomes.values())
 
 
 @dataclasses.dataclass
@@ -79,22 +91,38 @@ def winner(
         return None
     if op.given(specs, Role.OFFSETS) or not op.first(specs, Role.TOKENS).size:
         return None
-    by_name, key = {kernel.variant: kernel for kernel in kernels}, _key(kernels, signature)
+    timed = timing.shortened(signature)
+    by_name, key = {kernel.variant: kernel for kernel in kernels}, _key(kernels, timed)
     with _lock:
-        name = _winners.get(key) or (None if tuning_rounds.get() else _saved(key))
-        if name not in by_name:
-            budget = _budget(signature.mean_length <= _SHORT_TOKENS)
-            if budget.is_used_up():
-                return None
-            is_right(kernels[0])  # it would be compiled and checked without a race too
-            with budget.charged():
-                name = _race(kernels, _shortened(signature), is_right, budget)
-            if name is None:
-                return None
-            if not budget.is_used_up():  # or else some kernel may not have had its turn
-                _save(key, name)
-        _winners[key] = name
-    return by_name[name] if is_right(by_name[name]) else None
+        if key not in _outcomes or _outcomes[key].winner is None:
+            _outcomes[key] = Outcome(_title(timed), *_decide(key, kernels, timed, is_right))
+        name = _outcomes[key].winner
+    return by_name[name] if name is not None and is_right(by_name[name]) else None
+
+
+def _decide(
+    key: str,
+    kernels: Sequence[AnyKernel],
+    signature: AnySignature,
+    is_right: Callable[[AnyKernel], bool],
+) -> tuple[str | None, dict[str, float]]:
+    """The saved winner, or else that of a race, with its times."""
+    saved = None if tuning_rounds.get() else _saved(key)
+    if saved in [kernel.variant for kernel in kernels]:
+        return saved, {}
+    budget = _budget(signature.mean_length <= _SHORT_TOKENS)
+    if budget.is_used_up():
+        return None, {}
+    is_right(kernels[0])  # it would be compiled and checked without a race too
+    with budget.charged():
+        times = _race(kernels, signature, is_right, budget)
+    leader = None
+    for name, seconds in times.items():
+        if leader is None or seconds < _MARGIN * times[leader]:
+            leader = name
+    if leader is not None and not budget.is_used_up():  # or else some kernel may have had no turn
+        _save(key, leader)
+    return leader, {name: seconds for name, seconds in times.items() if seconds < math.inf}
 
 
 def _race(
@@ -102,15 +130,15 @@ def _race(
     signature: AnySignature,
     is_right: Callable[[AnyKernel], bool],
     budget: _Budget,
-) -> str | None:
-    """The kernels take turns. The first is the default, which only a clearly faster one beats."""
-    inputs = signature.op.map(signature.specs, _blank)
-    runs: dict[str, Run[Any]] = {}
+) -> dict[str, float]:
+    """The kernels take turns. Each that is right gets its best time, in their order."""
+    blanks = timing.Blanks.of(signature)
+    runs: dict[str, timing.Runner] = {}
     for kernel in kernels:
         if (len(runs) < 2 or not budget.is_used_up()) and is_right(kernel):
             with contextlib.suppress(Exception):  # an upstream kernel may fail in any way
-                run = kernel.bind(signature)
-                _seconds(run, signature, inputs, calls=1)  # a kernel is compiled only now
+                run = timing.Runner(kernel, signature, blanks)
+                run.seconds(calls=1)  # a kernel is compiled only now
                 runs[kernel.variant] = run
 
     calls = _SHORT_CALLS if signature.mean_length <= _SHORT_TOKENS else 1
@@ -121,49 +149,18 @@ def _race(
         if len(running) < 2:
             break
         for name in running:
-            best[name] = min(best[name], _seconds(runs[name], signature, inputs, calls))
+            best[name] = min(best[name], runs[name].seconds(calls))
         if perf_counter() > deadline and not tuning_rounds.get():
             break
-
-    leader = None
-    for name, seconds in best.items():
-        if leader is None or seconds < _MARGIN * best[leader]:
-            leader = name
-    return leader
+    return best
 
 
-def _seconds(run: Run[Any], signature: AnySignature, inputs: Any, calls: int) -> float:
-    """A call waits for the one before, as in a model. A GPU would else overlap them."""
-    op, mx, outputs = signature.op, namespace("mlx"), []
-    feeds_itself = signature.results[0] == signature.specs[0]
-    mx.eval(present(inputs))
-    start = perf_counter()
-    for _ in range(calls):
-        results = run(inputs)
-        outputs.append(results[0])
-        carried = dict(zip(reversed(op.states), reversed(results), strict=False))
-        if feeds_itself:
-            carried[inputs._fields[0]] = results[0]
-        inputs = op.replace(inputs, carried)
-    mx.eval(outputs, present(inputs))
-    return (perf_counter() - start) / calls
-
-
-def _shortened(signature: AnySignature) -> AnySignature:
-    """The call on few enough tokens, with the states that all but a sequence's first call have."""
-    op, specs = signature.op, signature.specs
-    changes = {
-        name: Spec((x.shape[0], min(x.shape[1], _MOST_TOKENS), *x.shape[2:]), x.dtype)
-        for name, x in op.given(specs, Role.TOKENS, Role.MASK).items()
-    }
-    changes |= dict(zip(reversed(op.states), reversed(signature.results), strict=False))
-    return dataclasses.replace(signature, specs=specs._replace(**changes), kind="mlx", traced=False)
-
-
-def _blank(like: Shaped) -> Array:
-    """No GPU kernel's time depends on its values, as long as no token is masked."""
-    mx = namespace("mlx")
-    return mx.full(like.shape, like.dtype == "bool", dtype_in(mx, like.dtype))
+def _title(signature: AnySignature) -> str:
+    first = signature.op.first(signature.specs, Role.TOKENS)
+    words = [signature.op.name, signature.direction, first.dtype, str(list(first.shape))]
+    if memory := signature.op.first(signature.specs, Role.MEMORY):
+        words.append(f"on {list(memory.shape)}")
+    return " ".join([*words, "with stops"] if signature.stops else words)
 
 
 def _key(kernels: Sequence[AnyKernel], signature: AnySignature) -> str:
@@ -174,6 +171,7 @@ def _key(kernels: Sequence[AnyKernel], signature: AnySignature) -> str:
     memory = sum(x.size for x in op.given(specs, Role.MEMORY).values())
     facts = [
         (hardware.mlx_chip(), versions.installed(*_PACKAGES), op.name, signature.options),
+        (signature.direction, len(signature.stops).bit_length()),
         sorted(kernel.variant for kernel in kernels),
         [(name, x.shape[2:], x.dtype) for name, x in tokens.items()],
         [x.shape[1:] for x in signature.results[len(signature.results) - len(op.states) :]],

@@ -28,6 +28,7 @@ class Call(NamedTuple, Generic[ArraysT, OptionsT]):
     direction: Direction = "forward"
     traced: bool = False  # it is known to be part of a transformation
     upstream: Upstream | None = None
+    stops: tuple[int, ...] = ()  # where the caller will want the states, so that a race counts them
 
 
 AnyCall: TypeAlias = Call[Any, Any]

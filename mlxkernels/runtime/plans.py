@@ -56,14 +56,15 @@ class Plan:
 
 
 _plans: dict[Hashable, Plan] = {}
+shortcuts: dict[Hashable, Any] = {}  # what callers have made from plans. It is dropped with them
 _oldest_first: dict[Hashable, deque[Hashable]] = defaultdict(deque)
 _lock = threading.Lock()
-_watcher: ContextVar[list[tuple[Plan, Any]] | None] = ContextVar("watcher", default=None)
+watcher: ContextVar[list[tuple[Plan, Any]] | None] = ContextVar("watcher", default=None)
 
 
 def find(call: AnyCall) -> Plan:
     """The plan for this call. Making one checks the call, so a bad call never finds any."""
-    op, inputs, options, backend, variant, _, title, direction, traced, upstream = call
+    op, inputs, options, backend, variant, _, title, direction, traced, upstream, stops = call
     key: Hashable
     try:
         if op.plan_key is None or direction == "backward":
@@ -78,7 +79,7 @@ def find(call: AnyCall) -> Plan:
         else:
             place = jax_arrays.surroundings(inputs)
         variables = tuple(map(environment.raw_value, op.variables))
-        preferences = backend, variant, variables, upstream
+        preferences = backend, variant, variables, upstream, bool(stops)
         key = op, arrays, place, options, preferences, title, direction, traced
         plan = _plans.get(key)
     except (AttributeError, IndexError, TypeError, ValueError):
@@ -89,7 +90,7 @@ def find(call: AnyCall) -> Plan:
         plan = _make(call)
         if key is not None:
             _keep(key, plan)
-    if (found := _watcher.get()) is not None:
+    if (found := watcher.get()) is not None:
         found.append((plan, inputs))
     return plan
 
@@ -105,17 +106,18 @@ def _with_numbers(options: Any) -> Any:
 def watched() -> Iterator[list[tuple[Plan, Any]]]:
     """Collects each plan that this thread looks up, with the inputs of its call."""
     found: list[tuple[Plan, Any]] = []
-    token = _watcher.set(found)
+    token = watcher.set(found)
     try:
         yield found
     finally:
-        _watcher.reset(token)
+        watcher.reset(token)
 
 
 def forget() -> None:
     """Drops every plan, for when something that is not in their keys has changed."""
     with _lock:
         _plans.clear()
+        shortcuts.clear()
         _oldest_first.clear()
 
 
@@ -158,9 +160,8 @@ def part_runner(backend: object, upstream: Upstream | None = None) -> RunPart:
     """Runs the parts of an op with the same request for a back end, and the same upstream."""
 
     def run_part(op: AnyOp, inputs: Any, options: Any, stops: tuple[int, ...] = ()) -> Results:
-        return find(Call(op, inputs, options, backend, upstream=upstream)).run_unprepared(
-            inputs, stops
-        )
+        call = Call(op, inputs, options, backend, upstream=upstream, stops=stops)
+        return find(call).run_unprepared(inputs, stops)
 
     return run_part
 
@@ -184,7 +185,8 @@ def _binder_of_stops(
 
 def _replanner(call: AnyCall, signature: AnySignature) -> Run[Any]:
     """Runs the same op with the same preferences on other prepared inputs, or its backward pass."""
-    like = call._replace(inputs=None, options=signature.options, states_at=None)  # holds no array
+    # It holds no array.
+    like = call._replace(inputs=None, options=signature.options, states_at=None, stops=())
 
     def again(inputs: Any, cotangents: Results = ()) -> Results:
         related = like._replace(inputs=inputs)

@@ -1,5 +1,6 @@
 """Which kernel takes a call: first a back end, and then a row of its table."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from mlxkernels.core import environment
 from mlxkernels.core.arrays import TITLES
 from mlxkernels.core.checks import Checker
 from mlxkernels.core.errors import UnsupportedError, warn_once
-from mlxkernels.core.kernel import STOCK, AnyKernel, AnySignature, Backend, Upstream
+from mlxkernels.core.kernel import MLX_OWN, STOCK, AnyKernel, AnySignature, Backend, Upstream
 from mlxkernels.core.op import AnyOp
 from mlxkernels.runtime import autotune, first_use, parts, registry, tuning
 from mlxkernels.runtime.call import AnyCall, Explanation, Request
@@ -22,6 +23,7 @@ class Preferences(NamedTuple):
     backend: Request | None
     variant: Request | None
     upstream: Upstream | None
+    stops: tuple[int, ...] = ()
 
 
 class Choice(NamedTuple):
@@ -38,7 +40,8 @@ class Choice(NamedTuple):
 def preferences_of(call: AnyCall) -> Preferences:
     title = call.title or call.op.name
     variant = call.variant or _variant_preference(call.op)
-    return Preferences(title, backend_request(Checker(title), call.backend), variant, call.upstream)
+    backend = backend_request(Checker(title), call.backend)
+    return Preferences(title, backend, variant, call.upstream, call.stops)
 
 
 def backend_request(check: Checker, backend: object) -> Request | None:
@@ -140,12 +143,15 @@ def _within(name: str, signature: AnySignature, preferences: Preferences, why: s
 
 
 def _rows(backend: Backend, signature: AnySignature, preferences: Preferences) -> list[AnyKernel]:
-    """In the order of falling back: its kernels, upstream's, the op's parts, the array form."""
+    """In the order of falling back: its kernels, upstream's, MLX's, the parts, the array form."""
     op, direction = signature.op, signature.direction
     rows = backend.own_rows(op, direction, signature.platform)
-    is_free = preferences.backend is None and direction == "forward"
-    if preferences.upstream is not None and is_free and backend.name == "metal":
-        rows += preferences.upstream(op)
+    if backend.name == "metal" and preferences.backend is None:
+        if preferences.upstream is not None and direction == "forward":
+            rows += preferences.upstream(op)
+        for row in registry.backend(_FALLBACK).beside_metal:
+            if (row.op, row.direction) == (op, direction) and not row.supports(signature):
+                rows.insert(0 if row.goes_first else len(rows), row)
     if op.parts is not None:
         rows.append(parts.row(op, direction))
     return [*rows, *backend.for_any_op(op, direction)]
@@ -193,9 +199,7 @@ def _best_row(
     while start < len(rows) - 1 and (reason := rows[start].passed_over(signature)):
         start += 1
         reasons.append(reason)
-    may_race = (
-        backend.name == "metal" and signature.direction == "forward" and not preferences.variant
-    )
+    may_race = backend.name == "metal" and not preferences.variant
     if may_race and (fastest := _fastest([*rows[start:], *rows[:start]], signature, preferences)):
         return fastest, f"{fastest.summary}; it was the fastest at first use"
     refusals: list[str] = []
@@ -209,9 +213,8 @@ def _best_row(
 def _fastest(
     rows: Sequence[AnyKernel], signature: AnySignature, preferences: Preferences
 ) -> AnyKernel | None:
-    """An upstream kernel comes second, so that even a race that runs out of time times it."""
+    """Upstream's and MLX's rows come early, so that a race that runs out of time has timed one."""
     candidates = [row for row in rows if row.is_raced(signature) and not row.supports(signature)]
-    candidates[1:] = sorted(candidates[1:], key=lambda row: row.variant != STOCK)
-    return autotune.winner(
-        candidates, signature, lambda row: not _refusal(row, signature, preferences)
-    )
+    candidates[1:] = sorted(candidates[1:], key=lambda row: row.variant not in (STOCK, MLX_OWN))
+    timed = dataclasses.replace(signature, stops=preferences.stops)
+    return autotune.winner(candidates, timed, lambda row: not _refusal(row, signature, preferences))

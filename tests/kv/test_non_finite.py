@@ -76,6 +76,6 @@ def test_mlx_lm_s_quantized_cache_under_the_patch(patch, bits):
 
 @pytest.mark.all_kernels
 def test_mlx_lm_s_own_attention_wins_no_race_where_it_would_leak(mac, monkeypatch):
-    monkeypatch.setattr(autotune, "_race", lambda *arguments, **options: "stock")
+    monkeypatch.setattr(autotune, "_race", lambda *arguments, **options: {"stock": 1e-6})
     with mk.patch():
         check_mlx_lm_s_cache(4)

@@ -1,9 +1,11 @@
 """Timing the candidates at first use, on a stand-in GPU whose clock is made up."""
 
 import pickle
+import sys
 from unittest import mock
 
 import mlx.core as mx
+import numpy as np
 import pytest
 from mlx_lm.models import ssm as stock_ssm
 from mlx_lm.models.cache import ArraysCache, QuantizedKVCache, make_prompt_cache
@@ -13,7 +15,7 @@ from mlxkernels.core import hardware
 from mlxkernels.core.tracing import is_traced, mlx_probe
 from mlxkernels.lm.families import upstream
 from mlxkernels.metal import sim
-from mlxkernels.runtime import autotune, dispatch, plans
+from mlxkernels.runtime import autotune, dispatch, plans, timing
 from tests.support import arrays, layer_cases, models
 from tests.support.attention_shapes import mlx_lm_call
 from tests.support.cases import SSD, full
@@ -59,6 +61,51 @@ def chosen(gpu, case=None, **options):
 def test_the_fastest_is_kept_unless_it_gains_under_five_percent(mac, seconds, variant):
     mac.seconds = seconds
     assert chosen(mac) == variant
+
+
+def test_the_host_and_the_gpu_overlap(mac, monkeypatch):
+    """Added up, the kernel that needs only the GPU would win. Side by side, it loses."""
+    mac.seconds, waited, evaluate = (
+        {"nax": 1e-6, "simdgroup": 3e-3, "sequential": 9e-3},
+        [0],
+        mx.eval,
+    )
+    on_the_gpu = {"nax": 4e-3, "simdgroup": 3e-3}
+
+    def wait(*arrays):
+        if sys._getframe(1).f_globals is vars(timing):  # the simulator evaluates too
+            for name in mac.launched[waited[0] :]:
+                mac.clock += on_the_gpu.get(name.rpartition("_")[2], 0)
+            waited[0] = len(mac.launched)
+        evaluate(*arrays)
+
+    monkeypatch.setattr(mx, "eval", wait)
+    assert chosen(mac) == "simdgroup"
+
+
+def test_a_prefill_is_raced_with_the_stops_of_rollback(mac):
+    """Ours makes one pass either way. Stock's kernel is faster, but is launched for each piece."""
+    mac.seconds = {STOCK_DELTA: 2e-3, "sequential": 3e-3, "simdgroup": 9e-3}
+    call = mk.ops.explain.call_of(OP, **arrays.all_to("mlx", make(T=40)))
+    call = call._replace(upstream=upstream.Library.LM)
+    assert dispatch.explain(call).variant == "stock"
+    assert dispatch.explain(call._replace(stops=(24,))).variant == "sequential"
+
+
+def test_a_layer_tells_the_race_of_its_stops(mac):
+    with mk.patch():
+        recurrent_layer("qwen3_5")(mx.ones((1, 40, 32)), cache=ArraysCache(2))
+    assert [x.call.endswith("with stops") for x in autotune.outcomes()[:2]] == [True, True]
+
+
+def test_backward_kernels_are_raced(mac, calls):
+    mac.seconds = {"prepare": 1e-3}  # only the chunked kernels launch it
+    case = make(T=40)
+    given = arrays.all_to("mlx", case)
+    dv = mx.grad(lambda v: OP(**given | {"v": v})[0].sum())(given["v"])
+    assert (calls[-1].direction, calls[-1].variant) == ("backward", "sequential")
+    ones = np.ones(dv.shape), np.zeros(case["initial_state"].shape)
+    assert relative_rms(dv, oracle.gated_delta_gradients(ones, **case)["v"]) < 1e-5
 
 
 def test_float32_never_goes_to_nax(mac):
@@ -147,7 +194,7 @@ def test_attention_is_raced_again_as_its_cache_grows(mac):
         call = mlx_lm_call(64, 1, 4, 1, keys)._replace(backend=None, upstream=upstream.Library.LM)
         return dispatch.explain(call).variant
 
-    with mock.patch.object(autotune, "_race", side_effect=["stock", "simdgroup"]):
+    with mock.patch.object(autotune, "_race", side_effect=[{"stock": 1.0}, {"simdgroup": 1.0}]):
         assert [winner_at(keys) for keys in (300, 310, 5000)] == ["stock", "stock", "simdgroup"]
 
 

@@ -5,11 +5,12 @@ import dataclasses
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import mlxkernels as mk
 from mlxkernels.core.op import IN_PARTS, Role
 from mlxkernels.lm.step import watching
-from mlxkernels.runtime import binding
+from mlxkernels.runtime import binding, graphs
 
 
 class Ran(NamedTuple):
@@ -23,12 +24,17 @@ class Ran(NamedTuple):
 _listeners = []
 
 
+def _never():
+    return False
+
+
 @contextlib.contextmanager
 def recording():
     ran = []
     _listeners.append(ran)
     try:
-        yield ran
+        with mock.patch.object(graphs, "may_run", _never):  # a graph calls no kernel again
+            yield ran
     finally:
         _listeners[:] = [other for other in _listeners if other is not ran]
 

@@ -36,7 +36,7 @@ def stock_kernels():
 
 def forget_races():
     """Makes this process as good as new. The saved winners stay."""
-    autotune._winners.clear()
+    autotune._outcomes.clear()
     autotune._budget.cache_clear()
 
 

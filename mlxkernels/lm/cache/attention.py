@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
+from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.lm.cache.paged import Pages
@@ -11,13 +12,15 @@ from mlxkernels.lm.families import upstream
 from mlxkernels.lm.patching import patch_targets, trial
 from mlxkernels.ops.attention.arguments import checked_options
 from mlxkernels.ops.attention.declaration import OP
-from mlxkernels.ops.attention.inputs import Inputs, Options
+from mlxkernels.ops.attention.inputs import MAX_TOKENS, Inputs, Options
 from mlxkernels.ops.kv_quantize.formats import Format
-from mlxkernels.runtime import dispatch
+from mlxkernels.runtime import plans
 from mlxkernels.runtime.call import Call
 
 _NAME = "quantized_scaled_dot_product_attention"
 _PARAMETERS = ("queries", "q_keys", "q_values", "scale", "mask", "group_size", "bits")
+
+Shape: TypeAlias = tuple[int, ...]
 
 
 @functools.lru_cache(maxsize=16)
@@ -38,17 +41,50 @@ def _attend(
 ) -> Array:
     if isinstance(q_keys, Pages):
         return q_keys.attend(queries, scale, mask)
-    is_plain = bits in (4, 8) and (mask is None or isinstance(mask, str))
-    if not is_plain or q_keys[0].ndim != 4 or len(q_keys[0]) != len(queries):
+    if bits not in (4, 8) or not (mask is None or isinstance(mask, str)):
         return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
     (k, k_scales, k_biases), (v, v_scales, v_biases) = q_keys, q_values
+    shape, k_shape = queries.shape, k.shape
+    if len(k_shape) != 4 or k_shape[0] != shape[0]:
+        return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
     inputs = Inputs(queries.swapaxes(1, 2), k, v, k_scales, k_biases, v_scales, v_biases)
+
+    # From one token to the next only the number of keys differs, so the last plan is tried first.
+    looks = _looks(inputs, shape, k_shape, float(scale), mask is None, bits)
+    last_looks, run = plans.shortcuts.get(_NAME, (None, None))
+    if looks == last_looks and plans.watcher.get() is None:
+        return run(inputs)[0].swapaxes(1, 2)
+
     options = _options(float(scale), mask is not None, bits)
     # In mlx-lm's own attention a NaN in a value reaches the queries that do not see it.
-    hides_keys = mask is not None and queries.shape[2] > 1
-    stock_kernels = None if hides_keys else upstream.Library.LM
-    y, _ = dispatch.run(Call(OP, inputs, options, upstream=stock_kernels))
-    return y.swapaxes(1, 2)
+    hides_keys = mask is not None and shape[2] > 1
+    plan = plans.find(
+        Call(OP, inputs, options, upstream=None if hides_keys else upstream.Library.LM)
+    )
+    if shape[2] == 1 and k_shape[2] < MAX_TOKENS and plan.prepare is None:
+        plans.shortcuts[_NAME] = looks, plan.run
+    return plan.run_unprepared(inputs, ())[0].swapaxes(1, 2)
+
+
+def _looks(inputs: Inputs[Any], shape: Shape, k_shape: Shape, *settings: object) -> list[object]:
+    """All on which the plan for one query depends. A list is compared, and needs no hash."""
+    q, k, v, k_scales, k_biases, v_scales, v_biases, _, _, _, _ = inputs
+    mx, v_shape = namespace("mlx"), v.shape
+    return [
+        *(shape, k_shape[1], k_shape[2].bit_length(), k_shape[3], settings),
+        *(k_shape[:3] == v_shape[:3], v_shape[3:], k_scales.shape[3:], v_scales.shape[3:]),
+        *(
+            q.dtype,
+            k.dtype,
+            v.dtype,
+            k_scales.dtype,
+            k_biases.dtype,
+            v_scales.dtype,
+            v_biases.dtype,
+        ),
+        mx.default_device() == mx.cpu,
+        *map(environment.raw_value, OP.variables),
+    ]
 
 
 def _require_same_attention(title: str, stock: Callable[..., Array]) -> None:

@@ -1,20 +1,19 @@
 """Runs the ops of a recurrent layer on its cache, and notes what they were fed for its history."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace, present
-from mlxkernels.core.kernel import DIRECTIONS, Upstream
+from mlxkernels.core.kernel import DIRECTIONS
 from mlxkernels.core.op import IN_PARTS, AnyOp, Results, Role
 from mlxkernels.core.tracing import is_traced
 from mlxkernels.lm.cache import caches
 from mlxkernels.lm.cache.history import Feed, Operands, Replay, Translation, settle
 from mlxkernels.lm.cache.modes import on_trial, packed_offsets
 from mlxkernels.ops.layers import parts_of_layer
-from mlxkernels.runtime import dispatch, plans
+from mlxkernels.runtime import dispatch, graphs, plans
 from mlxkernels.runtime.call import Call, Request
-from mlxkernels.runtime.plans import Plan
 
 # An attribute of a layer's class: the `StockLayer` that is raced against our kernels.
 UPSTREAM = "_mlxkernels_upstream"
@@ -42,14 +41,16 @@ class LayerCall:
     """
 
     def __init__(self, layer: Any, x: Array, mask: Array | None, cache: Any) -> None:
-        offsets = packed_offsets.get() if cache is None else None
-        self._layer, self._cache, self._length, self._offsets = layer, cache, x.shape[1], offsets
+        self._layer, self._cache, self._length = layer, cache, x.shape[1]
+        self._offsets = packed_offsets.get() if cache is None else None
         if (lengths := getattr(cache, "lengths", None)) is not None:
             mask = cache.make_mask(self._length) if mask is None else mask
             mask = within_lengths(mask, lengths, self._length)
         self._mask, self._history = mask, caches.adopt(cache)
         self._stops = self._history.stops(self._length) if self._history else ()
         self._before: Operands = _NO_STATES if cache is None else getattr(cache, "cache", cache)
+        self._upstream: Any = getattr(type(layer), UPSTREAM, None)
+        self._may_repeat = cache is not None and not self._stops and graphs.may_run()
         self._states: list[Array] = []
         self._at_stops: list[Array] = []
         self._tokens: list[Operands] = []
@@ -60,37 +61,43 @@ class LayerCall:
         op: AnyOp,
         options: Hashable,
         tokens: Operands,
-        parameters: Operands,
+        parameters: Sequence[Any],
         translation: Translation | None = None,
     ) -> Any:
         """The op's output. Its inputs are the tokens, the parameters, its states and the mask."""
-        slot, mask = len(self._states), self._mask
-        kept = *parameters, *self._before[slot : slot + len(op.states)]
-        inputs = (translation.inputs if translation else op.record)(*tokens, *kept, mask)
+        slot, count, upstream = len(self._states), len(op.states), self._upstream
+        arrays = *tokens, *parameters, *self._before[slot : slot + count], self._mask
+        inputs = translation.inputs(*arrays) if translation else arrays
         if self._offsets is not None or on_trial.get():
-            y, *states = self._unplanned(op, inputs, options)
+            y, *states = self._unplanned(op, op.record(*inputs), options)
             self._history = None
         else:
-            upstream: Any = getattr(type(self._layer), UPSTREAM, None)
+            results = self._may_repeat and graphs.run(op, inputs, options, upstream)
+            y, *states = results or self._planned(op, op.record(*inputs), options)
+            if self._stops:
+                states, at_stops = states[:count], states[count:]
+                self._at_stops += map(translation.stored, at_stops) if translation else at_stops
+        if self._history:
             # A second handle on a weight keeps its value when the first is edited in place.
-            weights: list[Any] = list(parameters)
-            weights = [x if x is None else x.__copy__() for x in weights]
+            weights = [x if x is None else x.__copy__() for x in parameters]
             # By the time of a replay the stock layer may have other weights, so it takes no part.
-            replay = Replay(op.name, options, weights, upstream and upstream.library, translation)
-            plan = self._plan(op, inputs, options, upstream)
-            y, *states = plan.run_unprepared(inputs, self._stops)
-            states, at_stops = states[: len(op.states)], states[len(op.states) :]
-            self._at_stops += map(translation.stored, at_stops) if translation else at_stops
+            library = upstream and upstream.library
+            self._replays.append(Replay(op.name, options, weights, library, translation))
             self._tokens.append(tokens)
-            self._replays.append(replay)
         self._states += map(translation.stored, states) if translation else states
         return y
 
-    def _plan(self, op: AnyOp, inputs: Any, options: Hashable, upstream: Upstream | None) -> Plan:
+    def _planned(self, op: AnyOp, inputs: Any, options: Hashable) -> Results:
         is_training = self._cache is None and self._layer.training
         _get_ready(op, options, is_training)
         variant = _FOR_TRAINING if is_training and op.parts else None
-        return plans.find(Call(op, inputs, options, variant=variant, upstream=upstream))
+        call = Call(
+            op, inputs, options, variant=variant, upstream=self._upstream, stops=self._stops
+        )
+        plan = plans.find(call)
+        if self._cache is not None:
+            graphs.keep(call, plan)
+        return plan.run_unprepared(inputs, self._stops)
 
     def _unplanned(self, op: AnyOp, inputs: Any, options: Hashable) -> Results:
         """A layer's own op packs no sequences, but the recurrent ones among its parts do."""

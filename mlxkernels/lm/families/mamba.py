@@ -65,7 +65,8 @@ def jamba(self: Any, x: Array, cache: Any) -> Array:
 
 def _mask_of(cache: Any, x: Array) -> Array | None:
     """For layers that are handed no mask."""
-    return None if cache is None else cache.make_mask(x.shape[1])
+    is_unpadded = cache is None or (cache.left_padding is None and cache.lengths is None)
+    return None if is_unpadded else cache.make_mask(x.shape[1])
 
 
 def mixer(
@@ -80,7 +81,7 @@ def mixer(
     call, xz = LayerCall(layer, x, mask, cache), layer["in_proj"](x)
     x = call.run(mamba_convolution.OP, _X_THEN_Z, (xz,), taps_of(layer["conv1d"]))
     projected = layer["x_proj"](x)
-    dt, _ = projected.split([layer.time_step_rank], axis=2)
+    dt, _ = projected.split([layer.time_step_rank], 2)
     if eps is not None:
         dt = namespace("mlx").fast.rms_norm(dt, weights[0], eps)
     tokens = x, xz, layer["dt_proj"](dt), projected
@@ -96,9 +97,7 @@ def plamo2(self: Any, hidden_states: Array, mask: Array | None = None, cache: An
     xz, taps = self["in_proj"](hidden_states), taps_of(self["conv1d"])
     x = call.run(mamba_convolution.OP, mamba_convolution.Options(heads), (xz,), taps)
     projected = self["bcdt_proj"](x)
-    dt = namespace("mlx").fast.rms_norm(
-        projected.split([2 * N], axis=2)[1], self["dt_norm_weight"], eps
-    )
+    dt = namespace("mlx").fast.rms_norm(projected.split([2 * N], 2)[1], self["dt_norm_weight"], eps)
     tokens = x, xz, self["dt_proj"](dt), projected
     parameters = [
         self[name] for name in ("A_log", "D", "dt_bias", "B_norm_weight", "C_norm_weight")

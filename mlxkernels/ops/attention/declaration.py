@@ -20,6 +20,9 @@ from mlxkernels.ops.attention.key_ranges import Window
 from mlxkernels.ops.attention.reference import blockwise, definition, reference
 from mlxkernels.ops.kv_quantize import formats
 
+_FEW_QUERIES = 8
+_RACED_KEYS = 4096
+
 
 def check(checker: InputChecker, specs: Inputs[Spec], options: Options) -> None:
     sizes, bits = checker.sizes, options.form.bits
@@ -81,6 +84,23 @@ def plan_key(inputs: Inputs[Array], options: Options) -> Hashable:
     )
 
 
+def for_race(specs: Inputs[Spec], options: Options) -> Inputs[Spec]:
+    """Blank ranges would hide every key. A prefill's time grows evenly with its keys."""
+    specs = specs._replace(ranges=None)
+    if specs.q.shape[1] <= _FEW_QUERIES or not options.heads_first:
+        return specs
+    page_size, _ = extent(specs, options)
+    kept, changes = min(page_size, _RACED_KEYS), dict[str, Spec]()
+    if specs.table is not None:
+        B, width = specs.table.shape
+        changes["table"] = Spec((B, min(width, _RACED_KEYS // kept)), "int32")
+    for name in ("k", "v", "k_scales", "k_biases", "v_scales", "v_biases"):
+        if (x := getattr(specs, name)) is not None:
+            pages = x.shape[0] if specs.table is None else min(x.shape[0], changes["table"].size)
+            changes[name] = Spec((pages, x.shape[1], kept, x.shape[3]), x.dtype)
+    return specs._replace(**changes)
+
+
 def describe(
     B: int, T: int, dtype: str, H: int, Hk: int, D: int, keys: int
 ) -> tuple[Inputs[Spec], Options]:
@@ -119,6 +139,7 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     when_empty=when_empty,
     no_gradient=no_gradient,
     plan_key=plan_key,
+    for_race=for_race,
     examples=Examples(
         describe=describe,
         condition=condition,
