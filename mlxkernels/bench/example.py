@@ -9,7 +9,7 @@ import numpy as np
 from mlxkernels.core.arrays import Array, convert, namespace
 
 # Qwen3.5-0.8B, which has 24 layers.
-REAL_SHAPE = {
+REAL_SHAPE: dict[str, Any] = {
     "model_type": "qwen3_5",
     "vocab_size": 248320,
     "hidden_size": 1024,
@@ -36,7 +36,7 @@ EXPERTS_SHAPE = REAL_SHAPE | {
     "shared_expert_intermediate_size": 512,
     "tie_word_embeddings": False,
 }
-SMOL_SHAPE = {
+SMOL_SHAPE: dict[str, Any] = {
     "model_type": "llama",
     "vocab_size": 49152,
     "num_hidden_layers": 30,

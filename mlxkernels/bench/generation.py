@@ -1,5 +1,6 @@
 """Runs an mlx-lm model as its users do, and times it. The caller applies any patch."""
 
+import contextlib
 import copy
 import importlib
 import time
@@ -31,6 +32,11 @@ def load(name: str) -> tuple[Any, Any]:
         raise ValueError(f"cannot load the model {name}: {error}") from error
 
 
+def wired(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Keeps the weights in a Mac's memory, as `mlx_lm.generate` does and its bare loop does not."""
+    return importlib.import_module("mlx_lm.generate").wired_limit(model)
+
+
 def _new_cache(model: Any) -> Any:
     return importlib.import_module("mlx_lm.models.cache").make_prompt_cache(model)
 
@@ -56,7 +62,7 @@ def generate(model: Any, prompt: Sequence[int], steps: int) -> Speeds:
         time.perf_counter()
         for _ in loop.generate_step(mx.array(prompt), model, max_tokens=steps + 1)
     ]
-    mx.synchronize()
+    mx.synchronize(loop.generation_stream)
     return Speeds(len(prompt) / (times[0] - start), steps / (times[-1] - times[0]))
 
 

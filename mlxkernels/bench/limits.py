@@ -14,12 +14,12 @@ from mlxkernels.core.arrays import Array, Kind, convert
 _MAX_COPY_BYTES = 2**28
 
 
-def _physical_bytes() -> int:
+def physical_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def require_memory(needed: int) -> None:
-    if needed > (memory := _physical_bytes()):
+    if needed > (memory := physical_bytes()):
         raise MemoryError(
             f"these sizes need about {needed / 2**30:.0f} GiB, and this machine has "
             f"{memory / 2**30:.0f}. Give smaller --tokens or --size."
@@ -28,7 +28,7 @@ def require_memory(needed: int) -> None:
 
 def skip_unless_it_fits(what: str, needed: int) -> None:
     """A peer may take half of the memory."""
-    if needed > _physical_bytes() / 2:
+    if needed > physical_bytes() / 2:
         raise Skip(f"{what} would take about {needed / 2**30:.0f} GiB")
 
 

@@ -1,5 +1,6 @@
 """A whole model: stock mlx-lm, patched mlx-lm, llama.cpp, and what the machine allows."""
 
+import contextlib
 import functools
 import importlib
 import multiprocessing
@@ -16,9 +17,12 @@ from mlxkernels.bench.harness import Row, Settings, Suite, in_turns, note, requi
 from mlxkernels.core import hardware
 from mlxkernels.lm import patch
 from mlxkernels.ops.common.samples import relative_error
+from mlxkernels.runtime import autotune
 
 _MAX_TOKENS = 8192
-_CHECKED_TOKENS = 4
+_CHECKED_TOKENS = 4  # on a CPU. A GPU checks the whole prompt, which has kernels of its own
+# A new patch records its step anew. On a GPU it also races the ways to run that step.
+_WARMING_STEPS = {"cpu": 4, "gpu": 48}
 _BFLOAT16, _EXPERTS, _SMOL = "Qwen3.5, bfloat16", "Experts, 4 bits", "SmolLM2, 4 bits"
 _TITLES = "Qwen3.5, 4 bits", _BFLOAT16, _EXPERTS, _SMOL
 _STOCK_ON_A_CPU = 8, 2  # the tokens of its prompt, and its steps. It needs seconds for each
@@ -59,19 +63,38 @@ def _rows(settings: Settings, rounds: int) -> list[Row]:
     subjects = [
         _Subject(title, settings) for title in ([settings.model] if settings.model else titles)
     ]
-    return [row for x in subjects for row in _measure(x, rounds)]
+    rows: list[Row] = []
+    for subject in subjects:
+        rows += _with_races(subject, rounds)
+        device.empty_cache()
+    return rows
 
 
-def _measure(subject: _Subject, rounds: int) -> Iterator[Row]:
-    model, steps = subject.build(), subject.settings.sizes["steps"]
+def _is_on_a_cpu() -> bool:
+    return hardware.mlx_platform() == "cpu"
+
+
+def _with_races(subject: _Subject, rounds: int) -> list[Row]:
+    """The patched row lists the races that this model was the first to need."""
+    model, earlier = subject.build(), len(autotune.outcomes())
+    with contextlib.nullcontext() if _is_on_a_cpu() else generation.wired(model):
+        patched, *others = _measure(subject, model, rounds)
+    if hardware.mlx_platform() == "metal":
+        patched["races"] = [outcome._asdict() for outcome in autotune.outcomes()[earlier:]]
+    return [patched, *others]
+
+
+def _measure(subject: _Subject, model: Any, rounds: int) -> Iterator[Row]:
+    steps = subject.settings.sizes["steps"]
     prompt = list(example.text().encode())[: max(subject.settings.tokens, default=512)]
     note(f"checking {subject.title}")
-    expected = generation.last_logits(model, prompt[:_CHECKED_TOKENS])
+    checked = prompt[:_CHECKED_TOKENS] if _is_on_a_cpu() else prompt
+    expected = generation.last_logits(model, checked)
     with patch():
-        got = generation.last_logits(model, prompt[:_CHECKED_TOKENS])
+        got = generation.last_logits(model, checked)
     rows: dict[str, Row] = {"patched": {"error": relative_error(got, expected)}, "stock": {}}
     timers: dict[str, Timer] = {"stock": lambda: generation.generate(model, prompt, steps)}
-    if hardware.mlx_platform() == "cpu":
+    if _is_on_a_cpu():
         length, few = _STOCK_ON_A_CPU
         rows["stock"] = generation.generate(model, prompt[:length], few)._asdict()
         rows["stock"]["note"] = f"timed once, on {length} tokens and {few} steps"
@@ -90,7 +113,7 @@ def _measure(subject: _Subject, rounds: int) -> Iterator[Row]:
             rows[name] = rows.get(name, {}) | generation.Speeds(*speeds)._asdict()
 
     if "patched" in timers:
-        rows["patched"] |= _relative_costs(model, prompt, rounds) | _memory(subject)
+        rows["patched"] |= _memory(subject, model) | _relative_costs(model, prompt, rounds)
     rows["limit"] = _limit(model)
     for name, row in rows.items():
         if not row.get("error", 0.0) <= _TOLERANCE:
@@ -101,7 +124,7 @@ def _measure(subject: _Subject, rounds: int) -> Iterator[Row]:
 
 def _patched(model: Any, prompt: Sequence[int], steps: int) -> Sequence[float]:
     with patch():
-        generation.generate(model, prompt[:2], 4)  # a new patch records its step anew
+        generation.generate(model, prompt[:2], _WARMING_STEPS["cpu" if _is_on_a_cpu() else "gpu"])
         return generation.generate(model, prompt, steps)
 
 
@@ -126,19 +149,26 @@ def _relative_costs(model: Any, prompt: Sequence[int], rounds: int) -> Row:
         return [seconds_of(train) / prefill]
 
     with patch():
-        train = generation.lora_step(model, [*prompt, prompt[0]])
-        (tokens, rows), lora = _medians({"": steps}, rounds)[""], _medians({"": training}, 1)[""]
-    return {"four_tokens": tokens, "four_rows": rows, "lora_step": lora[0]}
+        tokens, rows = _medians({"": steps}, rounds)[""]
+        costs: Row = {"four_tokens": tokens, "four_rows": rows}
+        try:
+            train = generation.lora_step(model, [*prompt, prompt[0]])
+            (costs["lora_step"],) = _medians({"": training}, 1)[""]
+        except (RuntimeError, ValueError) as error:  # a GPU may hold a model, but not its training
+            costs["note"] = f"a LoRA step failed: {error}"
+    return costs
 
 
-def _memory(subject: _Subject) -> Row:
-    """A process of its own measures it, since this one holds the peers too."""
+def _memory(subject: _Subject, model: Any) -> Row:
+    """A CPU's peak is a whole process's, so a new one measures it. A GPU may fit only one model."""
+    if not _is_on_a_cpu():
+        return _memory_of_decoding(subject, model)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_memory_of_decoding, subject).result()
 
 
-def _memory_of_decoding(subject: _Subject) -> Row:
-    model, prompt = subject.build(), list(b"Hi")
+def _memory_of_decoding(subject: _Subject, model: Any = None) -> Row:
+    model, prompt = subject.build() if model is None else model, list(b"Hi")
     with patch():
         generation.generate(model, prompt, 1)
         device.empty_cache()
@@ -162,7 +192,7 @@ def _limit(model: Any) -> Row:
         is_switched = hasattr(part, "num_experts") and hasattr(args, "num_experts_per_tok")
         share = args.num_experts_per_tok / part.num_experts if is_switched else 1
         size += share * sum(x.nbytes for _, x in _weights(part))
-        if ".layers." in name:
+        if any(word.isdecimal() for word in name.split(".")):  # it lies in a list of layers
             products += share * part.weight.size * (32 / part.bits if "scales" in part else 1)
     kind = limits.library_for("mlx")
     return {

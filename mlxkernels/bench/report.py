@@ -40,6 +40,12 @@ def _caveat(devices: Sequence[device.Device]) -> str | None:
     return "These figures are from a virtual machine." if is_virtual else None
 
 
+def _system() -> str:
+    """Metal's compiler and its features come with the version of macOS."""
+    macos = platform.mac_ver()[0]
+    return f"{f'macOS {macos}' if macos else platform.system()} {platform.machine()}"
+
+
 def summarise(
     workload: dict[str, Any], results: Sequence[Result], facts: dict[str, Any]
 ) -> dict[str, Any]:
@@ -48,7 +54,8 @@ def summarise(
     machine = {
         "caveat": _caveat(devices),
         "devices": list(map(str, devices)),
-        "system": f"{platform.system()} {platform.machine()}",
+        "system": _system(),
+        "memory_bytes": limits.physical_bytes(),
         "threads": environment.threads(),
         "matmul_gflops": limits.flops_per_second(limits.library_for(device.current().library))
         / 1e9,
@@ -103,6 +110,7 @@ def show(summary: dict[str, Any], console: Console) -> None:
     machine, rows = summary["machine"], summary["results"]
     console.print(", ".join(f"{name}={value}" for name, value in summary["workload"].items()))
     console.print(f"{'; '.join(machine['devices'])}; {machine['threads']} CPU threads")
+    console.print(f"{machine['system']}, with {machine['memory_bytes'] / 2**30:.0f} GiB")
     if machine["caveat"]:
         console.print(machine["caveat"])
     console.print(", ".join(f"{name} {version}" for name, version in summary["versions"].items()))

@@ -1,6 +1,7 @@
 """`mlxkernels demo` and `mlxkernels bench`. No test looks at how long anything took."""
 
 import json
+import platform
 import re
 import sys
 from unittest import mock
@@ -12,6 +13,7 @@ from rich.console import Console
 
 import mlxkernels as mk
 from mlxkernels.bench import example, generation, harness, limits, llama_cpp, recurrences, report
+from mlxkernels.bench import model as model_suite
 from mlxkernels.cli import demo, main
 from mlxkernels.core import hardware
 from mlxkernels.lm.dense import products
@@ -167,6 +169,28 @@ def test_bench_checks_every_result_and_gradient(op):
     assert case.error_of(results) < 1e-5
     for wrong, x in enumerate(results):
         assert case.error_of([*results[:wrong], 1.1 * x, *results[wrong + 1 :]]) > 1e-3
+
+
+@pytest.mark.all_kernels
+def test_bench_model_on_a_mac(mac, tmp_path, monkeypatch, capsys):
+    """Its GPU has no room for training."""
+    mac.seconds = {"gated_delta_step": 1e-6, "": 1e-4}
+    monkeypatch.setattr(platform, "mac_ver", lambda: ("26.2", ("", "", ""), "arm64"))
+    monkeypatch.setattr(model_suite, "ProcessPoolExecutor", None)  # a second copy may not fit
+    monkeypatch.setitem(model_suite._WARMING_STEPS, "gpu", 1)
+    monkeypatch.setattr(generation, "_STEPS", 1)
+    monkeypatch.setattr(generation, "lora_step", mock.Mock(side_effect=RuntimeError("no memory")))
+    monkeypatch.setattr(generation, "wired", wired := mock.MagicMock())
+    folder = models.save("qwen3_5", tmp_path / "model")
+    options = ["--tokens", "12", "--rounds", "1", "--size", "steps=2"]
+    assert main(["bench", "model", "--model", str(folder), *options]) == 0
+    output = capsys.readouterr().out
+    assert wired.return_value.__enter__.called
+    assert float(re.search(r"patched: its logits are within (\S+)", output)[1]) < 1e-4
+    assert re.search(r"forward float32 \[1, 1, \d+\]: stock won \(step 100, stock 1\b", output)
+    for words in ("(mlx on metal)", "macOS 26.2", "mlx-lm 0.", "no memory", "Decoding peaks at"):
+        assert words in output
+    assert "timed once" not in output
 
 
 @pytest.mark.full
