@@ -77,6 +77,7 @@ def _is_on_a_cpu() -> bool:
 def _with_races(subject: _Subject, rounds: int) -> list[Row]:
     """The patched row lists the races that this model was the first to need."""
     model, earlier = subject.build(), len(autotune.outcomes())
+    autotune.renew_budget()
     with contextlib.nullcontext() if _is_on_a_cpu() else generation.wired(model):
         patched, *others = _measure(subject, model, rounds)
     if hardware.mlx_platform() == "metal":

@@ -78,6 +78,11 @@ def _budget(is_short: bool) -> _Budget:
     return _Budget()
 
 
+def renew_budget() -> None:
+    """For a benchmark of several models, each of which a user would run in a process of its own."""
+    _budget.cache_clear()
+
+
 def winner(
     kernels: Sequence[AnyKernel], signature: AnySignature, is_right: Callable[[AnyKernel], bool]
 ) -> AnyKernel | None:

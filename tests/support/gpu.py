@@ -37,7 +37,7 @@ def stock_kernels():
 def forget_races():
     """Makes this process as good as new. The saved winners stay."""
     autotune._outcomes.clear()
-    autotune._budget.cache_clear()
+    autotune.renew_budget()
 
 
 def _for_kernel(name, by_ending):
