@@ -79,7 +79,7 @@ def test_a_graph_serves_only_the_calls_of_its_plan(built, monkeypatch):
             assert launches()
             assert any(name.endswith("sequential") for name in built)
         layer["dt_bias"] = mx.ones(7)
-        with pytest.raises(ValueError, match="expected .*decays"):
+        with pytest.raises(ValueError, match="decays=128"):
             launches()
 
 

@@ -1,7 +1,7 @@
 """Where mlx-lm attends to a quantized cache. Models look that function up at each call."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from mlxkernels.core import environment
@@ -66,7 +66,7 @@ def _attend(
     return plan.run_unprepared(inputs, ())[0].swapaxes(1, 2)
 
 
-def _looks(inputs: Inputs[Any], shape: Shape, k_shape: Shape, *settings: object) -> list[object]:
+def _looks(inputs: Sequence[Any], shape: Shape, k_shape: Shape, *settings: object) -> list[object]:
     """All on which the plan for one query depends. A list is compared, and needs no hash."""
     q, k, v, k_scales, k_biases, v_scales, v_biases, _, _, _, _ = inputs
     mx, v_shape = namespace("mlx"), v.shape
