@@ -9,7 +9,7 @@ import numpy as np
 from mlxkernels.core.arrays import Array, convert, namespace
 
 # Qwen3.5-0.8B, which has 24 layers.
-REAL_SHAPE = {
+REAL_SHAPE: dict[str, Any] = {
     "model_type": "qwen3_5",
     "vocab_size": 248320,
     "hidden_size": 1024,

@@ -37,8 +37,8 @@ def stock_kernels():
 
 def forget_races():
     """Makes this process as good as new. The saved winners stay."""
-    autotune._winners.clear()
-    autotune._budget.cache_clear()
+    autotune._outcomes.clear()
+    autotune.renew_budget()
 
 
 def _for_kernel(name, by_ending):

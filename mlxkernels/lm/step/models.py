@@ -113,7 +113,7 @@ def status(model: Any) -> str:
     """Whether its step is recorded, and why not."""
     if (reason := _why_not_recorded(model)) is None:
         obstacles = sorted({x for part in model.modules() for x in recordings.obstacles_in(part)})
-        winners = {x.value for part in model.modules() if (x := recordings.winner_in(part))}
+        winners = {race.winner.value for race in recordings.finished_races(model) if race.winner}
         title = " and ".join(["recorded", *(f"fastest when {x}" for x in sorted(winners))])
         return ", except when ".join([title, *obstacles])
     has_recorded_part = any(map(recordings.count_in, model.modules()))

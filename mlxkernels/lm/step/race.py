@@ -18,7 +18,7 @@ _PATIENCE = 16  # after so many steps of other kinds, the race starts anew on on
 
 
 class Way(enum.Enum):
-    FUSED = "compiled, with joined products and fused norms"
+    FUSED = "compiled and fused"
     COMPILED = "compiled"
     IN_PYTHON = "in Python"
 
@@ -26,6 +26,7 @@ class Way(enum.Enum):
 class Race:
     def __init__(self) -> None:
         self.winner: Way | None = None
+        self.typical: dict[Way, float] = {}  # the seconds of a step, once there is a winner
         self._key: Hashable = None
         self._others = 0  # steps in a row with another key
         self._running: Way | None = None
@@ -53,5 +54,5 @@ class Race:
         for way in Way:
             if typical[way] < _MARGIN * typical[leader]:
                 leader = way
-        self.winner = leader
+        self.winner, self.typical = leader, typical
         return leader

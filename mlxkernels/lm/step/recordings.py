@@ -52,8 +52,10 @@ def obstacles_in(module: Any) -> set[str]:
     return of(module).obstacles if _ATTRIBUTE in vars(module) else set()
 
 
-def winner_in(module: Any) -> Way | None:
-    return of(module).race.winner if _ATTRIBUTE in vars(module) else None
+def finished_races(model: Any) -> list[Race]:
+    """That of the model, or those of the models inside it."""
+    found = filter(None, (getattr(vars(x).get(_ATTRIBUTE), "race", None) for x in model.modules()))
+    return [race for race in found if race.winner is not None]
 
 
 def forget_all() -> None:
