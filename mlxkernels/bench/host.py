@@ -13,7 +13,8 @@ def _rows(settings: Settings, rounds: int) -> list[Row]:
     """mlx-lm decides as it is imported whether it has Metal kernels, so a new process measures."""
     require("mlx_lm")
     numbers = settings.sizes["keys"], settings.sizes["handed_back"], rounds
-    command = [sys.executable, "-m", "mlxkernels.bench.host_process", *map(str, numbers)]
+    # As `__main__`, its stand-ins would pass for a user's code, and no step would be recorded.
+    command = [sys.executable, "-c", f"import mlxkernels.bench.host_process as x; x.main{numbers}"]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise ValueError(f"the host suite's process failed: {done.stderr.strip()[-1000:]}")

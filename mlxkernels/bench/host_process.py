@@ -8,7 +8,6 @@ import contextlib
 import importlib
 import json
 import statistics
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -128,7 +127,3 @@ def main(keys: int, handed_back: int, rounds: int) -> None:
     with _as_on_a_mac(bool(handed_back)):
         importlib.import_module("mlx_lm")
         mx.export_function(lambda record: None, measure, mx.zeros(1))
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
