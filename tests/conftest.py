@@ -241,7 +241,8 @@ def gpu(monkeypatch):
     gpu = Gpu()
     monkeypatch.setattr(hardware, "mlx_platform", lambda: "metal")
     monkeypatch.setattr(mx.fast, "metal_kernel", gpu.metal_kernel)
-    monkeypatch.setattr(graphs, "compiled", lambda step: step)
+    monkeypatch.setattr(compiled, "suits_device", lambda: False)
+    monkeypatch.setattr(graphs, "compiled_apart", lambda step: step)
     monkeypatch.setattr(mx.metal, "is_nax_available", lambda: gpu.has_nax)
     first_use.verdict.cache_clear()
     yield gpu

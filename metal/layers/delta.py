@@ -4,7 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 from mlxkernels.core.arrays import Array
-from mlxkernels.core.kernel import AnyKernel, Run
+from mlxkernels.core.kernel import NARROW_STEP, AnyKernel, Run
 from mlxkernels.core.op import Results
 from mlxkernels.metal.gpu import Gpu
 from mlxkernels.metal.layers import delta_launches, launches
@@ -12,8 +12,6 @@ from mlxkernels.metal.layers import rows as layer_rows
 from mlxkernels.ops.gated_delta import declaration as rule
 from mlxkernels.ops.layers.delta import APART, JOINED, rule_options
 from mlxkernels.ops.layers.delta_inputs import Inputs, Signature, sizes_of
-
-NARROW_STEP = "narrow_step"
 
 
 class _Form(NamedTuple):

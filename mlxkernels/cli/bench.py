@@ -103,7 +103,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("--llama-bench is for the shapes of `bench model` alone.")
     if absent := [program for program in arguments.llama_bench if not shutil.which(program)]:
         raise CommandError(f"--llama-bench: {absent[0]} is no program.")
-    if arguments.model and arguments.only:
+    if arguments.model and arguments.only and names == ["model"]:
         raise CommandError("--only has no effect on a --model.")
     if arguments.model and {"layers", "words"} & dict(arguments.size).keys():
         raise CommandError("--size: a --model has its own layers and words.")

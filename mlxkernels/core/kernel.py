@@ -108,6 +108,7 @@ class Kernel(Generic[ArraysT, SpecsT, OptionsT]):
 AnyKernel: TypeAlias = Kernel[Any, Any, Any]
 
 STEP = "step"  # the variant of a layer's kernel for a few tokens, which runs no other op
+NARROW_STEP = "narrow_step"  # the same with fewer threads
 MLX_OWN = "mlx"  # the variant of a row in `Backend.beside_metal`
 STOCK = "stock"  # the variant of an upstream kernel
 # Gives the row that runs an op as the caller's own library would, if there is one. On Metal it is

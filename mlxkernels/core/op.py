@@ -150,6 +150,8 @@ class Op(Generic[ArraysT, SpecsT, OptionsT]):
     plan_key: Callable[[ArraysT, OptionsT], Hashable] | None = None
     # The inputs on which a race times a call, where the call's own would mislead or take too long.
     for_race: Callable[[SpecsT, OptionsT], SpecsT] = lambda specs, options: specs
+    # Turns a race's zeros into typical inputs, for an op whose time depends on its values.
+    typical: Callable[[Namespace, ArraysT], ArraysT] | None = None
     # Environment variables that name a preferred variant, and the variant for each value.
     variant_variables: Sequence[str] = ()
     variant_names: Mapping[str, str] = field(default_factory=dict)

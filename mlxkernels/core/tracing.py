@@ -3,15 +3,18 @@
 import contextlib
 import functools
 import io
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from typing import Any
 
 from mlxkernels.core.arrays import Array, Kind, namespace, present
 from mlxkernels.core.errors import warn_once
 
 _is_muted = ContextVar("is_muted", default=False)
+_numbers = itertools.count()
 
 
 def is_traced(kind: Kind, arrays: Iterable[Array | None]) -> bool:
@@ -20,6 +23,16 @@ def is_traced(kind: Kind, arrays: Iterable[Array | None]) -> bool:
         tracer = sys.modules["jax"].core.Tracer
         return any(isinstance(x, tracer) for x in arrays)
     return kind == "mlx" and mlx_probe().is_traced(arrays)
+
+
+def compiled_apart(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`mx.compile` for a closure that may die before the threads that have called it.
+
+    Each thread keeps its graphs under the function's address, where a later closure would find
+    them. A number among the arguments tells the two apart.
+    """
+    compiled = namespace("mlx").compile(lambda number, *arrays: function(*arrays))
+    return functools.partial(compiled, next(_numbers))
 
 
 class MlxProbe:

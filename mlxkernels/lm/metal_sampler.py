@@ -9,7 +9,7 @@ from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.core.kernel import AnyKernel, AnySignature, Run
 from mlxkernels.core.op import AnyOp
-from mlxkernels.core.tracing import mlx_probe
+from mlxkernels.core.tracing import compiled_apart, mlx_probe
 from mlxkernels.lm.dense import sampler
 from mlxkernels.lm.dense.functions import LEAST_VOCABULARY
 from mlxkernels.lm.dense.standing_in import as_tokens
@@ -60,7 +60,7 @@ class _Filter:
             return plan.run(Logits(as_tokens(logprobs)))[0].reshape(shape)
 
         # The simulator reads its arrays at once, which a compiled function does not allow.
-        return ours if plan.explain(inputs).backend == "metal-sim" else mx.compile(ours)
+        return ours if plan.explain(inputs).backend == "metal-sim" else compiled_apart(ours)
 
     def _stock_rows(self, op: AnyOp) -> Sequence[AnyKernel]:
         def bind(signature: AnySignature) -> Run[Any]:

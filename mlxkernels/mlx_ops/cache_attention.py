@@ -96,7 +96,8 @@ def _bind(signature: Signature) -> Run[Inputs[Any]]:
     def run(inputs: Inputs[Any], cotangents: Results = ()) -> Results:
         y, given = mx.zeros((B, Tq, H, Dv), inputs.q.dtype), inputs
         for row in _rows(inputs, options):
-            count = max(_BLOCK_BYTES // (row.keys * (D + Dv) * dtype.size), 1)
+            rows_of_head = row.keys + G * len(range(Tq)[row.queries])
+            count = max(_BLOCK_BYTES // (rows_of_head * (D + Dv) * dtype.size), 1)
             for first in range(0, Hk, count):
                 heads = slice(first, min(first + count, Hk))
                 block = attend(given, row, heads)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mlxkernels.core import environment, hardware
-from mlxkernels.core.arrays import Array, kind_of, namespace
-from mlxkernels.core.kernel import STEP, Upstream
+from mlxkernels.core.arrays import Array, kind_of
+from mlxkernels.core.kernel import NARROW_STEP, STEP, Upstream
 from mlxkernels.core.op import AnyOp, Results
-from mlxkernels.core.tracing import mlx_probe
+from mlxkernels.core.tracing import compiled_apart, mlx_probe
 from mlxkernels.runtime import plans
 from mlxkernels.runtime.call import AnyCall
 from mlxkernels.runtime.plans import Plan
@@ -47,7 +47,11 @@ def run(op: AnyOp, arrays: Sequence[Any], options: Hashable, upstream: Upstream 
 def keep(call: AnyCall, plan: Plan) -> None:
     """Keeps the graph of a call that has found this plan, if that only launches our kernels."""
     op, specs = call.op, plan.signature.specs
-    if plan.variant != STEP or plan.prepare or plan.explain(call.inputs).backend != "metal":
+    if (
+        plan.variant not in (STEP, NARROW_STEP)
+        or plan.prepare
+        or plan.explain(call.inputs).backend != "metal"
+    ):
         return
     if "mlx" in map(kind_of, call.options or ()):  # such an option may change in place
         return
@@ -65,9 +69,4 @@ def keep(call: AnyCall, plan: Plan) -> None:
 
     if len(plans.shortcuts) >= _MOST_GRAPHS:
         plans.shortcuts.clear()
-    plans.shortcuts[key] = _Graph(by_specs, compiled(step))
-
-
-def compiled(step: Callable[..., Results]) -> Callable[..., Results]:
-    """A simulator cannot run inside `mx.compile`, so a stand-in for a GPU replaces this."""
-    return namespace("mlx").compile(step)
+    plans.shortcuts[key] = _Graph(by_specs, compiled_apart(step))

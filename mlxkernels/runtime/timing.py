@@ -29,7 +29,7 @@ def shortened(signature: AnySignature) -> AnySignature:
 
 
 class Blanks(NamedTuple):
-    """No GPU kernel's time depends on its values, as long as no token is masked."""
+    """Zeros, and no masked token, unless the op's time depends on its values."""
 
     inputs: Any
     cotangents: Results
@@ -37,7 +37,10 @@ class Blanks(NamedTuple):
     @classmethod
     def of(cls, signature: AnySignature) -> "Blanks":
         results = signature.results if signature.direction == "backward" else ()
-        return cls(signature.op.map(signature.specs, _blank), list(map(_blank, results)))
+        inputs = signature.op.map(signature.specs, _blank)
+        if signature.op.typical is not None:
+            inputs = signature.op.typical(namespace("mlx"), inputs)
+        return cls(inputs, list(map(_blank, results)))
 
 
 def _blank(like: Shaped) -> Array:
@@ -78,12 +81,15 @@ class Runner:
             return [x for _ in range(calls) for x in self._run(inputs, cotangents)]
         op, specs, outputs = signature.op, signature.results, []
         names = dict(zip(op.states, range(len(specs) - len(op.states), len(specs)), strict=True))
-        if specs[0] == signature.specs[0]:
+        if specs[0] == signature.specs[0] and op.typical is None:
             names[inputs._fields[0]] = 0
         for _ in range(calls):
             results = self._run(inputs)
             outputs += [results[0], *results[len(specs) :]]
             inputs = op.replace(inputs, {name: results[i] for name, i in names.items()})
+            if op.typical is not None:  # a result is no typical input
+                (again,) = namespace("mlx").depends([inputs[0]], [results[0]])
+                inputs = op.replace(inputs, {inputs._fields[0]: again})
         return outputs + present(inputs)
 
 

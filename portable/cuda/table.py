@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from mlxkernels.core.kernel import AnyKernel, AnySignature
+from mlxkernels.core.kernel import NARROW_STEP, AnyKernel, AnySignature
 from mlxkernels.metal.causal_conv1d import kernels as causal_conv1d
 from mlxkernels.metal.experts import kernels as experts
 from mlxkernels.metal.gpu import Gpu
@@ -31,4 +31,4 @@ def table(gpu: Gpu, architecture: gated_delta.Architecture) -> list[AnyKernel]:
     layers = delta_layer, mamba_layers, simple_layers, experts
     for module in (selective_scan, causal_conv1d, rowwise, *layers):
         rows += module.rows(gpu)
-    return [_renamed(row) for row in rows if row.variant != delta_layer.NARROW_STEP]
+    return [_renamed(row) for row in rows if row.variant != NARROW_STEP]

@@ -258,9 +258,8 @@ def test_a_program_that_is_no_llama_bench_is_named(tmp_path):
 
 
 def test_bench_does_not_time_a_wrong_model(narrow, monkeypatch, capsys):
-    monkeypatch.setattr(
-        products, "_product", lambda x, options, weight, *rest: 0 * x[..., :1] + weight[:, 0]
-    )
+    product = products._product
+    monkeypatch.setattr(products, "_product", lambda *arguments: 0 * product(*arguments))
     assert main(["bench", "model", "--json", "--size", "layers=4", "words=256"]) == 1
     rows = json.loads(capsys.readouterr().out)[0]["rows"]
     patched = [row for row in rows if row["name"] == "patched"]

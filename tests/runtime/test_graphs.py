@@ -10,7 +10,7 @@ from mlxkernels.runtime import graphs, plans
 from tests.support import models
 from tests.support.oracle import relative_rms
 
-COMPILED = graphs.compiled
+COMPILED = graphs.compiled_apart
 
 
 def decoder(name):
@@ -55,7 +55,7 @@ def built(gpu, monkeypatch):
         return launch
 
     monkeypatch.setattr(mx.fast, "metal_kernel", metal_kernel)
-    monkeypatch.setattr(graphs, "compiled", COMPILED)
+    monkeypatch.setattr(graphs, "compiled_apart", COMPILED)
     monkeypatch.setattr(mk.runtime.first_use, "fault", lambda kernel, signature: None)
     return names
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 from mlxkernels.core import hardware
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.core.tracing import mlx_probe
+from mlxkernels.core.tracing import compiled_apart, mlx_probe
 from mlxkernels.lm.cache.paged import PagedLayer
 from mlxkernels.lm.step import joins, norms
 from mlxkernels.lm.step.errors import NotRecordable
@@ -56,8 +56,8 @@ class CompiledStep:
 
     own_bytes = 0
 
-    def __init__(self, step: Inputs, joined: Sequence[joins.Join] | None) -> None:
-        # MLX traces again in another thread, so the function reads the call that is running.
+    def __init__(self, joined: Sequence[joins.Join] | None) -> None:
+        # MLX may trace again, so the function reads the call that is running.
         running: list[tuple[Call, Inputs]] = []
 
         def function(*arrays: Array) -> list[Array]:
@@ -71,12 +71,11 @@ class CompiledStep:
                     stack.enter_context(norms.fused())
                 return graph_of(call, stand_ins).outputs
 
-        self._running, self._function = running, namespace("mlx").compile(function)
-        self._rooms = step.rooms
+        self._running, self._function = running, compiled_apart(function)
 
     def fits(self, step: Inputs) -> bool:
-        """MLX would trace again by itself, but it would keep a graph for every capacity."""
-        return step.rooms == self._rooms
+        """MLX compares the shapes itself, and would trace again."""
+        return True
 
     def run(self, call: Call, step: Inputs, arrays: Sequence[Array]) -> list[Array]:
         self._running.append((call, step))

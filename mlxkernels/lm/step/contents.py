@@ -17,13 +17,17 @@ _END = (Ellipsis,)  # it stands between two objects, or an entry could move from
 
 class Contents(NamedTuple):
     holders: tuple[Any, ...]
+    tables: list[dict[Any, Any]]  # those among them, whose keys the collector leaves out
     held: list[tuple[Any, ...]]  # they are kept alive, so that no other object gets an address
     addresses: list[bytes]
 
 
-def _held(first: Any, holders: tuple[Any, ...], skipped: object) -> list[tuple[Any, ...]]:
+def _held(
+    first: Any, holders: tuple[Any, ...], tables: list[dict[Any, Any]], skipped: object
+) -> list[tuple[Any, ...]]:
     own = [x for table in (first, vars(first)) for x in table.items() if x[1] is not skipped]
-    return [(type(first), *itertools.chain(*own)), tuple(gc.get_referents(*holders))]
+    keys = itertools.chain.from_iterable(tables)
+    return [(type(first), *itertools.chain(*own)), tuple(gc.get_referents(*holders)), tuple(keys)]
 
 
 def _addresses(objects: tuple[Any, ...]) -> bytes:
@@ -39,12 +43,14 @@ def contents(first: Any, others: list[Any], skipped: object) -> Contents:
         elif hasattr(x, "__dict__"):
             holders.append(vars(x))
         holders += x, _END
-    held = _held(first, tuple(holders), skipped)
-    return Contents(tuple(holders), held, list(map(_addresses, held)))
+    tables = [x for x in holders if isinstance(x, dict)]
+    held = _held(first, tuple(holders), tables, skipped)
+    return Contents(tuple(holders), tables, held, list(map(_addresses, held)))
 
 
 def has_contents(first: Any, others: list[Any], skipped: object, expected: Contents) -> bool:
-    return list(map(_addresses, _held(first, expected.holders, skipped))) == expected.addresses
+    held = _held(first, expected.holders, expected.tables, skipped)
+    return list(map(_addresses, held)) == expected.addresses
 
 
 class Values:

@@ -8,6 +8,8 @@ import contextlib
 import copy
 import importlib
 import itertools
+import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -39,7 +41,11 @@ def found() -> Iterator[list[Group]]:
     edit_counts, groups = Counter[int](), list[Group]()
 
     def note(stock: Callable[..., Array], layer: Any, x: Array) -> Array:
-        calls.append((layer, x, edit_counts[id(x)]))
+        # For several tokens, a part of a joined result has gaps. MLX would copy it for a kernel
+        # of ours, which costs the launch that joining has saved.
+        is_for_us = sys._getframe(2).f_globals.get("__name__", "").startswith("mlxkernels.")
+        if not is_for_us or x.size == x.shape[-1]:
+            calls.append((layer, x, edit_counts[id(x)]))
         return stock(layer, x)
 
     with edits.intercepted(_every_product(note), lambda number: edit_counts.update([number])):
@@ -55,8 +61,6 @@ def found() -> Iterator[list[Group]]:
 
 
 class Join:
-    """It holds only while its layers do not change, as does a recording."""
-
     def __init__(self, group: Group) -> None:
         mx, layer_class = namespace("mlx"), type(group[0])
         # `copy.copy` would leave a note in the class, which counts as a change of the model.
@@ -70,15 +74,32 @@ class Join:
             mx.eval(views)
             for layer, view in zip(group, views, strict=True):
                 edits.repoint(layer[name], view)
+        self._arrays, self._layout = _arrays_of(group), _layout(group[0])
+        self._watch = edits.Watch(self._arrays)
+
+    def holds(self) -> bool:
+        is_same = list(map(id, _arrays_of(self.group))) == list(map(id, self._arrays))
+        return is_same and not self._watch.edited and _layout(self.group[0]) == self._layout
 
 
-def made(groups: Sequence[Group], known: dict[Hashable, Join]) -> list[Join]:
-    """The join of each group. One that is not yet `known` is made, and added there."""
-    keys = [tuple(map(id, group)) for group in groups]
-    for key, group in zip(keys, groups, strict=True):
-        if key not in known:
-            known[key] = Join(group)
-    return [known[key] for key in keys]
+def _arrays_of(group: Group) -> list[Array]:
+    return [x for layer in group for x in layer.values()]
+
+
+# A model and the one inside it have the same layers. A join lives while a recording needs it.
+_made: "weakref.WeakValueDictionary[Hashable, Join]" = weakref.WeakValueDictionary()
+
+
+def forget() -> None:
+    """Without the patch, an edit is not seen."""
+    _made.clear()
+
+
+def of(group: Group) -> Join:
+    key = tuple(map(id, group))
+    if (join := _made.get(key)) is None or not join.holds():
+        join = _made[key] = Join(group)
+    return join
 
 
 def in_use(joins: Sequence[Join]) -> contextlib.AbstractContextManager[None]:

@@ -6,7 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array, namespace
@@ -59,6 +59,7 @@ def finished_races(model: Any) -> list[Race]:
 
 
 def forget_all() -> None:
+    joins.forget()
     for recordings in list(_all):
         recordings.forget()
 
@@ -67,6 +68,15 @@ def forget_stale() -> None:
     """Lets go of the weights that a model no longer has."""
     for recordings in list(_all):
         recordings.forget_if_stale()
+
+
+class _Key(NamedTuple):
+    """Steps with equal keys share a recording."""
+
+    kind: Hashable  # what is known of the call before its cache is read
+    way: Way | None
+    layout: Hashable  # of the inputs
+    rooms: tuple[int, ...]
 
 
 class Recordings:
@@ -79,7 +89,8 @@ class Recordings:
         self._runs, self._failures = Counter[Hashable](), Counter[Hashable]()
         self._snapshot: snapshot.Snapshot | None = None
         self._patience, self._replays_before = _FIRST_PATIENCE, 0
-        self._joins: dict[Hashable, joins.Join] = {}
+        self._shows_keys = False  # so a recording serves one capacity
+        self._joins: set[joins.Join] = set()  # kept for the next recording
         self.race = Race()
         self._lock = threading.Lock()
         _all.add(self)
@@ -93,7 +104,7 @@ class Recordings:
 
     def forget(self) -> None:
         self._recordings, self.refusals, self._snapshot = {}, {}, None
-        self._runs, self._failures, self._joins = Counter(), Counter(), {}
+        self._runs, self._failures, self._joins = Counter(), Counter(), set()
 
     def forget_if_stale(self) -> None:
         if self._snapshot is not None and self._lock.acquire(blocking=False):
@@ -114,22 +125,21 @@ class Recordings:
         try:
             if self._snapshot is not None and not self._snapshot.holds(model, self):
                 self._go_stale()
+            kind: tuple[Any, ...] = options, *map(environment.raw_value, _VARIABLES)
             try:
                 if is_compiled:
                     compiled.require_plain_keys(cache)
-                step = Inputs(given, cache, locks)
+                    kind += given[0].shape, *map(type, cache), threading.get_ident()
+                way = self._way_of(kind) if is_compiled else None
+                # It reads a batch's offsets. After a step in Python, that waits for the GPU.
+                step = None if way is Way.IN_PYTHON else Inputs(given, cache, locks)
             except NotRecordable as reason:
                 if not isinstance(reason, MustGrow):
                     self.obstacles.add(str(reason))
                 step = None
             if step is None:
                 return call(given, cache)
-            key: tuple[Any, ...] = options, *map(environment.raw_value, _VARIABLES), *step.key
-            way = self.race.way_of(key) if is_compiled else None
-            if way is Way.IN_PYTHON:
-                del step
-                return call(given, cache)
-            key = way, key
+            key = _Key(kind, way, tuple(step.key), tuple(step.rooms) if self._shows_keys else ())
             if (found := self._recordings.pop(key, None)) is not None and found.fits(step):
                 self._recordings[key] = found
                 self.replays += 1
@@ -138,7 +148,7 @@ class Recordings:
             if key in self.refusals:
                 is_in_a_model.set(False)  # so that a model within this one may be recorded
             elif self._runs[key] > self._patience:
-                return self._record(model, call, step, key, way)
+                return self._record(model, call, step, key)
             if len(self._runs) > _MOST_KEYS:
                 self.forget()
             del step
@@ -148,22 +158,32 @@ class Recordings:
                 lock.release()
             self._lock.release()
 
+    def _way_of(self, kind: Hashable) -> Way:
+        if kind in self.refusals:
+            is_in_a_model.set(False)
+            return Way.IN_PYTHON
+        if self.race.winner is Way.IN_PYTHON and self._snapshot is not None:
+            self.forget()
+        return self.race.way_of(kind)
+
     def _go_stale(self) -> None:
         has_paid = self.replays - self._replays_before >= _REPLAYS_THAT_PAY
         self._patience = _FIRST_PATIENCE if has_paid else min(2 * self._patience, _MOST_PATIENCE)
         self._replays_before = self.replays
         self.forget()
 
-    def _record(self, model: Any, call: Call, step: Inputs, key: Hashable, way: Way | None) -> Any:
+    def _record(self, model: Any, call: Call, step: Inputs, key: _Key) -> Any:
         """The step is the model's own, unless it is sharded: a collective must run only once."""
         given, cache = step.given, step.cache
         try:
             graph, groups = self.graph(model, call, step)
             is_sharded = recording.is_sharded(graph)
-            made, outputs = self._first_run(call, graph, groups if way is Way.FUSED else None)
+            made, outputs = self._first_run(call, graph, groups if key.way is Way.FUSED else None)
         except NotRecordable as reason:
             self._refuse(key, reason)
             return call(given, cache)
+        if graph.stand_ins.shows_keys:
+            self._shows_keys, key = True, key._replace(rooms=tuple(step.rooms))
         if is_sharded:
             self._keep(key, made)
             return made.commit(step, outputs)
@@ -186,8 +206,10 @@ class Recordings:
             return recording.of(graph, tape), vars(tape).pop("first_outputs")
         graph.outputs.clear()  # or it would keep each weight that a join moves
         graph.stand_ins.release()
-        joined = None if groups is None else joins.made(groups, self._joins)
-        program = compiled.CompiledStep(step, joined)
+        forget_stale()  # a model around this one may hold weights that have been replaced
+        joined = None if groups is None else list(map(joins.of, groups))
+        self._joins.update(joined or ())
+        program = compiled.CompiledStep(joined)
         return recording.of(graph, program), program.run(call, step, arrays)
 
     def graph(self, model: Any, call: Call, step: Inputs) -> tuple[Graph, list[joins.Group]]:
@@ -238,17 +260,18 @@ class Recordings:
         taken.add_code(model, self, ran | stand_ins.code, cache_classes)
         return graph, groups
 
-    def _refuse(self, key: Hashable, reason: NotRecordable) -> None:
+    def _refuse(self, key: _Key, reason: NotRecordable) -> None:
         self._failures[key] += isinstance(reason, Differs)
         is_passing = isinstance(reason, MustGrow) or 0 < self._failures[key] < _ATTEMPTS
         if not is_passing:
-            self.refusals[key] = str(reason)
+            is_general = is_compiled and not isinstance(reason, Differs)
+            self.refusals[key.kind if is_general else key] = str(reason)
 
     def _keep(self, key: Hashable, made: Recording) -> None:
         if made.program.own_bytes > MOST_BYTES:
             raise NotRecordable(f"it computes over {MOST_BYTES >> 20} MiB from its weights alone")
         kept = self._recordings
-        kept[key] = made
+        kept[key], self._failures[key] = made, 0
         own_bytes = [x.program.own_bytes for x in kept.values()]
         while len(kept) > MOST_RECORDINGS or sum(own_bytes[-len(kept) :]) > MOST_BYTES:
             del kept[next(iter(kept))]

@@ -73,12 +73,19 @@ def _pick_reference(inputs: Draws[HostArray], temperature: float) -> list[HostAr
     return [np.argmax(summed > np.array(inputs.uniform)[..., None], axis=2)]
 
 
+def _typical(xp: Namespace, zeros: Logits[Array]) -> Logits[Array]:
+    """Zeros would all be tied."""
+    noise = 3 * np.random.default_rng(0).standard_normal(zeros.x.shape[-1], np.float32)
+    return Logits((zeros.x + xp.array(noise - np.logaddexp.reduce(noise))).astype(zeros.x.dtype))
+
+
 KEEP_TOP = Op[Logits[Array], Logits[Spec], Top](
     name="keep_top",
     record=Logits,
     check=check,
     results=lambda specs, top: [spec_of(specs.x)],
     definition=_keep_top,
+    typical=_typical,
     no_gradient=lambda specs, top: "Sampling cannot be differentiated.",
     falls_back=True,
     examples=Examples(

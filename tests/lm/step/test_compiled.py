@@ -4,6 +4,7 @@ import copy
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,6 +16,7 @@ from mlx_lm.models.cache import KVCache, trim_prompt_cache
 from mlx_lm.tuner import linear_to_lora_layers
 
 import mlxkernels as mk
+from mlxkernels.core.tracing import compiled_apart
 from mlxkernels.lm.step import compiled, contents, joins, race, recordings
 from tests.support import mixtures, models, steps
 from tests.support.oracle import relative_rms
@@ -160,6 +162,59 @@ def test_joined_products_leave_the_parameters_and_the_memory_as_they_were(untrac
         assert np.array_equal(saved[name], before[name][1])
 
 
+def test_a_model_and_the_one_inside_it_share_their_joins(untraced):
+    model = wide_llama()
+    with mk.patch():
+        cache = steps.prefilled(model)
+        steps.decode(model, cache, 6)
+        mx.synchronize()
+        held = mx.get_active_memory()
+        steps.decode(model.model, cache, 6)
+        mx.synchronize()
+        assert steps.replays(model.model)
+        assert mx.get_active_memory() < 1.01 * held
+
+
+def test_caches_of_two_capacities_may_take_turns(untraced):
+    model = models.build("llama")
+
+    def run():
+        caches = [steps.prefilled(model, steps.PROMPT * count) for count in (1, 30)]
+        return np.concatenate([steps.decode(model, cache, 1) for cache in caches * 10])
+
+    check(model, run, 12)
+
+
+def test_a_step_in_python_reads_no_value(untraced):
+    """That would wait for the GPU."""
+    model = models.build("llama")
+    with mk.patch():
+        cache = steps.merged([steps.prefilled(model) for _ in range(2)])
+        recordings.of(model).race.winner = race.Way.IN_PYTHON
+        for _ in range(2):
+            model(mx.array([[1], [2]]), cache=cache)
+        assert compiled.primitives_of([cache[0].offset]).count("Add") == 2
+
+
+@pytest.mark.parametrize(("tokens", "groups"), [(1, [4, 2, 3, 2]), (5, [2, 3, 2])])
+def test_a_recurrent_layer_joins_its_products_for_one_token_alone(patch, tokens, groups):
+    model = models.build("qwen3_5")
+    with joins.found() as found:
+        model(mx.zeros((1, tokens), mx.int32))
+    assert list(map(len, found)) == groups
+
+
+def test_a_thread_never_finds_the_graph_of_a_function_that_has_died():
+    x, found = mx.array([1, 2, 3]), []
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        for count in [1, 2, 3] * 10:
+            function = compiled_apart(lambda x, count=count: x[:count])
+            for thread in (first, second):
+                found.append(thread.submit(lambda f: f(x).size, function).result() == count)
+            del function
+    assert all(found)
+
+
 def test_joined_layers_can_be_trained_with_lora(untraced):
     def gradients():
         model = wide_llama()
@@ -213,6 +268,9 @@ def test_an_equal_object_is_not_taken_for_the_same_one():
     assert not contents.has_contents(model, objects, None, taken)
     taken = contents.contents(model, objects, None)
     others[0].append(others[1].pop())
+    assert not contents.has_contents(model, objects, None, taken)
+    taken = contents.contents(model, objects, None)
+    settings["renamed"] = settings.pop("scale")
     assert not contents.has_contents(model, objects, None, taken)
 
 
