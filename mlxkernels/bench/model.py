@@ -16,6 +16,7 @@ from mlxkernels.bench import example, generation, limits, llama_cpp, model_repor
 from mlxkernels.bench.harness import Row, Settings, Suite, in_turns, note, require, seconds_of
 from mlxkernels.core import hardware
 from mlxkernels.lm import patch
+from mlxkernels.lm.dense.products import quantized
 from mlxkernels.lm.step import recordings
 from mlxkernels.ops.common.samples import relative_error
 from mlxkernels.runtime import autotune
@@ -199,7 +200,9 @@ def _limit(model: Any) -> Row:
         share = args.num_experts_per_tok / part.num_experts if is_switched else 1
         size += share * sum(x.nbytes for _, x in _weights(part))
         if any(word.isdecimal() for word in name.split(".")):  # it lies in a list of layers
-            products += share * part.weight.size * (32 / part.bits if "scales" in part else 1)
+            is_packed = "scales" in part
+            layout = quantized(part.mode, part.bits, part.group_size).layout if is_packed else None
+            products += share * part.weight.size * (32 / layout.bits if layout else 1)
     kind = limits.library_for("mlx")
     return {
         "decode": limits.read_bytes_per_second(kind, int(size)) / size,

@@ -190,6 +190,7 @@ def test_a_step_in_python_reads_no_value(untraced):
     model = models.build("llama")
     with mk.patch():
         cache = steps.merged([steps.prefilled(model) for _ in range(2)])
+        mx.eval(cache[0].offset)
         recordings.of(model).race.winner = race.Way.IN_PYTHON
         for _ in range(2):
             model(mx.array([[1], [2]]), cache=cache)
