@@ -4,7 +4,9 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
+import mlxkernels as mk
 from mlxkernels.lm.step import recordings
+from tests.support.oracle import relative_rms
 
 PROMPT = list(b"a prompt..")
 
@@ -36,3 +38,13 @@ def decode(model, cache, steps, rows=1, tokens=1):
 def merged(caches):
     """One batch of several prompt caches, as mlx-lm's server makes it."""
     return [layers[0].merge(list(layers)) for layers in zip(*caches, strict=True)]
+
+
+def check(model, run, fewest_replays, tolerance=1e-4):
+    """`run` gives under the patch what it gives in stock, and is replayed."""
+    expected = run()
+    with mk.patch():
+        found = run()
+        assert not refusals(model)
+        assert replays(model) >= fewest_replays
+    assert relative_rms(found, expected) < tolerance

@@ -56,5 +56,5 @@ def test_the_winner_of_a_race_against_stock_runs(mac, monkeypatch, ours_wins):
         sample_utils.apply_top_k(x, 20)
         mac.launched.clear()
         assert mx.array_equal(sample_utils.apply_top_k(x, 20), stock(x, 20))
-    assert list(autotune._winners.values()) == ["rows" if ours_wins else "stock"]
+    assert [x.winner for x in autotune.outcomes()] == ["rows" if ours_wins else "stock"]
     assert mac.launched == ["mk_rowwise_keep_top"] * ours_wins

@@ -101,5 +101,5 @@ def test_stocks_layer_runs_where_it_wins_the_race(mac, name):
         in_steps(layer, x)
         mac.launched.clear()
         assert_stocks(in_steps(layer, x), expected)
-    assert set(autotune._winners.values()) == {"stock"}  # which takes no time on this clock
+    assert {x.winner for x in autotune.outcomes()} == {"stock"}  # which takes no time on this clock
     assert not mac.launched

@@ -30,15 +30,6 @@ _FUSED_OPS = {
 }
 
 
-def check(model, run, fewest_replays, tolerance=1e-4):
-    expected = run()
-    with mk.patch():
-        found = run()
-        assert not steps.refusals(model)
-        assert steps.replays(model) >= fewest_replays
-    assert relative_rms(found, expected) < tolerance
-
-
 @pytest.fixture
 def untraced():
     """The step's function then runs at every token, on real arrays, as the simulator needs."""
@@ -58,7 +49,7 @@ def untraced():
 )
 def test_a_model_is_compiled(name):
     model = models.build(name)
-    check(model, lambda: steps.decode(model, steps.prefilled(model), 24), 12)
+    steps.check(model, lambda: steps.decode(model, steps.prefilled(model), 24), 12)
 
 
 @slow
@@ -70,7 +61,7 @@ def test_so_is_a_padded_batch(tokens):
         caches = [steps.prefilled(model, steps.PROMPT * count) for count in (1, 3, 2)]
         return steps.decode(model, steps.merged(caches), 12, rows=3, tokens=tokens)
 
-    check(model, run, 6)
+    steps.check(model, run, 6)
 
 
 @slow
@@ -80,7 +71,7 @@ def test_generation_goes_on_through_a_cache_that_grows():
     def run():
         return np.stack([np.array(x) for _, x in generate_step(prompt, model, max_tokens=24)])
 
-    check(model, run, 16)
+    steps.check(model, run, 16)
 
 
 @slow
@@ -112,7 +103,7 @@ def test_another_thread_may_take_the_next_token():
         assert len(found) == 4
         return np.concatenate(found, axis=1)
 
-    check(model, run, 6)
+    steps.check(model, run, 6)
 
 
 def test_a_quantized_cache_stays_in_python_and_the_report_says_so(untraced):
@@ -182,7 +173,7 @@ def test_caches_of_two_capacities_may_take_turns(untraced):
         caches = [steps.prefilled(model, steps.PROMPT * count) for count in (1, 30)]
         return np.concatenate([steps.decode(model, cache, 1) for cache in caches * 10])
 
-    check(model, run, 12)
+    steps.check(model, run, 12)
 
 
 def test_a_step_in_python_reads_no_value(untraced):
@@ -328,5 +319,5 @@ def test_a_fused_step_gives_stocks_logits_in_the_simulator(
         return np.concatenate([earlier, steps.decode(model, cache, 1, rows, tokens)], axis=1)
 
     monkeypatch.setenv("MLXKERNELS_BACKEND", "metal-sim")
-    check(model, run, 2)
+    steps.check(model, run, 2)
     assert {x.op for x in calls if x.backend == "metal-sim"} == _FUSED_OPS[name]

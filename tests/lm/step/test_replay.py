@@ -26,26 +26,17 @@ EVERY = [
 two_kinds = pytest.mark.parametrize("name", ["llama", "qwen3_5"])
 
 
-def check(model, run, fewest_replays, tolerance=1e-4):
-    expected = run()
-    with mk.patch():
-        found = run()
-        assert not steps.refusals(model)
-        assert steps.replays(model) >= fewest_replays
-    assert relative_rms(found, expected) < tolerance
-
-
 @pytest.mark.parametrize("name", EVERY)
 def test_a_model_is_recorded(name):
     model = models.build(name)
-    check(model, lambda: steps.decode(model, steps.prefilled(model), 24), 12)
+    steps.check(model, lambda: steps.decode(model, steps.prefilled(model), 24), 12)
 
 
 @two_kinds
 @pytest.mark.parametrize("tokens", [2, 8])
 def test_so_is_a_step_of_several_tokens(name, tokens):
     model = models.build(name)
-    check(model, lambda: steps.decode(model, steps.prefilled(model), 10, tokens=tokens), 5)
+    steps.check(model, lambda: steps.decode(model, steps.prefilled(model), 10, tokens=tokens), 5)
 
 
 @two_kinds
@@ -57,14 +48,14 @@ def test_so_is_a_batch_of_prompts_of_different_lengths(name, tokens):
         caches = [steps.prefilled(model, steps.PROMPT * count) for count in (1, 3, 2)]
         return steps.decode(model, steps.merged(caches), 12, rows=3, tokens=tokens)
 
-    check(model, run, 6)
+    steps.check(model, run, 6)
 
 
 @two_kinds
 def test_one_recording_serves_a_cache_that_grows(name):
     model = models.build(name)
     prompt = (steps.PROMPT * 25)[:244]
-    check(model, lambda: steps.decode(model, steps.prefilled(model, prompt), 24), 20)
+    steps.check(model, lambda: steps.decode(model, steps.prefilled(model, prompt), 24), 20)
 
 
 @two_kinds
@@ -77,7 +68,7 @@ def test_a_quantized_cache_is_recorded(name, bits):
         cache = [x.to_quantized(32, bits) if type(x) is KVCache else x for x in cache]
         return steps.decode(model, cache, 12)
 
-    check(model, run, 8, tolerance=2e-3)
+    steps.check(model, run, 8, tolerance=2e-3)
 
 
 @two_kinds
@@ -107,7 +98,7 @@ def test_a_model_of_four_bits_in_bfloat16_is_recorded(name):
     model = models.build(name, hidden_size=64, intermediate_size=64)
     model.set_dtype(mx.bfloat16)
     nn.quantize(model, group_size=32)
-    check(model, lambda: steps.decode(model, steps.prefilled(model), 12), 8, tolerance=3e-2)
+    steps.check(model, lambda: steps.decode(model, steps.prefilled(model), 12), 8, tolerance=3e-2)
 
 
 @two_kinds
@@ -118,7 +109,7 @@ def test_generation_gives_stocks_tokens(name):
         drawn = generate_step(mx.array(steps.PROMPT), model, max_tokens=20)
         return np.stack([np.array(logprobs) for _, logprobs in drawn])
 
-    check(model, run, 15)
+    steps.check(model, run, 15)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "mamba2"])
