@@ -5,6 +5,7 @@ reported as present, mlx-lm's real launch path and ours can both be timed.
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import statistics
@@ -44,6 +45,7 @@ def _launches_of_a_token(decoder: Decoder) -> int:
 def _microseconds_of_a_token(decoder: Decoder) -> float:
     """The mean over some tokens, after as many that warm up."""
     seconds = []
+    gc.collect()  # or some token would pay for all that building the model has left
     for _ in range(2 * TOKENS):
         start = time.perf_counter()
         y = decoder.step()

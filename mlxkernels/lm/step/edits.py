@@ -22,13 +22,19 @@ Listener: TypeAlias = Callable[[int], object]  # it is told the id of each array
 Interception: TypeAlias = tuple[Any, str, Callable[..., Any]]
 
 _listeners: dict[object, Listener] = {}
-_intercepting = threading.RLock()
+_watches: dict[int, dict[object, set[int]]] = {}  # by an array's id, where to note its edit
+_intercepting, _watching = threading.RLock(), threading.RLock()
 
 
 def _telling(stock: Callable[..., Any]) -> Callable[..., Any]:
     def edit(array: Array, *arguments: Any) -> Any:
-        for listener in [*_listeners.values()]:
-            listener(id(array))
+        number = id(array)
+        if number in _watches:
+            for edited in [*_watches.get(number, {}).values()]:
+                edited.add(number)
+        if _listeners:
+            for listener in [*_listeners.values()]:
+                listener(number)
         return stock(array, *arguments)
 
     return functools.update_wrapper(edit, stock, updated=())
@@ -50,9 +56,19 @@ class Watch:
 
     def __init__(self, arrays: Iterable[Array]) -> None:
         watched, key = set(map(id, arrays)), object()
-        edited = self.edited = set[int]()
-        _listeners[key] = lambda number: edited.update(watched & {number})
-        weakref.finalize(self, _listeners.pop, key)
+        self.edited = set[int]()
+        with _watching:
+            for number in watched:
+                _watches.setdefault(number, {})[key] = self.edited
+        weakref.finalize(self, _stop_watching, watched, key)
+
+
+def _stop_watching(watched: set[int], key: object) -> None:
+    with _watching:
+        for number in watched:
+            del _watches[number][key]
+            if not _watches[number]:
+                del _watches[number]
 
 
 def repoint(array: Array, equal: Array) -> None:
