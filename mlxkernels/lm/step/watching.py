@@ -15,6 +15,7 @@ from mlxkernels.lm.step.errors import NotRecordable
 LIBRARIES = ("mlx.", "mlx_lm.", "mlx_vlm.", "mlxkernels.")
 _HELPERS = (
     "collections",
+    "collections.abc",
     "functools",
     "contextlib",
     "copy",

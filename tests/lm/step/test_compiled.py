@@ -42,7 +42,7 @@ def untraced():
     "name",
     [
         pytest.param(
-            name, marks=slow if name in ("llama", "qwen3_5", "mamba2") else pytest.mark.full
+            name, marks=slow if name in ("llama", "qwen3_5", "mamba2", "gpt2") else pytest.mark.full
         )
         for name in [*models.FAMILIES, "llama", "gpt2", "gemma3_text"]
     ],
