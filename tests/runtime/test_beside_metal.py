@@ -125,8 +125,8 @@ def filled_cache(format, k, v, lengths=None, **options):
     [("int4", True), ("bfloat16", False), ("fp8", True), full("int8", False)],
 )
 def test_a_ragged_prefill_on_pages(fused, calls, monkeypatch, format, causal):
-    """One row is empty, and one has more queries than keys. A block fits two long heads."""
-    monkeypatch.setattr(cache_attention, "_BLOCK_BYTES", 2 * 37 * 2 * 32 * 4)
+    """One row is empty, and one has more queries than keys. A block fits two of the longest."""
+    monkeypatch.setattr(cache_attention, "_BLOCK_BYTES", 2 * (37 + 2 * 14) * 2 * 32 * 4)
     k, v, q = noise(4, 37, 3, 32), noise(4, 37, 3, 32, seed=1), noise(4, 14, 6, 32, seed=2)
     v[0, 30, 1] = k[0, 33, 2] = np.nan
     held, asking = [37, 0, 5, 20], [14, 0, 9, 3]
