@@ -1,7 +1,8 @@
 """Environment variables. Each is a preference, read when it is needed."""
 
+import ctypes
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TypeVar
 
 from mlxkernels.core import hardware
@@ -12,9 +13,10 @@ T = TypeVar("T")
 # The variables that can change the plan of any op.
 PLANNING = ("MLXKERNELS_BACKEND", "MLXKERNELS_NATIVE", "MLXKERNELS_THREADS", "MLXKERNELS_AUTOTUNE")
 
-# Every call looks at them. `os.environ.get` takes a microsecond for each, so a call reads the
-# dictionary of bytes behind it. Should Python rename that, the public view gives the same.
-raw_value: Callable[[bytes], bytes | None] = getattr(os.environ, "_data", os.environb).get
+# Every call looks at them. `os.environ.get` takes a microsecond for each, so a call asks the C
+# library, which `os.environ` keeps up to date. `PyDLL` holds the GIL, as a change of them does.
+raw_value = ctypes.PyDLL(None)["getenv"]
+raw_value.restype = ctypes.c_char_p
 
 
 def choice(choices: Mapping[str, T], *names: str) -> tuple[T, str] | None:
