@@ -6,7 +6,7 @@ from mlxkernels.core.arrays import Array, Spec
 from mlxkernels.core.kernel import AnyKernel, Kernel, Run, Trial
 from mlxkernels.core.op import Results
 from mlxkernels.metal.experts import launches
-from mlxkernels.metal.gpu import Gpu
+from mlxkernels.metal.gpu import Gpu, bind_launch
 from mlxkernels.metal.launch import LEAST_DEVICE_SIZE, MAX_COUNT, SIMD_WIDTH
 from mlxkernels.ops.experts import chosen, router
 
@@ -29,10 +29,6 @@ def _router_refusal(signature: router.Signature) -> str | None:
             f"{SIMD_WIDTH} groups, for up to {MAX_COUNT} tokens"
         )
     return None
-
-
-def _bind_router(gpu: Gpu, signature: router.Signature) -> Run[router.Inputs[Array]]:
-    return gpu.bind(signature, launches.route(signature.specs, signature.options))
 
 
 def _router_trial(signature: router.Signature) -> Trial:
@@ -79,7 +75,7 @@ def rows(gpu: Gpu) -> list[AnyKernel]:
         variant="rounds",
         summary="the Metal kernel",
         supports=_router_refusal,
-        bind=partial(_bind_router, gpu),
+        bind=partial(bind_launch, launches.route, gpu),
         trial=_router_trial,
     )
     experts = Kernel(

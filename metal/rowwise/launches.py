@@ -15,9 +15,9 @@ from mlxkernels.metal.launch import (
     optional,
     padded,
 )
+from mlxkernels.metal.layers.launches import MOST_GROUPS
 from mlxkernels.ops.rowwise import add_norm, norm_rope, rope, sampling
 
-_MOST_GROUPS = 16  # 512 threads, which an Apple GPU allows for up to 104 registers each
 _MOST_RUNS = 4  # that a thread of the norm holds
 _WORD = 2**24  # a float holds any smaller count exactly
 MOST_LOGITS = _WORD  # in a row
@@ -32,12 +32,12 @@ def _run_width(size: int) -> int:
 
 def most_summed_channels(D: int) -> int:
     """The limit for a row whose size is as even as this one."""
-    return _MOST_GROUPS * SIMD_WIDTH * _MOST_RUNS * _run_width(D)
+    return MOST_GROUPS * SIMD_WIDTH * _MOST_RUNS * _run_width(D)
 
 
 def sum_and_norm(specs: add_norm.Inputs[Spec], options: add_norm.Options) -> Launch:
     (B, T, D), dtype = specs.x
-    groups = min(-(-D // (SIMD_WIDTH * _run_width(D))), _MOST_GROUPS)
+    groups = min(-(-D // (SIMD_WIDTH * _run_width(D))), MOST_GROUPS)
     template: Template = {
         "Element": dtype,
         "D": D,
@@ -97,10 +97,10 @@ def keep_top(specs: sampling.Logits[Spec], top: sampling.Top) -> Launch:
     (B, T, V), dtype = specs.x
     template: Template = {
         "Width": _run_width(V),
-        "Groups": _MOST_GROUPS,
+        "Groups": MOST_GROUPS,
         "Bits": _SIGNIFICANT_BITS[dtype],
         "ByNumber": bool(top.number),
     }
     buffers = fields("x") | {"V": V, "amount": float(top.number or top.mass)}
-    grid = _MOST_GROUPS, B * T
+    grid = MOST_GROUPS, B * T
     return Launch("rowwise/keep_top", buffers, {"kept": specs.x}, template, grid, group=grid[0])

@@ -6,16 +6,18 @@ import functools
 import hashlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from mlxkernels.core import build_cache, environment, hardware, versions
 from mlxkernels.core.kernel import AnyKernel, AnySignature
 from mlxkernels.core.op import Role
 from mlxkernels.runtime import timing
+
+T = TypeVar("T")
 
 _LENGTHS = (1, 8, 64)  # calls of up to so many tokens share a winner
 _SHORT_TOKENS = 8
@@ -121,13 +123,19 @@ def _decide(
     is_right(kernels[0])  # it would be compiled and checked without a race too
     with budget.charged():
         times = _race(kernels, signature, is_right, budget)
-    leader = None
-    for name, seconds in times.items():
-        if leader is None or seconds < _MARGIN * times[leader]:
-            leader = name
+    leader = fastest(times) if times else None
     if leader is not None and not budget.is_used_up():  # or else some kernel may have had no turn
         _save(key, leader)
     return leader, {name: seconds for name, seconds in times.items() if seconds < math.inf}
+
+
+def fastest(times: Mapping[T, float]) -> T:
+    """They stand in the order of preference, and only a clearly faster one moves ahead."""
+    leader, *others = times
+    for other in others:
+        if times[other] < _MARGIN * times[leader]:
+            leader = other
+    return leader
 
 
 def _race(

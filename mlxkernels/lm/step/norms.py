@@ -111,10 +111,8 @@ class _Notes:
         if isinstance(copied := self.by_id.get(id(offset)), _Copy):
             offset = copied.original
         settings = given["traditional"], given["base"], given["scale"]
-        options, queries = (
-            norm_rope.Options(keys.eps, dims, *settings),
-            self.by_id.get(self._queries),
-        )
+        options = norm_rope.Options(keys.eps, dims, *settings)
+        queries = self.by_id.get(self._queries)
         if (
             isinstance(queries, _Turned)
             and queries.options == options

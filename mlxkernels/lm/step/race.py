@@ -10,10 +10,10 @@ from collections.abc import Hashable
 from time import perf_counter
 
 from mlxkernels.core import environment
+from mlxkernels.runtime import autotune
 
 _STEPS = 12  # in each way
 _WARMING_UP = 5  # of them run before the recording, or overlap with another way's
-_MARGIN = 0.95  # a way displaces an earlier one only if it is more than 5% faster
 _PATIENCE = 16  # after so many steps of other kinds, the race starts anew on one of those
 
 
@@ -49,10 +49,6 @@ class Race:
             if len(seconds) < _STEPS:
                 self._running, self._since, self._others = way, perf_counter(), 0
                 return way
-        typical = {way: statistics.median(x[_WARMING_UP:]) for way, x in self._seconds.items()}
-        leader = Way.FUSED
-        for way in Way:
-            if typical[way] < _MARGIN * typical[leader]:
-                leader = way
-        self.winner, self.typical = leader, typical
-        return leader
+        self.typical = {way: statistics.median(x[_WARMING_UP:]) for way, x in self._seconds.items()}
+        self.winner = autotune.fastest(self.typical)
+        return self.winner

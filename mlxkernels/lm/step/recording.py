@@ -48,16 +48,8 @@ class Program(Protocol):
 
 
 class Tape:
-    """Lowering runs the graph once, on `arrays`. That changes nothing that a cache holds."""
-
-    def __init__(self, graph: Graph, step: Inputs, arrays: Sequence[Array]) -> None:
-        link, placeholders = graph.stand_ins.link, graph.stand_ins.placeholders
-        try:
-            self._tape, self.first_outputs = link.lower(
-                placeholders, graph.outputs, arrays, step.holders
-            )
-        except ValueError as error:
-            raise NotRecordable(str(error)) from None
+    def __init__(self, tape: Any) -> None:
+        self._tape = tape
 
     @property
     def own_bytes(self) -> int:
@@ -143,6 +135,18 @@ def _unwrapped(result: Any) -> tuple[Array, Callable[[Array], Any]]:
             kind: Any = type(result)
             return result.logits, lambda logits: kind(logits=logits)  # type: ignore[union-attr]
     raise NotRecordable("it gives more than its logits")
+
+
+def lowered(graph: Graph, arrays: Sequence[Array]) -> tuple[Tape, list[Array]]:
+    """The tape, and the outputs of its first run. That changes nothing that a cache holds."""
+    stand_ins = graph.stand_ins
+    try:
+        tape, outputs = stand_ins.link.lower(
+            stand_ins.placeholders, graph.outputs, arrays, stand_ins.step.holders
+        )
+    except ValueError as error:
+        raise NotRecordable(str(error)) from None
+    return Tape(tape), outputs
 
 
 def of(graph: Graph, program: Program) -> Recording:

@@ -16,7 +16,7 @@ from mlxkernels.lm.step import compiled, joins, recording, snapshot
 from mlxkernels.lm.step.errors import NotRecordable
 from mlxkernels.lm.step.inputs import Inputs, MustGrow
 from mlxkernels.lm.step.race import Race, Way
-from mlxkernels.lm.step.recording import Call, Differs, Graph, Recording, Tape
+from mlxkernels.lm.step.recording import Call, Differs, Graph, Recording
 from mlxkernels.lm.step.stand_ins import StandIns
 from mlxkernels.lm.step.watching import watched
 from mlxkernels.runtime import registry
@@ -54,8 +54,8 @@ def obstacles_in(module: Any) -> set[str]:
 
 def finished_races(model: Any) -> list[Race]:
     """That of the model, or those of the models inside it."""
-    found = filter(None, (getattr(vars(x).get(_ATTRIBUTE), "race", None) for x in model.modules()))
-    return [race for race in found if race.winner is not None]
+    races = [of(x).race for x in model.modules() if vars(x).get(_ATTRIBUTE) is not None]
+    return [race for race in races if race.winner is not None]
 
 
 def forget_all() -> None:
@@ -202,8 +202,8 @@ class Recordings:
     ) -> tuple[Recording, list[Array]]:
         step, arrays = graph.stand_ins.step, recording.arrays_of_first_run(graph.stand_ins)
         if graph.stand_ins.link is not compiled:
-            tape = Tape(graph, step, arrays)
-            return recording.of(graph, tape), vars(tape).pop("first_outputs")
+            tape, outputs = recording.lowered(graph, arrays)
+            return recording.of(graph, tape), outputs
         graph.outputs.clear()  # or it would keep each weight that a join moves
         graph.stand_ins.release()
         forget_stale()  # a model around this one may hold weights that have been replaced
@@ -272,9 +272,12 @@ class Recordings:
             raise NotRecordable(f"it computes over {MOST_BYTES >> 20} MiB from its weights alone")
         kept = self._recordings
         kept[key], self._failures[key] = made, 0
-        own_bytes = [x.program.own_bytes for x in kept.values()]
-        while len(kept) > MOST_RECORDINGS or sum(own_bytes[-len(kept) :]) > MOST_BYTES:
+        while len(kept) > MOST_RECORDINGS or _own_bytes(kept) > MOST_BYTES:
             del kept[next(iter(kept))]
+
+
+def _own_bytes(recordings: dict[Hashable, Recording]) -> int:
+    return sum(x.program.own_bytes for x in recordings.values())
 
 
 def _link_to_mlx() -> Any:
