@@ -1,6 +1,7 @@
 """Builds and loads the C++ kernels, and the bindings through which they are called."""
 
 import ctypes
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -107,7 +108,14 @@ def _library_of(part: Schema | Binding) -> Library:
         *part.flags,
         "-Wno-invalid-offsetof",
     ]
-    headers = sorted(
-        {*FOLDER.glob("*/*.h")} - {*FOLDER.glob("bindings/*.h"), *FOLDER.glob("tape/*.h")}
-    )
+    headers = sorted(_included_by(part.source))
     return Library(part.name, [Unit(part.name, part.source.read_text(), flags, headers)])
+
+
+def _included_by(file: Path) -> set[Path]:
+    """Our own headers that a file includes, directly or through others."""
+    found: set[Path] = set()
+    for name in re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE):
+        header = (FOLDER if "/" in name else INCLUDE) / name
+        found |= {header, *_included_by(header)}
+    return found
