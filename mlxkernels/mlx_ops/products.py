@@ -24,7 +24,7 @@ def _linear_refusal(signature: linear.Signature) -> str | None:
 
 
 def _bind_linear(signature: linear.Signature) -> Run[Any]:
-    layout, transposed, dtype, _ = signature.options
+    layout, transposed, dtype, *_ = signature.options
     settings: dict[str, Any] = {"transpose": not transposed}
     if layout is not None:
         settings |= {"group_size": layout.group, "bits": layout.bits, "mode": layout.mode}

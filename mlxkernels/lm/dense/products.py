@@ -16,12 +16,24 @@ from mlxkernels.ops.linear.weights import Layout, checked_layout
 _DENSE, _TRANSPOSED = Options(), Options(transposed=True)
 
 
+# A layer with a side of up to so many channels may give a router's scores or a recurrence's gates.
+_NARROW = 512
+
+
 @functools.cache
-def quantized(mode: str, bits: int, group_size: int) -> Options:
+def quantized(mode: str, bits: int, group_size: int, eight_bits: bool = False) -> Options:
     try:
-        return Options(checked_layout(Checker(OP.name), mode, bits, group_size))
+        layout = checked_layout(Checker(OP.name), mode, bits, group_size)
     except (TypeError, ValueError):
-        return Options(Layout("unknown", 32, 1))  # no kernel has it
+        return Options(Layout("unknown", 32, 1))  # it fits no weight
+    return Options(layout, eight_bits=eight_bits)
+
+
+def _options_of(layer: Any) -> Options:
+    """A quantized layer takes 8-bit activations, unless it is narrow or in training mode."""
+    *experts, outputs, groups = layer["scales"].shape
+    is_wide = bool(experts) or min(outputs, groups * layer.group_size) > _NARROW
+    return quantized(layer.mode, layer.bits, layer.group_size, is_wide and not layer.training)
 
 
 def _product(x: Array, options: Options, *weights: Array | None) -> Any:
@@ -49,17 +61,14 @@ def would_train_codes(layer: Any) -> bool:
 def _quantized_linear(self: Any, x: Array) -> Any:
     if would_train_codes(self):
         return None
-    options = quantized(self.mode, self.bits, self.group_size)
-    return _product(
-        x, options, self["weight"], self["scales"], self.get("biases"), self.get("bias")
-    )
+    weights = self["weight"], self["scales"], self.get("biases"), self.get("bias")
+    return _product(x, _options_of(self), *weights)
 
 
 def _quantized_head(self: Any, x: Array) -> Any:
     if would_train_codes(self):
         return None
-    options = quantized(self.mode, self.bits, self.group_size)
-    return _product(x, options, self["weight"], self["scales"], self.get("biases"))
+    return _product(x, _options_of(self), self["weight"], self["scales"], self.get("biases"))
 
 
 def _experts(self: Any, x: Array, indices: Array, sorted_indices: bool = False) -> Any:
@@ -69,7 +78,7 @@ def _experts(self: Any, x: Array, indices: Array, sorted_indices: bool = False) 
     mx, is_quantized = namespace("mlx"), "scales" in self
     if is_quantized and would_train_codes(self):
         return None
-    options = quantized(self.mode, self.bits, self.group_size) if is_quantized else _DENSE
+    options = _options_of(self) if is_quantized else _DENSE
     leading, (rows, K) = mx.broadcast_shapes(x.shape[:-2], indices.shape), x.shape[-2:]
     tokens = mx.broadcast_to(x, (*leading, rows, K))
     chosen = mx.broadcast_to(mx.stop_gradient(indices)[..., None], (*leading, rows))

@@ -29,6 +29,8 @@ class Options(NamedTuple):
     transposed: bool = False  # the weight is [K, N], and a quantized one has its groups along N
     dtype: str | None = None  # of the result, where that does not follow from the inputs
     rough: bool = False  # a float32 result need be no more exact than one in the dtype of x
+    # On a CPU, a quantized weight may meet bfloat16 activations as 8-bit integers.
+    eight_bits: bool = False
 
 
 Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]

@@ -1,165 +1,105 @@
-// Reading a quantized weight. The build defines MK_BITS, and MK_MXFP4 as 0 or 1.
+// The codes of a quantized weight. The build defines MK_BITS and MK_MODE.
 //
-// A row is a stream of codes, lowest bit first. A weight is scale * code + bias, with one scale and
-// bias for each group. In mxfp4 a code is a 4-bit float, and a scale is a power of two.
+// A row is a stream of codes, lowest bit first. Every mode is read as scale * number + bias, with
+// one scale and bias for each group. In the affine mode the number is the code. For a 4-bit float
+// it is twice its value plus 12, which is whole and not negative. For an 8-bit float it is its value.
 #pragma once
 
-#include "linear/operands.h"
+#include "linear/arithmetic.h"
 
 namespace mk {
 
+enum class Mode { affine, mxfp4, mxfp8, nvfp4 };
+
+constexpr Mode kMode = Mode::MK_MODE;
 constexpr int kBits = MK_BITS;
-constexpr bool kIsMxfp4 = MK_MXFP4;
-// A step is the codes of one vector, in which each lane takes kInLane neighbours.
-constexpr int kInLane = kBits <= 4 ? 8 : 4, kStep = kInLane * kLanes;
-constexpr int kStepBytes = kStep * kBits / 8;
+constexpr bool kIsFp4 = kMode == Mode::mxfp4 || kMode == Mode::nvfp4;
 constexpr uint32_t kCodeMask = (1u << kBits) - 1;
+constexpr int kLargestNumber = kIsFp4 ? 24 : kCodeMask;
+// A run of codes fills whole words, and lies in one group.
+constexpr int kRun = kMode == Mode::nvfp4 ? 16 : 32, kRunWords = kRun * kBits / 32;
 
-// Lane i starts with the `Width` bits from bit First + i * Width on. It reads a whole vector.
-template <int Width, int First = 0>
-class Fields {
- public:
-  MK_INLINE static Words at(const char* from) {
-    const Words words = in_order(load_words(from));
-    if constexpr (Width == 32) return words;
-    const Words shifts = numbered<Shift>(EveryLane());
-    const Words low = shuffled<Word<0>>(words, words, EveryLane()) >> shifts;
-    if constexpr (32 % Width == 0) return low;
-    return low | (shuffled<Word<1>>(words, words, EveryLane()) << 1 << (31 - shifts));
-  }
+MK_INLINE inline Vec floats_of(Words x) { return __builtin_convertvector(Ints(x), Vec); }
 
- private:
-  template <int Next>
-  struct Word {
-    static constexpr uint32_t of(size_t i) { return (First + i * Width) / 32 + Next; }
-  };
-  struct Shift {
-    static constexpr uint32_t of(size_t i) { return (First + i * Width) % 32; }
-  };
-};
-
-// The whole numbers that codes stand for. Those of mxfp4 are doubled, and its scales halved.
-template <typename Numbers>
-MK_INLINE inline Numbers values_of(Numbers codes) {
-  if constexpr (!kIsMxfp4) return codes;
-  const Numbers size = codes & 7, is_negative = codes > 7;
-  const Numbers value = size + ((size > 4) & (size - 4)) + ((size == 7) & 2);  // 0 to 4, 6, 8, 12
-  return (value ^ is_negative) - is_negative;
+MK_INLINE inline Vec from_fp8(Words bytes) {
+  const Words size = bytes & 127;
+  const Vec value = Ints(size) < 8 ? floats_of(size) * 0x1p-9f : Vec((size + (120 << 3)) << 20);
+  return Vec(Words(value) | (bytes ^ size) << 24);
 }
 
-// A step's codes as the kWords vectors of `Math`. In vector j, a lane has its code j, and in a pair
-// also its code j + kWords. The activations are put into the same order.
+// The scales that these bytes stand for, in the modes that have no biases.
+MK_INLINE inline Vec scales_of(Words bytes) {
+  const Vec scales = kMode == Mode::nvfp4 ? from_fp8(bytes) : Vec(bytes << 23);
+  return kIsFp4 ? scales / 2 : scales;
+}
+
+MK_INLINE inline Vec biases_of(Vec scales) { return kIsFp4 ? -12 * scales : Vec{}; }
+
+// The number of the 4-bit float in each byte.
+MK_INLINE inline Words fp4_numbers(Words codes) {
+  alignas(16) static constexpr uint8_t kNumbers[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                                       12, 11, 10, 9,  8,  6,  4,  0};
+#if defined(MK_AVX512)
+  const __m512i table = _mm512_broadcast_i32x4(_mm_load_si128((const __m128i*)kNumbers));
+  return Words(_mm512_shuffle_epi8(table, __m512i(codes)));
+#elif defined(MK_AVX2)
+  const __m256i table = _mm256_broadcastsi128_si256(_mm_load_si128((const __m128i*)kNumbers));
+  return Words(_mm256_shuffle_epi8(table, __m256i(codes)));
+#elif defined(MK_NEON)
+  return Words(vqtbl1q_u8(vld1q_u8(kNumbers), uint8x16_t(codes)));
+#else
+  const Bytes size = Bytes(codes) & 7;
+  const Bytes doubled = size + (Bytes(size > 4) & (size - 4)) + (Bytes(size == 7) & 2);
+  return Words(Bytes(codes) > 7 ? kNumbers[0] - doubled : kNumbers[0] + doubled);
+#endif
+}
+
+// The numbers of one code in each lane.
+MK_INLINE inline Vec numbers_of(Words codes) {
+  if constexpr (kMode == Mode::mxfp8) return from_fp8(codes);
+  return floats_of(kIsFp4 ? fp4_numbers(codes) & 255 : codes);
+}
+
+// The `count` bits from bit `first` on, and then others, of words that lie `pitch` apart.
+MK_INLINE inline Words bits_from(const Words* words, int pitch, uint32_t first, uint32_t count) {
+  const uint32_t shift = first % 32;
+  const Words* word = words + first / 32 * pitch;
+  if (32 % kBits == 0 || shift + count <= 32) return *word >> shift;
+  return *word >> shift | word[pitch] << (32 - shift);
+}
+
+// How a run of codes becomes the kVectors vectors that `Math` multiplies.
 template <typename Math>
-class Step {
- public:
-  static constexpr int kWords = kInLane / Math::kInWord;
+struct Unpacking {
+  static constexpr int kInWord = Math::kInWord, kVectors = kRun / kInWord;
+  static constexpr int kWidth = 32 / kInWord;  // the bits of a number
+  // If codes fill those bits evenly, one shift and one mask cut several out of a word. They are
+  // then so many codes apart. Otherwise they are neighbours.
+  static constexpr int kApart = kWidth % kBits == 0 ? kWidth / kBits : 1;
 
-  Step() = default;
-  MK_INLINE explicit Step(const char* from) : fields_(Fields<kInLane * kBits>::at(from)) {
-    constexpr int kHalf = kWords * kBits;
-    if constexpr (Math::kInWord == 2 && kHalf != 16) {
-      fields_ = (fields_ & 0xffff) | (fields_ >> kHalf << 16);
-    }
-  }
+  // The code that is number i in the words of vector j.
+  static constexpr int code_at(int j, int i) { return (j / kApart * kInWord + i) * kApart + j % kApart; }
 
-  MK_INLINE Words operator[](int j) const {
-    using Halves = uint16_t __attribute__((vector_size(sizeof(Words))));
-    if (Math::kInWord == 2 && (j + 1) * kBits == 16) {  // the top codes of a pair need no mask
-      return Words(values_of(Shorts(Halves(fields_) >> (j * kBits))));
-    }
-    const Words shifted = fields_ >> (j * kBits);
-    if constexpr (Math::kInWord == 2)
-      return Words(values_of(Shorts(shifted & kCodeMask * 0x10001)));
-    return Words(__builtin_convertvector(values_of(Ints(shifted & kCodeMask)), Vec));
-  }
-
- private:
-  Words fields_;
-};
-
-// The codes, scales and biases of one job.
-struct Codes {
-  explicit Codes(const Job& job)
-      : words(job.matrix(job.a.weight)),
-        scales(job.matrix(job.a.scales)),
-        biases(job.matrix(job.a.biases)),
-        group(job.a.group),
-        group_shift(__builtin_ctzll(group)) {}
-
-  // Copies a row's codes [first, first + count), which are whole groups, and then a vector of
-  // zeros.
-  void copy(int64_t row, int64_t first, int64_t count, char* to) const {
-    const char* from = words.row(row) + first * kBits / 32 * words.step;
-    const int64_t bytes = count * kBits / 8;
-    if (words.step == 4) {
-      std::memcpy(to, from, bytes);
+  MK_INLINE static Words vector(const Words* run, int pitch, int j) {
+    const Words bits = bits_from(run, pitch, code_at(j, 0) * kBits, kInWord * kBits);
+    if constexpr (kInWord == 1) return Words(numbers_of(bits & kCodeMask));
+    constexpr uint32_t kOnes = kInWord == 2 ? 0x10001 : 0x1010101;
+    Words codes{};
+    if constexpr (kWidth % kBits == 0) {
+      codes = bits & (kCodeMask * kOnes);
     } else {
-      for (int64_t i = 0; i < bytes / 4; ++i) std::memcpy(to + 4 * i, from + i * words.step, 4);
+      MK_UNROLL
+      for (int i = 0; i < kInWord; ++i) {
+        codes |= bits << i * (kWidth - kBits) & kCodeMask << i * kWidth;
+      }
     }
-    store_words(to + bytes, Words{});
+    if constexpr (kIsFp4) return fp4_numbers(codes) & (255 * kOnes);
+    return Math::kHasSignedCodes ? codes ^ (128 * kOnes) : codes;
   }
-
-  // Without gaps, the scales or the biases of several rows can be read as one row.
-  bool has_gaps(int64_t groups) const {
-    return scales.row_step != groups * scales.step || biases.row_step != groups * biases.step;
-  }
-
-  // Those of groups [first, first + count), and then zeros up to `padded`.
-  void read_scales(int64_t row, int64_t first, int64_t count, int64_t padded, float* to) const {
-    if constexpr (!kIsMxfp4) return scales.read(row, first, count, padded, to);
-    const char* from = scales.row(row) + first * scales.step;
-    for (int64_t i = 0; i < count; ++i) {
-      const uint32_t exponent = uint8_t(from[i * scales.step]);
-      to[i] = exponent == 0 ? 0.0f : float_of((exponent - 1) << 23);
-    }
-    std::fill(to + count, to + padded, 0.0f);
-  }
-
-  void read_biases(int64_t row, int64_t first, int64_t count, int64_t padded, float* to) const {
-    if constexpr (!kIsMxfp4) return biases.read(row, first, count, padded, to);
-    std::fill_n(to, padded, 0.0f);
-  }
-
-  const Table words, scales, biases;
-  const int64_t group, group_shift;
 };
 
-// Turns `count` activations, in whole groups and with zeros up to a whole step, into words in the
-// order of `Step`. Each group also gives a scale, and the sum of its activations.
-//
-// As integers, a group's largest activation is 32,767, so an outlier costs only its own group some
-// of 16 bits. The sum is that of the rounded values, so that it cancels what the codes' mean adds.
-template <typename Math>
-void encode_activations(float* x, int64_t count, int64_t group, uint32_t* words, float* scales,
-                        float* sums) {
-  constexpr bool kIsRounded = Math::kInWord == 2;
-  for (int64_t g = 0; g * group < count; ++g) {
-    float* values = x + g * group;
-    const float scale = kIsRounded ? std::max(largest_size(values, group), 1e-30f) / 32767 : 1.0f;
-    Vec total{};
-    for (int64_t i = 0; i < group; i += kLanes) {
-      // Adding this rounds to a whole number, and leaves that in the low 16 bits.
-      constexpr float kRounder = kIsRounded ? 0x1.8p23f : 0.0f;
-      const Vec rounded = load(values + i) * (1 / scale) + kRounder;
-      store(values + i, rounded);
-      total += rounded - kRounder;
-    }
-    scales[g] = scale;
-    sums[g] = scale * sum(total);
-  }
-
-  using Number = std::conditional_t<kIsRounded, uint16_t, uint32_t>;
-  constexpr int kWords = Step<Math>::kWords, kInVector = kStep / kWords;
-  for (int64_t first = 0; first < count; first += kStep, words += kWords * kLanes) {
-    Number given[kStep], ordered[kWords][kInVector];
-    for (int i = 0; i < kStep; ++i) given[i] = Number(bits_of(x[first + i]));
-    _Pragma("GCC unroll 1")
-    for (int i = 0; i < kInVector; ++i) {
-      MK_UNROLL
-      for (int j = 0; j < kWords; ++j) ordered[j][i] = given[i * kWords + j];
-    }
-    std::memcpy(words, ordered, sizeof ordered);
-  }
-}
+// The fastest kinds of product for these codes, with activations of at least 8 and 16 bits.
+using EightBits = std::conditional_t<kMode == Mode::mxfp8, FloatMath, ByteMath<kLargestNumber>>;
+using SixteenBits = std::conditional_t<kMode == Mode::mxfp8, FloatMath, ShortMath>;
 
 }  // namespace mk

@@ -1,6 +1,6 @@
 // The product with a weight of float32, float16 or bfloat16.
 #include "entry.h"
-#include "linear/plain_form.h"
+#include "linear/panels.h"
 
 namespace mk {
 namespace {
@@ -97,14 +97,12 @@ std::unique_ptr<Product> choose(const Job& job) {
     return std::make_unique<DenseDots<float>>(job);
   }
   if (dtype == Dtype::kBfloat16 && job.a.x.dtype == Dtype::kBfloat16) {
-    return std::make_unique<Panels<PlainForm<BfloatMath, DenseWeights>>>(job);
+    return std::make_unique<Panels<BfloatMath, DenseWeights>>(job);
   }
-  return std::make_unique<Panels<PlainForm<FloatMath, DenseWeights>>>(job);
+  return std::make_unique<Panels<FloatMath, DenseWeights>>(job);
 }
 
-bool run_kernel(const Linear& a) {
-  return run_products(a, std::vector<Care>(a.B * a.T, Care::kFloats), choose);
-}
+bool run_kernel(const Linear& a) { return run_products(a, choose); }
 
 }  // namespace
 }  // namespace mk

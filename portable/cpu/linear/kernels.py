@@ -1,7 +1,7 @@
 """The schemas of the linear C++ kernels, and how a call fills them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mlxkernels.core import environment
@@ -10,33 +10,33 @@ from mlxkernels.core.kernel import DIRECTIONS, Run
 from mlxkernels.core.op import Results
 from mlxkernels.ops.linear import declaration as linear
 from mlxkernels.ops.linear.declaration import OP, Inputs, Options, Signature
+from mlxkernels.ops.linear.weights import MODES
 from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.native import Native, bind_call
-from mlxkernels.portable.cpu.schema import Schema, integers, tensors
+from mlxkernels.portable.cpu.schema import Field, Schema, integers, tensors
 
 _FOLDER = Path(__file__).parent
 _FIELDS = [
-    *integers("B T N K experts group threads transposed rough"),
+    *integers("B T N K experts group threads transposed rough eight_bits"),
     *tensors("x weight scales biases bias indices residual y"),
 ]
 DENSE = Schema("linear", _FOLDER / "dense.cpp", _FIELDS)
-# By mode and bits. Each is built only when a weight needs it.
-QUANTIZED = {
-    (mode, bits): Schema(
-        f"linear_{mode}_{bits}",
-        _FOLDER / "quantized.cpp",
-        _FIELDS,
-        [f"MK_BITS={bits}", f"MK_MXFP4={int(mode == 'mxfp4')}"],
-    )
-    for mode, bits in [*(("affine", bits) for bits in (1, 2, 3, 4, 5, 6, 8)), ("mxfp4", 4)]
-}
 
 
-def _supports(signature: Signature) -> str | None:
-    layout = signature.options.layout
-    if layout is not None and layout[:2] not in QUANTIZED:
-        return f"the C++ kernel lacks the {layout.mode} mode"
-    return None
+def quantized_schemas(
+    name: str, source: Path, fields: Sequence[Field], codes: Iterable[tuple[str, int]]
+) -> dict[tuple[str, int], Schema]:
+    """A kernel for each mode and width of codes. Each is built only when a weight needs it."""
+    return {
+        (mode, bits): Schema(
+            f"{name}_{mode}_{bits}", source, fields, [f"MK_MODE={mode}", f"MK_BITS={bits}"]
+        )
+        for mode, bits in codes
+    }
+
+
+_CODES = [(mode, bits) for mode, (widths, _) in MODES.items() for bits in widths]
+QUANTIZED = quantized_schemas("linear", _FOLDER / "quantized.cpp", _FIELDS, _CODES)
 
 
 def _schema_of(options: Options) -> Schema:
@@ -58,6 +58,7 @@ def _forward(binding: Binding, signature: Signature) -> Run[Inputs[Array]]:
         "threads": environment.threads(),
         "transposed": options.transposed,
         "rough": options.rough,
+        "eight_bits": options.eight_bits,
     }
     work = y.size * scalars["K"] // 8  # its multiply-adds are that much faster than a recurrence's
     schema = _schema_of(options)
@@ -83,7 +84,6 @@ KERNELS = [
         schemas=[DENSE, *QUANTIZED.values()],
         needs=_needs,
         bind=bind,
-        supports=_supports,
     )
     for direction, bind in zip(DIRECTIONS, (_forward, _backward), strict=True)
 ]

@@ -1,4 +1,4 @@
-// Vectors of 32-bit words, and the three kinds of product that the linear kernels make of them.
+// Vectors of 32-bit words, and how the linear kernels load and transpose them.
 #pragma once
 
 #include <algorithm>
@@ -13,13 +13,17 @@
 #elif !defined(__AVX512F__)
 #define MK_AVX2
 #endif
+#elif defined(__aarch64__) && !defined(MK_LANES)
+#include <arm_neon.h>
+#define MK_NEON
 #endif
 
 namespace mk {
 
 using Words = uint32_t __attribute__((vector_size(sizeof(Vec))));
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
-using Shorts = int16_t __attribute__((vector_size(sizeof(Vec))));
+using Halves = uint16_t __attribute__((vector_size(sizeof(Vec))));
+using Bytes = uint8_t __attribute__((vector_size(sizeof(Vec))));
 using EveryLane = std::make_index_sequence<kLanes>;
 
 MK_INLINE inline Words load_words(const void* from) {
@@ -29,15 +33,6 @@ MK_INLINE inline Words load_words(const void* from) {
 }
 
 MK_INLINE inline void store_words(void* to, Words x) { std::memcpy(to, &x, sizeof x); }
-
-// The compiler keeps these values in registers, and computes them in the order of the source.
-template <typename Vector>
-MK_INLINE inline Vector in_order(Vector x) {
-#if defined(MK_AVX512) || defined(MK_AVX2)
-  asm volatile("" : "+v"(x));
-#endif
-  return x;
-}
 
 // Lane i is lane Map::of(i) of `a` followed by `b`.
 template <typename Map, size_t... I>
@@ -81,18 +76,59 @@ inline void transpose(const void* from, int64_t from_stride, void* to, int64_t t
   for (int i = 0; i < kLanes; ++i) store_words(static_cast<char*>(to) + 4 * i * to_stride, rows[i]);
 }
 
-// Lane i is from[places[i]]. With four lanes, the callers' places are all zero.
-MK_INLINE inline Vec looked_up(const float* from, [[maybe_unused]] Words places) {
+// Within each four lanes, takes `Width` lanes from `a` and from `b` by turns.
+template <int Width, int Half>
+struct InterleaveInQuads {
+  static constexpr uint32_t of(size_t i) {
+    const size_t turn = i % 4 / Width;
+    return i / 4 * 4 + 2 * Half + turn / 2 * Width + i % Width + turn % 2 * kLanes;
+  }
+};
+
+// A quad is four words. These lie `step` bytes apart.
+MK_INLINE inline Words load_quads(const void* start, int64_t step) {
+  const char* from = static_cast<const char*>(start);
+#if defined(MK_AVX512) || defined(MK_AVX2)
+  const auto quad = [&](int i) { return _mm_loadu_si128((const __m128i*)(from + i * step)); };
+#endif
 #if defined(MK_AVX512)
-  return _mm512_permutexvar_ps(__m512i(places), load(from));
+  const __m512i two = _mm512_mask_broadcast_i32x4(_mm512_castsi128_si512(quad(0)), 0xf0, quad(1));
+  const __m512i three = _mm512_mask_broadcast_i32x4(two, 0xf00, quad(2));
+  return Words(_mm512_mask_broadcast_i32x4(three, 0xf000, quad(3)));
 #elif defined(MK_AVX2)
-  return _mm256_permutevar8x32_ps(load(from), __m256i(places));
+  return Words(_mm256_inserti128_si256(_mm256_castsi128_si256(quad(0)), quad(1), 1));
 #else
-  Vec x;
-  MK_UNROLL
-  for (int i = 0; i < kLanes; ++i) x[i] = from[kLanes == 4 ? 0 : places[i]];
+  Words x;
+  for (int i = 0; i < kLanes / 4; ++i) {
+    std::memcpy(reinterpret_cast<char*>(&x) + 16 * i, from + i * step, 16);
+  }
   return x;
 #endif
+}
+
+MK_INLINE inline void store_quads(void* start, int64_t step, Vec x) {
+  MK_UNROLL
+  for (int i = 0; i < kLanes / 4; ++i) {
+    const Quad quad{x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]};
+    std::memcpy(static_cast<char*>(start) + i * step, &quad, sizeof quad);
+  }
+}
+
+// Reads a quad from each of kLanes rows. Lane i of to[j * pitch] becomes word j of row i. The rows
+// come in sets of four, and the sets lie `set_step` bytes apart.
+MK_INLINE inline void transpose_quads(const char* from, int64_t row_step, int64_t set_step,
+                                      Words* to, int pitch) {
+  Words rows[4];
+  MK_UNROLL
+  for (int i = 0; i < 4; ++i) rows[i] = load_quads(from + i * row_step, set_step);
+  const auto write_half = [&](auto order, Words* pair) MK_INLINE {
+    const Words upper = shuffled<decltype(order)>(rows[0], rows[1], EveryLane());
+    const Words lower = shuffled<decltype(order)>(rows[2], rows[3], EveryLane());
+    pair[0] = shuffled<InterleaveInQuads<2, 0>>(upper, lower, EveryLane());
+    pair[pitch] = shuffled<InterleaveInQuads<2, 1>>(upper, lower, EveryLane());
+  };
+  write_half(InterleaveInQuads<1, 0>(), to);
+  write_half(InterleaveInQuads<1, 1>(), to + 2 * pitch);
 }
 
 // A vector's worth of neighbours, as float32.
@@ -128,61 +164,17 @@ MK_INLINE inline Vec widened(const Float16* from) {
 #endif
 }
 
-// The largest absolute value in whole vectors. As integers, infinity and NaN are the largest.
-MK_INLINE inline float largest_size(const float* values, int64_t count) {
-  Ints sizes{};
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Ints size = Ints(load(values + i)) & INT32_MAX;
-    sizes = size > sizes ? size : sizes;
-  }
-  int32_t largest = 0;
-  for (int i = 0; i < kLanes; ++i) largest = std::max(largest, sizes[i]);
-  return float_of(largest);
+// Bit i says whether lane i of a comparison is true.
+MK_INLINE inline uint32_t true_lanes(Ints comparison) {
+#if defined(MK_AVX512)
+  return _mm512_test_epi32_mask(__m512i(comparison), __m512i(comparison));
+#elif defined(MK_AVX2)
+  return _mm256_movemask_ps(__m256(comparison));
+#else
+  uint32_t bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= comparison[i] & (1 << i);
+  return bits;
+#endif
 }
-
-// In each kind of product, a word holds kInWord numbers, and `add` sums their products by lane.
-struct FloatMath {
-  static constexpr int kInWord = 1;
-  using Sum = Vec;
-  MK_INLINE static Sum add(Sum total, Words a, Words b) { return total + Vec(a) * Vec(b); }
-  MK_INLINE static Vec floats(Sum total) { return total; }
-};
-
-// Pairs of 16-bit integers, at twice the rate of float32. Elsewhere they would be no faster.
-#if defined(MK_AVX512) || defined(MK_AVX2)
-struct IntegerMath {
-  static constexpr int kInWord = 2;
-  using Sum = Ints;
-  MK_INLINE static Sum add(Sum total, Words a, Words b) {
-#if defined(MK_AVX512) && defined(__AVX512VNNI__)
-    // With the intrinsic, GCC 12 copies every sum to another register and back.
-    asm("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
-#elif defined(MK_AVX512)
-    total += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#else
-    total += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-#endif
-    return Ints(in_register(Vec(total)));  // or GCC puts off the additions, and spills the products
-  }
-  MK_INLINE static Vec floats(Sum total) { return __builtin_convertvector(total, Vec); }
-};
-#else
-using IntegerMath = FloatMath;
-#endif
-
-// Pairs of bfloat16, summed in float32.
-#if defined(MK_AVX512) && defined(__AVX512BF16__)
-struct BfloatMath {
-  static constexpr int kInWord = 2;
-  using Sum = Vec;
-  MK_INLINE static Sum add(Sum total, Words a, Words b) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
-    return total;
-  }
-  MK_INLINE static Vec floats(Sum total) { return total; }
-};
-#else
-using BfloatMath = FloatMath;
-#endif
 
 }  // namespace mk

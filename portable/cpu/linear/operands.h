@@ -10,12 +10,15 @@
 
 namespace mk {
 
+constexpr int64_t kMostOutputs = 512;  // of one task
+
 // y = x @ weight.T + bias + residual, for x of [B, T, K] and y of [B, T, N]. With `indices`, which
 // is [B, T], the weight, its scales and the bias have a first axis of `experts`.
 struct Linear {
   int64_t B, T, N, K, experts, group, threads;
   int64_t transposed;  // the weight is [K, N] instead, and a quantized one is grouped along N
   int64_t rough;       // the result need be no more exact than one in the dtype of x
+  int64_t eight_bits;  // a quantized weight may meet x as 8-bit integers
   Tensor x, weight, scales, biases, bias, indices, residual, y;
 };
 
@@ -42,6 +45,7 @@ struct Table {
 
   const char* row(int64_t index) const { return data + index * row_step; }
   int64_t item_size() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
+  Table from(int64_t column) const { return {data + column * step, dtype, row_step, step}; }
   Table turned() const { return {data, dtype, step, row_step}; }
 
   // Columns [first, first + count) of a row, and then zeros up to `padded`, in whole vectors.
@@ -71,18 +75,10 @@ inline Table token_of(const Linear& a, int64_t token) {
   return {a.x.row(token / a.T, token % a.T), a.x.dtype, 0, a.x.strides[2]};
 }
 
-// How a token meets a quantized weight, from the fastest way to the most accurate.
-enum class Care : char {
-  kIntegers,     // its activations are rounded to 16-bit integers
-  kFloats,       // they multiply the codes, and a group's scale and bias come afterwards
-  kDequantized,  // they multiply the weight's numbers, so that nothing cancels
-};
-
-// Tokens that one weight multiplies in one way.
+// The tokens that one weight multiplies.
 struct Job {
   const Linear& a;
   int64_t expert;
-  Care care;
   const int64_t* tokens;  // each is b * T + t
   int64_t count;
 
@@ -110,39 +106,45 @@ struct Job {
     }
     a.y.along(2).write(b, t, first, n, outputs);
   }
-
-  static constexpr int64_t kMostOutputs = 64;
 };
 
-// A job for each expert and way that some token needs. `order` receives the tokens, sorted by job.
-inline std::vector<Job> jobs_of(const Linear& a, const std::vector<Care>& cares,
-                                std::vector<int64_t>& order) {
-  const auto job_of = [&](int64_t token) {
-    int64_t expert = 0;
-    if (a.indices.data != nullptr) {
-      expert = *reinterpret_cast<const uint32_t*>(a.indices.row(token / a.T, token % a.T));
-    }
-    return std::pair(std::min(expert, a.experts), cares[token]);
-  };
+// A job for each expert that some token needs. `order` receives the tokens, sorted by job.
+inline std::vector<Job> jobs_of(const Linear& a, std::vector<int64_t>& order) {
   order.resize(a.B * a.T);
   std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(), [&](int64_t i, int64_t j) {
-    return std::pair(job_of(i), i) < std::pair(job_of(j), j);
-  });
+  if (a.indices.data == nullptr) return {{a, 0, order.data(), a.B * a.T}};
+  const auto expert_of = [&](int64_t token) -> int64_t {
+    return *reinterpret_cast<const uint32_t*>(a.indices.row(token / a.T, token % a.T));
+  };
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int64_t i, int64_t j) { return expert_of(i) < expert_of(j); });
   std::vector<Job> jobs;
   for (const int64_t& token : order) {
-    const auto [expert, care] = job_of(token);
-    if (expert == a.experts) {  // there is no such expert, and a kernel cannot raise an error
+    const int64_t expert = expert_of(token);
+    if (expert >= a.experts) {  // there is no such expert, and a kernel cannot raise an error
       const std::vector<float> nans(a.N, NAN);
       a.y.along(2).write(token / a.T, token % a.T, 0, a.N, nans.data());
       continue;
     }
-    if (jobs.empty() || jobs.back().expert != expert || jobs.back().care != care) {
-      jobs.push_back({a, expert, care, &token, 0});
-    }
+    if (jobs.empty() || jobs.back().expert != expert) jobs.push_back({a, expert, &token, 0});
     ++jobs.back().count;
   }
   return jobs;
+}
+
+// Waking a thread pays only for so many multiply-adds.
+inline int64_t threads_for(double multiply_adds, int64_t most) {
+  return std::clamp<double>(multiply_adds / 32768, 1, most);
+}
+
+// Calls `visit` with each run of up to four tokens: its length as a type, and its first token.
+template <typename Visit>
+MK_INLINE inline void in_runs_of_tokens(int64_t count, Visit visit) {
+  int64_t first = 0;
+  for (; first + 4 <= count; first += 4) visit(std::integral_constant<int, 4>(), first);
+  if (count - first == 3) visit(std::integral_constant<int, 3>(), first);
+  if (count - first == 2) visit(std::integral_constant<int, 2>(), first);
+  if (count - first == 1) visit(std::integral_constant<int, 1>(), first);
 }
 
 }  // namespace mk

@@ -1,14 +1,8 @@
-// The product for many tokens. A vector holds tokens, so each weight is broadcast from a row of a
-// small block, which is unpacked once for all of a task's tokens.
-//
-// A `Form` says how numbers become words:
-//   Math                  the kind of product
-//   kExtras               the floats that a token or a weight row has for each run of 32 numbers
-//   encode(...)           a stretch of one token
-//   fill(...)             the same stretch of a block's weight rows
-//   add_tile(...)         adds the products of kTileRows of those rows with a panel of tokens
+// The product of float weights with many tokens. A vector holds tokens, so each weight is broadcast
+// from a row of a small block, which is read once for all of a task's tokens.
 #pragma once
 
+#include "linear/arithmetic.h"
 #include "linear/schedule.h"
 
 namespace mk {
@@ -16,75 +10,59 @@ namespace mk {
 constexpr int64_t kDepth = 1024;     // numbers in a stretch
 constexpr int64_t kDepthUnit = 128;  // a stretch is padded with zeros to a multiple of this
 constexpr int kTileRows = kLanes > 8 ? 8 : 4;
-constexpr int64_t kRuns = kDepth / 32;
-// The words from one unpacked row to the next. The padding spreads the rows over the cache's sets.
+// The words from one row of a block to the next. The padding spreads them over the cache's sets.
 constexpr int64_t kPitch = kDepth + 16;
 
-// A stretch of a token, of a panel of tokens or of some weight rows. A panel has its tokens last.
-struct Stretch {
-  uint32_t* words;
-  float* extras;
-};
+// Two vectors of float32, rounded to bfloat16 and joined lane by lane.
+MK_INLINE inline Words paired(Vec low, Vec high) {
+  const auto rounded = [](Vec x) {
+    const Words bits = Words(x), nearest = bits + 0x7fff + ((bits >> 16) & 1);
+    return x != x ? Words{} + 0x7fc00000 : nearest & 0xffff0000;
+  };
+  return (rounded(low) >> 16) | rounded(high);
+}
 
-template <typename Math>
-struct Sums {
-  // The weights are a column of kTileRows words, and the tokens a row of kPanel.
-  MK_INLINE void add(const uint32_t* weights, int64_t pitch, const uint32_t* tokens) {
-    Words x[kVecs];
-    MK_UNROLL
-    for (int v = 0; v < kVecs; ++v) x[v] = load_words(tokens + v * kLanes);
-    MK_UNROLL
-    for (int r = 0; r < kTileRows; ++r) {
-      const Words weight = Words{} + weights[r * pitch];
-      MK_UNROLL
-      for (int v = 0; v < kVecs; ++v) at[r][v] = Math::add(at[r][v], x[v], weight);
-    }
-  }
-
-  typename Math::Sum at[kTileRows][kVecs] = {};
-};
-
-template <typename Form>
+// A word holds a float32, or two bfloat16.
+//
+// `Weights` reads the weight by columns: column(k, first, count, to) gives outputs
+// [first, first + count) of input k, and then zeros up to kBlock. rows() is the weight as a table,
+// if its rows can be read where they lie.
+template <typename Math, typename Weights>
 class Panels : public Product {
  public:
-  explicit Panels(const Job& job) : Product(job), form_(job) {}
+  explicit Panels(const Job& job) : Product(job), weights_(job) {}
 
   int64_t bands() const override { return ceil_div(job_.count, kPanel); }
 
   void pack(int64_t band) override {
     const Buffer<uint32_t> words(kPanel * kRowWords);
-    const Buffer<float> extras(kPanel * kRowExtras);
     const int64_t tokens = std::min<int64_t>(kPanel, job_.count - band * kPanel);
     std::fill(words + tokens * kRowWords, words + kPanel * kRowWords, 0);
-    std::fill(extras + 0, extras + kPanel * kRowExtras, 0.0f);
     for (int64_t done = 0; done < job_.a.K; done += kDepth) {
       const int64_t depth = std::min(kDepth, job_.a.K - done);
       for (int64_t i = 0; i < tokens; ++i) {
-        const Stretch to{words + i * kRowWords, extras + i * kRowExtras};
-        form_.encode(job_.x(band * kPanel + i), done, depth, to);
+        read_row(job_.x(band * kPanel + i), 0, done, depth, words + i * kRowWords);
       }
-      const Stretch panel = panel_at(band, done);
-      tokens_last(words, kRowWords, round_up(depth, kDepthUnit) / kInWord, panel.words);
-      tokens_last(extras, kRowExtras, kRowExtras, panel.extras);
+      for (int64_t i = 0; i < round_up(depth, kDepthUnit) / kInWord; i += kLanes) {
+        for (int64_t t = 0; t < kPanel; t += kLanes) {
+          transpose(words + t * kRowWords + i, kRowWords, panel_at(band, done) + i * kPanel + t, kPanel);
+        }
+      }
     }
   }
 
   void multiply(int64_t first, int64_t count, int64_t band, int64_t end) const override {
     const Buffer<uint32_t> words(kBlock * kRowWords);
-    const Buffer<float> extras(kBlock * kRowExtras);
     const Rows sums((end - band) * kBlock, kPanel);
     // The last tile may reach past the last row.
-    const int64_t rows = round_up(count, kTileRows);
-    std::fill(words + count * kRowWords, words + rows * kRowWords, 0);
-    std::fill(extras + count * kRowExtras, extras + rows * kRowExtras, 0.0f);
+    std::fill(words + count * kRowWords, words + round_up(count, kTileRows) * kRowWords, 0);
     for (int64_t done = 0; done < job_.a.K; done += kDepth) {
       stop_if_asked();
       const int64_t depth = std::min(kDepth, job_.a.K - done);
-      form_.fill(first, count, done, depth, {words, extras});
+      read_block(first, count, done, depth, words);
       for (int64_t b = band; b < end; ++b) {
         for (int64_t r = 0; r < count; r += kTileRows) {
-          const Stretch tile{words + r * kRowWords, extras + r * kRowExtras};
-          form_.add_tile(tile, panel_at(b, done), depth, sums[(b - band) * kBlock + r]);
+          add_tile(words + r * kRowWords, panel_at(b, done), depth, sums[(b - band) * kBlock + r]);
         }
       }
     }
@@ -92,21 +70,81 @@ class Panels : public Product {
   }
 
  private:
-  static constexpr int64_t kInWord = Form::Math::kInWord, kRowWords = kPitch / kInWord;
-  static constexpr int64_t kRowExtras = Form::kExtras * kRuns;
+  static constexpr int64_t kInWord = Math::kInWord, kRowWords = kPitch / kInWord;
 
-  static void tokens_last(const void* from, int64_t pitch, int64_t count, void* to) {
-    for (int64_t i = 0; i < count; i += kLanes) {
-      for (int64_t t = 0; t < kPanel; t += kLanes) {
-        transpose(static_cast<const char*>(from) + 4 * (t * pitch + i), pitch,
-                  static_cast<char*>(to) + 4 * (i * kPanel + t), kPanel);
+  // A stretch of a band's tokens, with the tokens last.
+  uint32_t* panel_at(int64_t band, int64_t done) const {
+    return words_ + (band * padded_ + done) / kInWord * kPanel;
+  }
+
+  // Pairs are made only of tables that hold bfloat16.
+  static void read_row(Table from, int64_t row, int64_t done, int64_t depth, uint32_t* to) {
+    const int64_t padded = round_up(depth, kDepthUnit);
+    if (kInWord == 1) return from.read(row, done, depth, padded, reinterpret_cast<float*>(to));
+    char* bytes = reinterpret_cast<char*>(to);
+    const char* start = from.row(row) + done * from.step;
+    if (from.step == 2) {
+      std::memcpy(bytes, start, 2 * depth);
+    } else {
+      for (int64_t i = 0; i < depth; ++i) std::memcpy(bytes + 2 * i, start + i * from.step, 2);
+    }
+    std::memset(bytes + 2 * depth, 0, 2 * (padded - depth));
+  }
+
+  // A word for each of the block's outputs, from the inputs at `k`. Those from `end` on are zero.
+  void read_columns(int64_t k, int64_t end, int64_t first, int64_t count, uint32_t* to) const {
+    alignas(64) float columns[kInWord][kBlock];
+    for (int i = 0; i < kInWord; ++i) {
+      if (k + i < end) {
+        weights_.column(k + i, first, count, columns[i]);
+      } else {
+        std::fill_n(columns[i], kBlock, 0.0f);
+      }
+    }
+    for (int64_t r = 0; r < kBlock; r += kLanes) {
+      const Vec low = load(columns[0] + r), high = load(columns[kInWord - 1] + r);
+      store_words(to + r, kInWord == 1 ? Words(low) : paired(low, high));
+    }
+  }
+
+  void read_block(int64_t first, int64_t count, int64_t done, int64_t depth, uint32_t* to) const {
+    if (const Table* rows = weights_.rows()) {
+      for (int64_t r = 0; r < count; ++r) read_row(*rows, first + r, done, depth, to + r * kRowWords);
+      return;
+    }
+    alignas(64) uint32_t square[kLanes][kBlock];
+    for (int64_t word = 0; word < ceil_div(depth, kInWord); word += kLanes) {
+      for (int i = 0; i < kLanes; ++i) {
+        read_columns(done + (word + i) * kInWord, done + depth, first, count, square[i]);
+      }
+      for (int64_t r = 0; r < count; r += kLanes) {
+        transpose(square[0] + r, kBlock, to + r * kRowWords + word, kRowWords);
       }
     }
   }
 
-  Stretch panel_at(int64_t band, int64_t done) const {
-    return {words_ + (band * padded_ + done) / kInWord * kPanel,
-            extras_ + (band * stretches_ + done / kDepth) * kRowExtras * kPanel};
+  // Adds the products of kTileRows rows with a panel. Each run of them is summed apart, which keeps
+  // a long sum accurate.
+  static void add_tile(const uint32_t* weights, const uint32_t* panel, int64_t depth, float* to) {
+    constexpr int64_t kRunLength = 128;
+    for (int64_t start = 0, words = ceil_div(depth, kInWord); start < words; start += kRunLength) {
+      Vec sums[kTileRows][kVecs] = {};
+      for (int64_t i = start, end = std::min(words, start + kRunLength); i < end; ++i) {
+        Words x[kVecs];
+        MK_UNROLL
+        for (int v = 0; v < kVecs; ++v) x[v] = load_words(panel + i * kPanel + v * kLanes);
+        MK_UNROLL
+        for (int r = 0; r < kTileRows; ++r) {
+          const Words weight = Words{} + weights[r * kRowWords + i];
+          MK_UNROLL
+          for (int v = 0; v < kVecs; ++v) sums[r][v] = Math::add(sums[r][v], x[v], weight);
+        }
+      }
+      MK_UNROLL
+      for (int i = 0; i < kTileRows * kVecs; ++i) {
+        store(to + i * kLanes, load(to + i * kLanes) + sums[i / kVecs][i % kVecs]);
+      }
+    }
   }
 
   void write(const float* sums, int64_t band, int64_t first, int64_t count) const {
@@ -121,10 +159,9 @@ class Panels : public Product {
     }
   }
 
-  const Form form_;
-  const int64_t padded_ = round_up(job_.a.K, kDepthUnit), stretches_ = ceil_div(job_.a.K, kDepth);
+  const Weights weights_;
+  const int64_t padded_ = round_up(job_.a.K, kDepthUnit);
   const Buffer<uint32_t> words_{bands() * padded_ / kInWord * kPanel};
-  const Buffer<float> extras_{bands() * stretches_ * kRowExtras * kPanel};
 };
 
 }  // namespace mk

@@ -1,4 +1,4 @@
-// Shares a product among threads. A task is a block of outputs, for some of one job's tokens.
+// Shares a product with float weights among threads. A task is a block of outputs, for some of one job's tokens.
 #pragma once
 
 #include <array>
@@ -8,7 +8,7 @@
 
 namespace mk {
 
-constexpr int64_t kBlock = Job::kMostOutputs;
+constexpr int64_t kBlock = 64;  // the outputs of a task
 // Up to so many tokens are multiplied along the weight's rows, four at a time. More fill the lanes.
 constexpr int64_t kFewTokens = kLanes > 8 ? 20 : 8;
 
@@ -28,7 +28,7 @@ class Product {
 
 using Choose = std::unique_ptr<Product> (*)(const Job&);
 
-inline bool run_products(const Linear& a, const std::vector<Care>& cares, Choose choose) {
+inline bool run_products(const Linear& a, Choose choose) {
   constexpr int64_t kMostBands = 16;  // so that a task's sums stay in its cache
   struct Share {
     Product* product;
@@ -36,11 +36,11 @@ inline bool run_products(const Linear& a, const std::vector<Care>& cares, Choose
   };
   std::vector<int64_t> order;
   std::vector<std::unique_ptr<Product>> products;
-  for (const Job& job : jobs_of(a, cares, order)) products.push_back(choose(job));
-  if (products.empty()) return true;
+  for (const Job& job : jobs_of(a, order)) products.push_back(choose(job));
+  if (products.empty() || order.empty()) return true;
 
   const int64_t tokens = a.B * a.T;
-  const int64_t threads = std::clamp<double>(double(tokens) * a.N * a.K / 32768, 1, a.threads);
+  const int64_t threads = threads_for(double(tokens) * a.N * a.K, a.threads);
   // The blocks of a few tokens are cut so that each thread gets as many.
   const bool is_even = tokens <= kFewTokens && !a.transposed;
   const int64_t unit = is_even ? 4 : kBlock, units = ceil_div(a.N, unit);
@@ -102,16 +102,6 @@ MK_INLINE inline void write_sums(const Vec (&totals)[M][R], const int64_t* rows,
       if (i < M * R) outputs[i / R * kBlock + rows[i % R]] = found[i - first];
     }
   }
-}
-
-// Calls `visit` with each run of up to four tokens: its length as a type, and its first token.
-template <typename Visit>
-MK_INLINE inline void in_runs_of_tokens(int64_t count, Visit visit) {
-  int64_t first = 0;
-  for (; first + 4 <= count; first += 4) visit(std::integral_constant<int, 4>(), first);
-  if (count - first == 3) visit(std::integral_constant<int, 3>(), first);
-  if (count - first == 2) visit(std::integral_constant<int, 2>(), first);
-  if (count - first == 1) visit(std::integral_constant<int, 1>(), first);
 }
 
 }  // namespace mk

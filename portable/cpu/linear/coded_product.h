@@ -1,0 +1,241 @@
+// The product of a block of a quantized weight's rows with any number of tokens.
+//
+// A tile is kPanel rows by up to four tokens. Its lanes are rows, and each word of a token is
+// broadcast to them. A group's products are summed before its scales are applied:
+// scale * dot(codes, x) + bias * sum(x).
+#pragma once
+
+#include "linear/activations.h"
+#include "linear/columns.h"
+#include "stop.h"
+
+namespace mk {
+
+// Rows [first, first + count) of a weight.
+struct Block {
+  const QuantizedWeight* weight = nullptr;
+  int64_t first = 0, count = 0;
+
+  // Memory gives a core half as much again from several long streams as from one. So the block is
+  // cut into equal stretches, and a tile takes four rows from each. The rest is read as it lies.
+  int64_t streamed_tiles() const {
+    const int64_t tiles = count / kPanel;
+    const bool would_collide = tiles > 4 && 4 * tiles * weight->codes.row_step % 16384 == 0;
+    return tiles - would_collide;  // in the cache
+  }
+
+  TileRows rows_of(int64_t tile) const {
+    const int64_t streamed = streamed_tiles();
+    return tile < streamed ? TileRows{first + 4 * tile, 4 * streamed} : TileRows{first + tile * kPanel, 4};
+  }
+};
+
+template <typename Math>
+class CodedProduct {
+ public:
+  using Token = Activations<Math>;
+
+  // Gives each token a row of `outputs`, which has room for whole tiles. `next` is the block that
+  // this thread is likely to multiply afterwards, if any.
+  static void multiply(const Block& block, const Block& next, const Token* const* tokens,
+                       int64_t token_count, Matrix outputs) {
+    const QuantizedWeight& weight = *block.weight;
+    const int64_t tiles = ceil_div(block.count, kPanel);
+    Columns columns;
+    for (int64_t tile = 0; tile < tiles; ++tile) {
+      stop_if_asked();
+      const TileRows rows = block.rows_of(tile);
+      const bool goes_on = tile + 1 == tiles && next.count > 0;
+      const Lookahead lookahead = goes_on ? Lookahead::to(*next.weight, next.rows_of(0))
+                                          : Lookahead::to(weight, block.rows_of(std::min(tile + 1, tiles - 1)));
+      for (int64_t done = 0; done < weight.K; done += kDepth) {
+        const int64_t depth = std::min(kDepth, weight.K - done);
+        columns.read(weight, rows, done, depth);
+        const Piece piece{columns, done, depth, __builtin_ctzll(weight.group), rows.apart};
+        add_piece(piece, lookahead.from(done / kRun), tokens, token_count,
+                  outputs.from(0, rows.first - block.first));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kVectors = Unpacking<Math>::kVectors;
+  static constexpr int64_t kDepth = kPieceDepth / 4 * Math::kInWord;  // to fit the first cache
+  static constexpr int64_t kMostTokensOnPackedCodes = 8;
+
+  struct Piece {
+    const Columns& columns;
+    int64_t first, depth;  // in columns
+    int group_shift;
+    int64_t apart;  // as in `TileRows`
+  };
+
+  // Prefetches the next tile's codes, an equal share of each stream during each run of this tile.
+  struct Lookahead {
+    static constexpr int64_t kShare = 4 * kRunWords * 4;
+    const char* codes;
+    int64_t stream_step;
+
+    // The scales and biases are few, and are prefetched at once.
+    static Lookahead to(const QuantizedWeight& weight, TileRows rows) {
+      for (const Table* table : {&weight.scales, &weight.biases}) {
+        const int64_t bytes = 4 * std::min(table->row_step, weight.K / 8);
+        for (int64_t byte = 0; byte < bytes; byte += 64) {
+          MK_UNROLL
+          for (int s = 0; s < TileRows::kStreams; ++s) {
+            __builtin_prefetch(table->row(rows.at(4 * s)) + byte + 63);
+          }
+        }
+      }
+      return {weight.codes.row(rows.first), rows.apart * weight.codes.row_step};
+    }
+
+    Lookahead from(int64_t run) const { return {codes + run * kShare, stream_step}; }
+
+    MK_INLINE void prefetch(int64_t run) const {
+      MK_UNROLL
+      for (int64_t byte = 0; byte < kShare; byte += 64) {
+        MK_UNROLL
+        for (int s = 0; s < TileRows::kStreams; ++s) {
+          __builtin_prefetch(codes + s * stream_step + run * kShare + byte + 63);
+        }
+      }
+    }
+  };
+
+  // The two sources of a tile's codes. Each gives vector j of a run, for the rows of vector v.
+  struct Packed {
+    const Words* codes;
+    Lookahead lookahead;
+
+    MK_INLINE void start(int64_t run) const { lookahead.prefetch(run); }
+    MK_INLINE Words at(int64_t run, int j, int v) const {
+      return Unpacking<Math>::vector(codes + run * kRunWords * kVecs + v, kVecs, j);
+    }
+  };
+  struct Unpacked {
+    const Words* vectors;
+
+    MK_INLINE void start(int64_t) const {}
+    MK_INLINE Words at(int64_t run, int j, int v) const {
+      return vectors[(run * kVectors + j) * kVecs + v];
+    }
+  };
+
+  // A few tokens unpack the codes as they go. With more, the first four do, since that leaves time
+  // to prefetch. The others share one unpacked copy.
+  static void add_piece(const Piece& piece, Lookahead lookahead, const Token* const* tokens,
+                        int64_t count, Matrix outputs) {
+    const Packed packed{piece.columns.codes[0], lookahead};
+    const int64_t on_packed = count <= kMostTokensOnPackedCodes ? count : 4 + count % 4;
+    in_runs_of_tokens(on_packed, [&](auto M, int64_t t) {
+      add_tile<M>(piece, packed, tokens + t, outputs.from(t, 0));
+    });
+    if (on_packed == count) return;
+    Words vectors[kDepth / Math::kInWord][kVecs];
+    unpack(packed, piece.depth, vectors[0]);
+    for (int64_t t = on_packed; t < count; t += 4) {
+      add_tile<4>(piece, Unpacked{vectors[0]}, tokens + t, outputs.from(t, 0));
+    }
+  }
+
+  [[gnu::noinline]] static void unpack(const Packed from, int64_t depth, Words* __restrict to) {
+    for (int64_t run = 0; run < depth / kRun; ++run) {
+      _Pragma("GCC unroll 32")
+      for (int j = 0; j < kVectors; ++j) {
+        MK_UNROLL
+        for (int v = 0; v < kVecs; ++v) to[(run * kVectors + j) * kVecs + v] = from.at(run, j, v);
+      }
+    }
+  }
+
+  // The first piece of a row sets `outputs`, and the others add to them.
+  template <int M, typename Source>
+  [[gnu::noinline]] static void add_tile(const Piece piece, const Source source,
+                                         const Token* const* tokens, Matrix outputs) {
+    const auto outputs_of = [&](int m, int v) { return outputs[m] + v * kLanes / 4 * piece.apart; };
+    const char* x[M];
+    const typename Token::Group* groups[M];
+    Vec totals[M][kVecs];
+    MK_UNROLL
+    for (int m = 0; m < M; ++m) {
+      x[m] = reinterpret_cast<const char*>(&tokens[m]->numbers[piece.first]);
+      groups[m] = &tokens[m]->groups[piece.first >> piece.group_shift];
+      MK_UNROLL
+      for (int v = 0; v < kVecs; ++v) {
+        totals[m][v] = piece.first == 0 ? Vec{} : Vec(load_quads(outputs_of(m, v), 4 * piece.apart));
+      }
+    }
+    const int64_t runs = (int64_t{1} << piece.group_shift) / kRun;
+    for (int64_t g = 0, run = 0; g < piece.depth >> piece.group_shift; ++g) {
+      typename Math::Sum sums[M][kVecs] = {};
+      const int64_t end = run + runs;
+      do add_run(source, run, x, sums);
+      while (++run != end);
+      MK_UNROLL
+      for (int m = 0; m < M; ++m) {
+        MK_UNROLL
+        for (int v = 0; v < kVecs; ++v) {
+          const Vec scale = piece.columns.scales[g][v];
+          Vec bias = piece.columns.biases[g][v];
+          if constexpr (Math::kHasSignedCodes) bias += 128 * scale;
+          const Vec dots = __builtin_convertvector(sums[m][v], Vec);
+          totals[m][v] += dots * (scale * groups[m][g].scale);
+          totals[m][v] += bias * groups[m][g].sum;
+        }
+      }
+    }
+    MK_UNROLL
+    for (int m = 0; m < M; ++m) {
+      add_outliers(piece, tokens[m]->outliers.data(), totals[m]);
+      MK_UNROLL
+      for (int v = 0; v < kVecs; ++v) store_quads(outputs_of(m, v), 4 * piece.apart, totals[m][v]);
+    }
+  }
+
+  template <int M, typename Source>
+  MK_INLINE static void add_run(const Source& source, int64_t run, const char* const (&x)[M],
+                                typename Math::Sum (&sums)[M][kVecs]) {
+    constexpr int kChain = std::min(Math::kChain, kVectors);
+    source.start(run);
+    MK_UNROLL
+    for (int first = 0; first < kVectors; first += kChain) {
+      typename Math::Sum chains[M * kVecs];
+      MK_UNROLL
+      for (int i = 0; i < M * kVecs; ++i) chains[i] = Math::begin(sums[i / kVecs][i % kVecs]);
+      _Pragma("GCC unroll 32")
+      for (int j = first; j < first + kChain; ++j) {
+        Words codes[kVecs];
+        MK_UNROLL
+        for (int v = 0; v < kVecs; ++v) codes[v] = Words(in_register(Vec(source.at(run, j, v))));
+        MK_UNROLL
+        for (int m = 0; m < M; ++m) {
+          uint32_t word;
+          std::memcpy(&word, x[m] + 4 * (run * kVectors + j), 4);
+          MK_UNROLL
+          for (int v = 0; v < kVecs; ++v) {
+            chains[m * kVecs + v] = Math::add(chains[m * kVecs + v], codes[v], Words{} + word);
+          }
+        }
+      }
+      MK_UNROLL
+      for (int i = 0; i < M * kVecs; ++i) {
+        sums[i / kVecs][i % kVecs] = Math::end(sums[i / kVecs][i % kVecs], chains[i]);
+      }
+    }
+  }
+
+  MK_INLINE static void add_outliers(const Piece& piece, const Outlier* outlier,
+                                     Vec (&totals)[kVecs]) {
+    while (outlier->column < piece.first) ++outlier;
+    for (; outlier->column < piece.first + piece.depth; ++outlier) {
+      const uint32_t column = outlier->column - piece.first;
+      MK_UNROLL
+      for (int v = 0; v < kVecs; ++v) {
+        totals[v] += piece.columns.dequantized(column, column >> piece.group_shift, v) * outlier->value;
+      }
+    }
+  }
+};
+
+}  // namespace mk
