@@ -71,15 +71,17 @@ def plan(form: Form, parts: Parts, members: Sequence[Any], x: Array) -> Planned 
     if (route := _find(router.OP, logits, parts.routing)) is None:
         return None
     layers = [parts.experts[name] for name in form.projections]
-    if route.variant == "native" or (layout := _layout_of(layers)) is None:
-        return Planned(route)  # on a CPU, the experts' modules run on `linear`
+    if (layout := _layout_of(layers)) is None:
+        return Planned(route)
 
     shared = _fitting_shared(parts, len(layers), layout)
     arrays = _arrays_of(layers, _ARRAYS) + _arrays_of(shared, _ARRAYS[:3])
     inner = x if parts.latent is None else parts.latent[0](x)
     choice = [mx.zeros(shape, getattr(mx, dtype)) for shape, dtype in route.signature.results]
     inputs = chosen.OP.record(inner, *choice, *arrays, shared_logit if shared else None)
-    experts = _find(chosen.OP, inputs, chosen.Options(layout, form.function, *parts.clamp))
+    eight_bits = route.variant == "native" and not parts.experts.training
+    options = chosen.Options(layout, form.function, *parts.clamp, eight_bits)
+    experts = _find(chosen.OP, inputs, options)
     places = {id(member): place for place, member in enumerate([*members, None])}
     pick = operator.itemgetter(*[places[id(array)] for array in arrays])
     return Planned(route, experts, pick, experts is not None and bool(shared))

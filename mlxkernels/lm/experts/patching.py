@@ -22,8 +22,7 @@ from mlxkernels.runtime.call import Explanation
 
 PATCHED = "_mlxkernels_experts"  # an attribute of a patched class, which holds its `Patched`
 
-# For more tokens, stock reads an expert once for all that have chosen it. On a CPU only the router
-# is replaced, so there the rows may be any number.
+# For more tokens, stock reads an expert once for all that have chosen it. Our Metal kernels do not.
 _MOST_TOKENS_IN_A_ROW, _MOST_TOKENS = 8, 32
 _REPLACED = "a part of it has an adapter, or has been replaced"
 _SIMULATORS = b"metal-sim", b"cuda-sim"
@@ -50,16 +49,16 @@ class Patched:
 
     def __init__(self, row: Block, stock: Callable[..., Array], known: frozenset[type]) -> None:
         self._row, self._stock, self._known = row, stock, known
-        # Both are keyed by a block and the shape of its input.
+        # Both are keyed by a block and the shape of its input. All long inputs share one entry.
         self._decisions: dict[Hashable, _Decision] = {}
         self._lost: set[Hashable] = set()  # stock is always right, so this needs no further check
 
     def run(self, layer: Any, x: Array) -> Array | None:
         """None for a call that is left to stock."""
         shape: tuple[int, ...] = getattr(x, "shape", ())
-        if len(shape) != 3 or shape[1] > _MOST_TOKENS_IN_A_ROW or (id(layer), shape) in self._lost:
+        if len(shape) != 3 or 0 in shape or (id(layer), shape) in self._lost:
             return None
-        if 0 in shape or (shape[0] * shape[1] > _MOST_TOKENS and not standing_in.is_on):
+        if _is_long(shape) and not _is_on_the_cpu_kernels():
             return None
         if on_trial.get() or mlx_probe().may_be_tracing():
             return None
@@ -82,14 +81,15 @@ class Patched:
 
     def _decided(self, layer: Any, x: Array) -> tuple[Any, list[Any], block.Planned | str]:
         """The block's parts, its members, and how they run this call."""
-        key, dtype = (id(layer), x.shape), dtype_name(x)
+        key, dtype = (id(layer), None if _is_long(x.shape) else x.shape), dtype_name(x)
         try:
             parts = self._row.parts(layer, dtype)
         except (AttributeError, KeyError):
             return None, [], _REPLACED
         own = dtype, parts.routing, parts.clamp, parts.shared is None, parts.latent is None
         surroundings = hardware.mlx_platform(), standing_in.is_on, _is_sharded(layer)
-        settings = own, surroundings, *map(environment.raw_value, chosen.OP.variables)
+        variables = map(environment.raw_value, chosen.OP.variables)
+        settings = x.shape, layer.training, own, surroundings, *variables
         known = self._decisions.get(key)
         if known and known.settings == settings and (members := known.members.if_unchanged()):
             return parts, members, known.outcome
@@ -124,6 +124,15 @@ class Patched:
             return planned
         self._lost.add((id(layer), x.shape))
         return "mlx-lm's own block was the fastest at first use"
+
+
+def _is_long(shape: tuple[int, ...]) -> bool:
+    return shape[1] > _MOST_TOKENS_IN_A_ROW or shape[0] * shape[1] > _MOST_TOKENS
+
+
+def _is_on_the_cpu_kernels() -> bool:
+    is_elsewhere = environment.raw_value(b"MLXKERNELS_BACKEND") in standing_in.OTHER_BACKENDS
+    return standing_in.is_on and not is_elsewhere and hardware.mlx_platform() == "cpu"
 
 
 def _is_sharded(layer: Any) -> bool:
@@ -176,7 +185,7 @@ def _find(row: Block) -> Site:
         y = patched.run(self, x)
         return stock(self, x) if y is None else y
 
-    summary = f"in decoding, {row.model}.{row.name} runs on our router and experts"
+    summary = f"{row.model}.{row.name} runs on our router and experts"
     return Site(summary, [(owner, "__call__", either), (owner, PATCHED, patched)])
 
 

@@ -64,6 +64,7 @@ class Options(NamedTuple):
     function: str = SWIGLU
     limit: float = 0.0
     slope: float = 0.0
+    eight_bits: bool = False  # as in `linear`
 
 
 Signature: TypeAlias = kernel.Signature[Inputs[Array], Inputs[Spec], Options]
@@ -216,7 +217,7 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
     check=check,
     results=lambda specs, options: [specs.x],
     definition=definition,
-    no_gradient=lambda specs, options: "The experts' op serves decoding, and has no gradient.",
+    no_gradient=lambda specs, options: "The experts' op serves inference, and has no gradient.",
     falls_back=True,
     examples=Examples(
         describe=describe,

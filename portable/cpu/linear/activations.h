@@ -11,9 +11,19 @@
 
 namespace mk {
 
-struct Outlier {
-  uint32_t column;
-  float value;
+struct Token {
+  // The sum is that of the rounded values, so that it cancels what the codes' mean adds.
+  struct Group {
+    float scale, sum;
+  };
+  struct Outlier {
+    uint32_t column;
+    float value;
+  };
+
+  std::vector<uint32_t> words;  // in the order of `Unpacking`
+  std::vector<Group> groups;
+  std::vector<Outlier> outliers;  // by column, and then one whose column is past the end
 };
 
 MK_INLINE inline Ints sizes_of(Vec x) { return Ints(x) & INT32_MAX; }
@@ -38,76 +48,74 @@ inline float typical_size(const float* x, int64_t count) {
   return 1.25f * sum(total) * share;
 }
 
+// Moves the activations of over `most` typical sizes to the token's outliers.
+[[gnu::noinline]] inline void take_outliers(float* x, int64_t count, float most, Token& token) {
+  // Far from 1, a scale would leave the range of float32, so then every value is an outlier.
+  const float typical = typical_size(x, count);
+  const int32_t limit = bits_of(1e-20f < typical && typical < 1e20f ? most * typical : 0);
+  token.outliers.clear();
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec values = load(x + i);
+    const Ints is_outlier = sizes_of(values) > limit;  // as is a NaN
+    for (uint32_t lanes = true_lanes(is_outlier); lanes != 0; lanes &= lanes - 1) {
+      const uint32_t column = i + __builtin_ctz(lanes);
+      token.outliers.push_back({column, x[column]});
+    }
+    store(x + i, Ints(values) & ~is_outlier);
+  }
+  token.outliers.push_back({UINT32_MAX, 0});
+}
+
+inline float largest_size(const float* x, int64_t count) {
+  Ints sizes = Ints{} + int32_t(bits_of(1e-30f));  // a group of zeros needs a scale too
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Ints next = sizes_of(load(x + i));
+    sizes = next > sizes ? next : sizes;
+  }
+  int32_t largest = 0;
+  for (int i = 0; i < kLanes; ++i) largest = std::max(largest, sizes[i]);
+  return float_of(largest);
+}
+
+// Multiplies by 1 / scale, and leaves the nearest integer in the low bits of each float.
+template <bool IsRounded>
+MK_INLINE inline float round_and_sum(float* x, int64_t count, float scale) {
+  constexpr float kRounder = IsRounded ? 0x1.8p23f : 0.0f;
+  Vec total{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec rounded = load(x + i) * (1 / scale) + kRounder;
+    store(x + i, rounded);
+    total += rounded - kRounder;
+  }
+  return scale * sum(total);
+}
+
 template <typename Math>
-class Activations {
- public:
-  using Number = typename Math::Number;
-  // The sum is that of the rounded values, so that it cancels what the codes' mean adds.
-  struct Group {
-    float scale, sum;
-  };
-
-  std::vector<Number> numbers;  // in the order of `Unpacking`
-  std::vector<Group> groups;
-  std::vector<Outlier> outliers;  // by column, and then one whose column is past the end
-
-  // It overwrites `x`.
-  void encode(float* x, int64_t count, int64_t group) {
-    numbers.resize(count);
-    groups.resize(count / group);
-    take_outliers(x, count);
-    for (int64_t g = 0; g * group < count; ++g) groups[g] = round(x + g * group, group);
-    for (int64_t first = 0; first < count; first += kRun) reorder(x + first, &numbers[first]);
+MK_INLINE inline void write_run(const float* run, uint32_t* words) {
+  typename Math::Number given[kRun], ordered[kRun];
+  for (int i = 0; i < kRun; ++i) given[i] = bits_of(run[i]);
+  _Pragma("GCC unroll 32")
+  for (int i = 0; i < kRun; ++i) {
+    ordered[i] = given[Unpacking<Math>::code_at(i / Math::kInWord, i % Math::kInWord)];
   }
+  std::memcpy(words, ordered, sizeof ordered);
+}
 
- private:
-  static constexpr bool kIsRounded = Math::kLargest > 0;
-  // In typical sizes. With 16 bits, rounding then errs less than a float16 result does.
-  static constexpr float kOutlier = Math::kLargest == 127 ? 5 : 20;
-
-  void take_outliers(float* x, int64_t count) {
-    // Far from 1, a scale would leave the range of float32, so then every value is an outlier.
-    const float typical = typical_size(x, count);
-    const float limit = 1e-20f < typical && typical < 1e20f ? kOutlier * typical : 0;
-    outliers.clear();
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const Vec values = load(x + i);
-      const Ints is_outlier = sizes_of(values) > int32_t(bits_of(limit));  // as is a NaN
-      for (uint32_t lanes = true_lanes(is_outlier); lanes != 0; lanes &= lanes - 1) {
-        const uint32_t column = i + __builtin_ctz(lanes);
-        outliers.push_back({column, x[column]});
-      }
-      store(x + i, Ints(values) & ~is_outlier);
-    }
-    outliers.push_back({UINT32_MAX, 0});
+// It overwrites `x`.
+template <typename Math>
+void encode(float* x, int64_t count, int64_t group, Token& token) {
+  // With 16 bits, this limit lets rounding err less than a float16 result does.
+  take_outliers(x, count, Math::kLargest == 127 ? 5 : 20, token);
+  constexpr bool kIsRounded = Math::kLargest > 0;
+  token.groups.resize(count / group);
+  for (size_t g = 0; g < token.groups.size(); ++g) {
+    token.groups[g].scale = kIsRounded ? largest_size(x + g * group, group) / Math::kLargest : 1;
   }
-
-  // Leaves each integer in the low bits of its float.
-  MK_INLINE static Group round(float* x, int64_t count) {
-    float scale = 1;
-    if constexpr (kIsRounded) {
-      int32_t largest = bits_of(1e-30f);
-      for (int64_t i = 0; i < count; ++i) largest = std::max<int32_t>(largest, bits_of(x[i]) & INT32_MAX);
-      scale = float_of(largest) * (1.0f / Math::kLargest);
-    }
-    constexpr float kRounder = kIsRounded ? 0x1.8p23f : 0.0f;
-    Vec total{};
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const Vec rounded = load(x + i) * (1 / scale) + kRounder;
-      store(x + i, rounded);
-      total += rounded - kRounder;
-    }
-    return {scale, scale * sum(total)};
+  for (size_t g = 0; g < token.groups.size(); ++g) {
+    token.groups[g].sum = round_and_sum<kIsRounded>(x + g * group, group, token.groups[g].scale);
   }
-
-  MK_INLINE static void reorder(const float* __restrict run, Number* __restrict to) {
-    Number given[kRun];
-    for (int i = 0; i < kRun; ++i) given[i] = kIsRounded ? Number(bits_of(run[i])) : Number(run[i]);
-    _Pragma("GCC unroll 32")
-    for (int i = 0; i < kRun; ++i) {
-      to[i] = given[Unpacking<Math>::code_at(i / Math::kInWord, i % Math::kInWord)];
-    }
-  }
-};
+  token.words.resize(count / Math::kInWord);
+  for (int64_t i = 0; i < count; i += kRun) write_run<Math>(x + i, &token.words[i / Math::kInWord]);
+}
 
 }  // namespace mk

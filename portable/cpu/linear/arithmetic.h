@@ -1,6 +1,6 @@
 // The instructions with which the linear kernels multiply.
 //
-// In each kind, a word holds kInWord numbers, and `add` sums the products of two words in each
+// In each kind, a word holds kInWord numbers, each with the bits of a `Number`, and `add` sums the products of two words in each
 // lane. An integer kind takes activations up to kLargest. If a CPU lacks the instructions for a
 // kind, its name stands for the next more accurate one.
 #pragma once
@@ -23,7 +23,7 @@ struct WideSums {
 };
 
 struct FloatMath : WideSums<Vec> {
-  using Number = float;
+  using Number = uint32_t;
   static constexpr int kInWord = 1, kLargest = 0;
   MK_INLINE static Sum add(Sum total, Words a, Words b) { return total + Vec(a) * Vec(b); }
 };
@@ -52,7 +52,7 @@ using BfloatMath = FloatMath;
 // Pairs of 16-bit integers, at twice the rate of float32. On Arm they would be no faster.
 #if defined(MK_AVX512) || defined(MK_AVX2)
 struct ShortMath : WideSums<Ints> {
-  using Number = int16_t;
+  using Number = uint16_t;
   static constexpr int kInWord = 2, kLargest = 32767;
   MK_INLINE static Sum add(Sum total, Words codes, Words x) {
 #if defined(MK_VNNI)
@@ -74,7 +74,7 @@ using ShortMath = FloatMath;
 #if defined(MK_VNNI) || (defined(MK_NEON) && defined(__ARM_FEATURE_DOTPROD))
 template <int LargestCode>
 struct ByteMath : WideSums<Ints> {
-  using Number = int8_t;
+  using Number = uint8_t;
   static constexpr int kInWord = 4, kLargest = 127;
 #if defined(MK_VNNI)
   MK_INLINE static Sum add(Sum total, Words codes, Words x) {
@@ -92,7 +92,7 @@ struct ByteMath : WideSums<Ints> {
 // Without VNNI the sums of a chain have 16 bits, which codes of 8 bits would overflow at once.
 template <int LargestCode>
 struct NarrowByteMath : WideSums<Ints> {
-  using Number = int8_t;
+  using Number = uint8_t;
   static constexpr int kInWord = 4, kLargest = 127;
   static constexpr int kMostAdditions = INT16_MAX / (2 * kLargest * LargestCode);
   static constexpr int kChain = kMostAdditions >= 8 ? 8 : kMostAdditions >= 4 ? 4 : 2;

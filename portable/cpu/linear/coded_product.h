@@ -33,8 +33,6 @@ struct Block {
 template <typename Math>
 class CodedProduct {
  public:
-  using Token = Activations<Math>;
-
   // Gives each token a row of `outputs`, which has room for whole tiles. `next` is the block that
   // this thread is likely to multiply afterwards, if any.
   static void multiply(const Block& block, const Block& next, const Token* const* tokens,
@@ -154,12 +152,12 @@ class CodedProduct {
   [[gnu::noinline]] static void add_tile(const Piece piece, const Source source,
                                          const Token* const* tokens, Matrix outputs) {
     const auto outputs_of = [&](int m, int v) { return outputs[m] + v * kLanes / 4 * piece.apart; };
-    const char* x[M];
-    const typename Token::Group* groups[M];
+    const uint32_t* x[M];
+    const Token::Group* groups[M];
     Vec totals[M][kVecs];
     MK_UNROLL
     for (int m = 0; m < M; ++m) {
-      x[m] = reinterpret_cast<const char*>(&tokens[m]->numbers[piece.first]);
+      x[m] = &tokens[m]->words[piece.first / Math::kInWord];
       groups[m] = &tokens[m]->groups[piece.first >> piece.group_shift];
       MK_UNROLL
       for (int v = 0; v < kVecs; ++v) {
@@ -194,7 +192,7 @@ class CodedProduct {
   }
 
   template <int M, typename Source>
-  MK_INLINE static void add_run(const Source& source, int64_t run, const char* const (&x)[M],
+  MK_INLINE static void add_run(const Source& source, int64_t run, const uint32_t* const (&x)[M],
                                 typename Math::Sum (&sums)[M][kVecs]) {
     constexpr int kChain = std::min(Math::kChain, kVectors);
     source.start(run);
@@ -210,11 +208,10 @@ class CodedProduct {
         for (int v = 0; v < kVecs; ++v) codes[v] = Words(in_register(Vec(source.at(run, j, v))));
         MK_UNROLL
         for (int m = 0; m < M; ++m) {
-          uint32_t word;
-          std::memcpy(&word, x[m] + 4 * (run * kVectors + j), 4);
+          const Words word = Words{} + x[m][run * kVectors + j];
           MK_UNROLL
           for (int v = 0; v < kVecs; ++v) {
-            chains[m * kVecs + v] = Math::add(chains[m * kVecs + v], codes[v], Words{} + word);
+            chains[m * kVecs + v] = Math::add(chains[m * kVecs + v], codes[v], word);
           }
         }
       }
@@ -225,7 +222,7 @@ class CodedProduct {
     }
   }
 
-  MK_INLINE static void add_outliers(const Piece& piece, const Outlier* outlier,
+  MK_INLINE static void add_outliers(const Piece& piece, const Token::Outlier* outlier,
                                      Vec (&totals)[kVecs]) {
     while (outlier->column < piece.first) ++outlier;
     for (; outlier->column < piece.first + piece.depth; ++outlier) {

@@ -16,39 +16,59 @@ inline Matrix task_outputs(int64_t rows, int64_t width) {
   return {Scratch<float>(rows * stride), stride};
 }
 
-// Encoded tokens. A thread keeps the memory of a few from call to call.
-template <typename Math, int Place = 0>
+// The functions of one kind of product.
+struct Coded {
+  decltype(&mk::encode<FloatMath>) encode;
+  decltype(&CodedProduct<FloatMath>::multiply) multiply;
+
+  // For a result that is as exact as `precision`.
+  static Coded of(Dtype precision, bool allows_eight_bits) {
+    if (precision == Dtype::kFloat32) return with<FloatMath>();
+    return allows_eight_bits && precision == Dtype::kBfloat16 ? with<EightBits>() : with<SixteenBits>();
+  }
+
+  template <typename Math>
+  static Coded with() {
+    return {mk::encode<Math>, CodedProduct<Math>::multiply};
+  }
+};
+
+// The tokens of a call. A thread keeps the memory of a few for its next call, so it has one such
+// object at a time.
 class Tokens {
  public:
-  using Token = Activations<Math>;
-
-  explicit Tokens(int64_t count) : count_(count) {
+  explicit Tokens(int64_t count) {
     static thread_local std::vector<Token> kept;
-    std::vector<Token>& own = count <= 64 ? kept : many_;
+    std::vector<Token>& own = count <= 128 ? kept : many_;
     own.resize(std::max<size_t>(own.size(), count));
     tokens_ = own.data();
   }
 
-  // `read(i, to)` gives the K activations of token i.
-  template <typename Read>
-  bool encode(int64_t K, int64_t group, int64_t threads, const Read& read) {
-    constexpr int64_t kInTask = 8;
-    return Pool::run(ceil_div(count_, kInTask), threads, [&](int64_t task, int64_t) {
-      const Scratch<float> x(K);
-      for (int64_t i = task * kInTask; i < std::min(count_, (task + 1) * kInTask); ++i) {
-        read(i, x);
-        tokens_[i].encode(x, K, group);
-      }
-    });
-  }
-
-  const Token* operator[](int64_t i) const { return tokens_ + i; }
+  Token& operator[](int64_t i) const { return tokens_[i]; }
 
  private:
-  const int64_t count_;
   std::vector<Token> many_;
   Token* tokens_;
 };
+
+// Calls encode(i) for each of `count` tokens. One alone is too little for a task.
+template <typename Encode>
+bool encode_each(int64_t count, int64_t threads, const Encode& encode) {
+  const int64_t in_task = count <= kMemoryBoundTokens ? 2 : 8;
+  return Pool::run(ceil_div(count, in_task), threads, [&](int64_t task, int64_t) {
+    for (int64_t i = task * in_task; i < std::min(count, (task + 1) * in_task); ++i) encode(i);
+  });
+}
+
+// Encodes x of [B, T, K] as the first B * T tokens.
+inline bool encode_input(const Coded& coded, const Tensor& x, int64_t B, int64_t T, int64_t K,
+                         int64_t group, int64_t threads, const Tokens& tokens) {
+  return encode_each(B * T, threads, [&](int64_t i) {
+    const Scratch<float> values(K);
+    Table{x.row(i / T, i % T), x.dtype, 0, x.strides[2]}.read(0, 0, K, K, values);
+    coded.encode(values, K, group, tokens[i]);
+  });
+}
 
 // Tokens [first, first + count) of some order, which all meet the weights of `owner`.
 struct Batch {

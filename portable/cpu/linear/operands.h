@@ -71,10 +71,6 @@ struct Table {
   }
 };
 
-inline Table token_of(const Linear& a, int64_t token) {
-  return {a.x.row(token / a.T, token % a.T), a.x.dtype, 0, a.x.strides[2]};
-}
-
 // The tokens that one weight multiplies.
 struct Job {
   const Linear& a;
@@ -88,7 +84,9 @@ struct Job {
     return {data, x.dtype, x.strides[axis], x.strides[axis + 1]};
   }
 
-  Table x(int64_t i) const { return token_of(a, tokens[i]); }
+  Table x(int64_t i) const {
+    return {a.x.row(tokens[i] / a.T, tokens[i] % a.T), a.x.dtype, 0, a.x.strides[2]};
+  }
 
   // Adds the bias and the residual to outputs [first, first + n) of token i, and writes them.
   void finish(int64_t i, int64_t first, int64_t n, float* outputs) const {
@@ -116,8 +114,9 @@ inline std::vector<Job> jobs_of(const Linear& a, std::vector<int64_t>& order) {
   const auto expert_of = [&](int64_t token) -> int64_t {
     return *reinterpret_cast<const uint32_t*>(a.indices.row(token / a.T, token % a.T));
   };
-  std::stable_sort(order.begin(), order.end(),
-                   [&](int64_t i, int64_t j) { return expert_of(i) < expert_of(j); });
+  std::sort(order.begin(), order.end(), [&](int64_t i, int64_t j) {
+    return std::pair(expert_of(i), i) < std::pair(expert_of(j), j);
+  });
   std::vector<Job> jobs;
   for (const int64_t& token : order) {
     const int64_t expert = expert_of(token);

@@ -19,8 +19,8 @@ std::unique_ptr<Product> transposed_product(const Job& job) {
   return std::make_unique<Panels<FloatMath, Dequantized>>(job);
 }
 
-template <typename Math>
-bool run_coded(const Linear& a) {
+bool run_kernel(const Linear& a) {
+  if (a.transposed) return run_products(a, transposed_product);
   std::vector<int64_t> order;
   const std::vector<Job> jobs = jobs_of(a, order);
   std::vector<Batch> batches;
@@ -28,9 +28,9 @@ bool run_coded(const Linear& a) {
   if (batches.empty()) return true;
 
   const int64_t count = a.B * a.T, threads = threads_for(double(count) * a.N * a.K, a.threads);
-  Tokens<Math> tokens(count);
-  const auto read = [&](int64_t i, float* to) { token_of(a, i).read(0, 0, a.K, a.K, to); };
-  if (!tokens.encode(a.K, a.group, threads, read)) return false;
+  const Coded coded = Coded::of(precision_of(a), a.eight_bits);
+  const Tokens tokens(count);
+  if (!encode_input(coded, a.x, a.B, a.T, a.K, a.group, threads, tokens)) return false;
 
   const Blocks blocks(a.N, rows_of_a_task(count / jobs.size(), a.K), batches.size(), threads);
   a.y.prefer_huge_pages(a.B);
@@ -39,24 +39,17 @@ bool run_coded(const Linear& a) {
     const Job& job = jobs[batch.owner];
     const QuantizedWeight weight{
         job.matrix(a.weight), job.matrix(a.scales), job.matrix(a.biases), a.N, a.K, a.group};
-    const Activations<Math>* own[Batch::kMostTokens];
-    for (int64_t i = 0; i < batch.count; ++i) own[i] = tokens[job.tokens[batch.first + i]];
+    const Token* own[Batch::kMostTokens];
+    for (int64_t i = 0; i < batch.count; ++i) own[i] = &tokens[job.tokens[batch.first + i]];
     const int64_t index = task % blocks.count();
     const Block block = blocks.at(weight, index);
     const Block next = blocks.count() > threads ? blocks.at(weight, index + 1) : Block{};
     const Matrix outputs = task_outputs(batch.count, block.count);
-    CodedProduct<Math>::multiply(block, next, own, batch.count, outputs);
+    coded.multiply(block, next, own, batch.count, outputs);
     for (int64_t i = 0; i < batch.count; ++i) {
       job.finish(batch.first + i, block.first, block.count, outputs[i]);
     }
   });
-}
-
-bool run_kernel(const Linear& a) {
-  if (a.transposed) return run_products(a, transposed_product);
-  if (precision_of(a) == Dtype::kFloat32) return run_coded<FloatMath>(a);
-  const bool takes_bytes = a.eight_bits && precision_of(a) == Dtype::kBfloat16;
-  return takes_bytes ? run_coded<EightBits>(a) : run_coded<SixteenBits>(a);
 }
 
 }  // namespace
