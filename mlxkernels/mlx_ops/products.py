@@ -42,11 +42,19 @@ def _bind_linear(signature: linear.Signature) -> Run[Any]:
     return run
 
 
+def _norm_refusal(signature: norm.Signature) -> str | None:
+    options = signature.options
+    is_plain = signature.specs.bias is None and not (options.centered or options.activation)
+    if not is_plain or options.gate not in ("silu", "sigmoid"):
+        return "MLX's RMS norm lacks an option of this call"
+    return _needs_a_gpu(signature)
+
+
 def _bind_norm(signature: norm.Signature) -> Run[norm.Inputs[Array]]:
     options, (result,) = signature.options, signature.results
 
     def run(inputs: norm.Inputs[Array], cotangents: Results = ()) -> Results:
-        y, z, weight = inputs
+        y, z, weight, _ = inputs
         if options.eps is not None and weight is not None and weight.ndim == 1:
             y, weight = common.rms_norm(mx, y, weight, options.eps), None
         elif options.eps is not None:
@@ -54,7 +62,7 @@ def _bind_norm(signature: norm.Signature) -> Run[norm.Inputs[Array]]:
         if weight is not None:
             y = y * weight
         if z is not None:
-            y = common.elementwise(mx, common.gated)(y, z, options.silu_gate)
+            y = common.elementwise(mx, common.gated)(y, z, options.gate == "silu")
         return [cast(mx, y, result.dtype)]
 
     return run
@@ -72,6 +80,6 @@ KERNELS: list[Kernel[Any, Any, Any]] = [
     )
     for op, summary, supports, bind in (
         (linear.OP, "MLX's own product", _linear_refusal, _bind_linear),
-        (norm.OP, "mx.fast.rms_norm", _needs_a_gpu, _bind_norm),
+        (norm.OP, "mx.fast.rms_norm", _norm_refusal, _bind_norm),
     )
 ]

@@ -27,12 +27,42 @@ every_dtype = pytest.mark.parametrize("dtype", arrays.DTYPES)
     [
         ((2, 3, 45), False, (45,), norm.Options(1e-5)),
         ((1, 40, 1030), True, None, norm.Options()),
-        ((2, 3, 4, 7), True, (7,), norm.Options(0.5, silu_gate=False)),
+        ((2, 3, 4, 7), True, (7,), norm.Options(0.5, "sigmoid")),
         ((1, 3, 4, 32), True, (4, 32), norm.Options(1e-6)),
     ],
 )
 def test_norms_and_gates(target, dtype, shape, has_gate, weight, options):
     check_norm(target, dtype, shape, has_gate, weight, options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weight", "has_bias"),
+    [("float32", (45,), True), ("bfloat16", None, True), ("float16", None, False)],
+)
+def test_layer_norm(target, dtype, weight, has_bias):
+    options = norm.Options(0.1, centered=True)
+    check_norm(target, dtype, (2, 3, 45), False, weight, options, has_bias)
+
+
+@pytest.mark.parametrize("function", ["gelu", "gelu_tanh", "relu2"])
+def test_activations_alone_and_as_gates(target, function):
+    check_norm(target, "float32", (2, 3, 45), False, None, norm.Options(activation=function))
+    check_norm(target, "bfloat16", (2, 3, 45), True, None, norm.Options(gate=function))
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "message"),
+    [
+        ("z bias", norm.Options(), "a bias cannot go with a gate"),
+        ("z", norm.Options(gate="swish"), "'swish' is none of silu"),
+        ("z", norm.Options(activation="gelu"), "an activation takes x alone"),
+        ("", norm.Options(centered=True), "a centered norm needs eps"),
+    ],
+)
+def test_parts_of_a_norm_that_do_not_go_together(names, options, message):
+    given = {name: noise((1, 1, 4) if name == "z" else 4) for name in names.split()}
+    with pytest.raises(ValueError, match=message):
+        as_function(norm.OP, options)(None, x=noise((1, 1, 4)), **given)
 
 
 @every_dtype

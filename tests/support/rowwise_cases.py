@@ -47,9 +47,10 @@ def check(target, op, options, **given):
         )
 
 
-def check_norm(target, dtype, shape, has_gate, weight, options):
+def check_norm(target, dtype, shape, has_gate, weight, options, has_bias=False):
     z, weight = noise(shape, dtype, 1) if has_gate else None, weight and noise(weight, dtype, 2)
-    check(target, norm.OP, options, x=noise(shape, dtype), z=z, weight=weight)
+    bias = noise(shape[-1], dtype, 3) if has_bias else None
+    check(target, norm.OP, options, x=noise(shape, dtype), z=z, weight=weight, bias=bias)
 
 
 def check_rope(target, dtype, offset, periods, options):
@@ -86,6 +87,7 @@ def check_sample(name, dtype):
     """One C++ kernel, for builds that are too slow to run all of the tests above."""
     if name == "gated_norm":
         check_norm(NATIVE, dtype, (2, 3, 4, 37), True, (37,), norm.Options(0.5))
+        check_norm(NATIVE, dtype, (2, 3, 37), True, None, norm.Options(0.5, "gelu", centered=True))
     elif name == "rope":
         check_rope(NATIVE, dtype, [3, 17], None, rope.Options(18, False, 1e4))
     elif name == "logsumexp":

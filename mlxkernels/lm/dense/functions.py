@@ -15,7 +15,7 @@ from mlxkernels.core.tracing import is_traced
 from mlxkernels.lm.dense import standing_in
 from mlxkernels.lm.dense.standing_in import Ours, as_tokens, first, is_rows, natively, stand_in
 from mlxkernels.lm.patching import digests, patch_targets, trial
-from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM, Finder, Site
+from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM, Change, Finder, Site
 from mlxkernels.lm.step.keys import Keys
 from mlxkernels.ops.attention import declaration as attention
 from mlxkernels.ops.attention import inputs as attention_inputs
@@ -24,27 +24,50 @@ from mlxkernels.ops.causal_conv1d import declaration as causal_conv1d
 from mlxkernels.ops.rowwise import logsumexp, norm, rope
 
 _GATE_ALONE = norm.Options()
+_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_approx", "relu2": "relu2"}  # mlx.nn's names
 _CAUSAL, _WHOLE = Window(None, 0), Window()
 LEAST_VOCABULARY = 1024  # MLX reduces a shorter row faster than we can hand it to a kernel
 
 
-def _gated_norm(x: Array, z: Array | None, weight: Array | None, options: norm.Options) -> Any:
+def _gated_norm(inputs: norm.Inputs[Array], options: norm.Options) -> Any:
+    x, z = inputs.x, inputs.z
     if getattr(x, "ndim", 0) in (3, 4):
-        return first(natively(norm.OP, norm.Inputs(x, z, weight), options))
+        return first(natively(norm.OP, inputs, options))
     if not is_rows(x) or (z is not None and getattr(z, "shape", None) != x.shape):
         return None
-    inputs = norm.Inputs(as_tokens(x), None if z is None else as_tokens(z), weight)
+    inputs = inputs._replace(x=as_tokens(x), z=None if z is None else as_tokens(z))
     return first(natively(norm.OP, inputs, options), x.shape)
 
 
 def _rms_norm(x: Array, weight: Array | None, eps: float, **others: object) -> Any:
     if others or not isinstance(eps, float) or getattr(weight, "ndim", 1) != 1:
         return None
-    return _gated_norm(x, None, weight, norm.Options(eps))
+    return _gated_norm(norm.Inputs(x, weight=weight), norm.Options(eps))
+
+
+def _layer_norm(
+    x: Array, weight: Array | None, bias: Array | None, eps: float, **others: object
+) -> Any:
+    if others or not isinstance(eps, float) or getattr(weight, "ndim", 1) != 1:
+        return None
+    return _gated_norm(norm.Inputs(x, None, weight, bias), norm.Options(eps, centered=True))
 
 
 def _swiglu(gate: Array, x: Array) -> Any:
-    return None if gate is None else _gated_norm(x, gate, None, _GATE_ALONE)
+    return None if gate is None else _gated_norm(norm.Inputs(x, gate), _GATE_ALONE)
+
+
+def _activation(function: str, x: Array) -> Any:
+    return _gated_norm(norm.Inputs(x), norm.Options(activation=function))
+
+
+def _gelu_mlp(function: str, self: Any, x: Array) -> Array:
+    """Gemma's MLP, with the GELU and its product in one pass."""
+    gate, up = self.gate_proj(x), self.up_proj(x)
+    gated = _gated_norm(norm.Inputs(up, gate), norm.Options(gate=function))
+    if gated is None:
+        gated = getattr(importlib.import_module("mlx.nn"), _ACTIVATIONS[function])(gate) * up
+    return self.down_proj(gated)
 
 
 @functools.lru_cache(maxsize=4)  # all layers of a model ask for the same one
@@ -164,6 +187,7 @@ def _find_in_mlx() -> Site:
     mx, losses = namespace("mlx"), importlib.import_module("mlx.nn.losses")
     places: list[tuple[object, str, Ours]] = [
         (mx.fast, "rms_norm", _rms_norm),
+        (mx.fast, "layer_norm", _layer_norm),
         (mx.fast, "rope", _rope),
         (mx.fast, "scaled_dot_product_attention", _attention),
         (mx, "logsumexp", _logsumexp),
@@ -171,7 +195,27 @@ def _find_in_mlx() -> Site:
     changes = [(owner, name, stand_in(getattr(owner, name), ours)) for owner, name, ours in places]
     loss = stand_in(_with_checked_targets(losses.cross_entropy), _cross_entropy)
     changes.append((losses, "cross_entropy", loss))
-    return Site("on a CPU, RMS norms, RoPE, attention and the loss run on C++ kernels", changes)
+    return Site("on a CPU, norms, RoPE, attention and the loss run on C++ kernels", changes)
+
+
+def _find_activations() -> Site:
+    """`nn.GELU` finds its functions in the module that defines them. `nn.ReLU2` holds its own."""
+    nn, home = map(importlib.import_module, ("mlx.nn", "mlx.nn.layers.activations"))
+    changes: list[Change] = [
+        (owner, name, stand_in(getattr(owner, name), functools.partial(_activation, function)))
+        for function, name in _ACTIVATIONS.items()
+        for owner in (nn, home)
+    ]
+    layer = stand_in(nn.ReLU2.__call__, lambda _, x: _activation("relu2", x))
+    changes.append((nn.ReLU2, "__call__", layer))
+    return Site("on a CPU, GELU and the squared ReLU run on a C++ kernel", changes)
+
+
+def _find_gelu_mlp(model: str, function: str, digest: str) -> Site:
+    mlp = patch_targets.class_in(patch_targets.module(f"models.{model}"), "MLP")
+    digests.require_source(mlp, "__call__", digest)
+    changes = [(mlp, "__call__", stand_in(mlp.__call__, functools.partial(_gelu_mlp, function)))]
+    return Site(f"on a CPU, the gate of {model}'s MLP runs on a C++ kernel", changes)
 
 
 def _find_swiglu(library: str) -> Site:
@@ -207,7 +251,15 @@ def _find_convolution() -> Site:
     return Site("on a CPU, depthwise convolutions run on mlxkernels.causal_conv1d", changes)
 
 
-FINDERS = [Finder("mlx.nn", _find_in_mlx), Finder("mlx.nn", _find_convolution)]
+FINDERS = [Finder("mlx.nn", find) for find in (_find_in_mlx, _find_activations, _find_convolution)]
+FINDERS += [
+    Finder(f"{MLX_LM}.models.{model}", functools.partial(_find_gelu_mlp, model, function, digest))
+    for model, function, digest in [
+        ("gemma", "gelu", "e445a4fa"),
+        ("gemma2", "gelu_tanh", "f8e0762b"),
+        ("gemma3_text", "gelu_tanh", "f8e0762b"),
+    ]
+]
 FINDERS += [
     Finder(f"{library}.models.activations", functools.partial(_find_swiglu, library))
     for library in (MLX_LM, MLX_VLM)

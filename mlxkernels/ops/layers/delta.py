@@ -78,7 +78,7 @@ def parts(xp: Namespace, run: RunPart, inputs: Inputs[Array], options: Options) 
     given = rule.Inputs(q, k, v, log_decay, beta, inputs.state, mask)
     y, state = run(rule.OP, given, rule_options(Dk))
 
-    settings = norm.Options(options.eps, options.silu_gate, dtype_name(y))
+    settings = norm.Options(options.eps, "silu" if options.silu_gate else "sigmoid", dtype_name(y))
     (output,) = run(norm.OP, norm.Inputs(y, by_head(z, Hv), inputs.norm_weight), settings)
     return flat(output), *windows, state
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxkernels.core import environment
-from mlxkernels.core.arrays import Array, dtype_name, float32, namespace
+from mlxkernels.core.arrays import Array, float32, namespace
 from mlxkernels.core.kernel import DIRECTIONS, AnySignature, Run
 from mlxkernels.core.op import Results
 from mlxkernels.ops.rowwise import logsumexp, norm, rope, sampling
@@ -20,9 +20,9 @@ NORM = Schema(
     "gated_norm",
     _FOLDER / "norm.cpp",
     [
-        *integers("B T H D has_heads weight_by_head has_norm silu_gate threads"),
+        *integers("B T H D has_heads weight_by_head has_norm centered function threads"),
         *reals("eps"),
-        *tensors("x z weight dy y dx dz"),
+        *tensors("x z weight bias dy y dx dz"),
     ],
 )
 ROPE = Schema(
@@ -59,7 +59,8 @@ def _bind(
 
 
 def _norm_scalars(signature: norm.Signature) -> dict[str, Any]:
-    (x, _, weight), options = signature.specs, signature.options
+    (x, z, weight, _), options = signature.specs, signature.options
+    function = options.activation if z is None else options.gate
     return {
         "B": x.shape[0],
         "T": x.shape[1],
@@ -68,7 +69,8 @@ def _norm_scalars(signature: norm.Signature) -> dict[str, Any]:
         "has_heads": x.ndim == 4,
         "weight_by_head": weight is not None and weight.ndim == 2,
         "has_norm": options.eps is not None,
-        "silu_gate": options.silu_gate,
+        "centered": options.centered,
+        "function": -1 if function is None else norm.FUNCTIONS.index(function),
         "eps": options.eps or 0.0,
     }
 
@@ -85,17 +87,21 @@ def _norm_backward(binding: Binding, signature: norm.Signature) -> Run[norm.Inpu
     kernel = _bind(
         binding, NORM, signature, _norm_scalars(signature), results=results, cotangents=["dy"]
     )
-    if specs.weight is None:
-        return kernel
-    bare = dataclasses.replace(signature, specs=specs._replace(weight=None))
+    bare = dataclasses.replace(signature, specs=specs._replace(weight=None, bias=None))
     without_weight = _bind(
         binding, NORM, bare, _norm_scalars(bare), results={"y": float32(*specs.x.shape)}
     )
-    shape, dtype = specs.weight.shape, getattr(xp, dtype_name(specs.weight))
+
+    def total(shares: Array, like: Array) -> Array:
+        return shares.reshape(-1, *like.shape).sum(axis=0).astype(like.dtype)
 
     def run(inputs: norm.Inputs[Array], cotangents: Results = ()) -> Results:
-        shares = without_weight(inputs)[0] * cotangents[0]
-        return *kernel(inputs, cotangents), shares.reshape(-1, *shape).sum(axis=0).astype(dtype)
+        gradients, (dy,) = list(kernel(inputs, cotangents)), cotangents
+        if inputs.weight is not None:
+            gradients.append(total(without_weight(inputs)[0] * dy, inputs.weight))
+        if inputs.bias is not None:
+            gradients.append(total(dy.astype(xp.float32), inputs.bias))
+        return gradients
 
     return run
 

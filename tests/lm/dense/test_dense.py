@@ -20,6 +20,7 @@ from mlxkernels.runtime import plans
 from tests.support import models, pretrained
 from tests.support.cases import full
 from tests.support.oracle import relative_rms
+from tests.support.oracles.rowwise import FUNCTIONS
 from tests.support.running import TEXT, feed
 
 pytestmark = pytest.mark.skipif(
@@ -32,6 +33,7 @@ DENSE = {
     "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True} | WINDOWS,
     "qwen3_moe": {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True}
     | {"num_experts": 4, "num_experts_per_tok": 2},
+    "starcoder2": {},  # it has LayerNorm and GELU
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2} | WINDOWS,  # it has sinks
 }
 
@@ -72,6 +74,53 @@ def test_prefill_and_decoding_give_stocks_logits(calls, name, quantized):
     assert ops_in(calls) >= {"linear", "gated_norm", *attends}
 
 
+def layer_norm_in_float64(x):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, full(mx.bfloat16), full(mx.float16)], ids=str)
+@pytest.mark.parametrize(
+    ("layer", "exact", "mean"),
+    [
+        (nn.GELU(), FUNCTIONS["gelu"], 0),
+        (nn.GELU("tanh"), FUNCTIONS["gelu_tanh"], 0),
+        (nn.ReLU2(), FUNCTIONS["relu2"], 0),
+        (nn.LayerNorm(1001, affine=False), layer_norm_in_float64, 100),
+    ],
+    ids=["gelu", "gelu_tanh", "relu2", "layer_norm"],
+)
+def test_activations_and_layer_norm_are_as_accurate_as_stocks(calls, dtype, layer, exact, mean):
+    x = mx.array(np.random.default_rng(0).normal(mean, 2, (8, 1001))).astype(dtype)
+
+    def error():
+        wide, got = (np.array(y.astype(mx.float32), np.float64) for y in (x, layer(x)))
+        return np.linalg.norm(got - exact(wide))
+
+    stock = error()
+    with mk.patch():
+        assert error() <= 1.05 * stock
+    assert ops_in(calls) == {"gated_norm"}
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_approx"])
+def test_gelu_of_huge_numbers_and_of_nan(patch, name):
+    x = mx.array([-3e38, -1e4, 1e4, 3e38, np.nan])
+    (y,), (slope,) = mx.vjp(getattr(nn, name), [x], [mx.ones(5)])
+    np.testing.assert_array_equal(y, np.float32([0, 0, 1e4, 3e38, np.nan]))
+    np.testing.assert_array_equal(slope, [0, 0, 1, 1, np.nan])
+
+
+@pytest.mark.parametrize("name", [full("gemma"), full("gemma2"), "gemma3_text"])
+def test_gemmas_mlp_gates_in_one_kernel(name):
+    mlp = importlib.import_module(f"mlx_lm.models.{name}").MLP(16, 40)
+    x = 4 * mx.random.normal((2, 3, 16))
+    expected = mlp(x)
+    with mk.patch(), plans.watched() as found:
+        assert relative_rms(mlp(x), expected) < 1e-5
+    (gate,) = (plan.signature for plan, *_ in found if plan.signature.op.name == "gated_norm")
+    assert gate.specs.z is not None
+
+
 def test_experts_run_in_bfloat16_which_stock_refuses():
     layer, x = switch_layers.SwitchGLU(64, 32, 6, bias=True), mx.random.normal((2, 20, 64))
     indices = mx.random.randint(0, 6, (2, 20, 2))
@@ -108,7 +157,9 @@ def gradients_of(model, ends):
     return {"loss": np.array(loss)} | {name: np.array(x) for name, x in tree_flatten(found)}
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_moe", full("gpt_oss"), full("qwen3_5")])
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen3_moe", *map(full, ["gpt_oss", "qwen3_5", "starcoder2"])]
+)
 @pytest.mark.parametrize("trained", ["everything", "lora", "scales"])
 def test_training_gets_stocks_gradients(calls, name, trained):
     model = build(name, quantized=trained != "everything")

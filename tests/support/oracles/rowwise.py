@@ -1,13 +1,32 @@
 """The row-wise ops in float64, written from their definitions."""
 
+import math
+
 import numpy as np
 
+FUNCTIONS = {
+    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu": lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    "relu2": lambda x: np.where(x > 0, x * x, 0),
+}
 
-def gated_norm(x, z, weight, options):
-    if options.eps is not None:
-        x = x / np.sqrt(np.square(x).sum(-1, keepdims=True) / x.shape[-1] + options.eps)
-    gate = 1 if z is None else (z if options.silu_gate else 1) * (1 + np.tanh(z / 2)) / 2
-    return x * gate * (1 if weight is None else weight)
+
+def rms_norm(x, weight, eps):
+    size = np.sqrt(np.square(x).sum(-1, keepdims=True) / x.shape[-1] + eps)
+    return x / size * (1 if weight is None else weight)
+
+
+def gated_norm(x, z, weight, bias, options):
+    if options.activation:
+        return FUNCTIONS[options.activation](x)
+    if options.centered:
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + options.eps)
+    elif options.eps is not None:
+        x = rms_norm(x, None, options.eps)
+    y = x * (1 if weight is None else weight) + (0 if bias is None else bias)
+    return y if z is None else y * FUNCTIONS[options.gate](z)
 
 
 def rope(x, offset, periods, options):
@@ -23,12 +42,12 @@ def rope(x, offset, periods, options):
 
 def add_norm(x, residual, weight, options, dtype):
     total = (x + residual).astype(dtype).astype(np.float64)
-    return total, gated_norm(total, None, weight, options)
+    return total, rms_norm(total, weight, options.eps)
 
 
 def norm_rope(q, k, q_weight, k_weight, offset, periods, options):
     return [
-        rope(gated_norm(x, None, weight, options).swapaxes(1, 2), offset, periods, options)
+        rope(rms_norm(x, weight, options.eps).swapaxes(1, 2), offset, periods, options)
         for x, weight in [(q, q_weight), (k, k_weight)]
     ]
 
