@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import mlxkernels as mk
 from mlxkernels.bench import report
 from mlxkernels.cli.arguments import CommandError, require_library
-from mlxkernels.core import build_cache, versions
+from mlxkernels.core import build_cache, environment, hardware, versions
 from mlxkernels.core.arrays import TITLES, Kind, missing
 from mlxkernels.lm.patching import patch_targets
 from mlxkernels.lm.patching.mlx_lm_private import DOWNLOAD
@@ -56,6 +56,7 @@ def machine() -> Iterator[str]:
     yield f"System:   Python {platform.python_version()} on {platform.platform()}"
     for kind in _libraries(present=False):
         yield f"{TITLES[kind]}:      {missing(kind) or mk.device.current(kind)}"
+    yield f"Threads:  {_threads()}"
     yield f"Compiler: {_compiler() or 'none'}"
     yield f"Tuning:   {'in use' if tuning.table() else 'none'}"
     if variables := [
@@ -69,6 +70,15 @@ def machine() -> Iterator[str]:
 def _libraries(present: bool = True) -> list[Kind]:
     kinds: list[Kind] = ["mlx", "jax"]
     return [kind for kind in kinds if not (present and missing(kind))]
+
+
+def _threads() -> str:
+    threads, cores = environment.threads(), hardware.performance_cores()
+    default = "one for each physical performance core"
+    if quotas := hardware.cpu_quotas():
+        default += f" within the quota of {min(quotas):g} CPUs"
+    reason = default if threads == cores else f"by MLXKERNELS_THREADS, in place of {cores}"
+    return f"{threads} in CPU kernels ({reason}), {hardware.logical_cpus()} for compiling"
 
 
 def _compiler() -> str | None:

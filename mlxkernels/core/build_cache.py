@@ -169,7 +169,7 @@ def _compiled(unit: Unit) -> Path:
 
 def build(libraries: Sequence[Library]) -> list[Path | BuildError]:
     """The file of each library, or the reason why there is none. Units compile in parallel."""
-    workers = ThreadPoolExecutor(hardware.usable_cores(), "mlxkernels-build")
+    workers = ThreadPoolExecutor(hardware.logical_cpus(), "mlxkernels-build")
     try:
         jobs = [[workers.submit(_compiled, unit) for unit in x.units] for x in libraries]
         for library, units in zip(libraries, jobs, strict=True):

@@ -50,4 +50,4 @@ def threads() -> int:
         return int(value)
     if value:
         warn_once(f"Ignoring MLXKERNELS_THREADS={value}: expected a number from 1 to 1024.")
-    return hardware.usable_cores()
+    return hardware.performance_cores()

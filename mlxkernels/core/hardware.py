@@ -19,6 +19,9 @@ from mlxkernels.core.arrays import missing, namespace
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CPU_INFO = Path("/proc/cpuinfo")
+_DEVICES = Path("/sys/devices")
+# Arm's little cores have up to half the capacity of its biggest, and its middle ones over 0.7.
+_LEAST_CAPACITY = 0.6
 
 
 def mlx_platform() -> str:
@@ -71,23 +74,74 @@ def mlx_chip() -> str:
 
 def is_virtual_machine() -> bool:
     """Whether the system says that it runs under a hypervisor. Linux on Arm does not tell."""
-    with contextlib.suppress(OSError):
-        if platform.system() == "Darwin":
-            command = ["/usr/sbin/sysctl", "-n", "kern.hv_vmm_present"]
-            return subprocess.run(command, capture_output=True, text=True).stdout.strip() == "1"
-        return "hypervisor" in _CPU_INFO.read_text().split()
-    return False
+    if platform.system() == "Darwin":
+        return _sysctl("kern.hv_vmm_present") == "1"
+    return "hypervisor" in _text_of(_CPU_INFO).split()
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, cut down to its container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([cores or 1, *_cpu_quotas()])
+def logical_cpus() -> int:
+    """The CPUs that this process may run on, cut down to its container's quota, rounded up."""
+    return min([len(_allowed_cpus()), *map(math.ceil, cpu_quotas())])
+
+
+def performance_cores() -> int:
+    """The physical performance cores that this process may run on, within its container's quota.
+
+    A kernel waits for its slowest thread. So it loses by one that shares a core, runs on an
+    efficiency core, or is throttled for passing the quota.
+    """
+    cores = _mac_cores() if platform.system() == "Darwin" else _linux_cores(_allowed_cpus())
+    return max(min([cores, *map(math.floor, cpu_quotas())]), 1)
+
+
+def _allowed_cpus() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
 
 
 @functools.cache
-def _cpu_quotas() -> list[int]:
-    """Every quota that binds this process, rounded up to whole cores."""
+def _mac_cores() -> int:
+    """Only Apple silicon is sure to have the first name."""
+    for name in ("hw.perflevel0.physicalcpu", "hw.physicalcpu"):
+        if (count := _sysctl(name)).isdecimal():
+            return int(count)
+    return len(_allowed_cpus())
+
+
+@functools.cache
+def _linux_cores(cpus: frozenset[int]) -> int:
+    """Efficiency cores count if there are no others. A CPU that sysfs lacks counts as a core."""
+    cpus = cpus - _cpu_list(_text_of(_DEVICES / "cpu_atom/cpus")) or cpus  # Intel's hybrids
+    folders = [_DEVICES / f"system/cpu/cpu{cpu}" for cpu in cpus]
+    capacities = {folder: int(_text_of(folder / "cpu_capacity") or 1024) for folder in folders}
+    least = _LEAST_CAPACITY * max(capacities.values())
+    fast = [folder for folder in folders if capacities[folder] >= least]
+    return len({_text_of(folder / "topology/thread_siblings_list") or folder for folder in fast})
+
+
+def _cpu_list(text: str) -> set[int]:
+    """The CPUs in a list such as "0-3,8"."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
+
+
+def _text_of(file: Path) -> str:
+    with contextlib.suppress(OSError):
+        return file.read_text().strip()
+    return ""
+
+
+def _sysctl(name: str) -> str:
+    with contextlib.suppress(OSError):
+        command = ["/usr/sbin/sysctl", "-n", name]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    return ""
+
+
+@functools.cache
+def cpu_quotas() -> list[float]:
+    """Every quota that binds this process, in cores."""
     quotas = []
     for folder in _cpu_cgroups():
         # The first list is for version 2 of cgroups, and the second for version 1.
@@ -95,7 +149,7 @@ def _cpu_quotas() -> list[int]:
             with contextlib.suppress(OSError):
                 quota, period = " ".join((folder / name).read_text() for name in names).split()
                 if quota.isdecimal():  # "max" and "-1" mean that there is none
-                    quotas.append(math.ceil(int(quota) / int(period)))
+                    quotas.append(int(quota) / int(period))
     return quotas
 
 

@@ -30,6 +30,7 @@ def test_doctor(capsys, monkeypatch):
     )
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
+    assert re.search(r"Threads: +\d+ in CPU kernels \(.+\), \d+ for compiling", output)
     assert f"mlx {mx.__version__}" in output
     assert re.search(r"ssd, prefill +(jax/native|metal/simdgroup): MLX arrays", output)
 

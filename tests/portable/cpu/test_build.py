@@ -13,7 +13,7 @@ import nanobind
 import pytest
 
 import mlxkernels as mk
-from mlxkernels.core import build_cache, environment, hardware, progress
+from mlxkernels.core import build_cache, hardware, progress
 from mlxkernels.core.build_cache import Library, Unit
 from mlxkernels.lm.cache import layer_call
 from mlxkernels.portable.cpu import library
@@ -121,7 +121,7 @@ def test_libraries_compile_at_the_same_time(cache, tmp_path, monkeypatch):
         for i in $(seq 200); do both && break; sleep 0.05; done
         both || exit 1;; esac"""
     monkeypatch.setenv("CXX", logging_compiler(tmp_path, before=meet))
-    monkeypatch.setattr(hardware, "usable_cores", lambda: 2)
+    monkeypatch.setattr(hardware, "logical_cpus", lambda: 2)
     libraries = [Library("a test", [Unit("t", SOURCE, [f"-DVALUE={n}"])]) for n in (1, 2)]
     assert list(map(answer, build_cache.build(libraries))) == [1, 2]
 
@@ -229,31 +229,3 @@ def test_without_the_link_to_mlx_it_warns_once_and_stays_right(tmp_path, fault, 
     assert results == "[0.5, 0.625] [2.0, 1.0]"
     assert warning.startswith("1 The fast C++ kernels are not in use")
     assert remedy in warning
-
-
-@pytest.mark.parametrize(
-    ("own", "files", "threads"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
-        ("0::/", {"cpu.max": "50000 100000"}, 1),
-        ("0::/", {"cpu.max": "max 100000"}, 64),
-        (
-            "5:memory:/x\n4:cpu,cpuacct:/docker/x",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
-            4,
-        ),
-        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
-    ],
-    ids=["parent", "half a core", "none", "version 1", "version 1, none"],
-)
-def test_threads_follow_a_cgroup_quota(tmp_path, monkeypatch, request, own, files, threads):
-    for name, text in {**files, "own": own}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(hardware, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64), raising=False)
-    monkeypatch.delenv("MLXKERNELS_THREADS", raising=False)
-    hardware._cpu_quotas.cache_clear()
-    request.addfinalizer(hardware._cpu_quotas.cache_clear)
-    assert environment.threads() == threads
