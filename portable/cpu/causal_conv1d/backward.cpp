@@ -12,7 +12,7 @@ struct ConvBackward : ConvInputs {
 
 namespace {
 
-void backward(const ConvBackward& a, Window& window) {
+[[gnu::noinline]] void backward(const ConvBackward& a, Window& window) {
   const int64_t K = a.K, count = window.count, b = window.b;
   const Rows rows(2, count), d_taps(K + 1, count);
   float *y = rows[0], *g = rows[1];
@@ -64,7 +64,15 @@ void backward(const ConvBackward& a, Window& window) {
 
 bool run_kernel(const ConvBackward& a) {
   a.dx.prefer_huge_pages(a.rows);
-  return run_windows(a, backward);
+  // Channels are independent, so slabs narrow until each thread has one, down to a cache line.
+  const int64_t threads = a.useful_threads(8 * a.C * a.K);
+  const int64_t width =
+      std::clamp<int64_t>(a.sequences() * a.C / threads / 32 * 32, 32, Window::kSlab);
+  const int64_t slabs = ceil_div(a.C, width);
+  return Pool::run(a.sequences() * slabs, threads, [&](int64_t task, int64_t) {
+    Window window(a, task / slabs, task % slabs * width, width);
+    backward(a, window);
+  });
 }
 
 }  // namespace

@@ -9,6 +9,10 @@
 //   H   <- H D(0,C) + sum_r dy_r (D(0,r) q_r)^T - dv_r (D(0,r) k_r)^T
 //
 // Once u and dv are known, each key channel is a recurrence of its own: see key_gradients.
+//
+// With more threads than such tasks, each sequence is cut into spans of chunks, and a task owns one
+// span. H does not depend on the state, so a first job finds both at every cut, from the two ends
+// at once. It repeats the very arithmetic of the second, so the cuts change no bit of a result.
 #include <optional>
 #include <vector>
 
@@ -48,44 +52,72 @@ class Store {
 
 class Backward {
  public:
-  Backward(const GatedDeltaBackward& a, const Head& head, const Store& store)
-      : a_(a), head_(head), store_(store) {}
+  Backward(const GatedDeltaBackward& a, const Head& head, int64_t spans)
+      : a_(a), head_(head), spans_(spans) {
+    for (int64_t t = head.start, live = 0; t < head.stop; ++t) {
+      if (head.live(t) && live++ % kChunk == 0) starts_.push_back(t);
+    }
+  }
 
-  void run() {
-    find_chunks();
-    const int64_t chunks = starts_.size(), segments = ceil_div(chunks, kSegment);
+  // Cut i lies between the spans i and i + 1.
+  void find_states_at(const Store& cuts) {
+    read_state(a_.state, cuts.state(0));
+    for (int64_t i = 0; i < cuts.count; ++i) {
+      if (i > 0) cuts.copy_state(i, cuts, i - 1);
+      for (int64_t c = first_of(i); c < first_of(i + 1); ++c) replay(c, cuts, i, i);
+    }
+  }
+
+  void find_gradients_at(const Store& cuts) {
+    read_state(a_.d_new_state, cuts.state(cuts.count - 1));
+    for (int64_t i = cuts.count - 1; i >= 0; --i) {
+      if (i + 1 < cuts.count) cuts.copy_state(i, cuts, i + 1);
+      const Matrix H = cuts.state(i);
+      for (int64_t c = first_of(i + 2) - 1; c >= first_of(i + 1); --c) {
+        chunk_.take(starts_[c]);
+        find_signals(H);
+        advance_gradient(c, H, H);
+      }
+    }
+  }
+
+  // `states` and `gradients` are those at the cuts, if there are any.
+  void run(int64_t span, const Store& store, const std::optional<Store>& states,
+           const std::optional<Store>& gradients) {
+    const int64_t start = first_of(span), stop = first_of(span + 1);
+    const int64_t segments = ceil_div(stop - start, kSegment);
     // The short segment comes first: the last one is the only one that is not replayed twice.
-    const auto begin = [&](int64_t i) {
-      return std::max<int64_t>(0, chunks - (segments - i) * kSegment);
-    };
+    const auto begin = [&](int64_t i) { return std::max(start, stop - (segments - i) * kSegment); };
     const Store checkpoints(a_, segments + 1);
-    read_state(a_.state, checkpoints.state(0));
+    if (segments > 0 && span > 0) checkpoints.copy_state(0, *states, span - 1);
+    if (segments > 0 && span == 0) read_state(a_.state, checkpoints.state(0));
     for (int64_t i = 0; i + 1 < segments; ++i) {
-      store_.copy_state(0, checkpoints, i);
-      for (int64_t c = begin(i); c < begin(i + 1); ++c) replay(c, 0, 0);
-      checkpoints.copy_state(i + 1, store_, 0);
+      store.copy_state(0, checkpoints, i);
+      for (int64_t c = begin(i); c < begin(i + 1); ++c) replay(c, store, 0, 0);
+      checkpoints.copy_state(i + 1, store, 0);
     }
 
     const Matrix H = checkpoints.state(segments);
-    read_state(a_.d_new_state, H);
+    if (span + 1 < spans_) checkpoints.copy_state(segments, *gradients, span);
+    if (span + 1 == spans_) read_state(a_.d_new_state, H);
     for (int64_t i = segments - 1; i >= 0; --i) {
       const int64_t first = begin(i), end = begin(i + 1);
-      store_.copy_state(0, checkpoints, i);
-      for (int64_t c = first; c < end; ++c) replay(c, c - first, c - first + 1);
-      for (int64_t c = end - 1; c >= first; --c) step_back(c, c - first, H);
+      store.copy_state(0, checkpoints, i);
+      for (int64_t c = first; c < end; ++c) replay(c, store, c - first, c - first + 1);
+      for (int64_t c = end - 1; c >= first; --c) step_back(c, store, c - first, H);
     }
+    if (span > 0) return;
     for (int64_t r = 0; r < a_.Dv; ++r) a_.d_state.write(head_.sequence, head_.hv, r, a_.Dk, H[r]);
+    zero_masked_gradients();
   }
 
  private:
-  // Also zeroes the gradients of masked tokens.
-  void find_chunks() {
+  int64_t first_of(int64_t span) const { return int64_t(starts_.size()) * span / spans_; }
+
+  void zero_masked_gradients() const {
     const float* zeros = zeros_[0];
-    for (int64_t t = head_.start, live = 0; t < head_.stop; ++t) {
-      if (head_.live(t)) {
-        if (live++ % kChunk == 0) starts_.push_back(t);
-        continue;
-      }
+    for (int64_t t = head_.start; t < head_.stop; ++t) {
+      if (head_.live(t)) continue;
       a_.dv.write(b_, t, head_.hv, a_.Dv, zeros);
       a_.d_beta.write(b_, t, head_.hv, 1, zeros);
       a_.d_decay.write(b_, t, head_.hv, a_.per_key ? a_.Dk : 1, zeros);
@@ -120,9 +152,9 @@ class Backward {
   }
 
   // Takes the stored state `from` through chunk c to `to`, and keeps the chunk's errors.
-  void replay(int64_t c, int64_t from, int64_t to) {
+  void replay(int64_t c, const Store& states, int64_t from, int64_t to) {
     const int64_t next = chunk_.take(starts_[c]);
-    const Matrix S = store_.state(from), e = store_.errors(from);
+    const Matrix S = states.state(from), e = states.errors(from);
     const Matrix key_probes{chunk_.probes[0], 2 * width_};
     multiply_transposed(key_probes, chunk_.count, S, rows_, width_, e);
     for (int t = 0; t < chunk_.count; ++t) {
@@ -135,8 +167,8 @@ class Backward {
         store(updates_[t] + v, error * chunk_.beta[t]);
       }
     }
-    const Matrix ahead = store_.state(std::min(2 * to - from, store_.count - 1));
-    advance(S, updates_, chunk_.written, chunk_.count, store_.state(to), ahead,
+    const Matrix ahead = states.state(std::min(2 * to - from, states.count - 1));
+    advance(S, updates_, chunk_.written, chunk_.count, states.state(to), ahead,
             [&](int64_t i) MK_INLINE {
               if (next + i >= head_.stop) return;
               head_.prefetch(next + i);
@@ -144,11 +176,12 @@ class Backward {
             });
   }
 
-  void step_back(int64_t c, int64_t slot, Matrix H) {
+  void step_back(int64_t c, const Store& states, int64_t slot, Matrix H) {
     chunk_.take(starts_[c]);
     const int count = chunk_.count;
-    const Matrix S = store_.state(slot);
-    value_gradients(H, store_.errors(slot));
+    const Matrix S = states.state(slot);
+    find_signals(H);
+    value_gradients(states.errors(slot));
 
     multiply_transposed(signals_, 2 * count, updates_, count, rows_, with_updates_);
     for (int64_t d = 0; d < width_; d += kPanel) {
@@ -163,9 +196,12 @@ class Backward {
       key_gradients(d, overlap);
     }
     write_key_gradients();
+    advance_gradient(c, H, states.state(std::max<int64_t>(slot - 1, 0)));
+  }
 
-    const Matrix ahead = store_.state(std::max<int64_t>(slot - 1, 0));
-    advance(H, signals_, chunk_.probes, 2 * count, H, ahead, [&](int64_t i) MK_INLINE {
+  // Takes H back through chunk c.
+  void advance_gradient(int64_t c, Matrix H, Matrix ahead) const {
+    advance(H, signals_, chunk_.probes, 2 * chunk_.count, H, ahead, [&](int64_t i) MK_INLINE {
       if (c == 0) return;
       const int64_t t = starts_[c - 1] + i;
       head_.prefetch(t);
@@ -174,26 +210,38 @@ class Backward {
     });
   }
 
-  // Writes dv and dbeta, and fills signals_ and updates_.
-  void value_gradients(Matrix H, Matrix e) {
+  // Fills signals_, and leaves du in d_values_.
+  void find_signals(Matrix H) const {
     const int count = chunk_.count;
     multiply_transposed(chunk_.written, count, H, rows_, width_, d_values_);
     for (int t = count - 1; t >= 0; --t) {
-      const int64_t token = chunk_.tokens[t];
       const float beta = chunk_.beta[t];
-      float *dv = d_values_[t], *dy = signals_[2 * t + 1];
-      a_.dy.read(b_, token, head_.hv, a_.Dv, dy);
-      Vec d_beta{};
+      float *du = d_values_[t], *dy = signals_[2 * t + 1];
+      a_.dy.read(b_, chunk_.tokens[t], head_.hv, a_.Dv, dy);
       for (int64_t v = 0; v < rows_; v += kLanes) {
-        Vec by_outputs = load(dv + v) + chunk_.query_key[t][t] * load(dy + v), by_errors{};
+        Vec by_outputs = load(du + v) + chunk_.query_key[t][t] * load(dy + v), by_errors{};
         for (int r = t + 1; r < count; ++r) {
           by_outputs += chunk_.query_key[r][t] * load(signals_[2 * r + 1] + v);
           by_errors += chunk_.key_key[r][t] * load(signals_[2 * r] + v);
         }
-        const Vec du = by_outputs + by_errors;
+        const Vec total = by_outputs + by_errors;
+        store(du + v, total);
+        store(signals_[2 * t] + v, total * -beta);
+      }
+    }
+  }
+
+  // Writes dv and dbeta, and fills updates_.
+  void value_gradients(Matrix e) const {
+    for (int t = 0; t < chunk_.count; ++t) {
+      const int64_t token = chunk_.tokens[t];
+      const float beta = chunk_.beta[t];
+      float* dv = d_values_[t];
+      Vec d_beta{};
+      for (int64_t v = 0; v < rows_; v += kLanes) {
+        const Vec du = load(dv + v);
         d_beta += du * load(e[t] + v);
         store(dv + v, du * beta);
-        store(signals_[2 * t] + v, du * -beta);
         store(updates_[t] + v, load(e[t] + v) * beta);
       }
       const float total = sum(d_beta);
@@ -276,7 +324,7 @@ class Backward {
 
   const GatedDeltaBackward& a_;
   const Head& head_;
-  const Store& store_;
+  const int64_t spans_;
   Chunk chunk_{head_};
   const int64_t b_ = head_.b, rows_ = round_up(a_.Dv, kPanel), width_ = chunk_.width;
   std::vector<int64_t> starts_;
@@ -293,12 +341,26 @@ bool run_kernel(const GatedDeltaBackward& a) {
   const int64_t threads = a.useful_threads(a.Hv * a.Dv * a.Dk), group = a.Hv / a.Hk;
   for (const Tensor* x : {&a.dq, &a.dk, &a.dv, &a.d_decay}) x->prefer_huge_pages(a.rows);
 
+  const int64_t key_heads = a.sequences() * a.Hk, chunks = ceil_div(a.T, kChunk);
+  const int64_t spans =
+      std::max<int64_t>(std::min(threads / std::max<int64_t>(key_heads, 1), chunks), 1);
+
+  // For each value head, the states at its cuts and then their gradients.
+  std::vector<std::optional<Store>> cuts(2 * key_heads * group);
+  const auto find_cuts = [&](int64_t task, int64_t) {
+    const Head head{a, task / 2 / a.Hv, task / 2 % a.Hv};
+    const Store& found = cuts[task].emplace(a, spans - 1);
+    Backward backward(a, head, spans);
+    task % 2 ? backward.find_gradients_at(found) : backward.find_states_at(found);
+  };
+  if (spans > 1 && !Pool::run(cuts.size(), threads, find_cuts)) return false;
+
   std::vector<std::optional<Store>> stores(threads);
-  return Pool::run(a.sequences() * a.Hk, threads, [&](int64_t task, int64_t seat) {
-    if (!stores[seat]) stores[seat].emplace(a, std::min(kSegment, ceil_div(a.T, kChunk)) + 1);
-    for (int64_t hv = task % a.Hk * group, end = hv + group; hv < end; ++hv) {
-      const Head head{a, task / a.Hk, hv};
-      Backward(a, head, *stores[seat]).run();
+  return Pool::run(key_heads * spans, threads, [&](int64_t task, int64_t seat) {
+    if (!stores[seat]) stores[seat].emplace(a, std::min(kSegment, ceil_div(chunks, spans)) + 1);
+    for (int64_t i = task / spans * group, end = i + group; i < end; ++i) {
+      const Head head{a, i / a.Hv, i % a.Hv};
+      Backward(a, head, spans).run(task % spans, *stores[seat], cuts[2 * i], cuts[2 * i + 1]);
     }
   });
 }

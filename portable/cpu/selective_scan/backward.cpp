@@ -25,10 +25,17 @@ class Gradient {
   void finish_token(const Tensor& to, const Slab& slab, int64_t t) const {
     if (Constant) return;
     float* row = reinterpret_cast<float*>(to.row(slab.b, t, slab.index));
-    for (int64_t n = 0; n < N_; ++n) {
-      row[n] = sum(load(sums_[n]));
-      store(sums_[n], Vec{});
+    const auto take = [table = table()](int64_t n) {
+      const Vec lanes = load(table[n]);
+      store(table[n], Vec{});
+      return lanes;
+    };
+    int64_t n = 0;
+    for (; n + 4 <= N_; n += 4) {
+      const Vec four[] = {take(n), take(n + 1), take(n + 2), take(n + 3)};
+      store(row + n, sums(four));
     }
+    for (; n < N_; ++n) row[n] = sum(take(n));
   }
 
   Matrix table() const { return sums_; }

@@ -225,13 +225,48 @@ class Backward {
                     W_transposed_ = {};
 };
 
-bool run_kernel(const MambaBackward& a) {
-  for (const Tensor* x : {&a.dx, &a.dz, &a.dB, &a.dC}) x->prefer_huge_pages(a.rows);
-  const int64_t threads = a.useful_threads(4 * a.H * a.P * a.N);
+bool run_slabs(const MambaBackward& a, int64_t threads) {
   return Pool::run(a.sequences() * a.slabs(), threads, [&](int64_t task, int64_t) {
     const Slab slab(a, task);
     Backward(a, slab).run();
   });
+}
+
+// A task for each head, with shares of dB and dC of its own. A second job adds those of a slab in
+// the order in which one task would, so no bit of a result changes.
+bool run_heads(const MambaBackward& a, int64_t threads) {
+  const int64_t size = a.rows * a.T * a.H * a.N, row = a.N * sizeof(float);
+  const Buffer<float> shares(2 * size);
+  const auto as_tensor = [&](float* data) {
+    const int64_t token = a.H * row;
+    return Tensor{reinterpret_cast<char*>(data), Dtype::kFloat32, {a.T * token, token, row, 4}};
+  };
+  MambaBackward by_head = a;
+  by_head.slab = 1, by_head.dB = as_tensor(shares), by_head.dC = as_tensor(shares + size);
+  by_head.dB.prefer_huge_pages(2 * a.rows);
+  const auto add = [&](const Tensor& parts, const Tensor& total, int64_t b, int64_t t) {
+    for (int64_t index = 0; index < a.slabs(); ++index) {
+      const Slab slab(a, index);
+      const float* __restrict from = reinterpret_cast<float*>(parts.row(b, t, slab.first));
+      float* to = reinterpret_cast<float*>(total.row(b, t, index));
+      std::copy_n(from, a.N, to);
+      for (int64_t h = 1, N = a.N; h < slab.count; ++h) {
+        for (int64_t n = 0; n < N; ++n) to[n] += from[h * N + n];
+      }
+    }
+  };
+  return run_slabs(by_head, threads) &&
+         Pool::run(a.rows * a.T, threads, [&](int64_t token, int64_t) {
+           add(by_head.dB, a.dB, token / a.T, token % a.T);
+           add(by_head.dC, a.dC, token / a.T, token % a.T);
+         });
+}
+
+bool run_kernel(const MambaBackward& a) {
+  for (const Tensor* x : {&a.dx, &a.dz, &a.dB, &a.dC}) x->prefer_huge_pages(a.rows);
+  const int64_t threads = a.useful_threads(4 * a.H * a.P * a.N);
+  const bool leaves_threads_idle = a.sequences() * a.slabs() < threads && a.slabs() < a.H;
+  return leaves_threads_idle ? run_heads(a, threads) : run_slabs(a, threads);
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ from tests.support import (
     rowwise_cases,
 )
 from tests.support import cases as mamba
-from tests.support.delta_cases import OP, check_gradients, cotangents, make
+from tests.support.delta_cases import OP, check_gradients, cotangents, make, packed
 from tests.support.oracle import relative_rms
 from tests.support.oracles import gated_delta as oracle
 from tests.support.targets import NATIVE
@@ -82,10 +82,28 @@ def test_every_vector_width_in_the_rest_of_a_model(rebuilt, monkeypatch, lanes):
 )
 def test_the_mamba_ops_do_not_depend_on_the_number_of_threads(monkeypatch, op, sizes):
     case, results = op.make(**sizes), []
-    for threads in ("1", "2", "7"):
+    for threads in ("1", "2", "32"):
         monkeypatch.setenv("MLXKERNELS_THREADS", threads)
         results.append(op.check_gradients(NATIVE, case))
     np.testing.assert_equal(results[1:], results[:-1])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        make(T=70, Dk=64, Dv=128, per_key=True, masked=True),
+        packed([0, 50, 50, 55, 100], Dk=128, Dv=128),
+        pytest.param(make(T=2500, Hv=1), marks=pytest.mark.full),  # a span has two segments
+    ],
+    ids=["masked", "packed", "long"],
+)
+def test_cutting_a_sequence_among_threads_changes_no_gradient(monkeypatch, case):
+    results = []
+    for threads in ("1", "2", "32"):
+        monkeypatch.setenv("MLXKERNELS_THREADS", threads)
+        results.append(NATIVE.gradients(OP, cotangents(case), **case))
+    np.testing.assert_equal(results[1:], results[:-1])
+    check_gradients(NATIVE, case)
 
 
 @pytest.mark.parametrize("T", [9, 50])
