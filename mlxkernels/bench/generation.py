@@ -54,13 +54,35 @@ def last_logits(model: Any, prompt: Sequence[int]) -> HostArray:
     return next_logits(model, prompt[-1:], cache)
 
 
-def generate(model: Any, prompt: Sequence[int], steps: int) -> Speeds:
+def cache_of_length(model: Any, prompt: Sequence[int], length: int) -> Any:
+    """A lazy cache of `length` tokens, in which the prompt's keys and values repeat.
+
+    A step takes as long on it as on a real one, whose prefill would take minutes on a CPU.
+    """
+    mx, cache = namespace("mlx"), _new_cache(model)
+    model(mx.array([prompt[:length]]), cache=cache)
+    for layer in cache:
+        for part in getattr(layer, "caches", [layer]):
+            if isinstance(getattr(part, "keys", None), mx.array) and part.offset < length:
+                again = mx.arange(length - part.offset) % min(part.offset, part.keys.shape[2])
+                part.update_and_fetch(part.keys[:, :, again], part.values[:, :, again])
+    return cache
+
+
+def arrays_in(cache: Any) -> list[Any]:
+    leaves = importlib.import_module("mlx.utils").tree_flatten([layer.state for layer in cache])
+    return [x for _, x in leaves if isinstance(x, namespace("mlx").array)]
+
+
+def generate(model: Any, prompt: Sequence[int], steps: int, cache: Any = None) -> Speeds:
     """Greedily, through mlx-lm's own loop. That starts on a token before it yields the last one."""
     mx, loop = namespace("mlx"), importlib.import_module("mlx_lm.generate")
     start = time.perf_counter()
     times = [
         time.perf_counter()
-        for _ in loop.generate_step(mx.array(prompt), model, max_tokens=steps + 1)
+        for _ in loop.generate_step(
+            mx.array(prompt), model, max_tokens=steps + 1, prompt_cache=cache
+        )
     ]
     mx.synchronize(loop.generation_stream)
     return Speeds(len(prompt) / (times[0] - start), steps / (times[-1] - times[0]))

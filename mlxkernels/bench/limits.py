@@ -1,17 +1,22 @@
 """How fast this machine multiplies matrices and moves memory, as yardsticks for a kernel."""
 
+import ctypes
 import functools
 import os
 import timeit
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
 from mlxkernels import device
 from mlxkernels.bench.harness import Skip
+from mlxkernels.core import build_cache, environment
 from mlxkernels.core.arrays import Array, Kind, convert
 
 _MAX_COPY_BYTES = 2**28
+_TURNS = 2**23  # of the loop of 8-bit products: some tens of milliseconds
 
 
 def physical_bytes() -> int:
@@ -62,13 +67,53 @@ def bytes_per_second(kind: Kind, size: int) -> float:
 
 
 @functools.cache
+def _loops() -> ctypes.CDLL | None:
+    """Those of limits.cpp, if they can be built for this CPU."""
+    source = Path(__file__).with_suffix(".cpp").read_text()
+    try:
+        unit = build_cache.Unit("limits", source, ["-std=c++17", "-O2", *build_cache.host_flags()])
+        (file,) = build_cache.build([build_cache.Library("limits", [unit])])
+        loops = build_cache.load(file) if isinstance(file, Path) else None
+    except build_cache.BuildError:
+        return None
+    if loops is not None:
+        loops.multiply.argtypes = [ctypes.c_int64]
+        loops.fetch.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3]
+        loops.multiply.restype = loops.fetch.restype = ctypes.c_int64
+    return loops
+
+
+def _best_rate(count: Callable[[int], int]) -> float:
+    """Of as many threads as the kernels use. Each calls `count` with its own number."""
+    threads = range(environment.threads())
+    with ThreadPoolExecutor(len(threads)) as pool:
+
+        def total() -> int:
+            return sum(pool.map(count, threads))
+
+        return total() / min(timeit.repeat(total, number=1, repeat=5))
+
+
+def int8_ops_per_second(kind: Kind) -> float | None:
+    """The peak of a CPU's 8-bit dot products, with nothing to load, unpack or scale."""
+    loops = _loops() if kind == "numpy" else None
+    return None if loops is None else 2 * _best_rate(lambda _: loops.multiply(_TURNS))
+
+
 def read_bytes_per_second(kind: Kind, size: int) -> float:
-    """For a matrix of `size` bytes that multiplies one vector."""
-    matrix = convert(
-        np.ones((min(size, 4 * _MAX_COPY_BYTES) // 2**14 + 1, 2**12), np.float32), kind
-    )
+    """The fastest way to read `size` bytes: as a matrix that multiplies a vector, or bare."""
+    rows = min(size, 4 * _MAX_COPY_BYTES) // 2**14 + 1
+    matrix = convert(np.ones((rows, 2**12), np.float32), kind)
+    rates, loops = [], _loops() if kind == "numpy" else None
+    if loops is not None:
+        share, passes = matrix.nbytes // environment.threads(), 1 + _MAX_COPY_BYTES // matrix.nbytes
+
+        def fetch(streams: int, thread: int) -> int:
+            return loops.fetch(matrix.ctypes.data + thread * share, share, streams, passes)
+
+        rates = [_best_rate(functools.partial(fetch, streams)) for streams in (1, 3, 7)]
     vector = matrix[0] * 1
-    return matrix.nbytes / _best_seconds(lambda: matrix @ vector, 10)
+    return max([*rates, matrix.nbytes / _best_seconds(lambda: matrix @ vector, 5)])
 
 
 def seconds(library: str | None, flops: int, size: int) -> float:

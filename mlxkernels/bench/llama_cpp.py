@@ -1,5 +1,6 @@
 """llama.cpp and its forks as peers, on the very weights of `example.of_shape`."""
 
+import functools
 import json
 import subprocess
 from collections.abc import Iterator
@@ -42,14 +43,29 @@ _NAMES = {
 
 def speeds(program: str, file: Path, prompt: int, steps: int) -> Speeds:
     """What a `llama-bench` program measures for a prompt, and for the steps that follow it."""
+    prefill = _speed(program, file, "-p", str(prompt), "-n", "0")
+    return Speeds(prefill, decode_speed(program, file, prompt, steps))
+
+
+def decode_speed(program: str, file: Path, depth: int, steps: int) -> float:
+    """Of the steps after `depth` tokens. The program prefills those first, and does not time it."""
+    if _is_ik(program):
+        return _speed(program, file, "-p", "0", "-n", "0", "-gp", f"{depth},{steps}")
+    return _speed(program, file, "-p", "0", "-n", str(steps), "-d", str(depth))
+
+
+@functools.cache
+def _is_ik(program: str) -> bool:
+    """Whether it is ik_llama.cpp's, which repacks weights only when asked, and has no `-d`."""
+    return "--run-time-repack" in _output_of(program, "--help")
+
+
+def _speed(program: str, file: Path, *test: str) -> float:
     flags = ["-m", str(file), "-t", str(environment.threads()), "-fa", "1", "-r", "1", "-o", "json"]
-    if "--run-time-repack" in _output_of(program, "--help"):  # ik_llama.cpp
-        runs = [["-rtr", "1", "-p", str(prompt), "-n", "0", "-gp", f"{prompt},{steps}"]]
-    else:
-        runs = [["-p", str(prompt), "-n", "0"], ["-p", "0", "-n", str(steps), "-d", str(prompt)]]
-    outputs = [_output_of(program, *flags, *run) for run in runs]
+    output = _output_of(program, *flags, *(["-rtr", "1"] if _is_ik(program) else []), *test)
     try:
-        return Speeds(*(row["avg_ts"] for output in outputs for row in json.loads(output)))
+        (row,) = json.loads(output)
+        return float(row["avg_ts"])
     except (ValueError, TypeError, KeyError):
         raise ValueError(f"{program} does not print its figures as llama-bench does.") from None
 

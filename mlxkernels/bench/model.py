@@ -15,13 +15,15 @@ from mlxkernels import device
 from mlxkernels.bench import example, generation, limits, llama_cpp, model_report
 from mlxkernels.bench.harness import Row, Settings, Suite, in_turns, note, require, seconds_of
 from mlxkernels.core import hardware
+from mlxkernels.core.arrays import namespace
 from mlxkernels.lm import patch
 from mlxkernels.lm.dense.products import quantized
 from mlxkernels.lm.step import recordings
 from mlxkernels.ops.common.samples import relative_error
 from mlxkernels.runtime import autotune
 
-_MAX_TOKENS = 8192
+_MAX_TOKENS, _MAX_CONTEXT = 8192, 2**17
+_REPEATED_TOKENS = 64  # the keys of so many fill a long context
 _CHECKED_TOKENS = 4  # on a CPU. A GPU checks the whole prompt, which has kernels of its own
 # A new patch records its step anew. On a GPU it also races the ways to run that step.
 _WARMING_STEPS = {"cpu": 4, "gpu": 64}
@@ -59,6 +61,8 @@ def _rows(settings: Settings, rounds: int) -> list[Row]:
     if len(settings.tokens) > 1 or not 2 <= max(settings.tokens, default=2) <= _MAX_TOKENS:
         raise ValueError(f"the model suite takes one length, of 2 to {_MAX_TOKENS} tokens.")
     example.check_sizes("model", settings.sizes)
+    if settings.sizes["context"] > _MAX_CONTEXT:
+        raise ValueError(f"the model suite takes a context of at most {_MAX_CONTEXT} tokens.")
     titles = [x for x in _TITLES if any(word in x for word in settings.only or [""])]
     if not titles:
         raise ValueError(f"--only takes part of a shape's name: {'; '.join(_TITLES)}.")
@@ -106,61 +110,92 @@ def _measure(subject: _Subject, model: Any, rounds: int) -> Iterator[Row]:
         rows["stock"] = generation.generate(model, prompt[:length], few)._asdict()
         rows["stock"]["note"] = f"timed once, on {length} tokens and {few} steps"
         del timers["stock"]
-    if rows["patched"]["error"] <= _TOLERANCE:
+    if is_right := rows["patched"]["error"] <= _TOLERANCE:
         timers["patched"] = functools.partial(_patched, model, prompt, steps)
+    note(f"timing {subject.title}")
+    for timer in timers.values():  # this compiles our kernels. A peer warms itself up
+        timer()
 
+    context, peers = subject.settings.sizes["context"], subject.settings.llama_bench
+    has_long_context = is_right and context > len(prompt)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.gguf")
-        if subject.settings.llama_bench:
+        if peers:
             llama_cpp.write_gguf(model, file)
-        for program in subject.settings.llama_bench:
+        for program in peers:
             timers[program] = functools.partial(llama_cpp.speeds, program, file, len(prompt), steps)
-        note(f"timing {subject.title}")
         for name, speeds in _medians(timers, rounds).items():
             rows[name] = rows.get(name, {}) | generation.Speeds(*speeds)._asdict()
+        if has_long_context:
+            note(f"timing {subject.title} after {context} tokens")
+            found = _long_decoding(model, prompt, context, steps * rounds, peers, file)
+            for name, speed in found.items():
+                rows[name]["long_decode"] = speed
 
-    if "patched" in timers:
+    if is_right:
         rows["patched"] |= _memory(subject, model) | _relative_costs(model, prompt, rounds)
-    rows["limit"] = _limit(model)
+    rows["limit"] = _limit(model, len(prompt), context if has_long_context else None)
     for name, row in rows.items():
         if not row.get("error", 0.0) <= _TOLERANCE:
             row["note"] = f"WRONG: off by {row['error']:.1e}, so not timed"
             row["status"] = "wrong"
-        yield {"model": subject.title, "name": name, **row}
+        yield {"model": subject.title, "name": name, "is_peer": name in peers, **row}
+
+
+def _warm_up(model: Any, prompt: Sequence[int]) -> None:
+    generation.generate(model, prompt[:2], _WARMING_STEPS["cpu" if _is_on_a_cpu() else "gpu"])
 
 
 def _patched(model: Any, prompt: Sequence[int], steps: int) -> Sequence[float]:
     with patch():
-        generation.generate(model, prompt[:2], _WARMING_STEPS["cpu" if _is_on_a_cpu() else "gpu"])
+        _warm_up(model, prompt)
         return generation.generate(model, prompt, steps)
 
 
+def _long_decoding(
+    model: Any, prompt: Sequence[int], context: int, steps: int, peers: Sequence[str], file: Path
+) -> dict[str, float]:
+    """A peer has to prefill the context, so it runs once. Ours runs before and after each peer."""
+
+    def speed() -> float:
+        cache = generation.cache_of_length(model, prompt[:_REPEATED_TOKENS], context - 1)
+        namespace("mlx").eval(generation.arrays_in(cache))
+        return generation.generate(model, prompt[:1], steps, cache).decode
+
+    speeds = {} if _is_on_a_cpu() else {"stock": speed()}
+    with patch():
+        _warm_up(model, prompt)
+        ours = [speed()]
+        for program in peers:
+            speeds[program] = llama_cpp.decode_speed(program, file, context, steps)
+            ours.append(speed())
+    return speeds | {"patched": statistics.median(ours)}
+
+
 def _medians(timers: Mapping[str, Timer], rounds: int) -> dict[str, list[float]]:
-    """The median of each figure of each timer, after a turn that is not counted."""
-    turns = in_turns(list(timers.values()), rounds + 1)
+    """The median of each figure of each timer."""
+    turns = in_turns(list(timers.values()), rounds)
     return {
-        name: list(map(statistics.median, zip(*figures[1:], strict=True)))
+        name: list(map(statistics.median, zip(*figures, strict=True)))
         for name, figures in zip(timers, turns, strict=True)
     }
 
 
 def _relative_costs(model: Any, prompt: Sequence[int], rounds: int) -> Row:
-    """A step of four tokens and one of four rows, over a plain one. A LoRA step over a prefill."""
+    """A step of four tokens and one of four rows, over a plain one. And a LoRA step."""
 
     def steps() -> list[float]:
         one, *others = (generation.seconds_of_a_step(model, *x) for x in ((1, 1), (1, 4), (4, 1)))
         return [seconds / one for seconds in others]
 
-    def training() -> list[float]:
-        prefill = len(prompt) / generation.generate(model, prompt, 1).prefill
-        return [seconds_of(train) / prefill]
-
     with patch():
+        steps()
         tokens, rows = _medians({"": steps}, rounds)[""]
         costs: Row = {"four_tokens": tokens, "four_rows": rows}
         try:
             train = generation.lora_step(model, [*prompt, prompt[0]])
-            (costs["lora_step"],) = _medians({"": training}, 1)[""]
+            train()
+            costs["lora_seconds"] = seconds_of(train)
         except (RuntimeError, ValueError) as error:  # a GPU may hold a model, but not its training
             costs["note"] = f"a LoRA step failed: {error}"
     return costs
@@ -189,8 +224,8 @@ def _weights(model: Any) -> list[tuple[str, Any]]:
     return importlib.import_module("mlx.utils").tree_flatten(model.parameters())
 
 
-def _limit(model: Any) -> Row:
-    """Decoding reads each weight that it uses once. A prefill multiplies by all but the head's."""
+def _limit(model: Any, prompt: int, context: int | None) -> Row:
+    """Decoding reads its weights and its cache once. A prefill multiplies by all but the head."""
     args, size, products = model.get("language_model", model).args, 0.0, 0.0
     for name, part in model.named_modules():
         is_tied = getattr(args, "tie_word_embeddings", True)
@@ -204,15 +239,27 @@ def _limit(model: Any) -> Row:
             layout = quantized(part.mode, part.bits, part.group_size).layout if is_packed else None
             products += share * part.weight.size * (32 / layout.bits if layout else 1)
     kind = limits.library_for("mlx")
-    return {
-        "decode": limits.read_bytes_per_second(kind, int(size)) / size,
-        "prefill": limits.flops_per_second(kind) / (2 * products),
-        "note": "one pass over the weights, or the layers' products at the float32 matrix rate",
+
+    def decode(length: int) -> float:
+        cache = generation.cache_of_length(model, [0], length)  # it is never computed
+        total = size + sum(x.nbytes for x in generation.arrays_in(cache))
+        return limits.read_bytes_per_second(kind, int(total)) / total
+
+    row: Row = {"decode": decode(prompt)}
+    if context is not None:
+        row |= {"long_decode": decode(context), "context": context}
+    is_quantized = any(name.endswith("scales") for name, _ in _weights(model))
+    int8_rate = limits.int8_ops_per_second(kind) if is_quantized else None
+    rate = int8_rate or limits.flops_per_second(kind)
+    return row | {
+        "prefill": rate / (2 * products),
+        "note": f"one pass over the weights and the cache, or the layers' products at the "
+        f"{rate / 1e9:.0f} GOP/s of {'8-bit dot products' if int8_rate else 'float32 matrices'}",
     }
 
 
 SUITE = Suite(
-    {"layers": 24, "words": 248320, "steps": 32},
+    {"layers": 24, "words": 248320, "steps": 32, "context": 8192},
     rows=_rows,
     show_rows=model_report.show,
 )

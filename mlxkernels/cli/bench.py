@@ -24,7 +24,7 @@ from mlxkernels.cli.arguments import CommandError, positive
 from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.lm.patching.flags import Default, DefaultText
 
-_ROUNDS, _FEWER_ROUNDS = 15, {"model": 5, "speculation": 9, "training": 3}
+_ROUNDS, _FEWER_ROUNDS = 15, {"model": 3, "speculation": 9, "training": 3}
 # For each flag, the suites that have no use for it.
 _UNUSED_BY = {
     "tokens": {"speculation", "host", "merge"},

@@ -12,7 +12,16 @@ from mlx_lm.models import qwen3_5
 from rich.console import Console
 
 import mlxkernels as mk
-from mlxkernels.bench import example, generation, harness, limits, llama_cpp, recurrences, report
+from mlxkernels.bench import (
+    example,
+    generation,
+    harness,
+    limits,
+    llama_cpp,
+    model_report,
+    recurrences,
+    report,
+)
 from mlxkernels.bench import model as model_suite
 from mlxkernels.cli import demo, main
 from mlxkernels.core import hardware
@@ -38,6 +47,8 @@ def bench(op, *options):
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(harness, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(limits, "_TURNS", 100)
+    monkeypatch.setattr(limits, "_MAX_COPY_BYTES", 2**20)
     rate = limits.flops_per_second
     monkeypatch.setattr(limits, "flops_per_second", lambda kind, side=0: rate(kind, 128))
 
@@ -183,7 +194,7 @@ def test_bench_model_on_a_mac(mac, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(generation, "lora_step", mock.Mock(side_effect=RuntimeError("no memory")))
     monkeypatch.setattr(generation, "wired", wired := mock.MagicMock())
     folder = models.save("qwen3_5", tmp_path / "model")
-    options = ["--tokens", "12", "--rounds", "1", "--size", "steps=2"]
+    options = ["--tokens", "12", "--rounds", "1", "--size", "steps=2", "context=16"]
     assert main(["bench", "model", "--model", str(folder), *options]) == 0
     output = capsys.readouterr().out
     assert wired.return_value.__enter__.called
@@ -219,7 +230,7 @@ def test_llama_cpp_gets_the_very_model(narrow, tmp_path, shape, quantized):
 
 
 def llama_bench(folder, help_text):
-    """Stands for a peer. It reads 1,000 tokens a second, and decodes 10 only after that prompt."""
+    """Stands for a peer. It reads 1,000 tokens a second, and decodes 200 over the depth."""
     program = folder / "llama bench"
     program.write_text(
         f"""#!{sys.executable}
@@ -230,8 +241,14 @@ if "--help" in sys.argv:
     sys.exit()
 assert open(flags["-m"], "rb").read(4) == b"GGUF"
 speeds = [1000] if flags["-p"] == "20" else []
-if flags.get("-gp") == "20,2" or (flags.get("-d"), flags["-n"]) == ("20", "2"):
-    speeds.append(10)
+if {help_text!r} == "--run-time-repack":
+    assert "-d" not in flags and flags["-rtr"] == "1"
+    depth, steps = flags.get("-gp", "0,0").split(",")
+else:
+    assert "-gp" not in flags
+    depth, steps = flags.get("-d"), flags["-n"]
+if steps != "0":
+    speeds.append(200 / int(depth))
 print(json.dumps([{{"avg_ts": speed}} for speed in speeds]))
 """
     )
@@ -246,6 +263,40 @@ def test_llama_bench_decodes_after_the_prompt(tmp_path, help_text):
     assert llama_cpp.speeds(program, tmp_path / "model.gguf", 20, 2) == (1000, 10)
     with pytest.raises(ValueError, match=r"(?s)llama bench failed.*No such file"):
         llama_cpp.speeds(program, tmp_path / "absent.gguf", 20, 2)
+
+
+def test_the_table_has_shares_of_the_limit_and_the_lead_over_the_fastest_peer(capsys):
+    speeds = {"patched": (60, 300, 30), "stock": (2, 3), "a": (50, 100, 10), "b": (40, 200, 15)}
+    rows = [
+        {"model": "", "name": name, "is_peer": len(name) == 1, "context": 8192}
+        | dict(zip(["decode", "prefill", "long_decode"], figures, strict=False))
+        for name, figures in (speeds | {"limit": (100, 1000, 40)}).items()
+    ]
+    model_report.show(rows, Console())
+    output = " ".join(capsys.readouterr().out.split())
+    assert "patched 60 60% 300 30% 30 75% stock 2 2% 3 0% peer 1 50 50%" in output
+    assert "over stock 30x 100x patched over the fastest peer 1.2x 1.5x 2x" in output
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "falcon_h1"])
+def test_a_long_cache_repeats_the_prompts_keys(name):
+    cache = generation.cache_of_length(models.build(name), [5, 6, 7], 300)
+    parts = [part for layer in cache for part in getattr(layer, "caches", [layer])]
+    (*_, last) = (part for part in parts if hasattr(part, "keys"))
+    assert last.offset == 300
+    np.testing.assert_array_equal(last.keys[:, :, :300], np.tile(last.keys[:, :, :3], (100, 1)))
+
+
+@pytest.mark.full
+def test_bench_model_asks_each_peer_for_both_depths(narrow, tmp_path, capsys):
+    (tmp_path / "ik").mkdir()
+    peers = [llama_bench(tmp_path, "--n-depth"), llama_bench(tmp_path / "ik", "--run-time-repack")]
+    options = ["--json", "--only", "Qwen3.5, 4", "--tokens", "20", "--rounds", "1"]
+    options += ["--size", "layers=4", "words=256", "steps=2", "context=400"]
+    assert main(["bench", "model", *options, "--llama-bench", *peers]) == 0
+    rows = {row["name"]: row for row in json.loads(capsys.readouterr().out)[0]["rows"]}
+    assert [(rows[peer]["decode"], rows[peer]["long_decode"]) for peer in peers] == [(10, 0.5)] * 2
+    assert {"decode", "prefill", "long_decode"} <= rows["patched"].keys() & rows["limit"].keys()
 
 
 def test_a_program_that_is_no_llama_bench_is_named(tmp_path):
