@@ -1,6 +1,7 @@
 """What the patch changes on a CPU alone: the rest of a model, and the sampler."""
 
-from mlxkernels.lm.dense import functions, products, sampler
+from mlxkernels.lm.dense import functions, gemma, products, sampler
 from mlxkernels.lm.patching.patch_targets import MLX_LM, Finder
 
 FINDERS = [*products.FINDERS, *functions.FINDERS, Finder(MLX_LM, sampler.find)]
+FINDERS += gemma.FINDERS

@@ -24,12 +24,12 @@ from mlxkernels.ops.causal_conv1d import declaration as causal_conv1d
 from mlxkernels.ops.rowwise import logsumexp, norm, rope
 
 _GATE_ALONE = norm.Options()
-_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_approx", "relu2": "relu2"}  # mlx.nn's names
+ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_approx", "relu2": "relu2"}  # mlx.nn's names
 _CAUSAL, _WHOLE = Window(None, 0), Window()
 LEAST_VOCABULARY = 1024  # MLX reduces a shorter row faster than we can hand it to a kernel
 
 
-def _gated_norm(inputs: norm.Inputs[Array], options: norm.Options) -> Any:
+def gated_norm(inputs: norm.Inputs[Array], options: norm.Options) -> Any:
     x, z = inputs.x, inputs.z
     if getattr(x, "ndim", 0) in (3, 4):
         return first(natively(norm.OP, inputs, options))
@@ -42,7 +42,7 @@ def _gated_norm(inputs: norm.Inputs[Array], options: norm.Options) -> Any:
 def _rms_norm(x: Array, weight: Array | None, eps: float, **others: object) -> Any:
     if others or not isinstance(eps, float) or getattr(weight, "ndim", 1) != 1:
         return None
-    return _gated_norm(norm.Inputs(x, weight=weight), norm.Options(eps))
+    return gated_norm(norm.Inputs(x, weight=weight), norm.Options(eps))
 
 
 def _layer_norm(
@@ -50,24 +50,15 @@ def _layer_norm(
 ) -> Any:
     if others or not isinstance(eps, float) or getattr(weight, "ndim", 1) != 1:
         return None
-    return _gated_norm(norm.Inputs(x, None, weight, bias), norm.Options(eps, centered=True))
+    return gated_norm(norm.Inputs(x, None, weight, bias), norm.Options(eps, centered=True))
 
 
 def _swiglu(gate: Array, x: Array) -> Any:
-    return None if gate is None else _gated_norm(norm.Inputs(x, gate), _GATE_ALONE)
+    return None if gate is None else gated_norm(norm.Inputs(x, gate), _GATE_ALONE)
 
 
 def _activation(function: str, x: Array) -> Any:
-    return _gated_norm(norm.Inputs(x), norm.Options(activation=function))
-
-
-def _gelu_mlp(function: str, self: Any, x: Array) -> Array:
-    """Gemma's MLP, with the GELU and its product in one pass."""
-    gate, up = self.gate_proj(x), self.up_proj(x)
-    gated = _gated_norm(norm.Inputs(up, gate), norm.Options(gate=function))
-    if gated is None:
-        gated = getattr(importlib.import_module("mlx.nn"), _ACTIVATIONS[function])(gate) * up
-    return self.down_proj(gated)
+    return gated_norm(norm.Inputs(x), norm.Options(activation=function))
 
 
 @functools.lru_cache(maxsize=4)  # all layers of a model ask for the same one
@@ -203,19 +194,12 @@ def _find_activations() -> Site:
     nn, home = map(importlib.import_module, ("mlx.nn", "mlx.nn.layers.activations"))
     changes: list[Change] = [
         (owner, name, stand_in(getattr(owner, name), functools.partial(_activation, function)))
-        for function, name in _ACTIVATIONS.items()
+        for function, name in ACTIVATIONS.items()
         for owner in (nn, home)
     ]
     layer = stand_in(nn.ReLU2.__call__, lambda _, x: _activation("relu2", x))
     changes.append((nn.ReLU2, "__call__", layer))
     return Site("on a CPU, GELU and the squared ReLU run on a C++ kernel", changes)
-
-
-def _find_gelu_mlp(model: str, function: str, digest: str) -> Site:
-    mlp = patch_targets.class_in(patch_targets.module(f"models.{model}"), "MLP")
-    digests.require_source(mlp, "__call__", digest)
-    changes = [(mlp, "__call__", stand_in(mlp.__call__, functools.partial(_gelu_mlp, function)))]
-    return Site(f"on a CPU, the gate of {model}'s MLP runs on a C++ kernel", changes)
 
 
 def _find_swiglu(library: str) -> Site:
@@ -252,14 +236,6 @@ def _find_convolution() -> Site:
 
 
 FINDERS = [Finder("mlx.nn", find) for find in (_find_in_mlx, _find_activations, _find_convolution)]
-FINDERS += [
-    Finder(f"{MLX_LM}.models.{model}", functools.partial(_find_gelu_mlp, model, function, digest))
-    for model, function, digest in [
-        ("gemma", "gelu", "e445a4fa"),
-        ("gemma2", "gelu_tanh", "f8e0762b"),
-        ("gemma3_text", "gelu_tanh", "f8e0762b"),
-    ]
-]
 FINDERS += [
     Finder(f"{library}.models.activations", functools.partial(_find_swiglu, library))
     for library in (MLX_LM, MLX_VLM)

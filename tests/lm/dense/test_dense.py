@@ -15,6 +15,7 @@ from mlx_lm.tuner import linear_to_lora_layers
 from mlx_lm.tuner.trainer import default_loss
 
 import mlxkernels as mk
+from mlxkernels.lm.dense import gemma
 from mlxkernels.lm.patching import digests
 from mlxkernels.runtime import plans
 from tests.support import models, pretrained
@@ -34,6 +35,7 @@ DENSE = {
     "qwen3_moe": {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True}
     | {"num_experts": 4, "num_experts_per_tok": 2},
     "starcoder2": {},  # it has LayerNorm and GELU
+    "gemma2": {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9.0},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2} | WINDOWS,  # it has sinks
 }
 
@@ -121,6 +123,16 @@ def test_gemmas_mlp_gates_in_one_kernel(name):
     assert gate.specs.z is not None
 
 
+def test_gemma_2_gives_stocks_logits_where_no_kernel_runs(calls, monkeypatch):
+    model = build("gemma2")
+    (expected,) = feed(model, None, TEXT[:9])
+    monkeypatch.setattr(gemma, "natively", lambda *call: None)
+    monkeypatch.setattr(gemma, "gated_norm", lambda *call: None)
+    with mk.patch():
+        assert relative_rms(feed(model, None, TEXT[:9])[0], expected) < 1e-5
+    assert "attention" not in ops_in(calls)
+
+
 def test_experts_run_in_bfloat16_which_stock_refuses():
     layer, x = switch_layers.SwitchGLU(64, 32, 6, bias=True), mx.random.normal((2, 20, 64))
     indices = mx.random.randint(0, 6, (2, 20, 2))
@@ -132,8 +144,10 @@ def test_experts_run_in_bfloat16_which_stock_refuses():
     assert relative_rms(got.astype(mx.float32), expected) < 2e-2
 
 
-@pytest.mark.parametrize("name", ["llama", full("qwen3_5")])
-def test_a_padded_batch_answers_as_stock_does(calls, name):
+@pytest.mark.parametrize("name", ["llama", full("qwen3_5"), full("gemma2")])
+def test_a_padded_batch_answers_as_stock_does(calls, monkeypatch, name):
+    # Stock's Gemma 2 takes a padded batch only if each query head has its own keys.
+    monkeypatch.setitem(DENSE["gemma2"], "num_key_value_heads", 2)
     model = build(name)
 
     def answers():
@@ -158,7 +172,7 @@ def gradients_of(model, ends):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "qwen3_moe", *map(full, ["gpt_oss", "qwen3_5", "starcoder2"])]
+    "name", ["llama", "qwen3_moe", *map(full, ["gpt_oss", "qwen3_5", "starcoder2", "gemma2"])]
 )
 @pytest.mark.parametrize("trained", ["everything", "lora", "scales"])
 def test_training_gets_stocks_gradients(calls, name, trained):
