@@ -60,12 +60,11 @@ def _find(model: str, name: str, digest: str, ours: Ours) -> Site:
     return Site(f"on a CPU, the {name} of {model} runs on C++ kernels", changes)
 
 
-FINDERS = [
-    Finder(f"{MLX_LM}.models.{model}", functools.partial(_find, model, name, digest, ours))
-    for model, name, digest, ours in [
-        ("gemma", "MLP", "e445a4fa", functools.partial(_mlp, "gelu")),
-        ("gemma2", "MLP", "f8e0762b", functools.partial(_mlp, "gelu_tanh")),
-        ("gemma2", "Attention", "d8168244", _capped_attention),
-        ("gemma3_text", "MLP", "f8e0762b", functools.partial(_mlp, "gelu_tanh")),
-    ]
+# The model, the class, the digest of its `__call__`, and our function.
+_LAYERS: list[tuple[str, str, str, Ours]] = [
+    ("gemma", "MLP", "e445a4fa", functools.partial(_mlp, "gelu")),
+    ("gemma2", "MLP", "f8e0762b", functools.partial(_mlp, "gelu_tanh")),
+    ("gemma2", "Attention", "d8168244", _capped_attention),
+    ("gemma3_text", "MLP", "f8e0762b", functools.partial(_mlp, "gelu_tanh")),
 ]
+FINDERS = [Finder(f"{MLX_LM}.models.{row[0]}", functools.partial(_find, *row)) for row in _LAYERS]
