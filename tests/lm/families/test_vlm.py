@@ -245,7 +245,7 @@ def test_doctor_reports_on_both_libraries(qwen, capsys):
     _, in_lm, in_vlm = re.split("In mlx-v?lm:", capsys.readouterr().out)
     assert " GatedDeltaNet x 3: ours" in in_lm
     assert "Qwen3_5GatedDeltaNet x 3: ours" in in_vlm
-    assert "LayerNorm x 3: stock" in in_vlm
+    assert "LayerNorm x 3: ours" in in_vlm
 
 
 @pytest.mark.parametrize("kind", ["vlm.cross_entropy.dataset", "datasets.next_token"])

@@ -67,7 +67,7 @@ def test_it_says_why_a_layer_is_stock():
 
 def test_it_takes_any_module_and_nothing_else(patch):
     text = patch.report(nn.Sequential(mk.nn.Mamba(32), nn.LayerNorm(32)))
-    assert verdicts(text) == {"Mamba x 1": "ours", "Linear x 4": "ours", "LayerNorm x 1": "stock"}
+    assert verdicts(text) == {"Mamba x 1": "ours", "Linear x 4": "ours", "LayerNorm x 1": "ours"}
     assert "selective_scan on jax/native" in text
     layers = nn.Sequential(mk.nn.KimiDeltaAttention(32, 1, head_dim=32), mk.nn.Attention(32, 2))
     layers.layers[0].o_proj = LoRALinear.from_base(layers.layers[0].o_proj)
