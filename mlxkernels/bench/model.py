@@ -23,7 +23,8 @@ from mlxkernels.ops.common.samples import relative_error
 from mlxkernels.runtime import autotune
 
 _MAX_TOKENS, _MAX_CONTEXT = 8192, 2**17
-_REPEATED_TOKENS = 64  # the keys of so many fill a long context
+# The keys of so many fill a long context. mlx-lm's cache then grows when a real one would.
+_REPEATED_TOKENS = 256
 _CHECKED_TOKENS = 4  # on a CPU. A GPU checks the whole prompt, which has kernels of its own
 # A new patch records its step anew. On a GPU it also races the ways to run that step.
 _WARMING_STEPS = {"cpu": 4, "gpu": 64}
