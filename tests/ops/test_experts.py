@@ -9,33 +9,45 @@ from mlxkernels.ops.linear.weights import Layout
 from mlxkernels.runtime import dispatch
 from tests.support import arrays
 from tests.support.cases import full
-from tests.support.expert_cases import EXPERTS, MXFP4, REAL, experts_case, real_call
+from tests.support.expert_cases import (
+    EXPERTS,
+    LIMITS,
+    MXFP4,
+    REAL,
+    check_experts,
+    experts_case,
+    real_call,
+)
 from tests.support.oracle import relative_rms
 from tests.support.oracles import experts as oracle
 from tests.support.rowwise_cases import as_function
-from tests.support.targets import targets_of
+from tests.support.targets import NATIVE, targets_of
 
 TARGETS = targets_of("experts")
-# The hidden values are rounded to the dtype of x, and so is the result.
-LIMITS = {"float32": 1e-5, "float16": 5e-4, "bfloat16": 4e-3}
-
-
-def check(target, given, options):
-    (y,) = target.run(as_function(chosen.OP, options), **given)
-    assert y.dtype == given["x"].dtype
-    assert relative_rms(y, oracle.experts(given, options)) < LIMITS[y.dtype.name]
 
 
 @pytest.mark.parametrize("dtype", ["float32", full("float16"), full("bfloat16")])
 @pytest.mark.parametrize("form", EXPERTS)
 def test_each_form(target, form, dtype):
-    check(target, *experts_case(form, dtype, B=2, T=4))
+    check_experts(target, *experts_case(form, dtype, B=2, T=4))
 
 
 @pytest.mark.parametrize("layout", [Layout("affine", 4, 128), full(MXFP4)], ids=str)
 def test_one_token_whose_rows_take_several_turns(target, layout):
     sizes = {"T": 1, "E": 2, "K": 1, "D": 640, "I": 640, "S": 2176}
-    check(target, *experts_case("qwen", "bfloat16", **sizes, options=chosen.Options(layout)))
+    check_experts(
+        target, *experts_case("qwen", "bfloat16", **sizes, options=chosen.Options(layout))
+    )
+
+
+@pytest.mark.parametrize("threads", ["1", "32"])
+@pytest.mark.parametrize(("eight_bits", "limit"), [(False, 2e-3), (True, 2e-2)])
+def test_a_prompt_whose_tokens_crowd_one_expert(monkeypatch, threads, eight_bits, limit):
+    monkeypatch.setenv("MLXKERNELS_THREADS", threads)
+    given, options = experts_case("qwen", "bfloat16", B=2, T=75, E=9, K=2, D=192, I=192, S=320)
+    given["indices"][..., 0] = 7
+    (y,) = NATIVE.run(as_function(chosen.OP, options._replace(eight_bits=eight_bits)), **given)
+    assert relative_rms(y, oracle.experts(given, options)) < limit
 
 
 @pytest.mark.parametrize("form", EXPERTS)

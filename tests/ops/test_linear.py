@@ -11,9 +11,12 @@ from tests.support.linear_cases import (
     AFFINE,
     DENSE,
     FOUR_BITS,
+    SMALL_FLOATS,
     check,
+    check_eight_bits,
     check_gradients,
     in_a_tuple,
+    in_eight_bits,
     make,
 )
 from tests.support.oracle import relative_rms
@@ -23,7 +26,7 @@ from tests.support.targets import NATIVE, targets_of
 TARGETS = targets_of("linear")
 # Each width of code is a kernel of its own, which takes seconds to compile.
 QUICK = [DENSE, FOUR_BITS, ("affine", 4, 32), ("affine", 4, 128)]
-LAYOUTS = [DENSE, *AFFINE, ("mxfp4", 4, 32)]
+LAYOUTS = [DENSE, *AFFINE, *SMALL_FLOATS]
 
 
 def each(name, values, quick):
@@ -50,13 +53,37 @@ def test_every_layout_with_few_tokens_and_with_many(target, layout, dtype):
         check_gradients(target, make(T, dtype=dtype, layout=layout))
 
 
-@pytest.mark.parametrize("layout", [("mxfp8", 8, 32), ("nvfp4", 4, 16)], ids=str)
-def test_the_modes_without_a_kernel_step_down(layout):
-    case = make(layout=layout)
-    assert "lacks the" in mk.explain(mk.linear, **case).reason
-    for kind in arrays.TYPES:
-        y = mk.linear(**arrays.all_to(kind, case))
-        assert relative_rms(arrays.to_numpy(y), oracle.linear(**case)) < 1e-5
+@each("layout", LAYOUTS[1:], QUICK)
+def test_every_layout_with_activations_of_eight_bits(layout):
+    for T in (1, 2, 3, 4, 7, 13, 70):
+        check_eight_bits(layout, T)
+    check_eight_bits(layout, 2, N=515, K=2176)
+
+
+@pytest.mark.parametrize("outlier", [1, 6, 50, 5000, 1e12])
+def test_an_outlier_that_the_weight_ignores_costs_eight_bits_nothing(outlier):
+    case = make(20, 128, 1024, "bfloat16", FOUR_BITS)
+    case["x"][..., 3::64] = outlier
+    case["weight"] = case["weight"].copy()
+    case["weight"][:, ::8] = case["weight"][:, ::8] & ~np.uint32(0xF000) | 0x8000  # the code 8
+    case["biases"] = -8 * case["scales"]
+    assert relative_rms(in_eight_bits(case), oracle.linear(**case)) < 0.008
+
+
+@pytest.mark.parametrize("product", [lambda case: mk.linear(**case), in_eight_bits])
+def test_a_token_s_result_does_not_depend_on_the_others(product):
+    case = make(23, 100, 1088, "bfloat16", FOUR_BITS)
+    case["x"][0, 4, 9] = 300
+    alone = [product(case | {"x": case["x"][:, t : t + 1]}) for t in range(23)]
+    np.testing.assert_array_equal(np.concatenate(alone, axis=1), product(case))
+
+
+@pytest.mark.parametrize("size", [1e-32, 1e-19, 1e19, 1e32])
+def test_tiny_and_huge_activations(size):
+    case = make(dtype="bfloat16", layout=FOUR_BITS)
+    case["x"] = (case["x"].astype(np.float64) * size).astype(case["x"].dtype)
+    for y, limit in [(mk.linear(**case), 2e-3), (in_eight_bits(case), 8e-3)]:
+        assert relative_rms(np.float64(y) / size, oracle.linear(**case) / size) < limit
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

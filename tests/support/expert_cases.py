@@ -8,6 +8,7 @@ from mlxkernels.ops.experts import chosen, router
 from mlxkernels.ops.linear.weights import Layout
 from mlxkernels.runtime.call import Call
 from tests.support import arrays
+from tests.support.oracle import relative_rms
 from tests.support.oracles import experts as oracle
 from tests.support.rowwise_cases import as_function, noise
 
@@ -29,6 +30,8 @@ REAL = {
     "nemotron": (chosen.Sizes(128, 6, 2688, 1856, 3712), "deepseek"),
     "gpt-oss": (chosen.Sizes(32, 4, 2880, 2880, 0), "gpt-oss"),
 }
+# The hidden values are rounded to the dtype of x, and so is the result.
+LIMITS = {"float32": 1e-5, "float16": 5e-4, "bfloat16": 4e-3}
 
 
 def router_case(form, dtype, T=6):
@@ -69,6 +72,12 @@ def experts_case(form, dtype, B=1, T=2, E=3, K=5, D=64, I=64, S=128, options=Non
     if form == "qwen":
         given["shared_logit"] = noise((B, T, 1), dtype, seed=1)
     return given, options
+
+
+def check_experts(target, given, options):
+    (y,) = target.run(as_function(chosen.OP, options), **given)
+    assert y.dtype == given["x"].dtype
+    assert relative_rms(y, oracle.experts(given, options)) < LIMITS[y.dtype.name]
 
 
 def _in_the_simulator(op, given, options):

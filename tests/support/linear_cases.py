@@ -4,14 +4,18 @@ import mlx.core as mx
 import numpy as np
 
 import mlxkernels as mk
+from mlxkernels.ops.linear.declaration import OP, Options
+from mlxkernels.ops.linear.weights import Layout
 from tests.support import arrays
 from tests.support.oracle import relative_rms
 from tests.support.oracles import linear as oracle
+from tests.support.rowwise_cases import as_function
 from tests.support.targets import NATIVE
 
 DENSE, FOUR_BITS = None, ("affine", 4, 64)
 AFFINE = [("affine", bits, group) for bits in (1, 2, 3, 4, 5, 6, 8) for group in (32, 64, 128)]
-ONE_FOR_EACH_KERNEL = [DENSE, *(x for x in AFFINE if x[2] == 64), ("mxfp4", 4, 32)]
+SMALL_FLOATS = [("mxfp4", 4, 32), ("mxfp8", 8, 32), ("nvfp4", 4, 16)]
+ONE_FOR_EACH_KERNEL = [DENSE, *(x for x in AFFINE if x[2] == 64), *SMALL_FLOATS]
 
 
 def make(T=5, N=70, K=384, dtype="float32", layout=DENSE, rows=(1,), bias=False):
@@ -49,8 +53,33 @@ def check_gradients(target, case):
         assert relative_rms(got, expected[name]) <= 1e-5 + 1.5 * rounding, name
 
 
+def in_eight_bits(case):
+    """The product as a patched layer makes it."""
+    options = Options(Layout(case["mode"], case["bits"], case["group_size"]), eight_bits=True)
+    given = {name: x for name, x in case.items() if name in OP.inputs}
+    return NATIVE.run(as_function(OP, options), **given)[0]
+
+
+def check_eight_bits(layout, T, N=70, K=384):
+    """Eight bits hold these activations exactly, apart from some outliers.
+
+    The first token and the first two rows have the largest numbers, so a narrow sum would overflow.
+    """
+    case, random = make(T, N, K, "bfloat16", layout, bias=True), np.random.default_rng(2)
+    x = random.integers(-127, 128, (1, T, K))
+    x[..., ::16], x[0, 0], x[0, 1:, 5::101] = -127, 127, 2048
+    case["x"], case["weight"] = x.astype(case["x"].dtype), case["weight"].copy()
+    case["weight"][0], case["weight"][1] = 0x77777777, 0x77777777
+    if layout[0] == "affine":
+        case["weight"][1] = 0xFFFFFFFF
+    expected = oracle.linear(**case)
+    np.testing.assert_allclose(np.float64(in_eight_bits(case)), expected, rtol=2**-8, atol=0.02)
+
+
 def check_sample(dtype, layout):
     """One C++ kernel, for builds that are too slow to run all of the tests above."""
     for T in (1, 3, 37):
         check(NATIVE, make(T, dtype=dtype, layout=layout, bias=True))
+        if layout is not DENSE and dtype == "bfloat16":
+            check_eight_bits(layout, T)
     check_gradients(NATIVE, make(dtype=dtype, layout=layout))

@@ -84,7 +84,8 @@ std::vector<Choice> sorted_choices(const Experts& a) {
     }
     if (a.shared == 0) continue;
     const Tensor& logit = a.shared_logit;
-    const float weight = logit.data ? sigmoid(splat(scalar_of(logit.row(b, t), logit.dtype)))[0] : 1;
+    const float weight =
+        logit.data ? sigmoid(splat(scalar_of(logit.row(b, t), logit.dtype)))[0] : 1;
     choices.push_back({a.experts, token, weight});
   }
   std::stable_sort(choices.begin(), choices.end(),
@@ -96,7 +97,8 @@ MK_INLINE inline Vec activation(const Experts& a, Vec gate, Vec up) {
   if (a.function == kSwiglu) return silu(gate) * up;
   if (a.function == kRelu2) return at_least(up, 0) * at_least(up, 0);
   const Vec clamped = at_most(gate, a.limit);
-  return clamped * sigmoid(float(a.slope) * clamped) * (at_most(at_least(up, -a.limit), a.limit) + 1);
+  return clamped * sigmoid(float(a.slope) * clamped) *
+         (at_most(at_least(up, -a.limit), a.limit) + 1);
 }
 
 class Mixture {
@@ -174,10 +176,12 @@ class Mixture {
 
   void sum_experts(const Blocks& blocks, int64_t index) const {
     const auto block_of = [&](size_t batch) {
-      return batch < batches_.size() ? blocks.at(experts_[batches_[batch].owner].down.weight, index) : Block{};
+      return batch < batches_.size() ? blocks.at(experts_[batches_[batch].owner].down.weight, index)
+                                     : Block{};
     };
     const int64_t first = block_of(0).first, width = block_of(0).count;
-    const Matrix sums = task_outputs(count_ + 1 + std::min<int64_t>(choices_.size(), Batch::kMostTokens), width);
+    const Matrix sums =
+        task_outputs(count_ + 1 + std::min<int64_t>(choices_.size(), Batch::kMostTokens), width);
     const Matrix outputs = sums.from(count_ + 1, 0);
     float* bias = sums[count_];
     std::fill(sums[0], bias, 0.0f);
@@ -191,11 +195,13 @@ class Mixture {
         const Choice& choice = choices_[batch.first + i];
         float* total = sums[choice.token];
         for (int64_t j = 0; j < width; j += kLanes) {
-          store(total + j, load(total + j) + (load(outputs[i] + j) + load(bias + j)) * choice.weight);
+          store(total + j,
+                load(total + j) + (load(outputs[i] + j) + load(bias + j)) * choice.weight);
         }
       }
     }
-    for (int64_t i = 0; i < count_; ++i) a_.y.along(2).write(i / a_.T, i % a_.T, first, width, sums[i]);
+    for (int64_t i = 0; i < count_; ++i)
+      a_.y.along(2).write(i / a_.T, i % a_.T, first, width, sums[i]);
   }
 
   const Experts& a_;
@@ -203,7 +209,8 @@ class Mixture {
   const int64_t threads_ = threads_for(double(count_) * channels_ * a_.width, a_.threads);
   const Coded coded_ = Coded::of(a_.x.dtype, a_.eight_bits);
   const std::vector<Choice> choices_ = sorted_choices(a_);
-  const Tokens tokens_{count_ + int64_t(choices_.size())};  // x, and then each choice's hidden values
+  const Tokens tokens_{count_ +
+                       int64_t(choices_.size())};  // x, and then each choice's hidden values
   const Buffer<float> hidden_{count_ * channels_};
   std::vector<Expert> experts_;  // that some token has chosen. They own the batches
   std::vector<Batch> batches_;

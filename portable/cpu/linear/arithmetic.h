@@ -1,8 +1,8 @@
 // The instructions with which the linear kernels multiply.
 //
-// In each kind, a word holds kInWord numbers, each with the bits of a `Number`, and `add` sums the products of two words in each
-// lane. An integer kind takes activations up to kLargest. If a CPU lacks the instructions for a
-// kind, its name stands for the next more accurate one.
+// In each kind, a word holds kInWord numbers, each with the bits of a `Number`, and `add` sums the
+// products of two words in each lane. An integer kind takes activations up to kLargest. If a CPU
+// lacks the instructions for a kind, its name stands for the next more accurate one.
 #pragma once
 
 #include <type_traits>
@@ -18,6 +18,7 @@ struct WideSums {
   using Sum = Total;
   static constexpr int kChain = 32;
   static constexpr bool kHasSignedCodes = false;  // a code's byte is 128 less than the code
+  static constexpr bool kHasMatrices = false;
   MK_INLINE static Sum begin(Sum total) { return total; }
   MK_INLINE static Sum end(Sum, Sum chain) { return chain; }
 };
@@ -85,6 +86,16 @@ struct ByteMath : WideSums<Ints> {
   static constexpr bool kHasSignedCodes = LargestCode > 127;
   MK_INLINE static Sum add(Sum total, Words codes, Words x) {
     return Sum(vdotq_s32(int32x4_t(total), int8x16_t(codes), int8x16_t(x)));
+  }
+#endif
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+  // Two rows of eight codes times two tokens, at twice the rate of `add`. Lane 2 * token + row
+  // takes their sum.
+  static constexpr bool kHasMatrices = true;
+  MK_INLINE static Sum add_matrices(Sum total, Words codes, const uint32_t* first,
+                                    const uint32_t* second) {
+    const int8x16_t x = vreinterpretq_s8_u32(vcombine_u32(vld1_u32(first), vld1_u32(second)));
+    return Sum(vmmlaq_s32(int32x4_t(total), x, int8x16_t(codes)));
   }
 #endif
 };

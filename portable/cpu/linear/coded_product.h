@@ -26,7 +26,8 @@ struct Block {
 
   TileRows rows_of(int64_t tile) const {
     const int64_t streamed = streamed_tiles();
-    return tile < streamed ? TileRows{first + 4 * tile, 4 * streamed} : TileRows{first + tile * kPanel, 4};
+    return tile < streamed ? TileRows{first + 4 * tile, 4 * streamed}
+                           : TileRows{first + tile * kPanel, 4};
   }
 };
 
@@ -44,8 +45,9 @@ class CodedProduct {
       stop_if_asked();
       const TileRows rows = block.rows_of(tile);
       const bool goes_on = tile + 1 == tiles && next.count > 0;
-      const Lookahead lookahead = goes_on ? Lookahead::to(*next.weight, next.rows_of(0))
-                                          : Lookahead::to(weight, block.rows_of(std::min(tile + 1, tiles - 1)));
+      const Lookahead lookahead =
+          goes_on ? Lookahead::to(*next.weight, next.rows_of(0))
+                  : Lookahead::to(weight, block.rows_of(std::min(tile + 1, tiles - 1)));
       for (int64_t done = 0; done < weight.K; done += kDepth) {
         const int64_t depth = std::min(kDepth, weight.K - done);
         columns.read(weight, rows, done, depth);
@@ -145,6 +147,11 @@ class CodedProduct {
         for (int v = 0; v < kVecs; ++v) to[(run * kVectors + j) * kVecs + v] = from.at(run, j, v);
       }
     }
+    // Matrix instructions take eight codes from each of two rows.
+    for (int64_t j = 0; Math::kHasMatrices && j < depth / Math::kInWord; j += 2) {
+      MK_UNROLL
+      for (int v = 0; v < kVecs; ++v) interleave<1>(to[j * kVecs + v], to[(j + 1) * kVecs + v]);
+    }
   }
 
   // The first piece of a row sets `outputs`, and the others add to them.
@@ -161,15 +168,20 @@ class CodedProduct {
       groups[m] = &tokens[m]->groups[piece.first >> piece.group_shift];
       MK_UNROLL
       for (int v = 0; v < kVecs; ++v) {
-        totals[m][v] = piece.first == 0 ? Vec{} : Vec(load_quads(outputs_of(m, v), 4 * piece.apart));
+        totals[m][v] =
+            piece.first == 0 ? Vec{} : Vec(load_quads(outputs_of(m, v), 4 * piece.apart));
       }
     }
     const int64_t runs = (int64_t{1} << piece.group_shift) / kRun;
     for (int64_t g = 0, run = 0; g < piece.depth >> piece.group_shift; ++g) {
       typename Math::Sum sums[M][kVecs] = {};
-      const int64_t end = run + runs;
-      do add_run(source, run, x, sums);
-      while (++run != end);
+      if constexpr (Math::kHasMatrices && std::is_same_v<Source, Unpacked>) {
+        sum_matrices(source.vectors, g * runs * kVectors, runs * kVectors, x, sums);
+      } else {
+        const int64_t end = run + runs;
+        do add_run(source, run, x, sums);
+        while (++run != end);
+      }
       MK_UNROLL
       for (int m = 0; m < M; ++m) {
         MK_UNROLL
@@ -222,6 +234,25 @@ class CodedProduct {
     }
   }
 
+  // Until the last step, sums[m] has two rows of tokens m and m + 1, and sums[m + 1] the other two.
+  template <int M>
+  MK_INLINE static void sum_matrices(const Words* vectors, int64_t first, int64_t count,
+                                     const uint32_t* const (&x)[M],
+                                     typename Math::Sum (&sums)[M][kVecs]) {
+    for (int64_t j = first; j < first + count; j += 2) {
+      MK_UNROLL
+      for (int i = 0; i < M * kVecs; ++i) {
+        const int m = i / kVecs, v = i % kVecs, pair = m / 2 * 2;
+        const Words codes = vectors[(j + m % 2) * kVecs + v];
+        sums[m][v] = Math::add_matrices(sums[m][v], codes, x[pair] + j, x[pair + 1] + j);
+      }
+    }
+    MK_UNROLL
+    for (int i = 0; i < M / 2 * kVecs; ++i) {
+      interleave<2>(sums[i / kVecs * 2][i % kVecs], sums[i / kVecs * 2 + 1][i % kVecs]);
+    }
+  }
+
   MK_INLINE static void add_outliers(const Piece& piece, const Token::Outlier* outlier,
                                      Vec (&totals)[kVecs]) {
     while (outlier->column < piece.first) ++outlier;
@@ -229,7 +260,8 @@ class CodedProduct {
       const uint32_t column = outlier->column - piece.first;
       MK_UNROLL
       for (int v = 0; v < kVecs; ++v) {
-        totals[v] += piece.columns.dequantized(column, column >> piece.group_shift, v) * outlier->value;
+        totals[v] +=
+            piece.columns.dequantized(column, column >> piece.group_shift, v) * outlier->value;
       }
     }
   }

@@ -24,7 +24,8 @@ struct Coded {
   // For a result that is as exact as `precision`.
   static Coded of(Dtype precision, bool allows_eight_bits) {
     if (precision == Dtype::kFloat32) return with<FloatMath>();
-    return allows_eight_bits && precision == Dtype::kBfloat16 ? with<EightBits>() : with<SixteenBits>();
+    return allows_eight_bits && precision == Dtype::kBfloat16 ? with<EightBits>()
+                                                              : with<SixteenBits>();
   }
 
   template <typename Math>
@@ -79,7 +80,8 @@ struct Batch {
 // Cuts an owner's tokens into batches that stay in a core's second cache.
 inline void add_batches(std::vector<Batch>& batches, Batch all, int64_t K) {
   const int64_t most = K > 2048 ? Batch::kMostTokens / 2 : Batch::kMostTokens;
-  const int64_t each = round_up(ceil_div(all.count, std::max<int64_t>(ceil_div(all.count, most), 1)), 4);
+  const int64_t each =
+      round_up(ceil_div(all.count, std::max<int64_t>(ceil_div(all.count, most), 1)), 4);
   for (int64_t done = 0; done < all.count; done += each) {
     batches.push_back({all.owner, all.first + done, std::min(each, all.count - done)});
   }
@@ -91,7 +93,8 @@ class Blocks {
   // Each thread gets as many tasks, when there are `batches` tasks for each block.
   Blocks(int64_t N, int64_t most_rows, int64_t batches, int64_t threads)
       : N_(N), tiles_(ceil_div(N, kPanel)) {
-    const int64_t least = ceil_div(tiles_, std::clamp<int64_t>(most_rows, kPanel, kMostOutputs) / kPanel);
+    const int64_t least =
+        ceil_div(tiles_, std::clamp<int64_t>(most_rows, kPanel, kMostOutputs) / kPanel);
     count_ = std::min(tiles_, ceil_div(round_up(least * batches, threads), batches));
   }
 

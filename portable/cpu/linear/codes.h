@@ -2,7 +2,8 @@
 //
 // A row is a stream of codes, lowest bit first. Every mode is read as scale * number + bias, with
 // one scale and bias for each group. In the affine mode the number is the code. For a 4-bit float
-// it is twice its value plus 12, which is whole and not negative. For an 8-bit float it is its value.
+// it is twice its value plus 12, which is whole and not negative. For an 8-bit float it is its
+// value.
 #pragma once
 
 #include "linear/arithmetic.h"
@@ -78,7 +79,9 @@ struct Unpacking {
   static constexpr int kApart = kWidth % kBits == 0 ? kWidth / kBits : 1;
 
   // The code that is number i in the words of vector j.
-  static constexpr int code_at(int j, int i) { return (j / kApart * kInWord + i) * kApart + j % kApart; }
+  static constexpr int code_at(int j, int i) {
+    return (j / kApart * kInWord + i) * kApart + j % kApart;
+  }
 
   MK_INLINE static Words vector(const Words* run, int pitch, int j) {
     const Words bits = bits_from(run, pitch, code_at(j, 0) * kBits, kInWord * kBits);

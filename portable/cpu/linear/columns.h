@@ -17,7 +17,8 @@ struct QuantizedWeight {
   int64_t N, K, group;
 };
 
-// The kPanel rows of a piece: kStreams sets of four, of which each starts `apart` rows after the last.
+// The kPanel rows of a piece: kStreams sets of four, of which each starts `apart` rows after the
+// last.
 struct TileRows {
   static constexpr int kStreams = kPanel / 4;
   int64_t first, apart;
@@ -60,12 +61,14 @@ class Columns {
   };
 
   // Transposes `count` items of `size` bytes in each row, as whole quads of words.
-  MK_INLINE static void transpose_items(const Source& from, int64_t count, int64_t size, Words* to) {
+  MK_INLINE static void transpose_items(const Source& from, int64_t count, int64_t size,
+                                        Words* to) {
     const auto& [table, rows, N] = from;
     const int64_t bytes = count * size, padded = round_up(bytes, 16);
     // The last quad of a row may reach into later rows, but not past the end of the array.
     const int64_t later_rows = N - 1 - rows.at(kPanel - 1);
-    const bool is_inside = later_rows >= 0 && (padded == bytes || later_rows * table.row_step >= 16);
+    const bool is_inside =
+        later_rows >= 0 && (padded == bytes || later_rows * table.row_step >= 16);
     if (table.step != size || !is_inside) return transpose_copy(from, count, size, to);
     transpose_rows(table.row(rows.first), table.row_step, rows.apart * table.row_step, padded, to);
   }
@@ -107,7 +110,8 @@ class Columns {
         const Words two = words[pair * kVecs + v];
         const bool is_bfloat = dtype == Dtype::kBfloat16;
         to[2 * pair * kVecs + v] = is_bfloat ? Vec(two << 16) : from_float16(two);
-        to[(2 * pair + 1) * kVecs + v] = is_bfloat ? Vec(two & 0xffff0000) : from_float16(two >> 16);
+        to[(2 * pair + 1) * kVecs + v] =
+            is_bfloat ? Vec(two & 0xffff0000) : from_float16(two >> 16);
       }
     }
   }

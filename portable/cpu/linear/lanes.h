@@ -85,6 +85,14 @@ struct InterleaveInQuads {
   }
 };
 
+// Interleaves `a` with `b`. The first halves of their quads go to `a`, and the second ones to `b`.
+template <int Width, typename Vector>
+MK_INLINE inline void interleave(Vector& a, Vector& b) {
+  const Words first = shuffled<InterleaveInQuads<Width, 0>>(Words(a), Words(b), EveryLane());
+  b = Vector(shuffled<InterleaveInQuads<Width, 1>>(Words(a), Words(b), EveryLane()));
+  a = Vector(first);
+}
+
 // A quad is four words. These lie `step` bytes apart.
 MK_INLINE inline Words load_quads(const void* start, int64_t step) {
   const char* from = static_cast<const char*>(start);
@@ -121,14 +129,14 @@ MK_INLINE inline void transpose_quads(const char* from, int64_t row_step, int64_
   Words rows[4];
   MK_UNROLL
   for (int i = 0; i < 4; ++i) rows[i] = load_quads(from + i * row_step, set_step);
-  const auto write_half = [&](auto order, Words* pair) MK_INLINE {
-    const Words upper = shuffled<decltype(order)>(rows[0], rows[1], EveryLane());
-    const Words lower = shuffled<decltype(order)>(rows[2], rows[3], EveryLane());
-    pair[0] = shuffled<InterleaveInQuads<2, 0>>(upper, lower, EveryLane());
-    pair[pitch] = shuffled<InterleaveInQuads<2, 1>>(upper, lower, EveryLane());
-  };
-  write_half(InterleaveInQuads<1, 0>(), to);
-  write_half(InterleaveInQuads<1, 1>(), to + 2 * pitch);
+  interleave<1>(rows[0], rows[1]);
+  interleave<1>(rows[2], rows[3]);
+  interleave<2>(rows[0], rows[2]);
+  interleave<2>(rows[1], rows[3]);
+  to[0] = rows[0];
+  to[pitch] = rows[2];
+  to[2 * pitch] = rows[1];
+  to[3 * pitch] = rows[3];
 }
 
 // A vector's worth of neighbours, as float32.

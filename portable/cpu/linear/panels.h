@@ -45,7 +45,8 @@ class Panels : public Product {
       }
       for (int64_t i = 0; i < round_up(depth, kDepthUnit) / kInWord; i += kLanes) {
         for (int64_t t = 0; t < kPanel; t += kLanes) {
-          transpose(words + t * kRowWords + i, kRowWords, panel_at(band, done) + i * kPanel + t, kPanel);
+          transpose(words + t * kRowWords + i, kRowWords, panel_at(band, done) + i * kPanel + t,
+                    kPanel);
         }
       }
     }
@@ -109,7 +110,8 @@ class Panels : public Product {
 
   void read_block(int64_t first, int64_t count, int64_t done, int64_t depth, uint32_t* to) const {
     if (const Table* rows = weights_.rows()) {
-      for (int64_t r = 0; r < count; ++r) read_row(*rows, first + r, done, depth, to + r * kRowWords);
+      for (int64_t r = 0; r < count; ++r)
+        read_row(*rows, first + r, done, depth, to + r * kRowWords);
       return;
     }
     alignas(64) uint32_t square[kLanes][kBlock];

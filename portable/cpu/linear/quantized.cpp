@@ -24,7 +24,8 @@ bool run_kernel(const Linear& a) {
   std::vector<int64_t> order;
   const std::vector<Job> jobs = jobs_of(a, order);
   std::vector<Batch> batches;
-  for (size_t i = 0; i < jobs.size(); ++i) add_batches(batches, {int64_t(i), 0, jobs[i].count}, a.K);
+  for (size_t i = 0; i < jobs.size(); ++i)
+    add_batches(batches, {int64_t(i), 0, jobs[i].count}, a.K);
   if (batches.empty()) return true;
 
   const int64_t count = a.B * a.T, threads = threads_for(double(count) * a.N * a.K, a.threads);

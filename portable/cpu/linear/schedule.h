@@ -1,4 +1,5 @@
-// Shares a product with float weights among threads. A task is a block of outputs, for some of one job's tokens.
+// Shares a product with float weights among threads. A task is a block of outputs, for some of one
+// job's tokens.
 #pragma once
 
 #include <array>

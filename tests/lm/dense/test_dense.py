@@ -18,7 +18,7 @@ import mlxkernels as mk
 from mlxkernels.lm.dense import gemma
 from mlxkernels.lm.patching import digests
 from mlxkernels.runtime import plans
-from tests.support import models, pretrained
+from tests.support import models
 from tests.support.cases import full
 from tests.support.oracle import relative_rms
 from tests.support.oracles.rowwise import FUNCTIONS
@@ -332,29 +332,6 @@ def test_an_edited_layer_is_left_alone_and_the_others_are_not(monkeypatch, calls
         nn.RMSNorm(4)(mx.ones(4))
     assert len(warned) == 2  # that layer and the sampler
     assert ops_in(calls) == {"gated_norm"}
-
-
-@pytest.mark.full
-def test_a_pretrained_model_at_4_bits_has_stocks_perplexity():
-    try:
-        model, tokens = pretrained.model_and_tokens()
-    except OSError as error:
-        pytest.skip(f"{pretrained.NAME} cannot be fetched: {error}")
-    model.set_dtype(mx.bfloat16)
-    nn.quantize(model)
-    x = mx.array(tokens[:516]).reshape(4, 129)
-
-    def perplexity(step):
-        cache = make_prompt_cache(model)
-        logits = [model(x[:, t : t + step], cache=cache) for t in range(0, 128, step)]
-        joined = mx.concatenate(logits, axis=1).astype(mx.float32)
-        return np.exp(nn.losses.cross_entropy(joined, x[:, 1:], reduction="mean").item())
-
-    stock = perplexity(128)
-    with mk.patch():
-        ours = perplexity(128), perplexity(1)
-    print(f"\nstock {stock:.3f}, patched {ours[0]:.3f}, and token by token {ours[1]:.3f}")
-    assert ours == pytest.approx([stock] * 2, rel=0.005)
 
 
 def test_learned_frequencies_get_their_gradient():

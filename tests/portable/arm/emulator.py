@@ -14,6 +14,12 @@ from tests.support import arrays
 
 COMPILER, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
 ALIGNMENT = 64
+# For each core that qemu emulates, the architecture to build for. The first has plain NEON.
+CORES = {
+    "cortex-a72": "armv8-a",
+    "neoverse-n1": "armv8.2-a+dotprod",
+    "max": "armv8.2-a+dotprod+i8mm",
+}
 
 
 def is_installed():
@@ -22,6 +28,7 @@ def is_installed():
 
 class Emulator:
     def __init__(self, folder):
+        self.core = "cortex-a72"
         self.binding = library.Binding(self._open)
         self.ran = set()  # the schemas of the kernels that have been called
         self._file = folder / "arguments"
@@ -31,14 +38,14 @@ class Emulator:
         build_cache.execute([COMPILER, *flags, source, "-ldl", "-o", runner])
         loader = build_cache.execute([COMPILER, "-print-file-name=ld-linux-aarch64.so.1"])
         system_root = Path(loader.strip()).parent.resolve().parent
-        # This core has the NEON that every Apple chip has, and no SVE.
-        self._command = [QEMU, "-cpu", "cortex-a72", "-L", system_root, runner]
+        self._arguments = ["-L", system_root, runner]
 
     def _open(self, schema, buffers):
-        (built,) = cross_build.build((COMPILER,), [cross_build.kernel_library(schema)])
         offsets = [schema.offsets[name] for name in (*buffers.inputs, *buffers.results)]
 
         def invoke(inputs, packed, work):
+            compiler = COMPILER, f"-march={CORES[self.core]}"
+            (built,) = cross_build.build(compiler, [cross_build.kernel_library(schema)])
             results = [_unwritten(spec) for spec in buffers.results.values()]
             tensors = [np.array(arrays.to_numpy(x), order="C") for x in inputs] + results
             after = self._call(built, packed, dict(zip(offsets, tensors, strict=True)))
@@ -57,8 +64,8 @@ class Emulator:
             TENSOR.pack_into(image, offset, len(image), DTYPES[x.dtype.name], *strides)
             image += x.tobytes()
         self._file.write_bytes(image)
-        command = [*self._command, built, self._file, *map(str, tensors)]
-        subprocess.run(command, check=True, timeout=300)
+        command = [QEMU, "-cpu", self.core, *self._arguments, built, self._file]
+        subprocess.run([*command, *map(str, tensors)], check=True, timeout=300)
         image = self._file.read_bytes()
         return [
             np.frombuffer(image, x.dtype, x.size, starts[offset]).reshape(x.shape)

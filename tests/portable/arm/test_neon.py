@@ -84,6 +84,11 @@ def check_router(name, dtype, is_backward):
         expert_cases.check_router(NATIVE, form, dtype)
 
 
+def check_experts(name, dtype, is_backward):
+    for form in expert_cases.EXPERTS:
+        expert_cases.check_experts(NATIVE, *expert_cases.experts_case(form, dtype, T=9))
+
+
 def check_layer(name, dtype, is_backward):
     for make in layer_cases.FORMS.values():
         if (layer := make(dtype=dtype)).op.name == name:
@@ -91,7 +96,7 @@ def check_layer(name, dtype, is_backward):
 
 
 CHECKS = {"attention": check_attention, "kv_quantize": check_cache, "linear": check_linear}
-CHECKS["router"] = check_router
+CHECKS |= {"router": check_router, "experts": check_experts}
 CHECKS |= dict.fromkeys(map(str, RECURRENT), check_recurrence)
 CHECKS |= dict.fromkeys(rowwise_cases.NAMES, check_rowwise)
 
@@ -103,3 +108,11 @@ def test_a_kernel_agrees_with_its_oracle(qemu, native, dtype):
     qemu.ran.clear()
     check(native.op.name, dtype, native.direction == "backward")
     assert qemu.ran >= set(native.schemas)
+
+
+@pytest.mark.parametrize("core", ["neoverse-n1", "max"], ids=["dotprod", "i8mm"])
+@pytest.mark.parametrize("layout", linear_cases.ONE_FOR_EACH_KERNEL[1:], ids=str)
+def test_the_instructions_for_eight_bits(qemu, monkeypatch, core, layout):
+    monkeypatch.setattr(qemu, "core", core)
+    for T in (1, 3, 37):
+        linear_cases.check_eight_bits(layout, T)
