@@ -21,7 +21,7 @@ from mlxkernels.ops.attention.key_ranges import Window
 
 def _supports(signature: Signature) -> str | None:
     B, Tq, H, D, _, Dv, _, positions = attention.sizes_of(signature.specs, signature.options)
-    if signature.specs.seen is not None:
+    if signature.specs.seen is not None or signature.specs.bias is not None:
         return "the Metal kernel takes no mask of single keys"
     if max(D, Dv) > MAX_WIDTH:
         return f"the Metal kernel takes heads up to {MAX_WIDTH}, not {max(D, Dv)}"

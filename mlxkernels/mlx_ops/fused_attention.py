@@ -28,7 +28,8 @@ def has_extras(signature: Signature) -> bool:
     """Whether the call asks for more than plain or causal attention."""
     options = signature.options
     is_special = options.needs_lse or options.softcap or options.splits
-    return bool(is_special) or signature.specs.seen is not None or options.window not in _MASKS
+    has_mask = signature.specs.seen is not None or signature.specs.bias is not None
+    return bool(is_special) or has_mask or options.window not in _MASKS
 
 
 def _supports(signature: Signature) -> str | None:

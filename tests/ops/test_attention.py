@@ -95,13 +95,34 @@ def test_results_and_gradients_repeat_exactly(target):
     np.testing.assert_equal(*(target.gradients(mk.attention, weights, **case) for _ in range(2)))
 
 
-@pytest.mark.parametrize("Tq", [1, 200])
-def test_threads_change_nothing(monkeypatch, Tq):
-    case, results = make(Tq, 3000), []
-    for threads in "127":
+@pytest.mark.parametrize(("Tq", "Tk"), [(1, 3000), (200, 3000), (300, 300)])
+def test_threads_change_nothing(monkeypatch, Tq, Tk):
+    case, results = make(Tq, Tk, window=(Tk - 90, 0), return_lse=True), []
+    weights = case["q"], case["q"][..., 0].swapaxes(1, 2)
+    for threads in ("1", "2", "32"):
         monkeypatch.setenv("MLXKERNELS_THREADS", threads)
-        results.append(mk.attention(**case))
+        results.append(NATIVE.gradients(mk.attention, weights, **case))
     np.testing.assert_equal(results[1:], results[:-1])
+
+
+@pytest.mark.parametrize("dtype", arrays.DTYPES)
+def test_a_few_rows_on_a_cpu(dtype):
+    """Bands of one to four rows, an odd number of keys, and the first size that counts as many."""
+    for Tq, H in [(1, 1), (1, 2), (1, 3), (2, 7), (4, 4), (1, 17)]:
+        check(NATIVE, make(Tq, 151, H, 1, D=64, Dv=96, B=1, dtype=dtype, window=(140, 0)))
+
+
+@pytest.mark.parametrize("backend", ["jax", "mlx"])
+@pytest.mark.parametrize("Tq", [2, 21])
+def test_an_additive_mask_comes_after_the_softcap(backend, Tq):
+    case = make(Tq, 150, softcap=2.0)
+    bias = 3 * np.random.default_rng(1).standard_normal((2, Tq, 4, 150), "f")
+    bias[..., 5::7] = -np.inf
+    inputs = Inputs(*(mx.array(case[name]) for name in "qkv"), bias=mx.array(bias))
+    y, lse = dispatch.run(Call(OP, inputs, Options(None, Window(None, 0), 2.0), backend))
+    wanted = oracle.attention(**case, causal=True, bias=bias.swapaxes(1, 2))
+    assert relative_rms(y, wanted[0]) < 1e-6
+    oracle.assert_lse(lse.swapaxes(1, 2), wanted[1])
 
 
 @pytest.mark.targets(where=lambda target: target.kind == "mlx")
@@ -135,7 +156,7 @@ def test_each_way_to_share_rows_and_channels(target, Tq, H, D, Dv, dtype, splits
     check(target, make(Tq, 270, H, 1, D, Dv, B=1, dtype=dtype, causal=True, num_splits=splits))
 
 
-@pytest.mark.targets(where=on_metal)
+@pytest.mark.targets(where=lambda target: on_metal(target) or target == NATIVE)
 @pytest.mark.parametrize("bits", [4, full(8)])
 @pytest.mark.parametrize("Tq", [1, full(20)])
 @pytest.mark.parametrize("strided", ["q", "k", full("v"), "v_scales", full("k_biases")])

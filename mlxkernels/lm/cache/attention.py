@@ -68,7 +68,7 @@ def _attend(
 
 def _looks(inputs: Sequence[Any], shape: Shape, k_shape: Shape, *settings: object) -> list[object]:
     """All on which the plan for one query depends. A list is compared, and needs no hash."""
-    q, k, v, k_scales, k_biases, v_scales, v_biases, _, _, _, _ = inputs
+    q, k, v, k_scales, k_biases, v_scales, v_biases = inputs[:7]
     mx, v_shape = namespace("mlx"), v.shape
     return [
         *(shape, k_shape[1], k_shape[2].bit_length(), k_shape[3], settings),

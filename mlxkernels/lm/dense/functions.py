@@ -87,13 +87,15 @@ def _attention(
     if any(getattr(x, "ndim", 0) != 4 or x.dtype != q.dtype for x in (q, k, v)):
         return None
     (B, H, Tq, _), Tk = q.shape, k.shape[2]
-    is_causal, seen = isinstance(mask, str) and mask == "causal" and Tq <= Tk, None
-    if mask is not None and not is_causal and (seen := _seen_keys(mask, B, Tq, Tk)) is None:
-        return None
+    is_causal, seen, bias = isinstance(mask, str) and mask == "causal" and Tq <= Tk, None, None
+    if mask is not None and not is_causal:
+        seen, bias = _seen_keys(mask, B, Tq, Tk), _additive_mask(mask, q, Tk)
+        if seen is None and (bias is None or is_traced("mlx", [q, k, v, bias])):
+            return None  # ours has no gradient with an additive mask
     if sinks is not None and sinks.shape != (H,):
         return None
     inputs = attention_inputs.Inputs(
-        q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), seen=seen
+        q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), seen=seen, bias=bias
     )
     options = attention_inputs.Options(scale, _CAUSAL if is_causal else _WHOLE)
     if (results := natively(attention.OP, inputs, options)) is None:
@@ -116,6 +118,17 @@ def _seen_keys(mask: Any, B: int, Tq: int, Tk: int) -> Array | None:
     if heads > 1 or rows not in (1, B) or queries not in (1, Tq) or keys not in (1, Tk):
         return None
     return namespace("mlx").broadcast_to(mask.reshape(rows, queries, keys), (B, Tq, Tk))
+
+
+def _additive_mask(mask: Any, q: Array, Tk: int) -> Array | None:
+    """A mask of floats, as [B, Tq, H, Tk]. MLX refuses one that is wider than `q`."""
+    mx, shape = namespace("mlx"), (*q.shape[:3], Tk)
+    if not is_rows(mask) or mask.ndim > 4 or not mx.issubdtype(mask.dtype, mx.floating):
+        return None
+    sizes = zip((1, 1, 1, *mask.shape)[-4:], shape, strict=True)
+    if q.dtype not in (mask.dtype, mx.float32) or any(own not in (1, n) for own, n in sizes):
+        return None
+    return mx.broadcast_to(mask, shape).swapaxes(1, 2)
 
 
 def _logsumexp(a: Array, /, axis: object = None, keepdims: bool = False, **others: object) -> Any:

@@ -57,13 +57,15 @@ def when_empty(specs: Inputs[Spec], options: Options) -> tuple[float, float] | N
 
 
 def no_gradient(specs: Inputs[Spec], options: Options) -> str | None:
+    if specs.bias is not None:
+        return "Attention with an additive mask cannot be differentiated."
     is_cache = specs.table is not None or options.heads_first
     return "Attention on a cache cannot be differentiated." if is_cache else None
 
 
 def plan_key(inputs: Inputs[Array], options: Options) -> Hashable:
     """Leaves out how many keys and pages there are, except for what a check or a kernel asks."""
-    q, k, v, k_scales, k_biases, v_scales, v_biases, table, ranges, seen, shifts = inputs
+    q, k, v, k_scales, k_biases, v_scales, v_biases, table, ranges, seen, shifts, bias = inputs
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     pages, length, Hk, row = k_shape
     if options.heads_first:
@@ -78,6 +80,7 @@ def plan_key(inputs: Inputs[Array], options: Options) -> Hashable:
         (length > MAX_TOKENS, positions > MAX_TOKENS),
         (ranges is None, shifts is None),
         None if seen is None else (seen.dtype, seen.shape == (*q_shape[:2], positions)),
+        None if bias is None else (bias.dtype, bias.shape == (*q_shape[:3], positions)),
         None if k_scales is None else (k_scales.dtype, k_scales.shape[3]),
         None if v_scales is None else (v_scales.dtype, v_scales.shape[3]),
         None if k_biases is None or v_biases is None else (k_biases.dtype, v_biases.dtype),

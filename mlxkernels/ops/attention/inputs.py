@@ -38,6 +38,8 @@ class Inputs(NamedTuple, Generic[ShapedT]):
     seen: Annotated[ShapedT | None, Input(Role.CONSTANT, "B Tq Tk", ["bool"])] = None
     # It is added to a query's scores before a softcap.
     shifts: Annotated[ShapedT | None, Input(Role.CONSTANT, "B Tq H", ["float32"])] = None
+    # An additive mask. It is added to the scores after a softcap.
+    bias: Annotated[ShapedT | None, Input(Role.CONSTANT, "B Tq H Tk", ACTIVATIONS)] = None
 
 
 class Options(NamedTuple):

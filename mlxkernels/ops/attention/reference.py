@@ -58,6 +58,12 @@ class _Blocks:
             self.seen = by_block.transpose(1, 3, 0, 2, 4)
         self.q, self.G = self.split(inputs.q), H // Hk
         self.shifts = None if inputs.shifts is None else self.split(inputs.shifts)
+        self.bias: Array | None = None
+        if inputs.bias is not None:
+            spare = self.key_count * self.key_size - positions
+            bias = self.split(xp.pad(inputs.bias, [(0, 0)] * 3 + [(0, spare)]))
+            by_block = bias.reshape(*bias.shape[:3], self.key_count, self.key_size)
+            self.bias = by_block.transpose(0, 3, 1, 2, 4)
         self.visibility = Visibility(xp, self.unsplit_ranges, inputs.seen, positions)
         self.sees_any = self.split(
             xp.broadcast_to(self.visibility.sees_any()[..., None], (B, Tq, H))
@@ -157,7 +163,10 @@ class _Blocks:
         """Unless it is `guarded`, a value that is not finite reaches every query of the block."""
         xp, (top, total, y) = self.xp, running
         (k, v), visibility = self.keys(j, ranges), self.visibility_of(i, j, ranges)
-        scores = self.masked(self.scores(i, q, k)[0], visibility.matrix(), -math.inf)
+        scores = self.scores(i, q, k)[0]
+        if self.bias is not None:
+            scores = scores + self.bias[i, j]
+        scores = self.masked(scores, visibility.matrix(), -math.inf)
         new_top = xp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, kept = xp.exp(scores - new_top), xp.exp(top - new_top)
         added = self._guarded_product(weights, v, visibility) if guarded else weights @ v

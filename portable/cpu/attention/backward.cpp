@@ -3,9 +3,9 @@
 //   dS = P * (dy V^T + d_lse - sum(dy * y)) * slope
 //   dq = dS K      dk = dS^T q      dv = P^T dy
 //
-// A row is a query token and one of a key head's query heads. One pass gives each task a tile of
-// rows, for dq. A second gives each a block of keys, for dk and dv. So no two tasks add to the same
-// place, and results repeat exactly.
+// A row is a query token and one of a key head's query heads. A task has either a tile of rows,
+// for dq, or a block of keys, for dk and dv. So no two tasks add to the same place, and results
+// repeat exactly.
 #include "attention/non_finite.h"
 #include "attention/scores.h"
 #include "entry.h"
@@ -116,21 +116,14 @@ class Pair {
   const Rows weights{kRows, kKeys}, d_scores{kRows, kKeys};
 };
 
-// Summing a block apart, and only then adding it, keeps a long sum accurate.
-void add_panel(Matrix from, int64_t rows, Matrix to) {
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int j = 0; j < kPanel; j += kLanes) store(to[r] + j, load(to[r] + j) + load(from[r] + j));
-  }
-}
-
 // to[keys][width] += by_key[rows][keys]^T @ by_row[rows][width]
+// Summing a block apart, and only then adding it, keeps a long sum accurate.
 void add_transposed(const Pair& pair, const Rows& by_key, const Rows& by_row, const Rows& to) {
-  alignas(64) float panel[4][kPanel];
-  for (int64_t j = 0; j < pair.keys; j += 4) {
+  for (int64_t j = 0; j < pair.keys; j += 6) {
     for (int64_t d = 0; d < to.stride(); d += kPanel) {
-      update_tile([](int, int) { return Vec{}; }, by_key.from(0, j), by_row.from(0, d), pair.rows,
-                  {panel[0], kPanel});
-      add_panel({panel[0], kPanel}, 4, to.from(j, d));
+      Tile<6> tile;
+      tile.add_transposed(by_key.from(0, j), by_row.from(0, d), pair.rows);
+      tile.add_to(to.from(j, d));
     }
   }
 }
@@ -157,7 +150,7 @@ void move_non_finite_rows(const Pair& pair, const Rows& by_key, const Rows& by_r
 // non_finite.h explains `again`, here and below.
 void for_queries(const AttentionBackward& a, int64_t head, int64_t first_row, bool again = false) {
   Pair pair(a, head);
-  const Rows dq(kRows, a.D), panel(kRows, kPanel);
+  const Rows dq(kRows, a.D);
   const Range seen = pair.locate_rows(first_row);
   pair.read_rows();
   for (int64_t first = seen.first; first < seen.stop; first += kKeys) {
@@ -165,18 +158,22 @@ void for_queries(const AttentionBackward& a, int64_t head, int64_t first_row, bo
     pair.weigh();
     if (again) move_non_finite_keys(pair, a.D, dq);
     for (int64_t d = 0; d < dq.stride(); d += kPanel) {
-      multiply_panel(pair.d_scores, pair.rows, pair.k.from(0, d), pair.keys, panel);
-      add_panel(panel, pair.rows, dq.from(0, d));
+      for (int64_t r = 0; r < pair.rows; r += 6) {
+        Tile<6> tile;
+        tile.add(pair.d_scores.from(r, 0), pair.k.from(0, d), pair.keys);
+        tile.add_to(dq.from(r, d));
+      }
     }
   }
-  if (!again && !all_finite(dq, pair.rows)) return for_queries(a, head, first_row, true);
+  if (!again && !all_finite(dq, pair.rows, a.D)) return for_queries(a, head, first_row, true);
   pair.write_rows(a.dq, dq);
 }
 
-void for_keys(const AttentionBackward& a, int64_t head, int64_t first_key, bool again = false) {
+void for_keys(const AttentionBackward& a, int64_t head, int64_t first_key, int64_t stop,
+              bool again = false) {
   Pair pair(a, head);
   const Rows dk(kKeys, a.D), dv(kKeys, a.Dv);
-  pair.read_keys(first_key, a.positions);
+  pair.read_keys(first_key, stop);
   for (int64_t first = 0; first < pair.rows_in_all(); first += kRows) {
     const Range seen = pair.locate_rows(first);
     if (seen.empty() || seen.stop <= first_key || seen.first >= first_key + pair.keys) continue;
@@ -189,22 +186,24 @@ void for_keys(const AttentionBackward& a, int64_t head, int64_t first_key, bool 
     add_transposed(pair, pair.d_scores, pair.q, dk);
     add_transposed(pair, pair.weights, pair.dy, dv);
   }
-  const bool is_finite = all_finite(dk, pair.keys) && all_finite(dv, pair.keys);
-  if (!again && !is_finite) return for_keys(a, head, first_key, true);
+  const bool is_finite = all_finite(dk, pair.keys, a.D) && all_finite(dv, pair.keys, a.Dv);
+  if (!again && !is_finite) return for_keys(a, head, first_key, stop, true);
   pair.write_keys(a.dk, dk, a.D);
   pair.write_keys(a.dv, dv, a.Dv);
 }
 
 bool run_kernel(const AttentionBackward& a) {
-  const int64_t heads = a.B * a.Hk, blocks = ceil_div(a.positions, kKeys);
-  const int64_t tiles = ceil_div(a.Tq * a.H / a.Hk, kRows);
-  const auto queries = [&](int64_t task, int64_t) {
-    for_queries(a, task / tiles, task % tiles * kRows);
-  };
-  const auto keys = [&](int64_t task, int64_t) {
-    for_keys(a, task / blocks, task % blocks * kKeys);
-  };
-  return Pool::run(heads * tiles, a.threads, queries) && Pool::run(heads * blocks, a.threads, keys);
+  const int64_t heads = a.B * a.Hk, tiles = ceil_div(a.Tq * a.H / a.Hk, kRows);
+  // Smaller blocks read the rows more often, and give the same results.
+  const int64_t size =
+      std::clamp<int64_t>(heads * a.positions / (2 * a.threads) / 16 * 16, 16, kKeys);
+  const int64_t blocks = ceil_div(a.positions, size);
+  return Pool::run(heads * (blocks + tiles), a.threads, [&](int64_t task, int64_t) {
+    // Under a causal mask the first keys and the last rows have the most work, so they come first.
+    const int64_t head = task / (blocks + tiles), i = task % (blocks + tiles);
+    if (i < blocks) return for_keys(a, head, i * size, std::min((i + 1) * size, a.positions));
+    for_queries(a, head, (blocks + tiles - 1 - i) * kRows);
+  });
 }
 
 }  // namespace

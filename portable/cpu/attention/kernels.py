@@ -18,7 +18,7 @@ from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
 
 _FOLDER = Path(__file__).parent
 _FIELDS = [
-    *tensors("table ranges seen shifts"),
+    *tensors("table ranges seen shifts bias"),
     *integers("B Tq H D Hk Dv page_size positions format.bits format.fp8 format.group"),
     *integers("heads_first splits threads"),
     *reals("scale softcap"),

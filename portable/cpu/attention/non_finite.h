@@ -8,15 +8,18 @@
 #include <cmath>
 #include <vector>
 
-#include "simd.h"
+#include "attention/rowset.h"
 
 namespace mk {
 
-inline bool all_finite(const Rows& matrix, int64_t rows) {
+// It reads whole panels.
+inline bool all_finite(Matrix matrix, int64_t rows, int64_t columns) {
   Vec zeros[kVecs] = {};
-  for (int64_t i = 0; i < rows * matrix.stride(); i += kPanel) {
-    MK_UNROLL
-    for (int j = 0; j < kVecs; ++j) zeros[j] += load(matrix[0] + i + j * kLanes) * 0.0f;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0; i < columns; i += kPanel) {
+      MK_UNROLL
+      for (int j = 0; j < kVecs; ++j) zeros[j] += load(matrix[row] + i + j * kLanes) * 0.0f;
+    }
   }
   for (int j = 1; j < kVecs; ++j) zeros[0] += zeros[j];
   return sum(zeros[0]) == 0.0f;
@@ -38,6 +41,17 @@ inline std::vector<MatrixEntry> take_non_finite(const Rows& matrix, int64_t rows
     }
   }
   return taken;
+}
+
+// Adds what was taken out of the values from key `first` on. No weight would make it finite.
+template <typename SumAt>
+void add_where_seen(const Attention& a, const Rowset& rows, int64_t first,
+                    const std::vector<MatrixEntry>& taken, SumAt sum_at) {
+  for (const auto [key, d, value] : taken) {
+    for (int64_t r = 0; r < rows.count; ++r) {
+      if (is_seen(a, rows.b, rows.tokens[r], rows.ranges[r], first + key)) sum_at(r, d) += value;
+    }
+  }
 }
 
 }  // namespace mk

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "formats.h"
 #include "linear/lanes.h"
@@ -9,7 +10,7 @@
 namespace mk {
 
 struct Attention {
-  Tensor table, ranges, seen, shifts;
+  Tensor table, ranges, seen, shifts, bias;
   int64_t B, Tq, H, D, Hk, Dv, page_size, positions;
   Format format;
   int64_t heads_first, splits, threads;
@@ -24,17 +25,22 @@ class Pages {
   Pages(const Attention& a, bool values, int64_t b, int64_t h)
       : a_(a),
         b_(b),
-        width_(values ? a.Dv : a.D),
-        data_(of_head(values ? a.v : a.k, h)),
-        scales_(of_head(values ? a.v_scales : a.k_scales, h)),
-        biases_(of_head(values ? a.v_biases : a.k_biases, h)) {}
+        width(values ? a.Dv : a.D),
+        data(of_head(values ? a.v : a.k, h)),
+        scales(of_head(values ? a.v_scales : a.k_scales, h)),
+        biases(of_head(values ? a.v_biases : a.k_biases, h)) {}
+
+  // The page of a position, and its slot there.
+  std::pair<int64_t, int64_t> locate(int64_t position) const {
+    if (a_.table.data == nullptr) return {b_, position};
+    const char* page = a_.table.row(b_, position / a_.page_size);
+    return {*reinterpret_cast<const int32_t*>(page), position % a_.page_size};
+  }
 
   // Positions [first, first + count), as float32.
   void read(int64_t first, int64_t count, Matrix to) const {
     for (int64_t done = 0; done < count;) {
-      const int64_t index = (first + done) / a_.page_size, slot = (first + done) % a_.page_size;
-      const int64_t page =
-          a_.table.data ? *reinterpret_cast<const int32_t*>(a_.table.row(b_, index)) : b_;
+      const auto [page, slot] = locate(first + done);
       const int64_t run = std::min(count - done, a_.page_size - slot);
       const auto reader = a_.format.bits == 0   ? &Pages::widen
                           : a_.format.bits == 4 ? &Pages::decode<4, false>
@@ -54,22 +60,22 @@ class Pages {
   }
 
   void widen(int64_t page, int64_t slot, int64_t count, Matrix to) const {
-    if (data_.dtype == Dtype::kBfloat16) return widen_as<Bfloat16>(page, slot, count, to);
-    if (data_.dtype == Dtype::kFloat16) return widen_as<Float16>(page, slot, count, to);
+    if (data.dtype == Dtype::kBfloat16) return widen_as<Bfloat16>(page, slot, count, to);
+    if (data.dtype == Dtype::kFloat16) return widen_as<Float16>(page, slot, count, to);
     widen_as<float>(page, slot, count, to);
   }
 
   // The rows of the next call are asked for meanwhile, since memory rests while these are used.
   template <typename Element>
   void widen_as(int64_t page, int64_t slot, int64_t count, Matrix to) const {
-    const int64_t width = width_, ahead = count * data_.strides[1];
-    const bool is_in_vectors = data_.strides[3] == sizeof(Element) && width % kLanes == 0;
+    const int64_t width = this->width, ahead = count * data.strides[1];
+    const bool is_in_vectors = data.strides[3] == sizeof(Element) && width % kLanes == 0;
     for (int64_t i = 0; i < count; ++i) {
       if (!is_in_vectors) {
-        data_.read(page, slot + i, 0, width, to[i]);
+        data.read(page, slot + i, 0, width, to[i]);
         continue;
       }
-      const char* row = data_.row(page, slot + i);
+      const char* row = data.row(page, slot + i);
       for (size_t byte = 0; byte < width * sizeof(Element); byte += 64) {
         __builtin_prefetch(row + ahead + byte, 0, 2);
       }
@@ -82,8 +88,9 @@ class Pages {
 
   template <int Bits, bool Fp8>
   void decode(int64_t page, int64_t slot, int64_t count, Matrix to) const {
-    const Tensor data = data_, scales = scales_, biases = biases_;  // copies stay in registers
-    const int64_t group = a_.format.group, width = width_, step = data.strides[3];
+    // Copies stay in registers.
+    const Tensor data = this->data, scales = this->scales, biases = this->biases;
+    const int64_t group = a_.format.group, width = this->width, step = data.strides[3];
     for (int64_t i = 0; i < count; ++i) {
       const char *words = data.row(page, slot + i), *scale = scales.row(page, slot + i),
                  *bias = biases.row(page, slot + i);
@@ -101,8 +108,11 @@ class Pages {
   }
 
   const Attention& a_;
-  const int64_t b_, width_;
-  const Tensor data_, scales_, biases_;
+  const int64_t b_;
+
+ public:
+  const int64_t width;
+  const Tensor data, scales, biases;
 };
 
 }  // namespace mk

@@ -14,6 +14,14 @@ struct Range {
     if (empty() || other.empty()) return empty() ? other : *this;
     return {std::min(first, other.first), std::max(stop, other.stop)};
   }
+  // One of `parts` pieces, which start at multiples of `unit` keys from the first.
+  Range part(int64_t index, int64_t parts, int64_t unit) const {
+    const int64_t units = ceil_div(stop - first, unit);
+    const auto edge = [&](int64_t i) {
+      return int32_t(std::min<int64_t>(first + units * i / parts * unit, stop));
+    };
+    return {edge(index), edge(index + 1)};
+  }
 };
 
 // The keys that one query token sees. With `seen`, some in between may be hidden.
@@ -44,6 +52,18 @@ inline void hide_unseen(const Attention& a, int64_t b, int64_t token, int64_t fi
   }
 }
 
+// Adds the additive mask of keys [first, first + count) to the scores of one token and head.
+inline void add_bias(const Attention& a, int64_t b, int64_t token, int64_t head, int64_t first,
+                     int64_t count, float* scores, int64_t step) {
+  constexpr int64_t kRun = 128;
+  for (int64_t done = 0; a.bias.data != nullptr && done < count; done += kRun) {
+    float added[kRun];
+    const int64_t run = std::min(kRun, count - done);
+    a.bias.from_column(first + done).read(b, token, head, run, added);
+    for (int64_t i = 0; i < run; ++i) scores[(done + i) * step] += added[i];
+  }
+}
+
 // Near zero the series keeps the relative accuracy that the other form loses.
 inline Vec tanh(Vec x) {
   const Vec square = x * x;
@@ -54,5 +74,7 @@ inline Vec tanh(Vec x) {
   }
   return square < 0.16f ? x * series : 1.0f - 2.0f / (1.0f + exp(2.0f * x));
 }
+
+inline Vec capped(Vec score, float cap) { return cap * tanh(score / cap); }
 
 }  // namespace mk

@@ -22,6 +22,15 @@ MK_INLINE inline float scalar_of(const char* at, Dtype dtype) {
   return *reinterpret_cast<const float*>(at);
 }
 
+// The number for which the low bits of each lane stand, before the scale and the bias.
+template <int Bits, bool Fp8, typename Reals, typename Integers>
+MK_INLINE inline Reals value_of_code(Integers codes) {
+  if (!Fp8) return __builtin_convertvector(codes & ((1 << Bits) - 1), Reals);
+  // Read as a normal number, a code with an exponent of zero lies halfway from its value to 2^-6.
+  const Reals normal = Reals(((codes & 127) + (120 << 3)) << 20), tiny = normal * 2.0f - 0x1p-6f;
+  return Reals(Integers(tiny < normal ? tiny : normal) | ((codes & 128) << 24));
+}
+
 // Writes scale * code + bias for the eight channels whose words start at `from`.
 template <int Bits, bool Fp8>
 MK_INLINE inline void decode_octet(const char* from, int64_t step, float scale, float bias,
@@ -29,21 +38,14 @@ MK_INLINE inline void decode_octet(const char* from, int64_t step, float scale, 
   const int32_t low = *reinterpret_cast<const int32_t*>(from);
   Codes codes;
   if (Bits == 4) {
-    codes = ((Codes{} + low) >> Codes{0, 4, 8, 12, 16, 20, 24, 28}) & 15;
+    codes = (Codes{} + low) >> Codes{0, 4, 8, 12, 16, 20, 24, 28};
   } else {
     const int32_t high = *reinterpret_cast<const int32_t*>(from + step);
     constexpr Codes kUpper{0, 0, 0, 0, -1, -1, -1, -1};
     const Codes words = ((Codes{} + low) & ~kUpper) | ((Codes{} + high) & kUpper);
-    codes = (words >> Codes{0, 8, 16, 24, 0, 8, 16, 24}) & 255;
+    codes = words >> Codes{0, 8, 16, 24, 0, 8, 16, 24};
   }
-  Octet values = __builtin_convertvector(codes, Octet);
-  if (Fp8) {
-    const Codes size = codes & 127, is_tiny = size < 8;
-    const Codes tiny = Codes(__builtin_convertvector(size, Octet) * 0x1p-9f);
-    const Codes normal = (size + (120 << 3)) << 20;
-    values = Octet((tiny & is_tiny) | (normal & ~is_tiny) | ((codes > 127) & INT32_MIN));
-  }
-  values = values * scale + bias;
+  const Octet values = value_of_code<Bits, Fp8, Octet>(codes) * scale + bias;
   std::memcpy(to, &values, sizeof values);
 }
 

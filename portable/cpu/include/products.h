@@ -18,6 +18,14 @@ struct Tile {
     }
   }
 
+  // += a[depth][R]^T @ b[depth][kPanel]
+  MK_INLINE void add_transposed(Matrix a, Matrix b, int64_t depth) {
+    _Pragma("GCC unroll 2")
+    for (int64_t i = 0; i < depth; ++i) {
+      each([&](Vec& total, int r, int j) MK_INLINE { total += a[i][r] * load(b[i] + j); });
+    }
+  }
+
   // += a[R][R] @ b[R][kPanel], for a lower triangular a. The terms above the diagonal are left
   // out, because even a zero there would carry a NaN in b to the rows before it.
   MK_INLINE void add_lower(Matrix a, Matrix b) {
@@ -43,6 +51,12 @@ struct Tile {
 
   MK_INLINE void add_to(Matrix to) {
     each([&](Vec& total, int r, int j) MK_INLINE { store(to[r] + j, load(to[r] + j) + total); });
+  }
+
+  // Each column of `to` is first multiplied by its factor.
+  MK_INLINE void add_to_scaled(Matrix to, const float* factors) {
+    each([&](Vec& total, int r, int j)
+             MK_INLINE { store(to[r] + j, load(to[r] + j) * load(factors + j) + total); });
   }
 
  private:

@@ -194,6 +194,25 @@ def test_attention_with_any_mask_gives_stocks_results_and_gradients(calls):
         assert bool(calls) == is_ours
 
 
+@pytest.mark.parametrize("Tq", [1, 9])
+def test_attention_with_an_additive_mask_gives_stocks_results(calls, Tq):
+    q, (k, v) = mx.random.normal((2, 4, Tq, 16)), mx.random.normal((2, 2, 2, 150, 16))
+    added = mx.random.normal((2, 4, Tq, 150))
+    added = mx.where(added < -1, mx.finfo(mx.float32).min, added)
+    masks = added, added[:, :1], added[0], added[0, 0, 0], mx.maximum(added, 0).astype(mx.float16)
+    expected = [
+        mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3, mask=mask) for mask in masks
+    ]
+    with mk.patch():
+        attend = mx.fast.scaled_dot_product_attention
+        for mask, wanted in zip(masks, expected, strict=True):
+            calls.clear()
+            assert relative_rms(attend(q, k, v, scale=0.3, mask=mask), wanted) < 1e-5
+            assert calls
+        with pytest.raises(ValueError, match="Mask type must promote"):
+            attend(*(x.astype(mx.float16) for x in (q, k, v)), scale=0.3, mask=added)
+
+
 def test_what_no_kernel_takes_is_left_to_mlx(calls):
     layer, x = nn.Linear(4, 3), mx.arange(4)
     expected = layer(x), layer(x.astype(mx.float64)), mx.logsumexp(mx.ones((2, 2000)), axis=0)

@@ -58,6 +58,7 @@ def test_every_vector_width(rebuilt, monkeypatch, lanes):
     for op, T in itertools.product((mamba.SCAN, mamba.SSD, mamba.CONV), (3, 41)):
         op.check_gradients(NATIVE, op.make(T=T))
     attention_cases.check(NATIVE, attention_cases.make(causal=True), gradients=True)
+    attention_cases.check(NATIVE, attention_cases.make(3, causal=True, dtype="bfloat16"))
     for format in ("bfloat16", "fp8", "int4"):
         kv_cases.check_ragged_prefill_and_decode(NATIVE, format, "bfloat16", 2, 16)
 

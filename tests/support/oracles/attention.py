@@ -19,7 +19,7 @@ def seen(Tq, Tk, causal=False, window=None, cu_seqlens_q=None, cu_seqlens_k=None
 
 
 def attention(
-    q, k, v, scale=None, softcap=None, num_splits=None, dtype=np.float64, xp=np, **masking
+    q, k, v, scale=None, softcap=None, num_splits=None, dtype=np.float64, xp=np, bias=0, **masking
 ):
     """y, the log-sum-exp, and their pull-back. Every intermediate is rounded to `dtype`."""
     wide = np.float64 if dtype == np.float64 else np.float32
@@ -36,7 +36,7 @@ def attention(
     if softcap:
         scores = r(softcap * np.tanh(scores / softcap))
         slope = scale * (1 - (scores / softcap) ** 2)
-    scores = np.where(seen(q.shape[2], k.shape[2], **masking), scores, -np.inf)
+    scores = np.where(seen(q.shape[2], k.shape[2], **masking), scores + bias, -np.inf)
     top = scores.max(axis=3, keepdims=True, initial=-1e30)
     total = run(lambda x: xp.exp(x).sum(axis=3, keepdims=True), scores - top)
     weights = r(run(xp.exp, scores - top) / np.maximum(total, 1e-30))
