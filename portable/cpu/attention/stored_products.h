@@ -1,7 +1,8 @@
 // Products of one to four rows with keys or values as they are stored, decoded in registers.
 //
 // A format reads a pair of vectors at a time, with the channels in the order that is cheapest to
-// unpack. Queries are put into that order beforehand, and sums are put back from it.
+// unpack: `channel(i)` is the one in place i. Queries are put into that order beforehand, and sums
+// are put back from it.
 #pragma once
 
 #include "attention/pages.h"
@@ -9,7 +10,9 @@
 
 namespace mk {
 
-constexpr int kPair = 2 * kLanes, kBandRows = 4, kMostKeys = 64;
+constexpr int kPair = 2 * kLanes;  // channels
+constexpr int kBandRows = 4;       // that share one reading of a block
+constexpr int kMostKeys = 64;      // in a block
 
 // One key or value. It has a scale and a bias for each 2^log2_pairs pairs.
 struct StoredRow {
@@ -71,26 +74,30 @@ struct Packed {
 
   MK_INLINE static Words words(StoredRow row, size_t p) {
     const char* from = row.data + p * kBytes;
-    if constexpr (kWords == kLanes) return load_words(from);
-#if defined(__AVX512F__) && !defined(MK_LANES)
-    if constexpr (kWords == 8)
-      return Words(_mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i*)from)));
-    if constexpr (kWords == 4)
-      return Words(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)from)));
-#elif defined(__AVX2__) && !defined(MK_LANES)
-    if constexpr (kWords == 4)
-      return Words(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)from)));
-#endif
-    if constexpr (kWords == 2) {
+    if constexpr (kWords == kLanes) {
+      return load_words(from);
+    } else if constexpr (kWords == 2) {
       using Longs = uint64_t __attribute__((vector_size(sizeof(Vec))));
       uint64_t both;
       std::memcpy(&both, from, sizeof both);
       return Words(Longs{} + both);
+#if defined(__AVX512F__) && !defined(MK_LANES)
+    } else if constexpr (kWords == 8) {
+      return Words(_mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i*)from)));
+    } else if constexpr (kWords == 4) {
+      return Words(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)from)));
+#elif defined(__AVX2__) && !defined(MK_LANES)
+    } else if constexpr (kWords == 4) {
+      return Words(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)from)));
+#endif
+    } else {
+      return repeated(reinterpret_cast<const uint32_t*>(from), EveryLane());
     }
-    Words repeated;
-    for (int i = 0; i < kLanes; ++i)
-      repeated[i] = reinterpret_cast<const uint32_t*>(from)[i % kWords];
-    return repeated;
+  }
+
+  template <size_t... I>
+  MK_INLINE static Words repeated(const uint32_t* from, std::index_sequence<I...>) {
+    return Words{from[I % kWords]...};
   }
 };
 
@@ -111,8 +118,8 @@ struct Quantized : Packed<Bits> {
   MK_INLINE static void read(StoredRow row, size_t p, Vec* pair) {
     const Words low = Packed<Bits>::words(row, p) >> numbered<Shift>(EveryLane());
     const float scale = row.scales[p >> row.log2_pairs], bias = row.biases[p >> row.log2_pairs];
-    pair[0] = value_of_code<Bits, Fp8, Vec>(Ints(low)) * scale + bias;
-    pair[1] = value_of_code<Bits, Fp8, Vec>(Ints(low >> 16)) * scale + bias;
+    decode_lanes<Bits, Fp8>(Ints(low), scale, bias, pair[0]);
+    decode_lanes<Bits, Fp8>(Ints(low >> 16), scale, bias, pair[1]);
   }
 };
 
@@ -146,7 +153,7 @@ template <typename Format, int R>
 void multiply_keys(const Block& block, const QueryPairs* q, Lanes* lanes, Prefetcher& prefetcher) {
   const Block keys = block;  // copies stay in registers
   Prefetcher ahead = prefetcher;
-  if (keys.pairs == 0) __builtin_unreachable();
+  if (keys.pairs == 0) __builtin_unreachable();  // spares each key a test
   StoredRow key = keys.first;
   for (size_t j = 0; j < keys.count; j += 2, key = keys.after(key, 2)) {
     const StoredRow second = j + 1 < keys.count ? keys.after(key) : key;

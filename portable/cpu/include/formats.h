@@ -22,13 +22,18 @@ MK_INLINE inline float scalar_of(const char* at, Dtype dtype) {
   return *reinterpret_cast<const float*>(at);
 }
 
-// The number for which the low bits of each lane stand, before the scale and the bias.
-template <int Bits, bool Fp8, typename Reals, typename Integers>
-MK_INLINE inline Reals value_of_code(Integers codes) {
-  if (!Fp8) return __builtin_convertvector(codes & ((1 << Bits) - 1), Reals);
-  // Read as a normal number, a code with an exponent of zero lies halfway from its value to 2^-6.
-  const Reals normal = Reals(((codes & 127) + (120 << 3)) << 20), tiny = normal * 2.0f - 0x1p-6f;
-  return Reals(Integers(tiny < normal ? tiny : normal) | ((codes & 128) << 24));
+// Gives scale * code + bias, for the code in the low bits of each lane. The vectors may be wider
+// than the machine's, and so go by reference.
+template <int Bits, bool Fp8, typename Integers, typename Reals>
+MK_INLINE inline void decode_lanes(const Integers& codes, float scale, float bias, Reals& values) {
+  if (Fp8) {
+    // Read as a normal number, a code with an exponent of zero lies halfway from its value to 2^-6.
+    const Reals normal = Reals(((codes & 127) + (120 << 3)) << 20), tiny = normal * 2.0f - 0x1p-6f;
+    values = Reals(Integers(tiny < normal ? tiny : normal) | ((codes & 128) << 24));
+  } else {
+    values = __builtin_convertvector(codes & ((1 << Bits) - 1), Reals);
+  }
+  values = values * scale + bias;
 }
 
 // Writes scale * code + bias for the eight channels whose words start at `from`.
@@ -45,7 +50,8 @@ MK_INLINE inline void decode_octet(const char* from, int64_t step, float scale, 
     const Codes words = ((Codes{} + low) & ~kUpper) | ((Codes{} + high) & kUpper);
     codes = words >> Codes{0, 8, 16, 24, 0, 8, 16, 24};
   }
-  const Octet values = value_of_code<Bits, Fp8, Octet>(codes) * scale + bias;
+  Octet values;
+  decode_lanes<Bits, Fp8>(codes, scale, bias, values);
   std::memcpy(to, &values, sizeof values);
 }
 
