@@ -22,6 +22,20 @@ MK_INLINE inline float scalar_of(const char* at, Dtype dtype) {
   return *reinterpret_cast<const float*>(at);
 }
 
+// Gives scale * code + bias, for the code in the low bits of each lane. The vectors may be wider
+// than the machine's, and so go by reference.
+template <int Bits, bool Fp8, typename Integers, typename Reals>
+MK_INLINE inline void decode_lanes(const Integers& codes, float scale, float bias, Reals& values) {
+  if (Fp8) {
+    // Read as a normal number, a code with an exponent of zero lies halfway from its value to 2^-6.
+    const Reals normal = Reals(((codes & 127) + (120 << 3)) << 20), tiny = normal * 2.0f - 0x1p-6f;
+    values = Reals(Integers(tiny < normal ? tiny : normal) | ((codes & 128) << 24));
+  } else {
+    values = __builtin_convertvector(codes & ((1 << Bits) - 1), Reals);
+  }
+  values = values * scale + bias;
+}
+
 // Writes scale * code + bias for the eight channels whose words start at `from`.
 template <int Bits, bool Fp8>
 MK_INLINE inline void decode_octet(const char* from, int64_t step, float scale, float bias,
@@ -29,21 +43,15 @@ MK_INLINE inline void decode_octet(const char* from, int64_t step, float scale, 
   const int32_t low = *reinterpret_cast<const int32_t*>(from);
   Codes codes;
   if (Bits == 4) {
-    codes = ((Codes{} + low) >> Codes{0, 4, 8, 12, 16, 20, 24, 28}) & 15;
+    codes = (Codes{} + low) >> Codes{0, 4, 8, 12, 16, 20, 24, 28};
   } else {
     const int32_t high = *reinterpret_cast<const int32_t*>(from + step);
     constexpr Codes kUpper{0, 0, 0, 0, -1, -1, -1, -1};
     const Codes words = ((Codes{} + low) & ~kUpper) | ((Codes{} + high) & kUpper);
-    codes = (words >> Codes{0, 8, 16, 24, 0, 8, 16, 24}) & 255;
+    codes = words >> Codes{0, 8, 16, 24, 0, 8, 16, 24};
   }
-  Octet values = __builtin_convertvector(codes, Octet);
-  if (Fp8) {
-    const Codes size = codes & 127, is_tiny = size < 8;
-    const Codes tiny = Codes(__builtin_convertvector(size, Octet) * 0x1p-9f);
-    const Codes normal = (size + (120 << 3)) << 20;
-    values = Octet((tiny & is_tiny) | (normal & ~is_tiny) | ((codes > 127) & INT32_MIN));
-  }
-  values = values * scale + bias;
+  Octet values;
+  decode_lanes<Bits, Fp8>(codes, scale, bias, values);
   std::memcpy(to, &values, sizeof values);
 }
 

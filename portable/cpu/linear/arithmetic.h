@@ -115,12 +115,14 @@ struct NarrowByteMath : WideSums<Ints> {
 #else
     const auto products = Halves(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)));
 #endif
-    Halves sums = Halves(chain) + products;
-    asm volatile("" : "+v"(sums));
-    return Sum(sums);
+    return Sum(in_order(Halves(chain) + products));
   }
   MK_INLINE static Sum end(Sum total, Sum chain) {
-    return ShortMath::add(total, Words(chain), Words{} + 0x10001);
+#if defined(MK_AVX512)
+    return total + Sum(_mm512_madd_epi16(__m512i(chain), _mm512_set1_epi16(1)));
+#else
+    return total + Sum(_mm256_madd_epi16(__m256i(chain), _mm256_set1_epi16(1)));
+#endif
   }
 };
 template <int LargestCode>

@@ -2,7 +2,8 @@
 // a batch of that weight's tokens.
 #pragma once
 
-#include "linear/coded_product.h"
+#include "linear/coded_rows.h"
+#include "linear/coded_tiles.h"
 #include "pool.h"
 
 namespace mk {
@@ -16,10 +17,24 @@ inline Matrix task_outputs(int64_t rows, int64_t width) {
   return {Scratch<float>(rows * stride), stride};
 }
 
+// Gives each token a row of `outputs`, which has room for whole tiles. `next` is the block that
+// this thread is likely to multiply afterwards, if any.
+template <typename Math>
+void multiply(const Block& block, const Block& next, const Token* const* tokens, int64_t count,
+              Matrix outputs) {
+  if constexpr (32 % kBits == 0) {
+    if (count <= 2 && block.weight->codes.step == 4) {
+      const auto rows = count == 1 ? CodedRows<Math, 1>::multiply : CodedRows<Math, 2>::multiply;
+      return rows(block, next, tokens, outputs);
+    }
+  }
+  CodedTiles<Math>::multiply(block, next, tokens, count, outputs);
+}
+
 // The functions of one kind of product.
 struct Coded {
   decltype(&mk::encode<FloatMath>) encode;
-  decltype(&CodedProduct<FloatMath>::multiply) multiply;
+  decltype(&mk::multiply<FloatMath>) multiply;
 
   // For a result that is as exact as `precision`.
   static Coded of(Dtype precision, bool allows_eight_bits) {
@@ -30,7 +45,7 @@ struct Coded {
 
   template <typename Math>
   static Coded with() {
-    return {mk::encode<Math>, CodedProduct<Math>::multiply};
+    return {mk::encode<Math>, mk::multiply<Math>};
   }
 };
 

@@ -4,18 +4,11 @@
 // The piece is transposed anew at each use, so the weight stays as its owner stored it.
 #pragma once
 
-#include "linear/codes.h"
-#include "linear/operands.h"
+#include "linear/blocks.h"
 
 namespace mk {
 
 constexpr int64_t kPieceDepth = 1024;  // the most columns of a piece. It has kPanel rows
-
-// One matrix of N rows and K columns.
-struct QuantizedWeight {
-  Table codes, scales, biases;
-  int64_t N, K, group;
-};
 
 // The kPanel rows of a piece: kStreams sets of four, of which each starts `apart` rows after the
 // last.

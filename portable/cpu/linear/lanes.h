@@ -34,6 +34,40 @@ MK_INLINE inline Words load_words(const void* from) {
 
 MK_INLINE inline void store_words(void* to, Words x) { std::memcpy(to, &x, sizeof x); }
 
+// The first `count` words, and then zeros.
+MK_INLINE inline Words load_first_words(const void* from, int count) {
+#if defined(MK_AVX512)
+  return Words(_mm512_maskz_loadu_epi32((1 << count) - 1, from));
+#else
+  Words x{};
+  std::memcpy(&x, from, 4 * count);
+  return x;
+#endif
+}
+
+// The compiler keeps these values in registers, and computes them in the order of the source.
+template <typename Vector>
+MK_INLINE inline Vector in_order(Vector x) {
+#if defined(MK_AVX512) || defined(MK_AVX2)
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
+// Lane i is from[places[i]].
+MK_INLINE inline Vec looked_up(const float* from, Words places) {
+#if defined(MK_AVX512)
+  return _mm512_permutexvar_ps(__m512i(places), load(from));
+#elif defined(MK_AVX2)
+  return _mm256_permutevar8x32_ps(load(from), __m256i(places));
+#else
+  Vec x;
+  MK_UNROLL
+  for (int i = 0; i < kLanes; ++i) x[i] = from[places[i]];
+  return x;
+#endif
+}
+
 // Lane i is lane Map::of(i) of `a` followed by `b`.
 template <typename Map, size_t... I>
 MK_INLINE inline Words shuffled(Words a, Words b, std::index_sequence<I...>) {

@@ -11,31 +11,19 @@
 
 namespace mk {
 
-// Rows [first, first + count) of a weight.
-struct Block {
-  const QuantizedWeight* weight = nullptr;
-  int64_t first = 0, count = 0;
-
-  // Memory gives a core half as much again from several long streams as from one. So the block is
-  // cut into equal stretches, and a tile takes four rows from each. The rest is read as it lies.
-  int64_t streamed_tiles() const {
-    const int64_t tiles = count / kPanel;
-    const bool would_collide = tiles > 4 && 4 * tiles * weight->codes.row_step % 16384 == 0;
-    return tiles - would_collide;  // in the cache
-  }
-
-  TileRows rows_of(int64_t tile) const {
-    const int64_t streamed = streamed_tiles();
-    return tile < streamed ? TileRows{first + 4 * tile, 4 * streamed}
-                           : TileRows{first + tile * kPanel, 4};
-  }
-};
+// A block is read as a few long streams. It is cut into equal stretches, and a tile takes four rows
+// from each. The rest is read as it lies.
+inline TileRows rows_of_tile(const Block& block, int64_t tile) {
+  const int64_t whole = block.count / kPanel;
+  const bool would_collide = whole > 4 && 4 * whole * block.weight->codes.row_step % 16384 == 0;
+  const int64_t streamed = would_collide ? whole - 1 : whole;  // in the first cache
+  if (tile < streamed) return {block.first + 4 * tile, 4 * streamed};
+  return {block.first + tile * kPanel, 4};
+}
 
 template <typename Math>
-class CodedProduct {
+class CodedTiles {
  public:
-  // Gives each token a row of `outputs`, which has room for whole tiles. `next` is the block that
-  // this thread is likely to multiply afterwards, if any.
   static void multiply(const Block& block, const Block& next, const Token* const* tokens,
                        int64_t token_count, Matrix outputs) {
     const QuantizedWeight& weight = *block.weight;
@@ -43,11 +31,11 @@ class CodedProduct {
     Columns columns;
     for (int64_t tile = 0; tile < tiles; ++tile) {
       stop_if_asked();
-      const TileRows rows = block.rows_of(tile);
+      const TileRows rows = rows_of_tile(block, tile);
       const bool goes_on = tile + 1 == tiles && next.count > 0;
       const Lookahead lookahead =
-          goes_on ? Lookahead::to(*next.weight, next.rows_of(0))
-                  : Lookahead::to(weight, block.rows_of(std::min(tile + 1, tiles - 1)));
+          goes_on ? Lookahead::to(*next.weight, rows_of_tile(next, 0))
+                  : Lookahead::to(weight, rows_of_tile(block, std::min(tile + 1, tiles - 1)));
       for (int64_t done = 0; done < weight.K; done += kDepth) {
         const int64_t depth = std::min(kDepth, weight.K - done);
         columns.read(weight, rows, done, depth);
