@@ -169,6 +169,11 @@ class History:
         """Whether the next short call starts a segment."""
         return self._segments[-1].columns >= self.options.window
 
+    def make_room(self) -> None:
+        """For a call that `is_due`. The oldest states go, so that the new ones get their memory."""
+        if len(self._segments) > 1:
+            self._retire()
+
     def stops(self, T: int) -> tuple[int, ...]:
         """Where a call of T tokens must give its states. The window is what follows the last."""
         window, snapshots = self.options
@@ -188,9 +193,8 @@ class History:
             self._restart(feed, self.stops(feed.columns), at_stops)
         else:
             if self.is_due():
+                self.make_room()
                 self._segments.append(_Segment(self.states))
-                if len(self._segments) > 2:
-                    self._retire()
             segment = self._segments[-1]
             segment.feeds.append(feed)
             segment.columns += feed.columns

@@ -18,8 +18,8 @@ from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM
 from mlxkernels.lm.step.errors import NotRecordable
 
 # A tape overwrites an array only if it has as many references as we know of: the cache's own, and
-# ours. Otherwise someone else holds it, and it is copied first.
-_READ_ONLY, _CACHE_AND_WE, _ALWAYS_COPIED = 0, 2, -1
+# ours. Otherwise someone else holds it, and its new value goes to another array.
+_READ_ONLY, _CACHE_AND_WE, _ALWAYS_KEPT = 0, 2, -1
 _SHAPE_AND_TYPE = operator.attrgetter("shape", "dtype")
 
 
@@ -140,7 +140,7 @@ def _gather_keys(step: Inputs, layers: Sequence[Any]) -> None:
         arrays += own
         # Whoever holds a quantized cache's tuples holds their arrays too.
         is_held = is_quantized and sys.getrefcount(keys) + sys.getrefcount(layer.values) > 5
-        step.holders += [_ALWAYS_COPIED if is_held else _CACHE_AND_WE] * len(own)
+        step.holders += [_ALWAYS_KEPT if is_held else _CACHE_AND_WE] * len(own)
 
 
 def _commit_keys(
@@ -169,7 +169,10 @@ def _gather_states(step: Inputs, layers: Sequence[Any]) -> None:
     for layer in layers:
         holders, options = _CACHE_AND_WE, None
         if (history := history_of(layer)) is not None:
-            holders, options = _ALWAYS_COPIED if history.is_due() else holders + 1, history.options
+            holders, options = holders + 1, history.options
+            if history.is_due():
+                holders = _ALWAYS_KEPT
+                history.make_room()
         step.key += options, tuple(map(type, layer.cache))
         for state in layer.cache:
             if state is not None:

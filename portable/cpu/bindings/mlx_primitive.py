@@ -45,6 +45,7 @@ def _library() -> Library:
     own = [Path(__file__).with_suffix(".cpp"), *sorted((library.FOLDER / "tape").glob("*.cpp"))]
     flags += [
         "-O2",
+        "-ftree-vectorize",
         f"-I{library.INCLUDE}",
         f"-I{library.FOLDER}",
         "-isystem",

@@ -50,9 +50,9 @@ inline std::vector<std::string> primitives_of(const Arrays& outputs) {
 class Lowering {
  public:
   Lowering(Tape& tape, const Arrays& placeholders, const Arrays& inputs)
-      : tape_(tape), run_(tape, inputs) {
+      : tape_(tape), run_(tape, inputs, inputs) {
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const size_t value = add_value(add_slot({Slot::kInput, i}, inputs[i]), inputs[i], 0);
+      const size_t value = add_value(add_slot({Slot::kInput, i}), inputs[i], 0);
       tape_.values[value].is_whole = true;
       values_[placeholders[i].id()] = value;
     }
@@ -66,6 +66,8 @@ class Lowering {
     find_last_uses();
     update_states_in_place(replaced);
     share_scratch();
+    number_results();
+    write_programs();
     return results;
   }
 
@@ -124,7 +126,7 @@ class Lowering {
     keep_sources(folded);
     for (const mx::array& x : constants) {
       if (values_.contains(x.id())) continue;
-      values_[x.id()] = add_value(add_slot({Slot::kConstant, tape_.constants.size()}, x), x, 0);
+      values_[x.id()] = add_value(add_slot({Slot::kConstant, tape_.constants.size()}), x, 0);
       tape_.constants.push_back(x);
     }
     return nodes;
@@ -151,7 +153,8 @@ class Lowering {
     if (dynamic_cast<const Write*>(&primitive)) return Step::kWrite;
     const auto is_plain = [&](size_t index) {
       const Value& value = tape_.values[index];
-      return value.flags.row_contiguous && value.tensor.dtype != Dtype::kOther && value.data_size > 0;
+      return value.flags.row_contiguous && value.tensor.dtype != Dtype::kOther &&
+             value.data_size > 0;
     };
     if (!std::all_of(step.values.begin(), step.values.end(), is_plain)) return Step::kMlx;
     const std::string_view name = primitive.name();
@@ -161,11 +164,11 @@ class Lowering {
   std::vector<size_t> add_own(Step& step, Arrays& results) {
     for (mx::array& result : results) {
       allocate(result);
-      const size_t slot = add_slot({Slot::kOwn, 0, result.nbytes()}, result);
+      const size_t slot = add_slot({Slot::kOwn, run_.memory.results.size(), result.nbytes()});
+      run_.memory.results.push_back(result);
       step.values.push_back(add_value(slot, result, 0));
     }
-    run_.compute(step);
-    return keep(step);
+    return run_and_keep(step);
   }
 
   // Its row lies past the cache's end, or is one that expires. So this run may write it too.
@@ -173,12 +176,11 @@ class Lowering {
     Value value = tape_.values[step.values[0]];
     const Slot& buffer = tape_.slots[value.slot];
     if (buffer.kind != Slot::kInput) throw std::invalid_argument("it writes to a cache twice");
-    tape_.inputs[buffer.index].is_updated = true;
-    value.slot = add_slot({Slot::kInPlace, buffer.index}, run_.array_of(step.values[0]));
+    tape_.inputs[buffer.index].access = Input::kWritten;
+    value.slot = add_slot({Slot::kInPlace, buffer.index});
     tape_.values.push_back(value);
     step.values.push_back(tape_.values.size() - 1);
-    run_.compute(step);
-    return keep(step);
+    return run_and_keep(step);
   }
 
   std::vector<size_t> add_mlx(Step& step, const Arrays& like) {
@@ -189,9 +191,12 @@ class Lowering {
     }
     if (views.size() == results.size()) return views;
     mx::synchronize(tape_.stream);
-    if (!views.empty()) throw std::invalid_argument("one of MLX's ops gives a view and a new array");
+    if (!views.empty())
+      throw std::invalid_argument("one of MLX's ops gives a view and a new array");
     for (const mx::array& result : results) {
-      step.values.push_back(add_value(add_slot({Slot::kFromMlx}, result), result, 0));
+      const size_t slot = add_slot({Slot::kFromMlx, run_.memory.from_mlx.size()});
+      run_.memory.from_mlx.push_back(result);
+      step.values.push_back(add_value(slot, result, 0));
     }
     return keep(step);
   }
@@ -206,14 +211,21 @@ class Lowering {
     return std::nullopt;
   }
 
+  std::vector<size_t> run_and_keep(const Step& step) {
+    Program program;
+    program.add(tape_, step);
+    program.point_at(run_.memory);
+    program.run();
+    return keep(step);
+  }
+
   std::vector<size_t> keep(const Step& step) {
     tape_.steps.push_back(step);
     return {step.values.begin() + step.inputs, step.values.end()};
   }
 
-  size_t add_slot(Slot slot, const mx::array& memory) {
+  size_t add_slot(Slot slot) {
     tape_.slots.push_back(slot);
-    run_.hold(tape_.slots.size() - 1, memory);
     return tape_.slots.size() - 1;
   }
 
@@ -243,15 +255,16 @@ class Lowering {
       const std::vector<int>& donors = static_cast<KernelNode&>(*step.primitive).binding->donors;
       for (size_t j = 0; j < donors.size(); ++j) {
         if (donors[j] < 0) continue;
-        const Value &old = tape_.values[step.values[donors[j]]];
-        const Value &next = tape_.values[step.values[step.inputs + j]];
+        const Value& old = tape_.values[step.values[donors[j]]];
+        Value& next = tape_.values[step.values[step.inputs + j]];
         const Slot& slot = tape_.slots[old.slot];
         const auto reads_it = [&](size_t value) { return slot_of(value) == old.slot; };
         if (old.is_whole && slot.kind == Slot::kInput && replaced[slot.index] &&
             last_use_[old.slot] == i && old.shape == next.shape && old.dtype == next.dtype &&
             std::count_if(step.values.begin(), step.values.end(), reads_it) == 1) {
           tape_.slots[next.slot] = {Slot::kInPlace, slot.index};
-          tape_.inputs[slot.index].is_updated = true;
+          tape_.inputs[slot.index].access = Input::kReplaced;
+          next.is_whole = true;
         }
       }
     }
@@ -278,6 +291,26 @@ class Lowering {
         if (slot.kind != Slot::kScratch || last_use_[slot_of(value)] != i) continue;
         free_offsets[slot.bytes].push_back(slot.index);
         last_use_[slot_of(value)] = kOutlivesRun;  // so that it is freed once
+      }
+    }
+  }
+
+  void number_results() {
+    for (Slot& slot : tape_.slots) {
+      if (slot.kind != Slot::kOwn) continue;
+      slot.index = tape_.result_bytes.size();
+      tape_.result_bytes.push_back(slot.bytes);
+    }
+  }
+
+  void write_programs() {
+    tape_.programs.emplace_back();
+    for (size_t i = 0; i < tape_.steps.size(); ++i) {
+      if (tape_.steps[i].kind == Step::kMlx) {
+        tape_.mlx_steps.push_back(i);
+        tape_.programs.emplace_back();
+      } else {
+        tape_.programs.back().add(tape_, tape_.steps[i]);
       }
     }
   }

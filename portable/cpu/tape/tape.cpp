@@ -13,42 +13,49 @@ using Holders = std::vector<int>;
 
 mx::array& array_in(nb::handle object) { return *nb::inst_ptr<mx::array>(object); }
 
-mx::array copy_of(const mx::array& x) {
-  mx::array copy(x.shape(), x.dtype(), nullptr, {});
-  allocate(copy);
-  std::memcpy(copy.data<char>(), x.data<char>(), x.nbytes());
-  copy.set_status(mx::array::Status::available);
-  return copy;
+mx::array blank_like(const mx::array& x) {
+  mx::array blank(x.shape(), x.dtype(), nullptr, {});
+  allocate(blank);
+  blank.set_status(mx::array::Status::available);
+  return blank;
 }
 
-// The inputs, computed and in row order. The first two are the positions and the tokens. One that
-// `is_updated` is a copy if anything else holds it.
-template <typename IsUpdated>
-Arrays ready(const nb::list& objects, const Holders& holders, mx::Stream stream,
-             IsUpdated is_updated) {
-  Arrays inputs;
-  for (nb::handle object : objects) inputs.push_back(array_in(object));
-  const auto is_available = [](const mx::array& x) { return x.is_available(); };
-  if (!std::all_of(inputs.begin(), inputs.end(), is_available)) {
+// The inputs, computed and in row order, and where their new values go. The first two are the
+// positions and the tokens. An input that something else holds is never overwritten.
+template <typename AccessOf>
+std::pair<Arrays, Arrays> ready(const nb::list& objects, const Holders& holders, mx::Stream stream,
+                                AccessOf access_of) {
+  Arrays lazy, inputs, updated;
+  bool has_new_cache = false;
+  for (size_t i = 0; i < holders.size(); ++i) {
+    const mx::array& x = array_in(PyList_GET_ITEM(objects.ptr(), i));
+    if (x.is_available()) continue;
+    lazy.push_back(x);
+    has_new_cache |= i >= 2;
+  }
+  if (!lazy.empty()) {
     nb::gil_scoped_release released;
-    const bool has_new_cache = !std::all_of(inputs.begin() + 2, inputs.end(), is_available);
-    mx::eval(inputs);
+    mx::eval(std::exchange(lazy, {}));
     if (has_new_cache) mx::synchronize(stream);  // MLX's last task still holds what others read
   }
-  inputs.clear();
   for (size_t i = 0; i < holders.size(); ++i) {
     PyObject* object = PyList_GET_ITEM(objects.ptr(), i);
     const bool is_alone = Py_REFCNT(object) == holders[i] && array_in(object).is_donatable();
     mx::array x = array_in(object);
+    const bool is_kept =
+        access_of(i) != Input::kRead && !is_alone && x.size() > 0 && x.flags().row_contiguous;
     if (!x.flags().row_contiguous) {
       x = mx::contiguous(x);
       x.eval();
-    } else if (is_updated(i) && !is_alone && x.size() > 0) {
-      x = copy_of(x);
+    }
+    updated.push_back(is_kept ? blank_like(x) : x);
+    if (is_kept && access_of(i) == Input::kWritten) {
+      std::memcpy(updated.back().data<char>(), x.data<char>(), x.nbytes());
+      x = updated.back();
     }
     inputs.push_back(std::move(x));
   }
-  return inputs;
+  return {std::move(inputs), std::move(updated)};
 }
 
 bool fits(const Tape& tape, const nb::list& objects) {
@@ -73,7 +80,7 @@ constexpr int kAnySize = 1 << 29;
 
 nb::tuple lower(const Arrays& placeholders, const Arrays& outputs, const nb::list& objects,
                 const Holders& holders) {
-  Tape tape{mx::default_stream(mx::Device::cpu)};
+  Tape tape{{mx::default_stream(mx::Device::cpu)}};
   std::vector<bool> replaced;
   for (size_t i = 0; i < placeholders.size(); ++i) {
     mx::Shape shape = placeholders[i].shape();
@@ -86,8 +93,10 @@ nb::tuple lower(const Arrays& placeholders, const Arrays& outputs, const nb::lis
   for (const mx::array& node : nodes_of(outputs)) {
     if (dynamic_cast<const Write*>(&node.primitive())) written.insert(node.inputs()[0].id());
   }
-  const auto is_written = [&](size_t i) { return written.contains(placeholders[i].id()); };
-  Arrays results = ready(objects, holders, tape.stream, is_written);
+  const auto access_of = [&](size_t i) {
+    return written.contains(placeholders[i].id()) ? Input::kWritten : Input::kRead;
+  };
+  Arrays results = ready(objects, holders, tape.stream, access_of).first;
   {
     nb::gil_scoped_release released;
     results = Lowering(tape, placeholders, results).lower(outputs, replaced);
@@ -96,16 +105,29 @@ nb::tuple lower(const Arrays& placeholders, const Arrays& outputs, const nb::lis
   return nb::make_tuple(std::move(tape), std::move(results));
 }
 
-Arrays replay(const Tape& tape, const nb::list& objects, const Holders& holders) {
+// An input that has been updated in place comes back as the same object.
+nb::list replay(Tape& tape, const nb::list& objects, const Holders& holders) {
   if (!fits(tape, objects) || holders.size() != objects.size()) {
     throw std::invalid_argument("The inputs do not fit this tape.");
   }
-  const auto is_updated = [&](size_t i) { return tape.inputs[i].is_updated; };
-  Arrays inputs = ready(objects, holders, tape.stream, is_updated);
-  nb::gil_scoped_release released;
-  Arrays outputs = Run(tape, std::move(inputs)).replay();
-  for (mx::array& x : outputs) x.set_status(mx::array::Status::available);
-  return outputs;
+  const auto access_of = [&](size_t i) { return tape.inputs[i].access; };
+  auto [inputs, updated] = ready(objects, holders, tape.stream, access_of);
+  Arrays outputs;
+  {
+    nb::gil_scoped_release released;
+    outputs = Run(tape, std::move(inputs), std::move(updated)).replay();
+  }
+  nb::list results;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Slot& slot = tape.slots[tape.values[tape.outputs[i]].slot];
+    if (slot.kind == Slot::kInPlace && array_in(objects[slot.index]).id() == outputs[i].id()) {
+      results.append(objects[slot.index]);
+    } else {
+      outputs[i].set_status(mx::array::Status::available);
+      results.append(std::move(outputs[i]));
+    }
+  }
+  return results;
 }
 
 // Those of its constants that nothing else holds.

@@ -26,11 +26,11 @@ struct Slot {
     kConstant,
     kScratch,  // a part of the arena, which later steps use again
     kOwn,      // an array of its own, since it outlives the run
-    kInPlace,  // the memory of the input `index`
+    kInPlace,  // the memory of the input `index`, or its replacement if something else holds it
     kFromMlx,  // whatever MLX's primitive allocates
   };
   Kind kind;
-  size_t index = 0;  // of the input or the constant, or the offset in the arena
+  size_t index = 0;  // among the arrays of its kind, or the offset in the arena
   size_t bytes = 0;
 };
 
@@ -59,7 +59,11 @@ struct Step {
 struct Input {
   mx::Shape shape;  // -1 stands for any size
   mx::Dtype dtype;
-  bool is_updated = false;  // some step overwrites it
+  enum Access {
+    kRead,
+    kWritten,   // a step changes some of it
+    kReplaced,  // a kernel gives all of it a new value
+  } access = kRead;
 };
 
 // Memory from which a constant was computed, and what it held then. NumPy can write to it unseen.
@@ -73,7 +77,7 @@ struct Source {
   bool is_unchanged() const { return bytes == bytes_of(memory); }
 };
 
-struct Tape {
+struct Steps {
   mx::Stream stream;
   std::vector<Input> inputs;
   Arrays constants;
@@ -82,40 +86,35 @@ struct Tape {
   std::vector<Value> values;
   std::vector<Step> steps;
   std::vector<size_t> outputs;
+  std::vector<size_t> result_bytes;  // of each slot that is `kOwn`
   size_t arena_bytes = 0;
 };
 
-// One run of a tape. It holds the memory of every slot.
-class Run {
- public:
-  Run(const Tape& tape, Arrays inputs);
+// The arrays in which the slots of one run lie.
+struct Memory {
+  const Arrays& constants;
+  const Arrays inputs, updated;  // the second has where each input's new value goes
+  Arrays results, from_mlx;
+  std::optional<mx::array> arena;
 
-  // Gives a slot its memory.
-  void hold(size_t slot, mx::array memory, size_t offset = 0);
-  // The same for a step's results, unless MLX allocates them.
-  void allocate_results(const Step& step);
-  // Runs one of our own steps on this thread.
-  void compute(const Step& step) const;
-  // Has MLX's primitive allocate its results, and put its work on the stream.
-  Arrays submit(const Step& step, const Arrays& like);
-  mx::array array_of(size_t value) const;
-  // Runs all steps, and waits for them.
-  Arrays replay();
+  const mx::array& of(const Slot& slot) const {
+    switch (slot.kind) {
+      case Slot::kConstant:
+        return constants[slot.index];
+      case Slot::kScratch:
+        return *arena;
+      case Slot::kOwn:
+        return results[slot.index];
+      case Slot::kFromMlx:
+        return from_mlx[slot.index];
+      case Slot::kInPlace:
+        return updated[slot.index];
+      default:
+        return inputs[slot.index];
+    }
+  }
 
- private:
-  struct Memory {
-    mx::array array;
-    size_t offset;
-    char* address;
-  };
-  Tensor tensor(size_t value) const;
-  void write(const Step& step) const;
-
-  const Tape& tape_;
-  const Arrays inputs_;
-  std::optional<mx::array> arena_;
-  std::vector<std::optional<Memory>> memory_;
-  Arrays temporaries_;  // that queued work still uses
+  char* arena_address() const { return arena ? const_cast<char*>(arena->data<char>()) : nullptr; }
 };
 
 }  // namespace mk
