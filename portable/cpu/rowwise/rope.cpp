@@ -14,7 +14,9 @@ struct Rope {
 
 namespace {
 
-// The radians by which each pair turns from one position to the next.
+constexpr double kPi = 3.141592653589793;
+
+// The whole turns that each pair makes from one position to the next.
 std::vector<double> rates_of(const Rope& a) {
   std::vector<double> rates(a.dims / 2);
   const double ratio = std::pow(a.base, 2.0 / a.dims);
@@ -22,9 +24,28 @@ std::vector<double> rates_of(const Rope& a) {
   for (size_t i = 0; i < rates.size(); ++i, power *= ratio) {
     float period = 0;
     if (a.periods.data) a.periods.read(i, 0, 0, 1, &period);
-    rates[i] = a.scale / (a.periods.data ? period : power);
+    rates[i] = a.scale / (2 * kPi * (a.periods.data ? period : power));
   }
   return rates;
+}
+
+// From the Taylor series of half the angle, within 1e-9. Unlike the library's, this loop
+// vectorises.
+void cos_and_sin(double position, const std::vector<double>& rates, float* __restrict cos,
+                 float* __restrict sin) {
+  constexpr double kRounder = 0x1.8p52;  // adding it rounds to a whole number
+  for (size_t i = 0; i < rates.size(); ++i) {
+    const double turns = position * rates[i], half = kPi * (turns - (turns + kRounder - kRounder));
+    const double square = half * half;
+    double c = 1, s = 1;
+    MK_UNROLL
+    for (int n = 14; n > 0; n -= 2) {
+      c = 1 - c * (square * (1.0 / (n * (n - 1))));
+      s = 1 - s * (square * (1.0 / (n * (n + 1))));
+    }
+    s *= half;
+    cos[i] = 1 - 2 * s * s, sin[i] = 2 * s * c;
+  }
 }
 
 void turn(float* __restrict first, float* __restrict second, int64_t step, int64_t pairs,
@@ -45,10 +66,7 @@ bool run_kernel(const Rope& a) {
     for (int64_t token = first; token < end; ++token) {
       const int64_t b = token / a.T, t = token % a.T;
       const auto* offset = reinterpret_cast<const int32_t*>(a.offset.row(a.offset_by_row * b, 0));
-      for (int64_t i = 0; i < pairs; ++i) {
-        const double angle = (*offset + t) * rates[i];
-        cos[i] = std::cos(angle), sin[i] = std::sin(angle);
-      }
+      cos_and_sin(*offset + t, rates, cos, sin);
       for (int64_t h = 0; h < a.H; ++h) {
         a.x.read(b, h, t, a.D, x);
         a.traditional ? turn(x, x + 1, 2, pairs, cos, sin) : turn(x, x + pairs, 1, pairs, cos, sin);
