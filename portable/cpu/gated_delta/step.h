@@ -10,6 +10,9 @@ struct Token {
   float beta;
 };
 
+// A state comes from memory at every token, so its next rows are fetched during the work on these.
+constexpr int64_t kBytesAhead = 4096;
+
 // One token on R state rows at once, whose independent sums hide the latency of each other.
 template <int R>
 void step_rows(const Token& token, int64_t Dk, const char* from, int64_t from_stride, float* to,
@@ -33,6 +36,10 @@ void step_rows(const Token& token, int64_t Dk, const char* from, int64_t from_st
     delta[r] = beta * (v[r] - recalled);
   }
   for (int64_t d = 0; d < whole; d += kLanes) {
+    MK_UNROLL
+    for (int byte = 0; byte < R * kLanes * 4; byte += 64) {
+      __builtin_prefetch(from + kBytesAhead + d * R * 4 + byte);
+    }
     const Vec query = load(q + d), key = load(k + d), decay = load(gate + d);
     MK_UNROLL
     for (int r = 0; r < R; ++r) {
@@ -52,7 +59,8 @@ void step_rows(const Token& token, int64_t Dk, const char* from, int64_t from_st
   }
 }
 
-// The same on any number of rows. `to` has no gaps, and may be the same memory as `from`.
+// The same on any number of rows. `to` has no gaps, and may be the same memory as `from`. So may
+// `y` and `v`.
 inline void step(const Token& token, int64_t rows, int64_t Dk, const char* from,
                  int64_t from_stride, float* to, const float* v, float* y) {
   for (int64_t r = 0; r < rows;) {

@@ -1,4 +1,6 @@
-// A few tokens of a gated delta layer. A task owns one key head of one row, and its value heads.
+// A few tokens of a gated delta layer, in two jobs. In the first, a task convolves one head of q, k
+// or v. In the second it takes some rows of one head's state through all tokens, so a state is read
+// and written once. Whoever finishes a head's last rows applies its norm and its gate.
 #include "entry.h"
 #include "gated_delta/step.h"
 #include "layers/common.h"
@@ -18,34 +20,64 @@ struct DeltaLayer : Batch {
 
 namespace {
 
-class KeyHead {
+// A vector for each row, head and token. It starts with any contents.
+class HeadVectors {
  public:
-  KeyHead(const DeltaLayer& a, int64_t b, int64_t hk) : a_(a), sequence_(a, b), b_(b), hk_(hk) {}
+  HeadVectors(const Batch& batch, int64_t heads, int64_t width)
+      : heads_(heads),
+        T_(batch.T),
+        stride_(round_up(width, kPanel)),
+        data_(batch.rows * heads * T_ * stride_) {}
 
-  void run() {
-    convolve(0, hk_ * a_.Dk, 0, a_.Dk, q_);
-    convolve(1, hk_ * a_.Dk, a_.Dk, a_.Dk, k_);
-    for (int64_t t = 0; t < a_.T; ++t) {
-      scale_to_length(q_[t], 1 / std::sqrt(float(a_.Dk)));
-      scale_to_length(k_[t], 1);
-    }
-    read_parameter(a_.norm_weight, 0, a_.Dv, norm_weight_);
-    for (int64_t g = 0; g < group_; ++g) run_value_head(g);
+  Matrix of(int64_t b, int64_t h) const {
+    return {data_ + (b * heads_ + h) * T_ * stride_, stride_};
   }
 
  private:
-  // `part` is 0 for q, 1 for k and 2 for v. `first` counts its own channels, and `within` those of
-  // this key head in an interleaved projection.
-  void convolve(int part, int64_t first, int64_t within, int64_t count, Matrix to) const {
+  const int64_t heads_, T_, stride_;
+  const Buffer<float> data_;
+};
+
+class Layer {
+ public:
+  explicit Layer(const DeltaLayer& a) : a_(a) {}
+
+  bool run() {
+    const int64_t heads = 2 * a_.Hk + a_.Hv;
+    const auto prepare = [&](int64_t task, int64_t) {
+      const int64_t b = task / heads, h = task % heads;
+      h < 2 * a_.Hk ? prepare_direction(b, h / a_.Hk, h % a_.Hk) : prepare_value(b, h - 2 * a_.Hk);
+    };
+    const auto advance = [&](int64_t task, int64_t) {
+      const int64_t head = task / slabs_, b = head / a_.Hv, hv = head % a_.Hv;
+      advance_state(b, hv, task % slabs_ * slab_rows_);
+      if (++finished_slabs_[head] == slabs_) write_output(b, hv);
+    };
+    return Pool::run(a_.rows * heads, threads_, prepare) &&
+           Pool::run(a_.rows * a_.Hv * slabs_, threads_, advance);
+  }
+
+ private:
+  static constexpr int64_t kLeastRows = 16;    // of a task
+  static constexpr int64_t kLeastWork = 8192;  // numbers of a state, times tokens, for a thread
+
+  // `part` is 0 for q, 1 for k and 2 for v. `first` counts its own channels, and `interleaved`
+  // those of an interleaved projection.
+  void convolve(int part, int64_t b, int64_t first, int64_t interleaved, int64_t count,
+                Matrix to) const {
     const DeltaLayer& a = a_;
-    const auto run = [&](int64_t K, Tensor x, Tensor weight, Tensor bias, Tensor window,
-                         Tensor next) {
-      convolve_slab({a, first + count, K, true, x, weight, bias, window}, next, b_, first, count,
+    const auto run = [&](int64_t K, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                         const Tensor& window, const Tensor& next) {
+      // The next task's channels follow these.
+      weight.prefetch(first + count, 0, 0, count * K);
+      for (int64_t k = 0; window.data && k < K - 1; ++k)
+        window.prefetch(b, k, first + count, count);
+      convolve_slab({a, first + count, K, true, x, weight, bias, window}, next, b, first, count,
                     to);
     };
     if (a.x.data != nullptr) {
       first += part * a.Hk * a.Dk;
-      const int64_t shift = a.interleaved ? hk_ * interleaved_width_ + within - first : 0;
+      const int64_t shift = a.interleaved ? interleaved - first : 0;
       run(a.K, from_channel(a.x, shift), a.weight, a.bias, a.window, a.new_window);
     } else if (part == 0) {
       run(a.q_K, a.q, a.q_weight, a.q_bias, a.q_window, a.new_q_window);
@@ -56,70 +88,118 @@ class KeyHead {
     }
   }
 
-  void scale_to_length(float* x, float length) const {
-    const float factor = length / std::sqrt(dot(x, x, round_up(a_.Dk, kLanes)) + 1e-6f);
-    for (int64_t d = 0; d < a_.Dk; ++d) x[d] *= factor;
-  }
-
-  void run_value_head(int64_t g) {
-    const int64_t hv = hk_ * group_ + g, Dv = a_.Dv;
-    convolve(2, hv * Dv, 2 * a_.Dk + g * Dv, Dv, v_);
-    HeadState state(a_.state, a_.new_state, b_, hv, Dv, a_.Dk, has_live_token(sequence_));
-    const int64_t z_within = hk_ * interleaved_width_ + 2 * a_.Dk + (group_ + g) * Dv;
-    const Tensor z = a_.interleaved ? from_channel(a_.x, z_within) : from_channel(a_.z, hv * Dv);
+  // One head of q, if `part` is 0, or of k.
+  void prepare_direction(int64_t b, int part, int64_t hk) const {
+    const int64_t Dk = a_.Dk;
+    const Matrix to = (part == 0 ? q_ : k_).of(b, hk);
+    convolve(part, b, hk * Dk, hk * interleaved_width_ + part * Dk, Dk, to);
+    const Sequence sequence(a_, b);
+    const float length = part == 0 ? 1 / std::sqrt(float(Dk)) : 1;
     for (int64_t t = 0; t < a_.T; ++t) {
-      std::fill_n(y_, Dv, 0.0f);
-      if (sequence_.live(t)) {
-        read_gates(t, g);
-        step({q_[t], k_[t], gate_, beta(t, g)}, Dv, a_.Dk, state.from, state.stride, state.to,
-             v_[t], y_);
-        state.advance();
-        normalise(y_, Dv, a_.eps, norm_weight_);
-        z.read(b_, t, 0, Dv, z_);
-        apply_gate(y_, z_, Dv, a_.silu_gate);
-      }
-      a_.y.along(2).write(b_, t, hv * Dv, Dv, y_);
+      if (!sequence.live(t)) continue;
+      const float factor = length / std::sqrt(dot(to[t], to[t], round_up(Dk, kLanes)) + 1e-6f);
+      for (int64_t d = 0; d < Dk; ++d) to[t][d] *= factor;
     }
   }
 
-  float beta(int64_t t, int64_t g) const {
-    float value;
-    a_.b.read(b_, t, hk_ * group_ * (a_.interleaved ? 2 : 1) + g, 1, &value);
-    return a_.beta_scale / (1 + std::exp(-value));
+  void prepare_value(int64_t b, int64_t hv) const {
+    convolve(2, b, hv * a_.Dv, interleaved_value(hv), a_.Dv, v_.of(b, hv));
+    const Sequence sequence(a_, b);
+    for (int64_t t = 0; t < a_.T; ++t) {
+      if (!sequence.live(t)) continue;
+      float beta;
+      a_.b.read(b, t, a_.interleaved ? hv + hv / group_ * group_ : hv, 1, &beta);
+      *beta_.of(b, hv)[t] = a_.beta_scale / (1 + std::exp(-beta));
+      read_decays(b, t, hv, decay_.of(b, hv)[t]);
+    }
   }
 
-  void read_gates(int64_t t, int64_t g) {
-    const int64_t hv = hk_ * group_ + g, count = a_.per_key ? a_.Dk : 1;
+  int64_t interleaved_value(int64_t hv) const {
+    return hv / group_ * interleaved_width_ + 2 * a_.Dk + hv % group_ * a_.Dv;
+  }
+
+  void read_decays(int64_t b, int64_t t, int64_t hv, float* to) const {
+    const int64_t count = a_.per_key ? a_.Dk : 1;
+    store(to + (count - 1) / kLanes * kLanes, Vec{});
     if (a_.interleaved) {
-      a_.b.read(b_, t, (2 * hk_ + 1) * group_ + g, 1, gate_);
+      a_.b.read(b, t, hv + (hv / group_ + 1) * group_, 1, to);
     } else {
-      a_.a.along(2).read(b_, t, hv * count, count, gate_);
+      a_.a.along(2).read(b, t, hv * count, count, to);
     }
-    read_parameter(a_.dt_bias, hv * count, count, dt_bias_);
     float A_log;
     a_.A_log.along(a_.A_log_axis).from_column(hv).read(0, 0, 0, 1, &A_log);
     const float rate = std::exp(A_log), bound = a_.lower_bound;
     for (int64_t d = 0; d < count; d += kLanes) {
-      const Vec dt = load(gate_ + d) + load(dt_bias_ + d);
-      store(gate_ + d, exp(a_.is_bounded ? bound * sigmoid(rate * dt) : -rate * softplus(dt)));
+      float bias[kLanes] = {};
+      read_parameter(a_.dt_bias, hv * count + d, std::min<int64_t>(kLanes, count - d), bias);
+      const Vec dt = load(to + d) + load(bias);
+      store(to + d, exp(a_.is_bounded ? bound * sigmoid(rate * dt) : -rate * softplus(dt)));
     }
-    if (!a_.per_key) std::fill_n(gate_ + 1, a_.Dk - 1, gate_[0]);
+    if (!a_.per_key) std::fill_n(to + 1, a_.Dk - 1, to[0]);
+  }
+
+  // Rows from `first` on. A few of them at a time meet all tokens while they are in L1.
+  void advance_state(int64_t b, int64_t hv, int64_t first) const {
+    const Sequence sequence(a_, b);
+    const bool has_tokens = has_live_token(sequence);
+    const Matrix q = q_.of(b, hv / group_), k = k_.of(b, hv / group_), v = v_.of(b, hv);
+    const Matrix decay = decay_.of(b, hv), beta = beta_.of(b, hv);
+    const int64_t end = std::min(first + slab_rows_, a_.Dv);
+    for (int64_t row = first; row < end; row += kLeastRows) {
+      const int64_t rows = std::min(kLeastRows, end - row);
+      HeadState state(from_row(a_.state, row), from_row(a_.new_state, row), b, hv, rows, a_.Dk,
+                      has_tokens);
+      for (int64_t t = 0; t < a_.T; ++t) {
+        if (!sequence.live(t)) continue;
+        step({q[t], k[t], decay[t], *beta[t]}, rows, a_.Dk, state.from, state.stride, state.to,
+             v[t] + row, v[t] + row);
+        state.advance();
+      }
+    }
+  }
+
+  static Tensor from_row(Tensor state, int64_t row) {
+    if (state.data != nullptr) state.data = state.row(0, 0, row);
+    return state;
+  }
+
+  void write_output(int64_t b, int64_t hv) const {
+    const int64_t Dv = a_.Dv;
+    const Sequence sequence(a_, b);
+    const Tensor z = a_.interleaved ? from_channel(a_.x, interleaved_value(hv) + group_ * Dv)
+                                    : from_channel(a_.z, hv * Dv);
+    const Rows scratch(2, Dv);
+    float *weight = scratch[0], *gate = scratch[1];
+    read_parameter(a_.norm_weight, 0, Dv, weight);
+    for (int64_t t = 0; t < a_.T; ++t) {
+      float* y = v_.of(b, hv)[t];
+      if (sequence.live(t)) {
+        normalise(y, Dv, a_.eps, weight);
+        z.read(b, t, 0, Dv, gate);
+        apply_gate(y, gate, Dv, a_.silu_gate);
+      } else {
+        std::fill_n(y, Dv, 0.0f);
+      }
+      a_.y.along(2).write(b, t, hv * Dv, Dv, y);
+    }
   }
 
   const DeltaLayer& a_;
-  const Sequence sequence_;
-  const int64_t b_, hk_, group_ = a_.Hv / a_.Hk;
-  const int64_t interleaved_width_ = 2 * a_.Dk + 2 * group_ * a_.Dv;
-  const Rows q_{a_.T, a_.Dk}, k_{a_.T, a_.Dk}, v_{a_.T, a_.Dv};
-  const Rows scratch_{5, std::max(a_.Dk, a_.Dv)};
-  float *const gate_ = scratch_[0], *const dt_bias_ = scratch_[1], *const y_ = scratch_[2];
-  float *const z_ = scratch_[3], *const norm_weight_ = scratch_[4];
+  const int64_t group_ = a_.Hv / a_.Hk, interleaved_width_ = 2 * a_.Dk + 2 * group_ * a_.Dv;
+  const int64_t threads_ =
+      std::clamp<int64_t>(a_.rows * a_.T * a_.Hv * a_.Dv * a_.Dk / kLeastWork, 1, a_.threads);
+  // Heads are cut until each thread has two tasks.
+  const int64_t slab_rows_ =
+      round_up(ceil_div(a_.Dv, ceil_div(2 * threads_, a_.rows* a_.Hv)), kLeastRows);
+  const int64_t slabs_ = ceil_div(a_.Dv, slab_rows_);
+  const HeadVectors q_{a_, a_.Hk, a_.Dk}, k_{a_, a_.Hk, a_.Dk};
+  const HeadVectors v_{a_, a_.Hv, a_.Dv};  // the rule's outputs replace them
+  const HeadVectors decay_{a_, a_.Hv, a_.Dk}, beta_{a_, a_.Hv, 1};
+  const std::unique_ptr<std::atomic<int64_t>[]> finished_slabs_{
+      new std::atomic<int64_t>[a_.rows * a_.Hv]()};
 };
 
-bool run_kernel(const DeltaLayer& a) {
-  return Pool::run(a.rows * a.Hk, a.useful_threads(a.Hv * a.Dv * a.Dk),
-                   [&](int64_t task, int64_t) { KeyHead(a, task / a.Hk, task % a.Hk).run(); });
-}
+bool run_kernel(const DeltaLayer& a) { return Layer(a).run(); }
 
 }  // namespace
 }  // namespace mk
