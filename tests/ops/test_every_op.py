@@ -17,6 +17,7 @@ from tests.support.targets import NATIVE
 OTHERS = {"attention": "test_attention.py", "kv_quantize": "../kv/test_cache.py"}
 OTHERS |= {"linear": "test_linear.py", "router": "test_router.py", "experts": "test_experts.py"}
 OTHERS |= dict.fromkeys(rowwise_cases.NAMES, "test_rowwise.py")
+OTHERS |= {"embedding": "test_embedding.py"}
 OTHERS |= dict.fromkeys(["add_norm", "norm_rope"], "test_fused_norms.py")
 
 

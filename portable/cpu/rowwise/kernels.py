@@ -8,7 +8,7 @@ from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array, dtype_name, float32, namespace
 from mlxkernels.core.kernel import DIRECTIONS, AnySignature, Run
 from mlxkernels.core.op import Results
-from mlxkernels.ops.rowwise import logsumexp, norm, rope, sampling
+from mlxkernels.ops.rowwise import embedding, logsumexp, norm, rope, sampling
 from mlxkernels.portable.cpu.library import Binding
 from mlxkernels.portable.cpu.native import Native, bind_call
 from mlxkernels.portable.cpu.schema import Schema, integers, reals, tensors
@@ -47,6 +47,12 @@ SAMPLING = Schema(
         *reals("mass temperature"),
         *tensors("x uniform kept token"),
     ],
+)
+
+EMBEDDING = Schema(
+    "embedding",
+    _FOLDER / "embedding.cpp",
+    [*integers("B T V D bits group threads"), *tensors("x weight scales biases y")],
 )
 
 
@@ -144,6 +150,16 @@ def _pick(binding: Binding, signature: AnySignature) -> Run[sampling.Draws[Array
     return _bind(binding, SAMPLING, signature, scalars, results={"token": signature.results[0]})
 
 
+def _embedding(binding: Binding, signature: embedding.Signature) -> Run[embedding.Inputs[Array]]:
+    (y,), layout = signature.results, signature.options
+    scalars = dict(zip("BTD", y.shape, strict=True)) | {
+        "V": signature.specs.weight.shape[0],
+        "bits": layout.bits if layout else 0,
+        "group": layout.group if layout else 0,
+    }
+    return _bind(binding, EMBEDDING, signature, scalars, results={"y": y})
+
+
 KERNELS: list[Native[Any, Any, Any]] = [
     Native(op=norm.OP, schemas=[NORM], bind=_norm),
     Native(op=norm.OP, direction="backward", schemas=[NORM], bind=_norm_backward),
@@ -154,4 +170,5 @@ KERNELS: list[Native[Any, Any, Any]] = [
     ),
     Native(op=sampling.KEEP_TOP, schemas=[SAMPLING], bind=_keep_top),
     Native(op=sampling.PICK, schemas=[SAMPLING], bind=_pick),
+    Native(op=embedding.OP, schemas=[EMBEDDING], bind=_embedding),
 ]

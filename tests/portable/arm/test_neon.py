@@ -9,6 +9,7 @@ from tests.portable.arm import emulator
 from tests.support import (
     arrays,
     attention_cases,
+    embedding_cases,
     expert_cases,
     kv_cases,
     layer_cases,
@@ -79,6 +80,10 @@ def check_rowwise(name, dtype, is_backward):
     rowwise_cases.check_sample(name, dtype)
 
 
+def check_embedding(name, dtype, is_backward):
+    embedding_cases.check(NATIVE, dtype, bits=3, group=32)
+
+
 def check_router(name, dtype, is_backward):
     for form in expert_cases.ROUTERS:
         expert_cases.check_router(NATIVE, form, dtype)
@@ -92,6 +97,7 @@ def check_layer(name, dtype, is_backward):
 
 CHECKS = {"attention": check_attention, "kv_quantize": check_cache, "linear": check_linear}
 CHECKS["router"] = check_router
+CHECKS["embedding"] = check_embedding
 CHECKS |= dict.fromkeys(map(str, RECURRENT), check_recurrence)
 CHECKS |= dict.fromkeys(rowwise_cases.NAMES, check_rowwise)
 
