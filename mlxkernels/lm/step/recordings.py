@@ -203,6 +203,7 @@ class Recordings:
         step, arrays = graph.stand_ins.step, recording.arrays_of_first_run(graph.stand_ins)
         if graph.stand_ins.link is not compiled:
             tape, outputs = recording.lowered(graph, arrays)
+            graph.stand_ins.release()  # or they would keep this step's states
             return recording.of(graph, tape), outputs
         graph.outputs.clear()  # or it would keep each weight that a join moves
         graph.stand_ins.release()

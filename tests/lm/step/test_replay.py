@@ -175,3 +175,20 @@ def test_the_recordings_die_with_their_model(name):
         mx.synchronize()
         assert remains() is None
         assert held - mx.get_active_memory() >= 2 * 2**16 * 32 * 4
+
+
+def test_decoding_holds_three_copies_of_the_states_at_most(request):
+    """They are the present ones, and those at the start of the rollback log's two segments."""
+    model = models.build("qwen3_5", linear_key_head_dim=256, linear_value_head_dim=256)
+    mx.eval(model.parameters())
+    with mk.patch(rollback_window=2):
+        gc.collect()
+        request.addfinalizer(gc.enable)
+        gc.disable()
+        before, cache = mx.get_active_memory(), steps.prefilled(model)
+        steps.decode(model, cache, 4)
+        mx.reset_peak_memory()
+        steps.decode(model, cache, 8)
+        assert steps.replays(model) >= 8
+    states = sum(layer[1].nbytes for layer in cache if not isinstance(layer, KVCache))
+    assert mx.get_peak_memory() - before < 3.7 * states
