@@ -70,6 +70,12 @@ def _gelu_mlp(function: str, self: Any, x: Array) -> Array:
     return self.down_proj(gated)
 
 
+def _sigmoid(x: Array, /, **others: object) -> Any:
+    """MLX rounds each step of a 16-bit sigmoid, which makes it slow."""
+    is_narrow = is_rows(x) and dtype_name(x) in ("bfloat16", "float16")
+    return _activation("sigmoid", x) if is_narrow and not others else None
+
+
 @functools.lru_cache(maxsize=4)  # all layers of a model ask for the same one
 def _position(offset: int) -> Array:
     return namespace("mlx").array(offset)
@@ -191,6 +197,7 @@ def _find_in_mlx() -> Site:
         (mx.fast, "rope", _rope),
         (mx.fast, "scaled_dot_product_attention", _attention),
         (mx, "logsumexp", _logsumexp),
+        (mx, "sigmoid", _sigmoid),
     ]
     changes = [(owner, name, stand_in(getattr(owner, name), ours)) for owner, name, ours in places]
     loss = stand_in(_with_checked_targets(losses.cross_entropy), _cross_entropy)

@@ -71,7 +71,7 @@ def test_prefill_and_decoding_give_stocks_logits(calls, name, quantized):
         got = [feed(model, cache, TEXT[start:stop])[0] for start, stop in spans]
     assert relative_rms(np.concatenate(got), expected) < 1e-5
     attends = {"attention", "rope"} if name != "mamba2" else {"mamba2_layer"}
-    assert ops_in(calls) >= {"linear", "gated_norm", *attends}
+    assert ops_in(calls) >= {"embedding", "linear", "gated_norm", *attends}
 
 
 def layer_norm_in_float64(x):
@@ -119,6 +119,15 @@ def test_gemmas_mlp_gates_in_one_kernel(name):
         assert relative_rms(mlp(x), expected) < 1e-5
     (gate,) = (plan.signature for plan, *_ in found if plan.signature.op.name == "gated_norm")
     assert gate.specs.z is not None
+
+
+def test_a_sigmoid_of_16_bits_is_rounded_once(calls):
+    x = mx.linspace(-30, 30, 1000).astype(mx.bfloat16)
+    with mk.patch():
+        found = np.array(mx.sigmoid(x).astype(mx.float32))
+    exact = 1 / (1 + np.exp(-np.array(x.astype(mx.float32), np.float64)))
+    np.testing.assert_allclose(found, exact, rtol=2**-8)
+    assert ops_in(calls) == {"gated_norm"}
 
 
 def test_experts_run_in_bfloat16_which_stock_refuses():
