@@ -340,3 +340,11 @@ def test_a_fused_step_on_the_cpu_ignores_padding_of_any_value(form):
     assert not y[~mask].any()
     for name, state in zip(layer.op.states, states, strict=True):
         np.testing.assert_array_equal(state[2], layer.given[name][2])
+
+
+@pytest.mark.parametrize("form", ["qwen3_next", "kimi_linear"])
+def test_many_threads_share_the_rows_of_a_state(form, monkeypatch):
+    monkeypatch.setenv("MLXKERNELS_THREADS", "32")
+    layer = FORMS[form](rows=3, Dk=70, Dv=75)
+    check_on_the_cpu(layer)
+    check_on_the_cpu(layer.continued([None] * len(layer.op.states)))

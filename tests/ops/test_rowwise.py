@@ -15,7 +15,7 @@ from tests.support.rowwise_cases import (
     check_rope,
     noise,
 )
-from tests.support.targets import targets_of
+from tests.support.targets import NATIVE, targets_of
 
 TARGETS = targets_of("gated_norm")
 every_dtype = pytest.mark.parametrize("dtype", arrays.DTYPES)
@@ -76,6 +76,10 @@ def test_parts_of_a_norm_that_do_not_go_together(names, options, message):
 )
 def test_rope(target, dtype, offset, periods, options):
     check_rope(target, dtype, offset, periods, options)
+
+
+def test_the_cpus_rope_stays_exact_at_far_positions():
+    check_rope(NATIVE, "float32", [1_000_000, 77_777], None, rope.Options(20, False, 1e4))
 
 
 @every_dtype
