@@ -37,7 +37,7 @@ def test_doctor(capsys, monkeypatch):
 def test_check_on_plain_mlx(capsys, monkeypatch):
     monkeypatch.setattr(variants, "routes", lambda simulator: [variants.Route("mlx", "mlx")])
     assert main(["check"]) == 0
-    assert "60 of 60 checks passed" in capsys.readouterr().out
+    assert "61 of 61 checks passed" in capsys.readouterr().out
 
 
 def test_check_fails_a_cache_that_stores_badly_even_where_products_are_rough(capsys, monkeypatch):
