@@ -73,7 +73,7 @@ def test_prefill_and_decoding_give_stocks_logits(calls, name, quantized):
         got = [feed(model, cache, TEXT[start:stop])[0] for start, stop in spans]
     assert relative_rms(np.concatenate(got), expected) < 1e-5
     attends = {"attention", "rope"} if name != "mamba2" else {"mamba2_layer"}
-    assert ops_in(calls) >= {"linear", "gated_norm", *attends}
+    assert ops_in(calls) >= {"embedding", "linear", "gated_norm", *attends}
 
 
 def layer_norm_in_float64(x):
@@ -131,6 +131,15 @@ def test_gemma_2_gives_stocks_logits_where_no_kernel_runs(calls, monkeypatch):
     with mk.patch():
         assert relative_rms(feed(model, None, TEXT[:9])[0], expected) < 1e-5
     assert "attention" not in ops_in(calls)
+
+
+def test_a_sigmoid_of_16_bits_is_rounded_once(calls):
+    x = mx.linspace(-30, 30, 1000).astype(mx.bfloat16)
+    with mk.patch():
+        found = np.array(mx.sigmoid(x).astype(mx.float32))
+    exact = 1 / (1 + np.exp(-np.array(x.astype(mx.float32), np.float64)))
+    np.testing.assert_allclose(found, exact, rtol=2**-8)
+    assert ops_in(calls) == {"gated_norm"}
 
 
 def test_experts_run_in_bfloat16_which_stock_refuses():

@@ -235,8 +235,9 @@ def test_the_report_says_what_runs_on_metal(gpu):
 
 @on_a_cpu
 @pytest.mark.parametrize("name", mixtures.CONFIGS)
-def test_on_a_cpu_the_router_is_in_cpp(calls, name):
-    check_block(block_of(name), calls, ["router"], backend="jax", tolerance=1e-4)
+@pytest.mark.parametrize("T", [2, 40])
+def test_on_a_cpu_the_router_and_the_experts_are_in_cpp(calls, name, T):
+    check_block(block_of(name), calls, ["router", "experts"], tokens(T=T), "jax", tolerance=1e-4)
 
 
 @on_a_cpu
@@ -247,6 +248,6 @@ def test_a_recorded_step_leaves_no_routing_to_mlx(name):
     with mk.patch() as patch:
         assert relative_rms(steps.decode(model, steps.prefilled(model), 16), expected) < 1e-4
         assert steps.replays(model) > 0
-        assert "in decoding, router on jax/native" in patch.report(model)
+        assert "router on jax/native" in patch.report(model)
         mx.export_to_dot(graph, mixtures.blocks_of(model)[0](mx.ones((40, 1, 32))))
     assert not re.findall("Softmax|Partition|GatherAxis|Matmul", graph.getvalue())
