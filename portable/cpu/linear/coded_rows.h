@@ -1,8 +1,8 @@
 // The product of a block of a quantized weight's rows with one or two tokens.
 //
-// It waits for memory, so it reads each code once, where it lies. A vector holds one step of a row,
-// and four rows are in progress. They lie far apart, since memory gives a core half as much again
-// from four long streams as from one.
+// It waits for memory, so it reads each code once, where it lies. Memory gives a core half as much
+// again from four long streams as from one. So the block is cut into four streams of rows, and a
+// turn takes a row from each. A vector holds one step of a row.
 #pragma once
 
 #include "functions.h"
@@ -11,98 +11,135 @@
 
 namespace mk {
 
+constexpr int kRowStreams = 4;
+
 template <typename Math, int M>
 class CodedRows {
  public:
-  // The rows must be contiguous, and no code may lie in two words.
+  // The streams must be equally long, the rows contiguous, and no code may lie in two words.
   static void multiply(const Block& block, const Block& next, const Token* const* tokens,
                        Matrix outputs) {
     const CodedRows product(*block.weight, tokens);
-    const int64_t turns = ceil_div(block.count, kRows);
+    const int64_t turns = block.count / kRowStreams, batch = product.batch_;
     const int64_t ahead = ceil_div(kBytesAhead, block.weight->K * kBits / 8);
-    for (int64_t turn = 0; turn < turns; ++turn) {
-      const bool goes_on = turn + ahead >= turns && next.count > 0;
-      const Turn later = goes_on ? turn_of(next, turn + ahead - turns) : turn_of(block, turn + ahead);
-      const Turn now = turn_of(block, turn);
-      Quad sums[M];
-      product.run_turn(now, later, sums);
-      MK_UNROLL
-      for (int i = 0; i < M * kRows; ++i) {
-        outputs[i / kRows][now.rows[i % kRows] - block.first] = sums[i / kRows][i % kRows];
+    // A turn past the last one lies in the next block.
+    const auto streams_at = [&](Table QuantizedWeight::*part, int64_t turn) MK_INLINE {
+      const bool goes_on = turn >= turns && next.count > 0;
+      const Block& owner = goes_on ? next : block;
+      const Table& table = owner.weight->*part;
+      return Streams{table.row(owner.first + (goes_on ? turn - turns : turn)),
+                     int64_t(uint64_t(owner.count) / kRowStreams) * table.row_step};
+    };
+    for (int64_t first = 0; first < turns; first += batch) {
+      const int64_t end = std::min(first + batch, turns);
+      product.prefetch_scales(streams_at(&QuantizedWeight::scales, end));
+      product.prefetch_scales(streams_at(&QuantizedWeight::biases, end));
+      product.read_scales(block.first + first, end - first, turns);
+      for (int64_t turn = first; turn < end; ++turn) {
+        Quad sums[M];
+        product.run_turn(streams_at(&QuantizedWeight::codes, turn),
+                         streams_at(&QuantizedWeight::codes, turn + ahead), turn - first, sums);
+        MK_UNROLL
+        for (int i = 0; i < M * kRowStreams; ++i) {
+          outputs[i / kRowStreams][turn + i % kRowStreams * turns] = sums[i / kRowStreams][i % kRowStreams];
+        }
       }
     }
   }
 
  private:
   using Sum = typename Math::Sum;
-  static constexpr int kRows = 4, kBytesAhead = 1024;
+  using Totals = Vec[M][kRowStreams];
+  static constexpr int kBytesAhead = 1024;
+  static constexpr int kGroupsInBatch = 128;  // of each stream, whose scales are widened at once
   static constexpr int kInLane = 32 / kBits, kStep = kInLane * kLanes;  // in codes
   static constexpr int kVectors = kInLane / Math::kInWord;              // that a step unpacks to
 
-  struct Turn {
-    const QuantizedWeight& weight;
-    int64_t rows[kRows];
-  };
+  // The same place in each stream.
+  struct Streams {
+    const char* first;
+    int64_t step;
 
-  // Rows past the block's last repeat it.
-  MK_INLINE static Turn turn_of(const Block& block, int64_t turn) {
-    Turn found{*block.weight, {}};
-    MK_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      found.rows[r] = block.first + std::min(turn + r * ceil_div(block.count, kRows), block.count - 1);
-    }
-    return found;
-  }
+    const char* operator[](int stream) const { return first + stream * step; }
+  };
 
   struct Lane {
     static constexpr uint32_t of(size_t lane) { return lane; }
   };
 
-  // Puts the tokens' words in the order of a step's vectors.
   CodedRows(const QuantizedWeight& weight, const Token* const* tokens)
       : weight_(weight), tokens_(tokens) {
+    const int64_t pitch = round_up(groups_, kLanes) + kLanes;
+    const int64_t room = round_up(batch_ * groups_, kLanes) + kLanes;
+    const int64_t words = steps_ * M * kVectors * kLanes;
     static thread_local std::vector<Vec> kept;
-    const int64_t chunks = ceil_div(groups_, kLanes);
-    kept.assign(steps_ * M * kVectors + (chunks + 1) * kInChunk, Vec{});
-    x_ = reinterpret_cast<Words*>(kept.data());
-    chunks_ = reinterpret_cast<Chunk*>(kept.data() + steps_ * M * kVectors);
-    for (int m = 0; m < M; ++m) {
-      const uint32_t* words = tokens[m]->words.data();
-      for (uint64_t word = 0; word < uint64_t(weight.K / kInLane); ++word) {
-        MK_UNROLL
-        for (int j = 0; j < kVectors; ++j) {
-          x_[(word / kLanes * M + m) * kVectors + j][word % kLanes] = words[word * kVectors + j];
-        }
+    const size_t floats = words + (2 + kRowStreams) * M * pitch + 2 * kRowStreams * room;
+    kept.resize(std::max(kept.size(), floats / kLanes));
+    x_ = reinterpret_cast<uint32_t*>(kept.data());
+    x_scales_ = {reinterpret_cast<float*>(kept.data()) + words, pitch};
+    x_sums_ = x_scales_.from(M, 0);
+    factors_ = x_sums_.from(M, 0);
+    scales_ = {factors_[M * kRowStreams], room};
+    biases_ = scales_.from(kRowStreams, 0);
+    std::fill(x_scales_[0], factors_[0], 0.0f);
+    for (int m = 0; m < M; ++m) arrange(*tokens[m], m);
+  }
+
+  // Puts a token's words in the order of a step's vectors, with zeros up to a whole step.
+  void arrange(const Token& token, int m) {
+    constexpr int64_t kWords = kVectors * kLanes;
+    for (int64_t s = 0; s < steps_; ++s) {
+      const uint32_t* from = &token.words[s * kWords];
+      uint32_t last[kWords];
+      if (const size_t left = token.words.size() - s * kWords; left < kWords) {
+        std::fill(std::copy_n(from, left, last), last + kWords, 0);
+        from = last;
       }
-      for (uint64_t g = 0; g < uint64_t(groups_); ++g) {
-        chunks_[g / kLanes].x_scales[m][g % kLanes] = tokens[m]->groups[g].scale;
-        chunks_[g / kLanes].x_sums[m][g % kLanes] = tokens[m]->groups[g].sum;
+      Words vectors[kVectors];
+      MK_UNROLL
+      for (int j = 0; j < kVectors; ++j) vectors[j] = load_words(from + j * kLanes);
+      deinterleave(vectors);
+      std::memcpy(x_ + (s * M + m) * kWords, vectors, sizeof vectors);
+    }
+    for (int64_t g = 0; g < groups_; ++g) {
+      x_scales_[m][g] = token.groups[g].scale;
+      x_sums_[m][g] = token.groups[g].sum;
+    }
+  }
+
+  MK_INLINE void prefetch_scales(Streams from) const {
+    const int64_t bytes = from.first == nullptr ? 0 : batch_ * groups_ * scale_size(weight_.scales);
+    for (int64_t i = 0; i < bytes; i += 64) {
+      MK_UNROLL
+      for (int r = 0; r < kRowStreams; ++r) __builtin_prefetch(from[r] + i + 63);
+    }
+  }
+
+  // Widens the scales and biases of `count` rows in each stream. The streams start so far `apart`.
+  void read_scales(int64_t row, int64_t count, int64_t apart) const {
+    const int64_t together = weight_.has_gaps_in_scales() ? 1 : count;
+    for (int r = 0; r < kRowStreams; ++r) {
+      for (int64_t i = 0; i < count; i += together) {
+        weight_.read_scales(row + r * apart + i, together * groups_, scales_[r] + i * groups_,
+                            biases_[r] + i * groups_);
       }
     }
   }
 
-  // What belongs to kLanes groups.
-  struct Chunk {
-    Vec x_scales[M], x_sums[M];
-    Vec scales[kRows], biases[kRows];  // of the rows in progress
-    Vec factors[M][kRows];             // a row's scales times a token's
-  };
-  static constexpr int64_t kInChunk = sizeof(Chunk) / sizeof(Vec);
+  // `place` is the turn's place in its batch.
+  MK_INLINE void run_turn(Streams codes, Streams later, int64_t place, Quad (&results)[M]) const {
+    const Matrix scales = scales_.from(0, place * groups_), biases = biases_.from(0, place * groups_);
+    Totals totals = {};
+    int64_t g = 0;
+    for (; g + kLanes <= groups_; g += kLanes) start_groups(scales, biases, g, ~Words{}, totals);
+    // A lane past the end of a row holds the next row's number, which need not be finite.
+    if (g < groups_) start_groups(scales, biases, g, last_lanes_, totals);
 
-  MK_INLINE void run_turn(const Turn& now, const Turn& later, Quad (&results)[M]) const {
-    Vec totals[M][kRows] = {};
-    for (int64_t g = 0; g < groups_; g += kLanes) read_chunk(now, later, g, totals);
-    const char *codes[kRows], *later_codes[kRows];
-    MK_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      codes[r] = weight_.codes.row(now.rows[r]);
-      later_codes[r] = later.weight.codes.row(later.rows[r]);
-    }
-    const int64_t whole_steps = weight_.K / kStep;
-    const auto add_whole_steps = [&](auto is_one_group) MK_INLINE {
+    const int64_t whole_steps = uint64_t(weight_.K) / kStep;
+    const auto add_whole_steps = [&](bool is_one_group) MK_INLINE {
       for (int64_t s = 0; s < whole_steps; ++s) {
         add_step(s, is_one_group, totals, [&](int r) MK_INLINE {
-          __builtin_prefetch(later_codes[r] + s * sizeof(Words));
+          __builtin_prefetch(later[r] + s * sizeof(Words));
           return load_words(codes[r] + s * sizeof(Words));
         });
       }
@@ -115,98 +152,57 @@ class CodedRows {
       });
     }
     MK_UNROLL
-    for (int m = 0; m < M; ++m) results[m] = sums(totals[m]) + outliers_of(*tokens_[m], codes);
+    for (int m = 0; m < M; ++m) {
+      results[m] = sums(totals[m]) + outliers_of(*tokens_[m], codes, scales, biases);
+    }
   }
 
-  // Reads the scales of the groups from `g` on, and adds what their biases give.
-  MK_INLINE void read_chunk(const Turn& now, const Turn& later, int64_t g, Vec (&totals)[M][kRows]) const {
-    Chunk& chunk = chunks_[uint64_t(g) / kLanes];
-    // A lane past the end of a row holds the next row's, which need not be finite.
-    const Words in_row = Words(Ints(numbered<Lane>(EveryLane())) < int32_t(groups_ - g));
-    const bool is_in_place = now.rows[kRows - 1] < rows_in_place_;
+  // For a vector of groups, works out the factors and adds what the biases give.
+  MK_INLINE void start_groups(Matrix scales, Matrix biases, int64_t g, Words lanes, Totals& totals) const {
     MK_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const auto read = [&](const Table& table, const Table& later_table) MK_INLINE {
-        __builtin_prefetch(later_table.row(later.rows[r]) + (g + kLanes) * table.step);
-        const char* from = table.row(now.rows[r]) + g * table.step;
-        return Vec(Words(is_in_place ? widen(from, table.dtype) : widen_copy(table, from, groups_ - g)) & in_row);
-      };
-      const Vec scales = read(weight_.scales, later.weight.scales);
-      Vec biases = kMode == Mode::affine ? read(weight_.biases, later.weight.biases) : biases_of(scales);
-      chunk.scales[r] = scales;
-      chunk.biases[r] = biases;
-      if constexpr (Math::kHasSignedCodes) biases += 128 * scales;
+    for (int r = 0; r < kRowStreams; ++r) {
+      const Vec scale = Vec(load_words(scales[r] + g) & lanes);
+      Vec bias = Vec(load_words(biases[r] + g) & lanes);
+      if constexpr (Math::kHasSignedCodes) bias += 128 * scale;
       MK_UNROLL
       for (int m = 0; m < M; ++m) {
-        chunk.factors[m][r] = scales * chunk.x_scales[m];
-        totals[m][r] += biases * chunk.x_sums[m];
+        *reinterpret_cast<Vec*>(factors_[m * kRowStreams + r] + g) = scale * load(x_scales_[m] + g);
+        totals[m][r] += bias * load(x_sums_[m] + g);
       }
     }
   }
 
-  // A vector of scales or biases.
-  MK_INLINE static Vec widen(const char* from, Dtype dtype) {
-    if constexpr (kMode != Mode::affine) {
-      uint8_t __attribute__((vector_size(kLanes))) bytes;
-      std::memcpy(&bytes, from, kLanes);
-      return scales_of(__builtin_convertvector(bytes, Words));
-    }
-    if (dtype == Dtype::kBfloat16) return widened(reinterpret_cast<const Bfloat16*>(from));
-    if (dtype == Dtype::kFloat16) return widened(reinterpret_cast<const Float16*>(from));
-    return widened(reinterpret_cast<const float*>(from));
-  }
-
-  [[gnu::noinline]] static Vec widen_copy(const Table& table, const char* from, int64_t count) {
-    alignas(Vec) char copy[sizeof(Vec)] = {};
-    const int64_t size = scale_size(table);
-    for (int64_t i = 0; i < std::min<int64_t>(count, kLanes); ++i) {
-      std::memcpy(copy + i * size, from + i * table.step, size);
-    }
-    return widen(copy, table.dtype);
-  }
-
-  // The first so many rows can be read in whole vectors without leaving the array.
-  int64_t rows_in_place(const Table& table) const {
-    if (table.data == nullptr) return weight_.N;
-    const int64_t beyond = (round_up(groups_, kLanes) - groups_) * table.step;
-    if (table.step != scale_size(table) || table.row_step <= 0) return 0;
-    return weight_.N - ceil_div(beyond, table.row_step);
-  }
-
   template <typename Load>
-  MK_INLINE void add_step(int64_t s, bool is_one_group, Vec (&totals)[M][kRows], const Load& load_codes) const {
-    const uint64_t group = uint64_t(s * kStep) >> group_shift_;
-    const Chunk& chunk = chunks_[group / kLanes];
+  MK_INLINE void add_step(int64_t s, bool is_one_group, Totals& totals, const Load& load_codes) const {
+    const int64_t group = s * kStep >> group_shift_;
     MK_UNROLL
-    for (int r = 0; r < kRows; ++r) {
+    for (int r = 0; r < kRowStreams; ++r) {
       const Words packed = Words(in_register(Vec(load_codes(r))));
       MK_UNROLL
       for (int m = 0; m < M; ++m) {
         Sum sum{};
         _Pragma("GCC unroll 32")
         for (int j = 0; j < kVectors; ++j) {
-          sum = Math::add(sum, Unpacking<Math>::vector(&packed, 1, j), x_[(s * M + m) * kVectors + j]);
+          const Words x = load_words(x_ + ((s * M + m) * kVectors + j) * kLanes);
+          sum = Math::add(sum, Unpacking<Math>::vector(&packed, 1, j), x);
         }
-        const float* factors = reinterpret_cast<const float*>(&chunk.factors[m][r]) + group % kLanes;
+        const float* factors = factors_[m * kRowStreams + r] + group;
         const Vec factor = is_one_group ? splat(*factors) : looked_up(factors, groups_of_lanes_);
         totals[m][r] += __builtin_convertvector(Math::end(Sum{}, sum), Vec) * factor;
       }
     }
   }
 
-  MK_INLINE Quad outliers_of(const Token& token, const char* const (&codes)[kRows]) const {
+  MK_INLINE Quad outliers_of(const Token& token, Streams codes, Matrix scales, Matrix biases) const {
     Quad total{};
     for (const Token::Outlier* x = token.outliers.data(); x->column < weight_.K; ++x) {
-      const uint32_t group = x->column >> group_shift_, lane = group % kLanes;
-      const Chunk& chunk = chunks_[group / kLanes];
-      const auto of_rows = [&](const Vec(&by_row)[kRows]) MK_INLINE {
-        return Quad{by_row[0][lane], by_row[1][lane], by_row[2][lane], by_row[3][lane]};
-      };
-      const auto word = [&](int r) { return reinterpret_cast<const uint32_t*>(codes[r])[x->column / kInLane]; };
+      const uint32_t g = x->column >> group_shift_, index = x->column / kInLane;
+      const auto word = [&](int r) { return reinterpret_cast<const uint32_t*>(codes[r])[index]; };
       const Words words{word(0), word(1), word(2), word(3)};
       const Vec numbers = numbers_of(words >> x->column % kInLane * kBits & kCodeMask);
-      const Quad own{numbers[0], numbers[1], numbers[2], numbers[3]};
-      total += (own * of_rows(chunk.scales) + of_rows(chunk.biases)) * x->value;
+      const Quad scale{scales[0][g], scales[1][g], scales[2][g], scales[3][g]};
+      const Quad bias{biases[0][g], biases[1][g], biases[2][g], biases[3][g]};
+      total += (Quad{numbers[0], numbers[1], numbers[2], numbers[3]} * scale + bias) * x->value;
     }
     return total;
   }
@@ -215,10 +211,13 @@ class CodedRows {
   const Token* const* const tokens_;
   const uint32_t group_shift_ = __builtin_ctzll(weight_.group);
   const int64_t groups_ = weight_.K >> group_shift_, steps_ = ceil_div(weight_.K, kStep);
-  const int64_t rows_in_place_ = std::min(rows_in_place(weight_.scales), rows_in_place(weight_.biases));
+  const int64_t batch_ = ceil_div(kGroupsInBatch, groups_);  // in turns
   const Words groups_of_lanes_ = numbered<Lane>(EveryLane()) * kInLane >> group_shift_;
-  Words* x_;  // by step, token and vector
-  Chunk* chunks_;
+  const Words last_lanes_ = Words(numbered<Lane>(EveryLane()) < uint32_t(groups_ % kLanes));
+  uint32_t* x_;               // by step, token and vector
+  Matrix x_scales_, x_sums_;  // by token and group
+  Matrix scales_, biases_;    // by stream, and then by the rows and groups of a batch
+  Matrix factors_;            // a row's scales times a token's, by token, stream and group
 };
 
 }  // namespace mk

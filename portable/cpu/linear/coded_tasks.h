@@ -23,7 +23,7 @@ template <typename Math>
 void multiply(const Block& block, const Block& next, const Token* const* tokens, int64_t count,
               Matrix outputs) {
   if constexpr (32 % kBits == 0) {
-    if (count <= 2 && block.weight->codes.step == 4) {
+    if (count <= 2 && block.count % kRowStreams == 0 && block.weight->codes.step == 4) {
       const auto rows = count == 1 ? CodedRows<Math, 1>::multiply : CodedRows<Math, 2>::multiply;
       return rows(block, next, tokens, outputs);
     }

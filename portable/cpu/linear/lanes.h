@@ -89,6 +89,24 @@ struct Interleave {
   static constexpr uint32_t of(size_t i) { return Half * kLanes / 2 + i / 2 + i % 2 * kLanes; }
 };
 
+template <int Odd>
+struct EverySecond {
+  static constexpr uint32_t of(size_t i) { return 2 * i + Odd; }
+};
+
+// Takes N vectors as one run of words. Vector j gets every Nth of those, from word j on.
+template <int N>
+MK_INLINE inline void deinterleave(Words (&vectors)[N]) {
+  for (int done = 1; done < N; done *= 2) {
+    Words next[N];
+    for (int i = 0; i < N / 2; ++i) {
+      next[i] = shuffled<EverySecond<0>>(vectors[2 * i], vectors[2 * i + 1], EveryLane());
+      next[i + N / 2] = shuffled<EverySecond<1>>(vectors[2 * i], vectors[2 * i + 1], EveryLane());
+    }
+    std::memcpy(vectors, next, sizeof next);
+  }
+}
+
 // Transposes a square of kLanes words. Each round interleaves its upper half with its lower.
 inline void transpose(const void* from, int64_t from_stride, void* to, int64_t to_stride) {
   Words rows[kLanes], next[kLanes];
