@@ -5,6 +5,7 @@
 // turn takes a row from each. A vector holds one step of a row.
 #pragma once
 
+#include "formats.h"
 #include "functions.h"
 #include "linear/activations.h"
 #include "linear/blocks.h"
@@ -19,39 +20,30 @@ class CodedRows {
   // The streams must be equally long, the rows contiguous, and no code may lie in two words.
   static void multiply(const Block& block, const Block& next, const Token* const* tokens,
                        Matrix outputs) {
-    const CodedRows product(*block.weight, tokens);
-    const int64_t turns = block.count / kRowStreams, batch = product.batch_;
-    const int64_t ahead = ceil_div(kBytesAhead, block.weight->K * kBits / 8);
-    // A turn past the last one lies in the next block.
-    const auto streams_at = [&](Table QuantizedWeight::*part, int64_t turn) MK_INLINE {
-      const bool goes_on = turn >= turns && next.count > 0;
-      const Block& owner = goes_on ? next : block;
-      const Table& table = owner.weight->*part;
-      return Streams{table.row(owner.first + (goes_on ? turn - turns : turn)),
-                     int64_t(uint64_t(owner.count) / kRowStreams) * table.row_step};
-    };
-    for (int64_t first = 0; first < turns; first += batch) {
-      const int64_t end = std::min(first + batch, turns);
-      product.prefetch_scales(streams_at(&QuantizedWeight::scales, end));
-      product.prefetch_scales(streams_at(&QuantizedWeight::biases, end));
-      product.read_scales(block.first + first, end - first, turns);
-      for (int64_t turn = first; turn < end; ++turn) {
-        Quad sums[M];
-        product.run_turn(streams_at(&QuantizedWeight::codes, turn),
-                         streams_at(&QuantizedWeight::codes, turn + ahead), turn - first, sums);
-        MK_UNROLL
-        for (int i = 0; i < M * kRowStreams; ++i) {
-          outputs[i / kRowStreams][turn + i % kRowStreams * turns] = sums[i / kRowStreams][i % kRowStreams];
-        }
+    const QuantizedWeight& weight = *block.weight;
+    const CodedRows product(weight, tokens);
+    const int64_t turns = block.count / kRowStreams;
+    const int64_t ahead = std::min(ceil_div(kBytesAhead, weight.K * kBits / 8), turns);
+    Turn now = first_turn(block), later = first_turn(block, ahead);
+    for (int64_t turn = 0; turn < turns; ++turn) {
+      if (turn + ahead == turns && next.count > 0) later = first_turn(next);
+      Quad sums[M];
+      const bool is_in_place = block.first + turn + 3 * turns < product.rows_in_place_;
+      product.run_turn(now, later, is_in_place, sums);
+      MK_UNROLL
+      for (int i = 0; i < M * kRowStreams; ++i) {
+        outputs[i / kRowStreams][turn + i % kRowStreams * turns] =
+            sums[i / kRowStreams][i % kRowStreams];
       }
+      now.advance(weight);
+      later.advance(weight);
     }
   }
 
  private:
   using Sum = typename Math::Sum;
   using Totals = Vec[M][kRowStreams];
-  static constexpr int kBytesAhead = 1024;
-  static constexpr int kGroupsInBatch = 128;  // of each stream, whose scales are widened at once
+  static constexpr int kBytesAhead = 768;
   static constexpr int kInLane = 32 / kBits, kStep = kInLane * kLanes;  // in codes
   static constexpr int kVectors = kInLane / Math::kInWord;              // that a step unpacks to
 
@@ -63,25 +55,48 @@ class CodedRows {
     const char* operator[](int stream) const { return first + stream * step; }
   };
 
+  struct Turn {
+    Streams codes, scales, biases;
+
+    MK_INLINE void advance(const QuantizedWeight& weight) {
+      codes.first += weight.codes.row_step;
+      scales.first += weight.scales.row_step;
+      biases.first += weight.biases.row_step;
+    }
+  };
+
+  static Turn first_turn(const Block& block, int64_t skipped = 0) {
+    const auto streams = [&](const Table& table) {
+      return Streams{table.row(block.first + skipped), block.count / kRowStreams * table.row_step};
+    };
+    return {streams(block.weight->codes), streams(block.weight->scales),
+            streams(block.weight->biases)};
+  }
+
+  // What belongs to kLanes groups.
+  struct Chunk {
+    Vec x_scales[M], x_sums[M];
+    Vec scales[kRowStreams], biases[kRowStreams];  // of this turn's rows
+    Words in_row;  // a lane past the end of a row holds the next row's, which need not be finite
+  };
+
   struct Lane {
     static constexpr uint32_t of(size_t lane) { return lane; }
   };
 
   CodedRows(const QuantizedWeight& weight, const Token* const* tokens)
       : weight_(weight), tokens_(tokens) {
-    const int64_t pitch = round_up(groups_, kLanes) + kLanes;
-    const int64_t room = round_up(batch_ * groups_, kLanes) + kLanes;
-    const int64_t words = steps_ * M * kVectors * kLanes;
+    const int64_t chunks = ceil_div(groups_, kLanes), in_chunk = sizeof(Chunk) / sizeof(Vec);
+    const int64_t x_size = steps_ * M * kVectors, factors_size = M * kRowStreams * (chunks + 1);
     static thread_local std::vector<Vec> kept;
-    const size_t floats = words + (2 + kRowStreams) * M * pitch + 2 * kRowStreams * room;
-    kept.resize(std::max(kept.size(), floats / kLanes));
+    kept.resize(std::max<size_t>(kept.size(), x_size + factors_size + chunks * in_chunk));
     x_ = reinterpret_cast<uint32_t*>(kept.data());
-    x_scales_ = {reinterpret_cast<float*>(kept.data()) + words, pitch};
-    x_sums_ = x_scales_.from(M, 0);
-    factors_ = x_sums_.from(M, 0);
-    scales_ = {factors_[M * kRowStreams], room};
-    biases_ = scales_.from(kRowStreams, 0);
-    std::fill(x_scales_[0], factors_[0], 0.0f);
+    factors_ = {reinterpret_cast<float*>(kept.data() + x_size), (chunks + 1) * kLanes};
+    chunks_ = reinterpret_cast<Chunk*>(kept.data() + x_size + factors_size);
+    for (int64_t i = 0; i < chunks; ++i) {
+      chunks_[i] = Chunk();
+      chunks_[i].in_row = Words(numbered<Lane>(EveryLane()) < uint32_t(groups_ - i * kLanes));
+    }
     for (int m = 0; m < M; ++m) arrange(*tokens[m], m);
   }
 
@@ -101,45 +116,46 @@ class CodedRows {
       deinterleave(vectors);
       std::memcpy(x_ + (s * M + m) * kWords, vectors, sizeof vectors);
     }
-    for (int64_t g = 0; g < groups_; ++g) {
-      x_scales_[m][g] = token.groups[g].scale;
-      x_sums_[m][g] = token.groups[g].sum;
+    for (size_t g = 0; g < token.groups.size(); ++g) {
+      chunks_[g / kLanes].x_scales[m][g % kLanes] = token.groups[g].scale;
+      chunks_[g / kLanes].x_sums[m][g % kLanes] = token.groups[g].sum;
     }
   }
 
-  MK_INLINE void prefetch_scales(Streams from) const {
-    const int64_t bytes = from.first == nullptr ? 0 : batch_ * groups_ * scale_size(weight_.scales);
-    for (int64_t i = 0; i < bytes; i += 64) {
-      MK_UNROLL
-      for (int r = 0; r < kRowStreams; ++r) __builtin_prefetch(from[r] + i + 63);
-    }
+  // The scales of the first so many rows can be read in whole vectors, without leaving their array.
+  int64_t rows_in_place() const {
+    const Table &scales = weight_.scales, &biases = weight_.biases;
+    const auto rows = [&](const Table& table) -> int64_t {
+      if (table.step != scale_size(table) || table.row_step <= 0) return 0;
+      return weight_.N -
+             ceil_div((round_up(groups_, kLanes) - groups_) * table.step, table.row_step);
+    };
+    if (kMode != Mode::affine) return rows(scales);
+    return scales.dtype == biases.dtype ? std::min(rows(scales), rows(biases)) : 0;
   }
 
-  // Widens the scales and biases of `count` rows in each stream. The streams start so far `apart`.
-  void read_scales(int64_t row, int64_t count, int64_t apart) const {
-    const int64_t together = weight_.has_gaps_in_scales() ? 1 : count;
-    for (int r = 0; r < kRowStreams; ++r) {
-      for (int64_t i = 0; i < count; i += together) {
-        weight_.read_scales(row + r * apart + i, together * groups_, scales_[r] + i * groups_,
-                            biases_[r] + i * groups_);
-      }
-    }
-  }
-
-  // `place` is the turn's place in its batch.
-  MK_INLINE void run_turn(Streams codes, Streams later, int64_t place, Quad (&results)[M]) const {
-    const Matrix scales = scales_.from(0, place * groups_), biases = biases_.from(0, place * groups_);
+  MK_INLINE void run_turn(const Turn& now, const Turn& later, bool is_in_place,
+                          Quad (&results)[M]) const {
     Totals totals = {};
-    int64_t g = 0;
-    for (; g + kLanes <= groups_; g += kLanes) start_groups(scales, biases, g, ~Words{}, totals);
-    // A lane past the end of a row holds the next row's number, which need not be finite.
-    if (g < groups_) start_groups(scales, biases, g, last_lanes_, totals);
+    const Dtype dtype = weight_.scales.dtype;
+    if (!is_in_place) {
+      start_rows(totals, [&](int r, int64_t g) { return copied(now.scales[r], now.biases[r], g); });
+    } else if constexpr (kMode != Mode::affine) {
+      start_rows_in_place<uint8_t>(now, later, totals);
+    } else if (dtype == Dtype::kBfloat16) {
+      start_rows_in_place<Bfloat16>(now, later, totals);
+    } else if (dtype == Dtype::kFloat16) {
+      start_rows_in_place<Float16>(now, later, totals);
+    } else {
+      start_rows_in_place<float>(now, later, totals);
+    }
 
+    const Streams codes = now.codes;
     const int64_t whole_steps = uint64_t(weight_.K) / kStep;
     const auto add_whole_steps = [&](bool is_one_group) MK_INLINE {
       for (int64_t s = 0; s < whole_steps; ++s) {
         add_step(s, is_one_group, totals, [&](int r) MK_INLINE {
-          __builtin_prefetch(later[r] + s * sizeof(Words));
+          __builtin_prefetch(later.codes[r] + s * sizeof(Words));
           return load_words(codes[r] + s * sizeof(Words));
         });
       }
@@ -153,56 +169,111 @@ class CodedRows {
     }
     MK_UNROLL
     for (int m = 0; m < M; ++m) {
-      results[m] = sums(totals[m]) + outliers_of(*tokens_[m], codes, scales, biases);
+      results[m] = sums(totals[m]) + outliers_of(*tokens_[m], codes);
     }
   }
 
-  // For a vector of groups, works out the factors and adds what the biases give.
-  MK_INLINE void start_groups(Matrix scales, Matrix biases, int64_t g, Words lanes, Totals& totals) const {
-    MK_UNROLL
-    for (int r = 0; r < kRowStreams; ++r) {
-      const Vec scale = Vec(load_words(scales[r] + g) & lanes);
-      Vec bias = Vec(load_words(biases[r] + g) & lanes);
-      if constexpr (Math::kHasSignedCodes) bias += 128 * scale;
+  struct Scales {
+    Vec scales, biases;
+  };
+
+  template <typename Element>
+  MK_INLINE void start_rows_in_place(const Turn& now, const Turn& later, Totals& totals) const {
+    start_rows(totals, [&](int r, int64_t g) MK_INLINE -> Scales {
+      const auto read = [&](Streams own, Streams ahead) MK_INLINE {
+        __builtin_prefetch(ahead[r] + g * sizeof(Element) + 64);
+        return widened(reinterpret_cast<const Element*>(own[r]) + g);
+      };
+      if constexpr (kMode == Mode::affine) {
+        return {read(now.scales, later.scales), read(now.biases, later.biases)};
+      } else {
+        const Vec scales = scales_of(read(now.scales, later.scales));
+        return {scales, biases_of(scales)};
+      }
+    });
+  }
+
+  // Those of a row's groups from `g` on, wherever they lie.
+  [[gnu::noinline]] Scales copied(const char* scales, const char* biases, int64_t g) const {
+    Scales found{};
+    Words bytes{};
+    for (int64_t i = 0; i < std::min<int64_t>(kLanes, groups_ - g); ++i) {
+      const char* scale = scales + (g + i) * weight_.scales.step;
+      if constexpr (kMode == Mode::affine) {
+        found.scales[i] = scalar_of(scale, weight_.scales.dtype);
+        found.biases[i] = scalar_of(biases + (g + i) * weight_.biases.step, weight_.biases.dtype);
+      } else {
+        bytes[i] = uint8_t(*scale);
+      }
+    }
+    return kMode == Mode::affine ? found : Scales{scales_of(bytes), biases_of(scales_of(bytes))};
+  }
+
+  // Works out the factors of this turn's rows, and adds what their biases give.
+  template <typename Read>
+  MK_INLINE void start_rows(Totals& totals, const Read& read) const {
+    Chunk* chunk = chunks_;
+    for (int64_t g = 0; g < groups_; g += kLanes, ++chunk) {
+      const Words in_row = chunk->in_row;
       MK_UNROLL
-      for (int m = 0; m < M; ++m) {
-        *reinterpret_cast<Vec*>(factors_[m * kRowStreams + r] + g) = scale * load(x_scales_[m] + g);
-        totals[m][r] += bias * load(x_sums_[m] + g);
+      for (int r = 0; r < kRowStreams; ++r) {
+        const Scales found = read(r, g);
+        const Vec scales = chunk->scales[r] = Vec(Words(found.scales) & in_row);
+        Vec biases = chunk->biases[r] = Vec(Words(found.biases) & in_row);
+        if constexpr (Math::kHasSignedCodes) biases += 128 * scales;
+        MK_UNROLL
+        for (int m = 0; m < M; ++m) {
+          *reinterpret_cast<Vec*>(factors_[m * kRowStreams + r] + g) = scales * chunk->x_scales[m];
+          totals[m][r] += biases * chunk->x_sums[m];
+        }
       }
     }
   }
 
+  // Each stage is done for all rows before the next, so that few instructions wait for another.
   template <typename Load>
-  MK_INLINE void add_step(int64_t s, bool is_one_group, Totals& totals, const Load& load_codes) const {
+  MK_INLINE void add_step(int64_t s, bool is_one_group, Totals& totals,
+                          const Load& load_codes) const {
     const int64_t group = s * kStep >> group_shift_;
+    constexpr int kTogether = kRowStreams / M;  // for which there are registers
     MK_UNROLL
-    for (int r = 0; r < kRowStreams; ++r) {
-      const Words packed = Words(in_register(Vec(load_codes(r))));
+    for (int first = 0; first < kRowStreams; first += kTogether) {
+      Words packed[kTogether];
+      Sum sums[kRowStreams] = {};  // by row and token
       MK_UNROLL
-      for (int m = 0; m < M; ++m) {
-        Sum sum{};
+      for (int r = 0; r < kTogether; ++r) packed[r] = in_order(load_codes(first + r));
+      MK_UNROLL
+      for (int i = 0; i < kRowStreams; ++i) {
         _Pragma("GCC unroll 32")
         for (int j = 0; j < kVectors; ++j) {
-          const Words x = load_words(x_ + ((s * M + m) * kVectors + j) * kLanes);
-          sum = Math::add(sum, Unpacking<Math>::vector(&packed, 1, j), x);
+          const Words x = load_words(x_ + ((s * M + i % M) * kVectors + j) * kLanes);
+          sums[i] = Math::add(sums[i], Unpacking<Math>::vector(packed + i / M, 1, j), x);
         }
-        const float* factors = factors_[m * kRowStreams + r] + group;
+      }
+      MK_UNROLL
+      for (Sum& sum : sums) sum = in_order(Math::end(Sum{}, sum));
+      MK_UNROLL
+      for (int i = 0; i < kRowStreams; ++i) {
+        const float* factors = factors_[i % M * kRowStreams + first + i / M] + group;
         const Vec factor = is_one_group ? splat(*factors) : looked_up(factors, groups_of_lanes_);
-        totals[m][r] += __builtin_convertvector(Math::end(Sum{}, sum), Vec) * factor;
+        totals[i % M][first + i / M] += in_order(__builtin_convertvector(sums[i], Vec)) * factor;
       }
     }
   }
 
-  MK_INLINE Quad outliers_of(const Token& token, Streams codes, Matrix scales, Matrix biases) const {
+  MK_INLINE Quad outliers_of(const Token& token, Streams codes) const {
     Quad total{};
     for (const Token::Outlier* x = token.outliers.data(); x->column < weight_.K; ++x) {
-      const uint32_t g = x->column >> group_shift_, index = x->column / kInLane;
+      const uint32_t group = x->column >> group_shift_, index = x->column / kInLane;
+      const auto of_rows = [lane = group % kLanes](const Vec* rows) MK_INLINE {
+        return Quad{rows[0][lane], rows[1][lane], rows[2][lane], rows[3][lane]};
+      };
       const auto word = [&](int r) { return reinterpret_cast<const uint32_t*>(codes[r])[index]; };
       const Words words{word(0), word(1), word(2), word(3)};
       const Vec numbers = numbers_of(words >> x->column % kInLane * kBits & kCodeMask);
-      const Quad scale{scales[0][g], scales[1][g], scales[2][g], scales[3][g]};
-      const Quad bias{biases[0][g], biases[1][g], biases[2][g], biases[3][g]};
-      total += (Quad{numbers[0], numbers[1], numbers[2], numbers[3]} * scale + bias) * x->value;
+      const Chunk& chunk = chunks_[group / kLanes];
+      const Quad own{numbers[0], numbers[1], numbers[2], numbers[3]};
+      total += (own * of_rows(chunk.scales) + of_rows(chunk.biases)) * x->value;
     }
     return total;
   }
@@ -211,13 +282,11 @@ class CodedRows {
   const Token* const* const tokens_;
   const uint32_t group_shift_ = __builtin_ctzll(weight_.group);
   const int64_t groups_ = weight_.K >> group_shift_, steps_ = ceil_div(weight_.K, kStep);
-  const int64_t batch_ = ceil_div(kGroupsInBatch, groups_);  // in turns
+  const int64_t rows_in_place_ = rows_in_place();
   const Words groups_of_lanes_ = numbered<Lane>(EveryLane()) * kInLane >> group_shift_;
-  const Words last_lanes_ = Words(numbered<Lane>(EveryLane()) < uint32_t(groups_ % kLanes));
-  uint32_t* x_;               // by step, token and vector
-  Matrix x_scales_, x_sums_;  // by token and group
-  Matrix scales_, biases_;    // by stream, and then by the rows and groups of a batch
-  Matrix factors_;            // a row's scales times a token's, by token, stream and group
+  uint32_t* x_;     // by step, token and vector
+  Matrix factors_;  // a row's scales times a token's, by token, stream and group
+  Chunk* chunks_;
 };
 
 }  // namespace mk

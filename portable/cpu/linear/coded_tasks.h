@@ -127,7 +127,7 @@ class Blocks {
 
 // A few tokens need long streams of codes. Many need outputs that stay in the cache.
 inline int64_t rows_of_a_task(int64_t tokens, int64_t K) {
-  constexpr int64_t kBytes = 160 << 10;
+  constexpr int64_t kBytes = 256 << 10;
   return tokens > kMemoryBoundTokens ? 128 : std::max<int64_t>(kBytes / (K * kBits / 8), 128);
 }
 

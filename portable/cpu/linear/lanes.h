@@ -224,6 +224,13 @@ MK_INLINE inline Vec widened(const Float16* from) {
 #endif
 }
 
+// The bytes stay whole numbers.
+MK_INLINE inline Words widened(const uint8_t* from) {
+  uint8_t __attribute__((vector_size(kLanes))) bytes;
+  std::memcpy(&bytes, from, kLanes);
+  return __builtin_convertvector(bytes, Words);
+}
+
 // Bit i says whether lane i of a comparison is true.
 MK_INLINE inline uint32_t true_lanes(Ints comparison) {
 #if defined(MK_AVX512)

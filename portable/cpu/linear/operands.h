@@ -62,7 +62,6 @@ struct Table {
     const Element* elements = reinterpret_cast<const Element*>(from);
     for (int64_t i = count / kLanes * kLanes; i < padded; i += kLanes) store(to + i, Vec{});
     if (step == sizeof(Element) && count >= kLanes) {
-      _Pragma("GCC unroll 2")
       for (int64_t i = 0; i + kLanes < count; i += kLanes) store(to + i, widened(elements + i));
       return store(to + count - kLanes, widened(elements + count - kLanes));  // it may overlap
     }
