@@ -1,9 +1,11 @@
 // One float vector type for AVX-512, AVX2, SSE and NEON, from the GCC and Clang vector extension.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <vector>
 
 #if defined(__SSE__)
 #include <xmmintrin.h>
@@ -104,6 +106,21 @@ class Buffer {
  private:
   std::unique_ptr<char[]> bytes_;
   Element* data_ = reinterpret_cast<Element*>((reinterpret_cast<uintptr_t>(&bytes_[63])) / 64 * 64);
+};
+
+// A Buffer for a task, which is too short to allocate. A thread keeps it, and has one at a time.
+template <typename Element>
+class Scratch {
+ public:
+  explicit Scratch(size_t count) {
+    static thread_local std::vector<Vec> kept;
+    kept.resize(std::max(kept.size(), count * sizeof(Element) / sizeof(Vec) + 2));
+    data_ = reinterpret_cast<Element*>(kept.data());
+  }
+  operator Element*() const { return data_; }
+
+ private:
+  Element* data_;
 };
 
 // Zeroed rows of floats, each padded to whole tiles so that loops need no tail.

@@ -30,51 +30,71 @@ MK_INLINE inline Ints sizes_of(Vec x) { return Ints(x) & INT32_MAX; }
 
 // About the standard deviation of the activations that are neither zero nor outliers.
 inline float typical_size(const float* x, int64_t count) {
-  Vec logarithms{};  // the bits of a float are close to its logarithm
-  Ints nonzero{};
+  constexpr int kLowBits = 20;  // a float's other bits are close to its logarithm
+  Ints logarithms{}, nonzero{};
   for (int64_t i = 0; i < count; i += kLanes) {
     const Ints sizes = sizes_of(load(x + i));
-    logarithms += floats_of(Words(sizes));
-    nonzero -= sizes != 0;
+    logarithms += sizes >> kLowBits;
+    nonzero -= sizes > 0;
   }
   const float share = 1 / std::max(sum(floats_of(Words(nonzero))), 1.0f);
-  const float geometric_mean = float_of(uint32_t(sum(logarithms) * share));
+  const float geometric_mean =
+      float_of(uint32_t(sum(floats_of(Words(logarithms))) * share) << kLowBits);
   const Ints limit = Ints{} + int32_t(bits_of(16 * geometric_mean));
   Vec total{};
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Ints sizes = sizes_of(load(x + i));
-    total += Vec(sizes < limit ? sizes : limit);
+  for (int64_t first = 0; first < count; first += kRun) {
+    Vec of_run{};
+    MK_UNROLL
+    for (int i = 0; i < kRun; i += kLanes) {
+      const Ints sizes = sizes_of(load(x + first + i));
+      of_run += Vec(sizes < limit ? sizes : limit);
+    }
+    total += of_run;
   }
   return 1.25f * sum(total) * share;
 }
 
-// Moves the activations of over `most` typical sizes to the token's outliers.
-[[gnu::noinline]] inline void take_outliers(float* x, int64_t count, float most, Token& token) {
-  // Far from 1, a scale would leave the range of float32, so then every value is an outlier.
-  const float typical = typical_size(x, count);
-  const int32_t limit = bits_of(1e-20f < typical && typical < 1e20f ? most * typical : 0);
-  token.outliers.clear();
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec values = load(x + i);
-    const Ints is_outlier = sizes_of(values) > limit;  // as is a NaN
-    for (uint32_t lanes = true_lanes(is_outlier); lanes != 0; lanes &= lanes - 1) {
-      const uint32_t column = i + __builtin_ctz(lanes);
-      token.outliers.push_back({column, x[column]});
-    }
-    store(x + i, Ints(values) & ~is_outlier);
+// Moves a run's activations of over `limit` to the token's outliers. It gives the others' largest
+// size in each lane.
+MK_INLINE inline Ints take_outliers(float* x, uint32_t first, float limit, Token& token) {
+  Ints kept[kRun / kLanes], largest{};
+  uint32_t places = 0;
+  MK_UNROLL
+  for (int i = 0; i < kRun / kLanes; ++i) {
+    const Vec values = load(x + first + i * kLanes);
+    const Ints is_outlier = sizes_of(values) > int32_t(bits_of(limit));  // as is a NaN
+    places |= true_lanes(is_outlier) << i * kLanes;
+    kept[i] = Ints(values) & ~is_outlier;
+    largest = sizes_of(Vec(kept[i])) > largest ? sizes_of(Vec(kept[i])) : largest;
   }
-  token.outliers.push_back({UINT32_MAX, 0});
+  for (; places != 0; places &= places - 1) {
+    const uint32_t column = first + __builtin_ctz(places);
+    token.outliers.push_back({column, x[column]});
+  }
+  MK_UNROLL
+  for (int i = 0; i < kRun / kLanes; ++i) store(x + first + i * kLanes, kept[i]);
+  return largest;
 }
 
-inline float largest_size(const float* x, int64_t count) {
-  Ints sizes = Ints{} + int32_t(bits_of(1e-30f));  // a group of zeros needs a scale too
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Ints next = sizes_of(load(x + i));
-    sizes = next > sizes ? next : sizes;
+// Takes out the activations of over `most` typical sizes, and gives each group the largest size of
+// the others as its scale.
+[[gnu::noinline]] inline void split(float* x, int64_t count, int64_t group, float most,
+                                    Token& token) {
+  // Far from 1, a scale would leave the range of float32, so then every value is an outlier.
+  const float typical = typical_size(x, count);
+  const float limit = 1e-20f < typical && typical < 1e20f ? most * typical : 0;
+  token.outliers.clear();
+  token.groups.resize(count / group);
+  int64_t first = 0;
+  for (Token::Group& own : token.groups) {
+    Ints sizes = Ints{} + int32_t(bits_of(1e-30f));  // a group of zeros needs a scale too
+    for (const int64_t end = first + group; first < end; first += kRun) {
+      const Ints of_run = take_outliers(x, first, limit, token);
+      sizes = of_run > sizes ? of_run : sizes;
+    }
+    own.scale = float_of(largest_lane(sizes));
   }
-  int32_t largest = 0;
-  for (int i = 0; i < kLanes; ++i) largest = std::max(largest, sizes[i]);
-  return float_of(largest);
+  token.outliers.push_back({UINT32_MAX, 0});
 }
 
 // Multiplies by 1 / scale, and leaves the nearest integer in the low bits of each float.
@@ -105,14 +125,11 @@ MK_INLINE inline void write_run(const float* run, uint32_t* words) {
 template <typename Math>
 void encode(float* x, int64_t count, int64_t group, Token& token) {
   // With 16 bits, this limit lets rounding err less than a float16 result does.
-  take_outliers(x, count, Math::kLargest == 127 ? 5 : 20, token);
+  split(x, count, group, Math::kLargest == 127 ? 5 : 20, token);
   constexpr bool kIsRounded = Math::kLargest > 0;
-  token.groups.resize(count / group);
   for (size_t g = 0; g < token.groups.size(); ++g) {
-    token.groups[g].scale = kIsRounded ? largest_size(x + g * group, group) / Math::kLargest : 1;
-  }
-  for (size_t g = 0; g < token.groups.size(); ++g) {
-    token.groups[g].sum = round_and_sum<kIsRounded>(x + g * group, group, token.groups[g].scale);
+    const float scale = kIsRounded ? token.groups[g].scale * (1.0f / Math::kLargest) : 1;
+    token.groups[g] = {scale, round_and_sum<kIsRounded>(x + g * group, group, scale)};
   }
   token.words.resize(count / Math::kInWord);
   for (int64_t i = 0; i < count; i += kRun) write_run<Math>(x + i, &token.words[i / Math::kInWord]);

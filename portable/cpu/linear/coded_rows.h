@@ -21,10 +21,11 @@ class CodedRows {
   static void multiply(const Block& block, const Block& next, const Token* const* tokens,
                        Matrix outputs) {
     const QuantizedWeight& weight = *block.weight;
-    const CodedRows product(weight, tokens);
     const int64_t turns = block.count / kRowStreams;
     const int64_t ahead = std::min(ceil_div(kBytesAhead, weight.K * kBits / 8), turns);
     Turn now = first_turn(block), later = first_turn(block, ahead);
+    now.prefetch();
+    const CodedRows product(weight, tokens);
     for (int64_t turn = 0; turn < turns; ++turn) {
       if (turn + ahead == turns && next.count > 0) later = first_turn(next);
       Quad sums[M];
@@ -58,6 +59,19 @@ class CodedRows {
   struct Turn {
     Streams codes, scales, biases;
 
+    // The start of each stream, which arrives while the tokens are arranged.
+    MK_INLINE void prefetch() const {
+      MK_UNROLL
+      for (int i = 0; i < 2 * kRowStreams; ++i) {
+        __builtin_prefetch(scales[i / 2] + i % 2 * 64);
+        __builtin_prefetch(biases[i / 2] + i % 2 * 64);
+      }
+      for (int byte = 0; byte < 512; byte += 64) {
+        MK_UNROLL
+        for (int r = 0; r < kRowStreams; ++r) __builtin_prefetch(codes[r] + byte);
+      }
+    }
+
     MK_INLINE void advance(const QuantizedWeight& weight) {
       codes.first += weight.codes.row_step;
       scales.first += weight.scales.row_step;
@@ -80,12 +94,19 @@ class CodedRows {
     Words in_row;  // a lane past the end of a row holds the next row's, which need not be finite
   };
 
+  // A token's outlier, and where its weights lie.
+  struct Outlier {
+    Quad values;
+    QuadWords shifts;    // of its code within a word
+    int64_t byte;        // of that word within a row
+    const Quad* scales;  // in a transposed chunk, where the biases follow kLanes quads later
+  };
+
   struct Lane {
     static constexpr uint32_t of(size_t lane) { return lane; }
   };
 
-  CodedRows(const QuantizedWeight& weight, const Token* const* tokens)
-      : weight_(weight), tokens_(tokens) {
+  CodedRows(const QuantizedWeight& weight, const Token* const* tokens) : weight_(weight) {
     const int64_t chunks = ceil_div(groups_, kLanes), in_chunk = sizeof(Chunk) / sizeof(Vec);
     const int64_t x_size = steps_ * M * kVectors, factors_size = M * kRowStreams * (chunks + 1);
     static thread_local std::vector<Vec> kept;
@@ -98,6 +119,25 @@ class CodedRows {
       chunks_[i].in_row = Words(numbered<Lane>(EveryLane()) < uint32_t(groups_ - i * kLanes));
     }
     for (int m = 0; m < M; ++m) arrange(*tokens[m], m);
+    place_outliers(tokens);
+  }
+
+  void place_outliers(const Token* const* tokens) {
+    static thread_local std::vector<Outlier> kept;
+    size_t count = 0;
+    for (int m = 0; m < M; ++m) count += tokens[m]->outliers.size();
+    kept.resize(std::max(kept.size(), count));
+    Outlier* next = outliers_[0] = kept.data();
+    for (int m = 0; m < M; ++m) {
+      for (const Token::Outlier* x = tokens[m]->outliers.data(); x->column < weight_.K; ++x) {
+        const uint32_t group = x->column >> group_shift_, lane = group % kLanes;
+        const Quad* scales =
+            reinterpret_cast<const Quad*>(&chunks_[group / kLanes].scales[lane % 4]);
+        *next++ = {Quad{} + x->value, QuadWords{} + x->column % kInLane * kBits,
+                   x->column / kInLane * 4, scales + lane / 4};
+      }
+      outliers_[m + 1] = next;
+    }
   }
 
   // Puts a token's words in the order of a step's vectors, with zeros up to a whole step.
@@ -167,10 +207,12 @@ class CodedRows {
         return load_first_words(codes[r] + whole_steps * sizeof(Words), words);
       });
     }
-    MK_UNROLL
-    for (int m = 0; m < M; ++m) {
-      results[m] = sums(totals[m]) + outliers_of(*tokens_[m], codes);
+    for (int64_t i = 0; outliers_[0] != outliers_[M] && i * kLanes < groups_; ++i) {
+      transpose_in_quads(chunks_[i].scales);
+      transpose_in_quads(chunks_[i].biases);
     }
+    MK_UNROLL
+    for (int m = 0; m < M; ++m) results[m] = sums(totals[m]) + outliers_of(m, codes);
   }
 
   struct Scales {
@@ -261,25 +303,20 @@ class CodedRows {
     }
   }
 
-  MK_INLINE Quad outliers_of(const Token& token, Streams codes) const {
+  MK_INLINE Quad outliers_of(int m, Streams codes) const {
     Quad total{};
-    for (const Token::Outlier* x = token.outliers.data(); x->column < weight_.K; ++x) {
-      const uint32_t group = x->column >> group_shift_, index = x->column / kInLane;
-      const auto of_rows = [lane = group % kLanes](const Vec* rows) MK_INLINE {
-        return Quad{rows[0][lane], rows[1][lane], rows[2][lane], rows[3][lane]};
+    const char* const rows[] = {codes[0], codes[1], codes[2], codes[3]};
+    for (const Outlier* x = outliers_[m]; x != outliers_[m + 1]; ++x) {
+      const auto word = [&](int r) {
+        return *reinterpret_cast<const uint32_t*>(rows[r] + x->byte);
       };
-      const auto word = [&](int r) { return reinterpret_cast<const uint32_t*>(codes[r])[index]; };
-      const Words words{word(0), word(1), word(2), word(3)};
-      const Vec numbers = numbers_of(words >> x->column % kInLane * kBits & kCodeMask);
-      const Chunk& chunk = chunks_[group / kLanes];
-      const Quad own{numbers[0], numbers[1], numbers[2], numbers[3]};
-      total += (own * of_rows(chunk.scales) + of_rows(chunk.biases)) * x->value;
+      const QuadWords own = QuadWords{word(0), word(1), word(2), word(3)} >> x->shifts & kCodeMask;
+      total += (numbers_of_quad(own) * x->scales[0] + x->scales[kLanes]) * x->values;
     }
     return total;
   }
 
   const QuantizedWeight weight_;
-  const Token* const* const tokens_;
   const uint32_t group_shift_ = __builtin_ctzll(weight_.group);
   const int64_t groups_ = weight_.K >> group_shift_, steps_ = ceil_div(weight_.K, kStep);
   const int64_t rows_in_place_ = rows_in_place();
@@ -287,6 +324,7 @@ class CodedRows {
   uint32_t* x_;     // by step, token and vector
   Matrix factors_;  // a row's scales times a token's, by token, stream and group
   Chunk* chunks_;
+  Outlier* outliers_[M + 1];  // where each token's begin
 };
 
 }  // namespace mk

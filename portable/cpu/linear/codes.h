@@ -61,6 +61,13 @@ MK_INLINE inline Vec numbers_of(Words codes) {
   return floats_of(kIsFp4 ? fp4_numbers(codes) & 255 : codes);
 }
 
+MK_INLINE inline Quad numbers_of_quad(QuadWords codes) {
+  using QuadInts = int32_t __attribute__((vector_size(sizeof(Quad))));
+  if constexpr (kMode == Mode::affine) return __builtin_convertvector(QuadInts(codes), Quad);
+  const Vec numbers = numbers_of(Words{codes[0], codes[1], codes[2], codes[3]});
+  return Quad{numbers[0], numbers[1], numbers[2], numbers[3]};
+}
+
 // The `count` bits from bit `first` on, and then others, of words that lie `pitch` apart.
 MK_INLINE inline Words bits_from(const Words* words, int pitch, uint32_t first, uint32_t count) {
   const uint32_t shift = first % 32;

@@ -24,6 +24,7 @@ using Words = uint32_t __attribute__((vector_size(sizeof(Vec))));
 using Ints = int32_t __attribute__((vector_size(sizeof(Vec))));
 using Halves = uint16_t __attribute__((vector_size(sizeof(Vec))));
 using Bytes = uint8_t __attribute__((vector_size(sizeof(Vec))));
+using QuadWords = uint32_t __attribute__((vector_size(sizeof(Quad))));
 using EveryLane = std::make_index_sequence<kLanes>;
 
 MK_INLINE inline Words load_words(const void* from) {
@@ -145,6 +146,17 @@ MK_INLINE inline void interleave(Vector& a, Vector& b) {
   a = Vector(first);
 }
 
+// Transposes each square of four vectors by four lanes.
+template <typename Vector>
+MK_INLINE inline void transpose_in_quads(Vector (&rows)[4]) {
+  Vector a = rows[0], b = rows[1], c = rows[2], d = rows[3];
+  interleave<1>(a, b);
+  interleave<1>(c, d);
+  interleave<2>(a, c);
+  interleave<2>(b, d);
+  rows[0] = a, rows[1] = c, rows[2] = b, rows[3] = d;
+}
+
 // A quad is four words. These lie `step` bytes apart.
 MK_INLINE inline Words load_quads(const void* start, int64_t step) {
   const char* from = static_cast<const char*>(start);
@@ -181,14 +193,9 @@ MK_INLINE inline void transpose_quads(const char* from, int64_t row_step, int64_
   Words rows[4];
   MK_UNROLL
   for (int i = 0; i < 4; ++i) rows[i] = load_quads(from + i * row_step, set_step);
-  interleave<1>(rows[0], rows[1]);
-  interleave<1>(rows[2], rows[3]);
-  interleave<2>(rows[0], rows[2]);
-  interleave<2>(rows[1], rows[3]);
-  to[0] = rows[0];
-  to[pitch] = rows[2];
-  to[2 * pitch] = rows[1];
-  to[3 * pitch] = rows[3];
+  transpose_in_quads(rows);
+  MK_UNROLL
+  for (int j = 0; j < 4; ++j) to[j * pitch] = rows[j];
 }
 
 // A vector's worth of neighbours, as float32.
@@ -229,6 +236,21 @@ MK_INLINE inline Words widened(const uint8_t* from) {
   uint8_t __attribute__((vector_size(kLanes))) bytes;
   std::memcpy(&bytes, from, kLanes);
   return __builtin_convertvector(bytes, Words);
+}
+
+template <int Distance>
+struct Swap {
+  static constexpr uint32_t of(size_t i) { return i ^ Distance; }
+};
+
+template <int Distance = kLanes / 2>
+MK_INLINE inline int32_t largest_lane(Ints x) {
+  if constexpr (Distance == 0) {
+    return x[0];
+  } else {
+    const Ints other = Ints(shuffled<Swap<Distance>>(Words(x), Words(x), EveryLane()));
+    return largest_lane<Distance / 2>(other > x ? other : x);
+  }
 }
 
 // Bit i says whether lane i of a comparison is true.

@@ -22,21 +22,6 @@ struct Linear {
   Tensor x, weight, scales, biases, bias, indices, residual, y;
 };
 
-// A Buffer for a task, which is too short to allocate. A thread keeps it, and has one at a time.
-template <typename Element>
-class Scratch {
- public:
-  explicit Scratch(size_t count) {
-    static thread_local std::vector<Vec> kept;
-    kept.resize(std::max(kept.size(), count * sizeof(Element) / sizeof(Vec) + 2));
-    data_ = reinterpret_cast<Element*>(kept.data());
-  }
-  operator Element*() const { return data_; }
-
- private:
-  Element* data_;
-};
-
 // A matrix with any strides, which are in bytes.
 struct Table {
   const char* data;

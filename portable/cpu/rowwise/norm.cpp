@@ -20,7 +20,9 @@ namespace {
 class Row {
  public:
   explicit Row(const Norm& a) : a_(a) {
-    std::fill_n(weight_, a.D, 1.0f);
+    // A decoding step makes a Row for each call, so only what is read gets a value.
+    std::fill(weight_ + (a.weight.data ? a.D : 0), weight_ + width_, 1.0f);
+    if (a.bias.data || (!a.z.data && !a.dy.data)) std::fill_n(bias_, width_, 0.0f);
     if (a.weight.data && !a.weight_by_head) a.weight.along(0).read(0, 0, 0, a.D, weight_);
     if (a.bias.data) a.bias.along(0).read(0, 0, 0, a.D, bias_);
   }
@@ -104,7 +106,7 @@ class Row {
   const Norm& a_;
   const int64_t width_ = round_up(a_.D, kLanes);
   const Function function_ = Function(a_.function);
-  const Rows scratch_{5, a_.D};
+  const Matrix scratch_{Scratch<float>(5 * width_), width_};
   float *const x_ = scratch_[0], *const z_ = scratch_[1];
   float *const weight_ = scratch_[2], *const bias_ = scratch_[3], *const dy_ = scratch_[4];
   int64_t b_ = 0, t_ = 0, h_ = 0;
