@@ -101,15 +101,14 @@ def _library_of(part: Schema | Binding) -> Library:
         assert part.library is not None
         return part.library()
     folders = [f"-I{folder}" for folder in (INCLUDE, FOLDER)]
-    flags = [
-        *KERNEL_FLAGS,
-        *build_cache.host_flags(),
-        *folders,
-        *part.flags,
-        "-Wno-invalid-offsetof",
-    ]
-    headers = sorted(_included_by(part.source))
-    return Library(part.name, [Unit(part.name, part.source.read_text(), flags, headers)])
+    macros = [f"-D{macro}" for macro in part.macros]
+    flags = [*KERNEL_FLAGS, *build_cache.host_flags(), *folders, *macros]
+
+    def unit(name: str, file: Path, *own_flags: str) -> Unit:
+        return Unit(name, file.read_text(), [*flags, *own_flags], sorted(_included_by(file)))
+
+    kernel = unit(part.name, part.source, *part.flags, "-Wno-invalid-offsetof")
+    return Library(part.name, [kernel, *(unit(file.stem, file) for file in part.linked)])
 
 
 def _included_by(file: Path) -> set[Path]:

@@ -33,10 +33,16 @@ class Schema:
     """A C++ file, and the fields of the struct that its kernel takes, in their order."""
 
     def __init__(
-        self, name: str, source: Path, fields: Sequence[Field], macros: Sequence[str] = ()
+        self,
+        name: str,
+        source: Path,
+        fields: Sequence[Field],
+        macros: Sequence[str] = (),
+        linked: Sequence[Path] = (),
     ) -> None:
         self.name, self.source, self.fields = name, source, tuple(fields)
-        self._macros = macros  # each is "NAME=value", for a file that is built in several forms
+        self.macros = macros  # each is "NAME=value", for a file that is built in several forms
+        self.linked = linked  # further files, whose objects other kernels may share
         self._layout = struct.Struct("".join(_CODES[field.type] for field in fields))
         self._scalars = [field.name for field in fields if field.type != "mk::Tensor"]
         self.offsets: dict[str, int] = {}  # in bytes
@@ -47,10 +53,10 @@ class Schema:
 
     @property
     def flags(self) -> list[str]:
-        """Its own macros, and those by which entry.h asserts each field and the size."""
+        """The macros by which entry.h asserts each field and the size."""
         each = (f"MK_FIELD({type_},{name},{self.offsets[name]})" for name, type_ in self.fields)
         layout = f"MK_SCHEMA={' '.join(each)}", f"MK_SCHEMA_BYTES={self._layout.size}"
-        return [f"-D{macro}" for macro in (*self._macros, *layout)]
+        return [f"-D{macro}" for macro in layout]
 
     def pack(self, scalars: Mapping[str, float]) -> bytes:
         """The struct with these scalars, and with every tensor absent."""

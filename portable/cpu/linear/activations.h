@@ -5,26 +5,10 @@
 // They keep all their bits, and multiply the dequantized weight.
 #pragma once
 
-#include <vector>
-
+#include "linear/coded.h"
 #include "linear/codes.h"
 
 namespace mk {
-
-struct Token {
-  // The sum is that of the rounded values, so that it cancels what the codes' mean adds.
-  struct Group {
-    float scale, sum;
-  };
-  struct Outlier {
-    uint32_t column;
-    float value;
-  };
-
-  std::vector<uint32_t> words;  // in the order of `Unpacking`
-  std::vector<Group> groups;
-  std::vector<Outlier> outliers;  // by column, and then one whose column is past the end
-};
 
 MK_INLINE inline Ints sizes_of(Vec x) { return Ints(x) & INT32_MAX; }
 
@@ -121,7 +105,6 @@ MK_INLINE inline void write_run(const float* run, uint32_t* words) {
   std::memcpy(words, ordered, sizeof ordered);
 }
 
-// It overwrites `x`.
 template <typename Math>
 void encode(float* x, int64_t count, int64_t group, Token& token) {
   // With 16 bits, this limit lets rounding err less than a float16 result does.

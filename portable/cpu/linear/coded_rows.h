@@ -8,7 +8,6 @@
 #include "formats.h"
 #include "functions.h"
 #include "linear/activations.h"
-#include "linear/blocks.h"
 
 namespace mk {
 
@@ -166,7 +165,7 @@ class CodedRows {
   int64_t rows_in_place() const {
     const Table &scales = weight_.scales, &biases = weight_.biases;
     const auto rows = [&](const Table& table) -> int64_t {
-      if (table.step != scale_size(table) || table.row_step <= 0) return 0;
+      if (table.step != (kMode == Mode::affine ? table.item_size() : 1) || table.row_step <= 0) return 0;
       return weight_.N -
              ceil_div((round_up(groups_, kLanes) - groups_) * table.step, table.row_step);
     };

@@ -2,8 +2,7 @@
 // a batch of that weight's tokens.
 #pragma once
 
-#include "linear/coded_rows.h"
-#include "linear/coded_tiles.h"
+#include "linear/coded.h"
 #include "pool.h"
 
 namespace mk {
@@ -16,38 +15,6 @@ inline Matrix task_outputs(int64_t rows, int64_t width) {
   const int64_t stride = round_up(width, kPanel);
   return {Scratch<float>(rows * stride), stride};
 }
-
-// Gives each token a row of `outputs`, which has room for whole tiles. `next` is the block that
-// this thread is likely to multiply afterwards, if any.
-template <typename Math>
-void multiply(const Block& block, const Block& next, const Token* const* tokens, int64_t count,
-              Matrix outputs) {
-  if constexpr (32 % kBits == 0) {
-    if (count <= 2 && block.count % kRowStreams == 0 && block.weight->codes.step == 4) {
-      const auto rows = count == 1 ? CodedRows<Math, 1>::multiply : CodedRows<Math, 2>::multiply;
-      return rows(block, next, tokens, outputs);
-    }
-  }
-  CodedTiles<Math>::multiply(block, next, tokens, count, outputs);
-}
-
-// The functions of one kind of product.
-struct Coded {
-  decltype(&mk::encode<FloatMath>) encode;
-  decltype(&mk::multiply<FloatMath>) multiply;
-
-  // For a result that is as exact as `precision`.
-  static Coded of(Dtype precision, bool allows_eight_bits) {
-    if (precision == Dtype::kFloat32) return with<FloatMath>();
-    return allows_eight_bits && precision == Dtype::kBfloat16 ? with<EightBits>()
-                                                              : with<SixteenBits>();
-  }
-
-  template <typename Math>
-  static Coded with() {
-    return {mk::encode<Math>, mk::multiply<Math>};
-  }
-};
 
 // The tokens of a call. A thread keeps the memory of a few for its next call, so it has one such
 // object at a time.
@@ -128,7 +95,7 @@ class Blocks {
 // A few tokens need long streams of codes. Many need outputs that stay in the cache.
 inline int64_t rows_of_a_task(int64_t tokens, int64_t K) {
   constexpr int64_t kBytes = 256 << 10;
-  return tokens > kMemoryBoundTokens ? 128 : std::max<int64_t>(kBytes / (K * kBits / 8), 128);
+  return tokens > kMemoryBoundTokens ? 128 : std::max<int64_t>(kBytes / (K * MK_BITS / 8), 128);
 }
 
 }  // namespace mk

@@ -4,7 +4,8 @@
 // The piece is transposed anew at each use, so the weight stays as its owner stored it.
 #pragma once
 
-#include "linear/blocks.h"
+#include "linear/coded.h"
+#include "linear/codes.h"
 
 namespace mk {
 

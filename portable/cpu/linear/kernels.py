@@ -27,12 +27,11 @@ def quantized_schemas(
     name: str, source: Path, fields: Sequence[Field], codes: Iterable[tuple[str, int]]
 ) -> dict[tuple[str, int], Schema]:
     """A kernel for each mode and width of codes. Each is built only when a weight needs it."""
-    return {
-        (mode, bits): Schema(
-            f"{name}_{mode}_{bits}", source, fields, [f"MK_MODE={mode}", f"MK_BITS={bits}"]
-        )
-        for mode, bits in codes
-    }
+    schemas = {}
+    for mode, bits in codes:
+        macros, linked = [f"MK_MODE={mode}", f"MK_BITS={bits}"], [_FOLDER / "coded.cpp"]
+        schemas[mode, bits] = Schema(f"{name}_{mode}_{bits}", source, fields, macros, linked)
+    return schemas
 
 
 _CODES = [(mode, bits) for mode, (widths, _) in MODES.items() for bits in widths]

@@ -248,6 +248,6 @@ def test_a_recorded_step_leaves_no_routing_to_mlx(name):
     with mk.patch() as patch:
         assert relative_rms(steps.decode(model, steps.prefilled(model), 16), expected) < 1e-4
         assert steps.replays(model) > 0
-        assert "router on jax/native" in patch.report(model)
+        assert "router, experts on jax/native" in patch.report(model)
         mx.export_to_dot(graph, mixtures.blocks_of(model)[0](mx.ones((40, 1, 32))))
     assert not re.findall("Softmax|Partition|GatherAxis|Matmul", graph.getvalue())
