@@ -103,7 +103,7 @@ def test_a_dense_head(library, dtype, backend):
         full("jax", {"bits": 4}),
         full("mlx", {"bits": 6, "group_size": 32}),
         full("mlx", {"mode": "mxfp4"}),
-        ("mlx", {"mode": "mxfp8"}),
+        full("mlx", {"mode": "mxfp8"}),
     ],
     ids=str,
 )

@@ -104,8 +104,10 @@ def _attention(
     if isinstance(k, Keys) and isinstance(v, Keys):
         y, lse = k.attention(q.swapaxes(1, 2), scale, mask)
         return with_sinks(y, lse, sinks).swapaxes(1, 2)
-    if any(getattr(x, "ndim", 0) != 4 or x.dtype != q.dtype for x in (q, k, v)):
+    if any(getattr(x, "ndim", 0) != 4 for x in (q, k, v)):
         return None
+    if dtype_name(q) != "float32" and not q.dtype == k.dtype == v.dtype:
+        return None  # MLX's result would be wider than q
     (B, H, Tq, _), Tk = q.shape, k.shape[2]
     is_causal, seen, bias = isinstance(mask, str) and mask == "causal" and Tq <= Tk, None, None
     if mask is not None and not is_causal:

@@ -362,6 +362,17 @@ def test_an_edited_layer_is_left_alone_and_the_others_are_not(monkeypatch, calls
     assert ops_in(calls) == {"gated_norm"}
 
 
+def test_float32_queries_on_16_bit_values_as_in_stablelm(calls):
+    q, k, v = mx.random.normal((3, 1, 2, 5, 16))
+    given = q, k, v.astype(mx.bfloat16)
+    expected = mx.fast.scaled_dot_product_attention(*given, scale=0.25)
+    with mk.patch():
+        got = mx.fast.scaled_dot_product_attention(*given, scale=0.25)
+    assert got.dtype == expected.dtype
+    assert relative_rms(got, expected) < 1e-5
+    assert "attention" in ops_in(calls)
+
+
 def test_learned_frequencies_get_their_gradient():
     (x, weights), periods = mx.random.normal((2, 1, 2, 5, 32)), mx.arange(1.0, 17.0)
     options = {"traditional": False, "base": None, "scale": 1.0, "offset": 0}

@@ -29,14 +29,12 @@ def kernels_that_run(model, calls, ops):
 def test_it_names_the_kernels_that_run_on_a_cpu(patch, calls):
     model = models.build("qwen3_5")
     nn.quantize(model, 32, 4, class_predicate=lambda path, _: path.endswith("up_proj"))
-    nn.quantize(model, mode="mxfp8", class_predicate=lambda path, _: path.endswith("down_proj"))
     text = patch.report(model)
     assert verdicts(text) == {
         "GatedDeltaNet x 1": "ours",
         "Qwen3NextAttention x 1": "ours",
-        "Linear x 12": "ours",
+        "Linear x 14": "ours",
         "QuantizedLinear (4 bits) x 2": "ours",
-        "QuantizedLinear (mxfp8) x 2": "stock",
         "RMSNorm x 7": "ours",
     }
     kernels = kernels_that_run(model, calls, ["gated_delta_update", "delta_layer", "attention"])
