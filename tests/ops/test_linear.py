@@ -70,6 +70,17 @@ def test_an_outlier_that_the_weight_ignores_costs_eight_bits_nothing(outlier):
     assert relative_rms(in_eight_bits(case), oracle.linear(**case)) < 0.008
 
 
+@pytest.mark.parametrize(("step", "outlier"), [(4, 200), (2, 1000)])
+def test_so_do_many_outliers(step, outlier):
+    case = make(2, 128, 1024, "bfloat16", FOUR_BITS)
+    case["x"][..., ::step] = outlier
+    places = np.uint32(sum(0xF << shift for shift in range(0, 32, 4 * step)))
+    case["weight"] = case["weight"] & ~places | places & 0x88888888
+    case["biases"] = -8 * case["scales"]
+    assert relative_rms(in_eight_bits(case), oracle.linear(**case)) < 0.008
+    assert relative_rms(mk.linear(**case), oracle.linear(**case)) < 0.002
+
+
 @pytest.mark.parametrize("product", [lambda case: mk.linear(**case), in_eight_bits])
 def test_a_token_s_result_does_not_depend_on_the_others(product):
     case = make(24, 100, 1088, "bfloat16", FOUR_BITS)

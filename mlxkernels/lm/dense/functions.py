@@ -50,6 +50,8 @@ def _layer_norm(
 ) -> Any:
     if others or not isinstance(eps, float) or getattr(weight, "ndim", 1) != 1:
         return None
+    if weight is None and bias is not None:  # MLX then keeps the dtype of x
+        bias = bias.astype(x.dtype)
     return gated_norm(norm.Inputs(x, None, weight, bias), norm.Options(eps, centered=True))
 
 
@@ -112,8 +114,11 @@ def _attention(
     is_causal, seen, bias = isinstance(mask, str) and mask == "causal" and Tq <= Tk, None, None
     if mask is not None and not is_causal:
         seen, bias = _seen_keys(mask, B, Tq, Tk), _additive_mask(mask, q, Tk)
-        if seen is None and (bias is None or is_traced("mlx", [q, k, v, bias])):
-            return None  # ours has no gradient with an additive mask
+        # With an additive mask ours has no gradient, and no softmax where only a sink is seen.
+        if seen is None and (
+            bias is None or sinks is not None or is_traced("mlx", [q, k, v, bias])
+        ):
+            return None
     if sinks is not None and sinks.shape != (H,):
         return None
     inputs = attention_inputs.Inputs(

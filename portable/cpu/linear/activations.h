@@ -12,30 +12,46 @@ namespace mk {
 
 MK_INLINE inline Ints sizes_of(Vec x) { return Ints(x) & INT32_MAX; }
 
-// About the standard deviation of the activations that are neither zero nor outliers.
-inline float typical_size(const float* x, int64_t count) {
+// The geometric mean of the sizes that are above zero and up to `most`.
+inline float geometric_mean(const float* x, int64_t count, float most) {
   constexpr int kLowBits = 20;  // a float's other bits are close to its logarithm
-  Ints logarithms{}, nonzero{};
+  Ints logarithms{}, counted{};
   for (int64_t i = 0; i < count; i += kLanes) {
     const Ints sizes = sizes_of(load(x + i));
-    logarithms += sizes >> kLowBits;
-    nonzero -= sizes > 0;
+    const Ints counts = (sizes > 0) & (sizes <= int32_t(bits_of(most)));
+    logarithms += (sizes >> kLowBits) & counts;
+    counted -= counts;
   }
-  const float share = 1 / std::max(sum(floats_of(Words(nonzero))), 1.0f);
-  const float geometric_mean =
-      float_of(uint32_t(sum(floats_of(Words(logarithms))) * share) << kLowBits);
-  const Ints limit = Ints{} + int32_t(bits_of(16 * geometric_mean));
+  const float mean =
+      sum(floats_of(Words(logarithms))) / std::max(sum(floats_of(Words(counted))), 1.0f);
+  return float_of(uint32_t(mean + 1) << kLowBits);
+}
+
+// The size above which an activation is an outlier: `most` times the standard deviation of those
+// that are neither zero nor outliers.
+inline float outlier_limit(const float* x, int64_t count, float most) {
+  const float middle = geometric_mean(x, count, INFINITY);
+  // Many outliers raise that mean, but not the mean of the sizes below it.
+  const float far = 64 * geometric_mean(x, count, middle);
+  const Ints cap = Ints{} + int32_t(bits_of(16 * middle));
+  Ints nonzero{}, beyond{};
   Vec total{};
   for (int64_t first = 0; first < count; first += kRun) {
     Vec of_run{};
     MK_UNROLL
     for (int i = 0; i < kRun; i += kLanes) {
       const Ints sizes = sizes_of(load(x + first + i));
-      of_run += Vec(sizes < limit ? sizes : limit);
+      of_run += Vec(sizes < cap ? sizes : cap);
+      nonzero -= sizes > 0;
+      beyond -= sizes > int32_t(bits_of(far));
     }
     total += of_run;
   }
-  return 1.25f * sum(total) * share;
+  const float typical = 1.25f * sum(total) / std::max(sum(floats_of(Words(nonzero))), 1.0f);
+  // Far from 1, a scale would leave the range of float32, so then every value is an outlier.
+  if (!(1e-20f < typical && typical < 1e20f)) return 0;
+  const bool are_many = 8 * sum(floats_of(Words(beyond))) > count;
+  return are_many ? std::min(most * typical, far) : most * typical;
 }
 
 // Moves a run's activations of over `limit` to the token's outliers. It gives the others' largest
@@ -64,9 +80,7 @@ MK_INLINE inline Ints take_outliers(float* x, uint32_t first, float limit, Token
 // the others as its scale.
 [[gnu::noinline]] inline void split(float* x, int64_t count, int64_t group, float most,
                                     Token& token) {
-  // Far from 1, a scale would leave the range of float32, so then every value is an outlier.
-  const float typical = typical_size(x, count);
-  const float limit = 1e-20f < typical && typical < 1e20f ? most * typical : 0;
+  const float limit = outlier_limit(x, count, most);
   token.outliers.clear();
   token.groups.resize(count / group);
   int64_t first = 0;

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm import sample_utils
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models import activations, switch_layers
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 from mlx_lm.tuner import linear_to_lora_layers
 from mlx_lm.tuner.trainer import default_loss
 
@@ -285,6 +285,39 @@ def test_attention_with_an_additive_mask_gives_stocks_results(calls, Tq):
             assert calls
         with pytest.raises(ValueError, match="Mask type must promote"):
             attend(*(x.astype(mx.float16) for x in (q, k, v)), scale=0.3, mask=added)
+
+
+def test_a_sink_takes_all_the_weight_of_a_query_that_sees_no_key():
+    x, hidden = mx.ones((1, 1, 1, 32)), mx.array([-np.inf])
+    with mk.patch():
+        y = mx.fast.scaled_dot_product_attention(x, x, x, scale=1.0, mask=hidden, sinks=mx.zeros(1))
+    assert not y.any()
+
+
+def test_a_bias_alone_does_not_widen_a_layer_norm():
+    arguments = mx.ones((1, 2, 32), mx.bfloat16), None, mx.ones(32), 1e-5
+    expected = mx.fast.layer_norm(*arguments)
+    with mk.patch():
+        assert mx.fast.layer_norm(*arguments).dtype == expected.dtype
+
+
+@pytest.mark.parametrize("dtype", [mx.int32, mx.int64])
+@pytest.mark.parametrize("shape", [(2,), (1, 2), (1, 1, 2)])
+def test_a_token_that_does_not_exist_gives_nan(calls, dtype, shape):
+    layer = nn.Embedding(10, 4)
+    with mk.patch():
+        rows = layer(mx.array([3, 10], dtype).reshape(shape))
+    assert rows.shape == (*shape, 4)
+    np.testing.assert_array_equal(rows.reshape(2, 4), [layer.weight[3], [np.nan] * 4])
+
+
+def test_gemma_2_gives_each_row_of_a_padded_batch_its_own_logits(calls):
+    model = models.build("gemma2", num_attention_heads=4)
+    expected = feed(model, None, TEXT[:5])[0]
+    with mk.patch():
+        cache = [BatchKVCache([4, 0]) for _ in model.layers]
+        found = feed(model, cache, [0] * 4 + TEXT[:5], TEXT[20:29])
+    assert relative_rms(found[0, 4:], expected) < 1e-5
 
 
 def test_what_no_kernel_takes_is_left_to_mlx(calls):
