@@ -1,112 +1,183 @@
-"""What rollback costs a whole model's decode step, and what a shared prefix saves."""
+"""The real server over HTTP, with four clients that share a long system prompt."""
 
-import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+import importlib
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from mlxkernels import device
-from mlxkernels.bench import example
-from mlxkernels.bench.generation import last_logits, next_logits
-from mlxkernels.bench.harness import Case, Contender, Runner, Settings, Suite, require
-from mlxkernels.core.arrays import HostArray, namespace
-from mlxkernels.lm import PrefixCache, patch
-from mlxkernels.ops.common.samples import relative_error
+from rich.console import Console
 
-_DECODE_STEPS = 64
-_SHARED = 0.9
-_MAX_TOKENS = 16384
+from mlxkernels.bench import example, generation, server_process
+from mlxkernels.bench.harness import Row, Settings, Skip, Suite, Wrong, note, require, show_table
+from mlxkernels.bench.server_process import Reply
+from mlxkernels.bench.speculation import MODEL, editing_task
+
+_CLIENTS = 4
+_FEATURES = "--draft", "lookup", "--kv-bits", "8", "--snapshots", "8"
+_HYBRID = "Qwen3.5, 4 bits"
+_MOST_SYSTEM_TOKENS, _MOST_STEPS = 8192, 4096
+_PASSAGE_WORDS = 100
+_PEOPLE = "lighthouse keeper", "baker", "pilot", "gardener", "teacher", "sailor", "painter"
+_EVENTS = "storm", "lost key", "long journey", "strange letter", "winter night"
+_PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}\n\n{% endfor %}"
+_TEMPERATURE = 0.7  # of free text
+_WRITING_SECONDS = 60
 
 
-def _model(settings: Settings) -> Any:
-    require("mlx_lm")
-    model = example.small_qwen(*(settings.sizes[name] for name in ("Hk", "Hv", "D")))
-    model.set_dtype(getattr(namespace("mlx"), settings.dtype))
-    return model
+class _Workload(NamedTuple):
+    model: str
+    template: str
+    system: str
+    steps: int
 
+    def command(self, *flags: str | Path) -> list[str | Path]:
+        return ["server", "--model", self.model, "--chat-template", self.template, *flags]
 
-def _cases(settings: Settings) -> list[Case]:
-    if max(lengths := settings.tokens or [2048]) > _MAX_TOKENS:
-        raise ValueError(f"the serving suite takes up to {_MAX_TOKENS} tokens.")
-    model, text = _model(settings), list(example.text().encode())
-    tolerance = 1e-3 if settings.dtype == "float32" else 5e-2
+    def edit(self, index: int) -> dict[str, Any]:
+        words = importlib.import_module("pydoc_data.topics").topics["execmodel"].split() * 4
+        first = index * _PASSAGE_WORDS % (len(words) - _PASSAGE_WORDS)
+        request, opening = editing_task(words[first : first + _PASSAGE_WORDS])
+        return self.fields(f"Text {index}. {request}", opening)
 
-    def case(title: str, calls: int, tokens: list[int], builders: dict[str, Any]) -> Case:
-        @functools.cache
-        def expected() -> HostArray:
-            with patch():
-                return next_logits(model, tokens, None)
+    def free_text(self, index: int) -> dict[str, Any]:
+        subject = f"a {_PEOPLE[index % len(_PEOPLE)]} and a {_EVENTS[index % len(_EVENTS)]}"
+        fields = self.fields(f"Write a long story about {subject}.", "Once upon a time")
+        return fields | {"temperature": _TEMPERATURE}
 
-        contenders = [
-            Contender(name, name.startswith("ours"), "mlx", build, tolerance)
-            for name, build in builders.items()
+    def fields(self, request: str, opening: str = "") -> dict[str, Any]:
+        messages = [
+            {"role": "system", "content": self.system},
+            {"role": "user", "content": request},
         ]
-        return Case(
-            title, 0, calls, 0, 0, 0, lambda got: relative_error(got[0], expected()), contenders
+        begun = {"opening": opening}
+        return {"messages": messages, "max_tokens": self.steps, "chat_template_kwargs": begun}
+
+
+class _Round(NamedTuple):
+    tokens_a_second: float
+    replies: list[Reply]
+
+
+def _rows(settings: Settings, rounds: int) -> list[Row]:
+    require("mlx_lm")
+    length, steps = settings.sizes["system"], settings.sizes["steps"]
+    if length > _MOST_SYSTEM_TOKENS or steps > _MOST_STEPS:
+        limits = f"system={_MOST_SYSTEM_TOKENS} and steps={_MOST_STEPS}"
+        raise ValueError(f"the serving suite takes at most {limits}.")
+    name = settings.model or MODEL
+    titles = [name] if settings.model else [name, _HYBRID]
+    if not (chosen := [x for x in titles if any(word in x for word in settings.only or [""])]):
+        raise ValueError(f"--only takes part of a model's name: {'; '.join(titles)}.")
+    try:
+        tokenizer = generation.load(name)[1]
+    except ValueError as error:
+        raise Skip(str(error)) from None
+    system = tokenizer.decode(tokenizer.encode(example.text(), add_special_tokens=False)[:length])
+    template = (tokenizer.chat_template or _PLAIN_TEMPLATE) + "{{ opening }}"
+    rows = []
+    for title in chosen:
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            model = _saved_hybrid(folder / "model", tokenizer) if title == _HYBRID else name
+            workload = _Workload(model, template, system, steps)
+            note(f"timing {title}")
+            figures = _beside_plain_batching(workload, folder, rounds)
+            rows.append({"name": title, **figures, **_around_a_restart(workload, folder)})
+    return rows
+
+
+def _saved_hybrid(folder: Path, tokenizer: Any) -> str:
+    """Qwen3.5-0.8B's shape, with random weights and this tokenizer's words."""
+    shape = example.REAL_SHAPE | {"num_hidden_layers": 24, "vocab_size": len(tokenizer.get_vocab())}
+    tokenizer.save_pretrained(folder)
+    example.of_shape(shape, quantized=True).save_weights(str(folder / "model.safetensors"))
+    config = shape | {"quantization": {"group_size": 64, "bits": 4}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+def _at_once(port: int, requests: Sequence[dict[str, Any]]) -> _Round:
+    began = time.perf_counter()
+    with ThreadPoolExecutor(len(requests)) as clients:
+        replies = list(clients.map(functools.partial(server_process.chat, port), requests))
+    return _Round(sum(x.tokens for x in replies) / (time.perf_counter() - began), replies)
+
+
+def _beside_plain_batching(workload: _Workload, folder: Path, rounds: int) -> Row:
+    """The two servers take turns. A first round, which reads the system prompt, is left out."""
+    turns: dict[str, list[list[_Round]]] = {"edits": [], "free_text": []}
+    with (
+        server_process.running(workload.command(), folder / "plain.log") as plain,
+        server_process.running(workload.command(*_FEATURES), folder / "ours.log") as ours,
+    ):
+        for first in range(0, (rounds + 1) * _CLIENTS, _CLIENTS):
+            for task, make in (("edits", workload.edit), ("free_text", workload.free_text)):
+                requests = list(map(make, range(first, first + _CLIENTS)))
+                turns[task].append([_at_once(port, requests) for port in (plain, ours)])
+    row: Row = {}
+    for task, (_, *pairs) in turns.items():
+        row[task] = _compared([[x.tokens_a_second for x in pair] for pair in pairs])
+    edits = turns["edits"][1:]
+    waits = [[max(x.first_token_seconds for x in side.replies) for side in pair] for pair in edits]
+    texts = [[x.text for pair in edits for x in pair[side].replies] for side in range(2)]
+    same = statistics.mean(a == b for a, b in zip(*texts, strict=True))
+    return row | {"last_first_token": _compared(waits), "same_edits": same}
+
+
+def _around_a_restart(workload: _Workload, folder: Path) -> Row:
+    """Each server first answers a greeting, by when it has loaded its model."""
+    prefixes, replies = folder / "prefixes", []
+    command = workload.command(*_FEATURES, "--prompt-cache-dir", prefixes)
+    for question in ("What is this about?", "Sum that up."):
+        with server_process.running(command, folder / "restart.log") as port:
+            server_process.chat(
+                port, {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+            )
+            replies.append(server_process.chat(port, workload.fields(question) | {"max_tokens": 1}))
+            _wait_until_still(prefixes)
+    cold, restarted = replies
+    if restarted.reused <= cold.reused:
+        raise Wrong("the server did not resume from its folder.")
+    return {"restart": _compared([[cold.first_token_seconds, restarted.first_token_seconds]])}
+
+
+def _wait_until_still(folder: Path) -> None:
+    """The server writes in the background."""
+    for _ in range(_WRITING_SECONDS):
+        before = folder.stat().st_mtime_ns
+        time.sleep(1)
+        if folder.stat().st_mtime_ns == before:
+            return
+
+
+def _compared(pairs: Sequence[Sequence[float]]) -> dict[str, float]:
+    without, ours = (statistics.median(side) for side in zip(*pairs, strict=True))
+    return {"without": without, "ours": ours, "ratio": statistics.median(b / a for a, b in pairs)}
+
+
+def _lines(row: Row) -> Iterator[list[str]]:
+    titles = {
+        "edits": "edits, tokens/s",
+        "free_text": "free text, tokens/s",
+        "last_first_token": "the last client's first token, s",
+        "restart": "the first token from cold and after a restart, s",
+    }
+    for name, title in titles.items():
+        yield [title, *(f"{figure:.3g}" for figure in row[name].values())]
+
+
+def _show(rows: list[Row], console: Console) -> None:
+    for row in rows:
+        show_table(console, [row["name"], "without", "with", "ratio"], _lines(row))
+        console.print(
+            f"With {' '.join(_FEATURES)}, {row['same_edits']:.0%} of the edits were equal."
         )
 
-    steps = text[:_DECODE_STEPS]
-    contexts: dict[str, Callable[[], Any]] = {
-        "ours, with rollback": patch,
-        "without rollback": functools.partial(patch, rollback_window=0),
-        "stock mlx-lm": contextlib.nullcontext,
-    }
-    builders = {name: functools.partial(_decoding, model, steps, c) for name, c in contexts.items()}
-    cases = [case("decode step", _DECODE_STEPS, steps, builders)]
-    for T in lengths:
-        stored, shared = text[:T], int(_SHARED * T)
-        prompt = stored[:shared] + [255 - token for token in stored[shared:]]
-        builders = {
-            "ours, 90% shared": functools.partial(_resuming, model, stored, prompt),
-            "from cold": functools.partial(_from_cold, model, prompt),
-        }
-        cases.append(case(f"first token, T={T}", 1, prompt, builders))
-    return cases
 
-
-def _decoding(model: Any, tokens: list[int], context: Callable[[], Any]) -> Runner:
-    def run() -> list[HostArray]:
-        cache = model.make_cache()
-        return [next_logits(model, [token], cache) for token in tokens][-1:]
-
-    return Runner(run, list, context)
-
-
-def _resuming(model: Any, stored: list[int], prompt: list[int]) -> Runner:
-    stores: list[PrefixCache] = []
-
-    @contextlib.contextmanager
-    def after_the_stored_prompt() -> Iterator[None]:
-        with patch():
-            stores[:] = [PrefixCache(model)]
-            stores[0].prefill(stored)
-            yield
-
-    def run() -> list[HostArray]:
-        return [next_logits(model, prompt[-1:], stores[0].prefill(prompt)[0])]
-
-    return Runner(run, list, after_the_stored_prompt)
-
-
-def _from_cold(model: Any, prompt: list[int]) -> Runner:
-    return Runner(lambda: [last_logits(model, prompt)], list, patch)
-
-
-def _facts(settings: Settings) -> dict[str, Any]:
-    """Live memory in a long decode, less the attention layer's keys and values, which must grow."""
-    mx, model, steps = namespace("mlx"), _model(settings), settings.sizes["steps"]
-    facts, tokens = {}, itertools.cycle(example.text().encode())
-    with patch():
-        cache = model.make_cache()
-        for step in range(1, steps + 1):
-            next_logits(model, [next(tokens)], cache)
-            if step in (steps // 25, steps // 5, steps):
-                device.synchronize()
-                device.empty_cache()
-                live = mx.get_active_memory() - cache[-1].nbytes
-                facts[f"MiB live after {step} steps, less the KV cache"] = live / 2**20
-    return facts
-
-
-SUITE = Suite({"Hk": 16, "Hv": 32, "D": 128, "steps": 20_000}, _cases, _facts)
+SUITE = Suite({"system": 2000, "steps": 128}, rows=_rows, show_rows=_show)

@@ -18,6 +18,12 @@ _MOST_STEPS = 4096
 _PASSAGE_WORDS, _OPENING_WORDS = 170, 8
 
 
+def editing_task(words: Sequence[str]) -> tuple[str, str]:
+    """A request to correct a passage, and the opening of its answer."""
+    misspelt = " ".join(x + x[-1] if i % 20 == 19 else x for i, x in enumerate(words))
+    return f"Correct the spelling of this text.\n\n{misspelt}", " ".join(words[:_OPENING_WORDS])
+
+
 def _tasks(tokenizer: Any) -> Iterator[tuple[str, list[int]]]:
     """The answers to the first two are begun, since a small model would rather chat than copy."""
 
@@ -31,9 +37,8 @@ def _tasks(tokenizer: Any) -> Iterator[tuple[str, list[int]]]:
 
     words = example.text().split()[:_PASSAGE_WORDS]
     passage, opening = " ".join(words), " ".join(words[:_OPENING_WORDS])
-    misspelt = " ".join(x + x[-1] if i % 20 == 19 else x for i, x in enumerate(words))
     yield "copying", prompt(f"Repeat this text exactly.\n\n{passage}", opening)
-    yield "editing", prompt(f"Correct the spelling of this text.\n\n{misspelt}", opening)
+    yield "editing", prompt(*editing_task(words))
     yield "free text", prompt("Write a story about a lighthouse keeper and a storm.")
 
 

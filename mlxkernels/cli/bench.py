@@ -24,11 +24,11 @@ from mlxkernels.cli.arguments import CommandError, positive
 from mlxkernels.core.checks import ACTIVATIONS
 from mlxkernels.lm.patching.flags import Default, DefaultText
 
-_ROUNDS, _FEWER_ROUNDS = 15, {"model": 3, "speculation": 9, "training": 3}
+_ROUNDS, _FEWER_ROUNDS = 15, {"model": 3, "speculation": 9, "training": 3, "serving": 3}
 # For each flag, the suites that have no use for it.
 _UNUSED_BY = {
-    "tokens": {"speculation", "host", "merge"},
-    "dtype": {"model", "speculation", "training", "host", "merge"},
+    "tokens": {"speculation", "serving", "host", "merge"},
+    "dtype": {"model", "speculation", "serving", "training", "host", "merge"},
     "only": {"speculation", "training", "host"},
 }
 
@@ -53,7 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=positive, nargs="+", default=[], metavar="T", help="the lengths to time")
     sizes = "; ".join(f"{name}: {_spelled(suite.sizes)}" for name, suite in suites.items())
     add("--size", type=_size, nargs="+", default=[], metavar="NAME=N", help=f"defaults are {sizes}")
-    add("--model", help="for model and speculation: a folder or a Hugging Face name")
+    add("--model", help="for model, speculation and serving: a folder or a Hugging Face name")
     add(
         "--llama-bench",
         nargs="+",
@@ -73,7 +73,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="WORD",
-        help="contenders with one in their name; for `bench model` alone, shapes",
+        help="contenders with one in their name; for `model` or `serving` alone, models",
     )
     add("--json", action="store_true", help="print a JSON list, with an entry for each suite")
 
@@ -97,8 +97,8 @@ def run(arguments: argparse.Namespace) -> int:
     sizes = {size for name in names for size in suites[name].sizes}
     if unknown := [size for size, _ in arguments.size if size not in sizes]:
         raise CommandError(f"--size: {' and '.join(names)} take no {unknown[0]!r}.")
-    if arguments.model and not set(names) <= {"model", "speculation"}:
-        raise CommandError("--model is for `bench model` and `bench speculation` alone.")
+    if arguments.model and not set(names) <= {"model", "speculation", "serving"}:
+        raise CommandError("--model is for the suites model, speculation and serving.")
     if arguments.llama_bench and (arguments.model or "model" not in names):
         raise CommandError("--llama-bench is for the shapes of `bench model` alone.")
     if absent := [program for program in arguments.llama_bench if not shutil.which(program)]:
@@ -144,7 +144,7 @@ def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
         str(arguments.dtype),
         arguments.backward,
         arguments.model,
-        only if arguments.suites == ["model"] else (),
+        only if arguments.suites in (["model"], ["serving"]) else (),
         arguments.llama_bench,
     )
     try:

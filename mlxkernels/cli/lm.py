@@ -7,8 +7,11 @@ from pathlib import Path
 
 import mlxkernels as mk
 from mlxkernels.cli import patched
-from mlxkernels.cli.arguments import CommandError, positive, require_library
-from mlxkernels.lm.patching.patch_targets import MLX_LM
+from mlxkernels.cli.arguments import CommandError, byte_count, positive, require_library
+from mlxkernels.core.arrays import namespace
+from mlxkernels.lm.cache.prefix_folder import DEFAULT_BYTES, PrefixFolder
+from mlxkernels.lm.patching.patch_targets import MLX_LM, applied
+from mlxkernels.lm.serving import server
 from mlxkernels.lm.serving.nan_logits import NanLogits
 from mlxkernels.lm.serving.server_exit import ServerFailed
 from mlxkernels.lm.speculation import drafting
@@ -39,6 +42,17 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         help="speculate, with passages of the text so far or with the model's own MTP head",
     )
     parser.add_argument(
+        "--prompt-cache-dir",
+        metavar="FOLDER",
+        help="for server: keep prefixes in this folder too. Its files hold what clients wrote",
+    )
+    parser.add_argument(
+        "--prompt-cache-dir-bytes",
+        type=byte_count,
+        metavar="SIZE",
+        help=f"the most that the folder holds (default: {DEFAULT_BYTES // 10**9}GB)",
+    )
+    parser.add_argument(
         "--pack",
         action="store_true",
         help="for lora: fill each row with whole examples, in place of padding",
@@ -54,6 +68,10 @@ def _for_mlx_lm(arguments: argparse.Namespace) -> list[str]:
         raise CommandError(f"--pack is for lora, not {arguments.subcommand}.")
     if arguments.snapshots and arguments.subcommand != "server":
         raise CommandError(f"--snapshots is for server, not {arguments.subcommand}.")
+    if arguments.prompt_cache_dir is not None and arguments.subcommand != "server":
+        raise CommandError(f"--prompt-cache-dir is for server, not {arguments.subcommand}.")
+    if arguments.prompt_cache_dir_bytes and arguments.prompt_cache_dir is None:
+        raise CommandError("--prompt-cache-dir-bytes needs --prompt-cache-dir.")
     if (draft := arguments.draft) is None:
         return theirs
     if draft not in drafting.NAMES and ("/" in draft or Path(draft).is_dir()):
@@ -75,12 +93,9 @@ def _refuse_flags_without_effect(subcommand: str, draft: str | None, theirs: lis
         parser.add_argument(flag)
     parser.add_argument("--prompt-cache-file")
     parser.add_argument("--prompt")  # or it would count as short for the one above
-    parser.add_argument("--batch-size", "-b", type=int, default=1)
     typed, _ = parser.parse_known_args(theirs)
     if draft and typed.draft_model:
         raise CommandError("give --draft or --draft-model, not both.")
-    if draft and typed.batch_size > 1:
-        raise CommandError("--draft needs --batch-size 1, since a batch does not speculate.")
     if subcommand == "generate" and typed.num_draft_tokens and not (draft or typed.draft_model):
         raise CommandError("--num-draft-tokens needs --draft or --draft-model.")
     if subcommand == "generate" and typed.max_kv_size and typed.prompt_cache_file:
@@ -89,16 +104,31 @@ def _refuse_flags_without_effect(subcommand: str, draft: str | None, theirs: lis
         raise CommandError("give --max-kv-size or --kv-bits: mlx-lm cannot quantize such a cache.")
 
 
+def _prefix_folder(arguments: argparse.Namespace) -> PrefixFolder | None:
+    if (path := arguments.prompt_cache_dir) is None:
+        return None
+    if not path:
+        raise CommandError("--prompt-cache-dir is empty; expected a folder.")
+    if namespace("mlx").distributed.init().size() > 1:
+        raise CommandError("--prompt-cache-dir cannot serve a model that is sharded.")
+    try:
+        return PrefixFolder(path, arguments.prompt_cache_dir_bytes or DEFAULT_BYTES)
+    except OSError as error:
+        raise CommandError(f"--prompt-cache-dir cannot be used: {error}") from None
+
+
 def run(arguments: argparse.Namespace) -> int:
     require_library(MLX_LM)
     theirs = _for_mlx_lm(arguments)
     _refuse_flags_without_effect(arguments.subcommand, arguments.draft, theirs)
+    folder = _prefix_folder(arguments)
     try:
         patch = mk.patch(snapshots=arguments.snapshots, draft=arguments.draft)
     except ValueError as error:
         raise CommandError(str(error)) from None
     with (
         patched.as_command_of(MLX_LM, patch, arguments.subcommand, theirs),
+        applied([(server, "folder", folder)]),
         fine_tuning(arguments.pack) if arguments.subcommand == "lora" else contextlib.nullcontext(),
     ):
         try:

@@ -317,12 +317,14 @@ def test_bench_does_not_time_a_wrong_model(narrow, monkeypatch, capsys):
     assert [(row["status"], "decode" in row) for row in patched] == [("wrong", False)] * 4
 
 
-def test_bench_serving(capsys):
-    sizes = ["--size", "Hk=1", "Hv=2", "D=16", "steps=25"]
-    assert main(["bench", "serving", "--tokens", "100", "--rounds", "1", "--json", *sizes]) == 0
-    (summary,) = json.loads(capsys.readouterr().out)
-    assert [row["status"] for row in summary["results"]] == ["ok"] * 5
-    assert len(summary["facts"]) == 3
+@pytest.mark.libraries
+def test_bench_serving(tmp_path, capsys):
+    folder = str(models.save("qwen3_5", tmp_path / "model"))
+    options = ["--model", folder, "--rounds", "1", "--size", "system=100", "steps=6"]
+    assert main(["bench", "serving", *options]) == 0
+    shown = capsys.readouterr().out
+    assert "after a restart" in shown
+    assert "100% of the edits were equal" in shown
 
 
 def test_bench_attention(capsys):

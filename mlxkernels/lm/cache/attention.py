@@ -8,13 +8,14 @@ from mlxkernels.core import environment
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.lm.cache.paged import Pages
+from mlxkernels.lm.cache.ragged import RaggedKeys
 from mlxkernels.lm.families import upstream
 from mlxkernels.lm.patching import patch_targets, trial
 from mlxkernels.ops.attention.arguments import checked_options
 from mlxkernels.ops.attention.declaration import OP
-from mlxkernels.ops.attention.inputs import MAX_TOKENS, Inputs, Options
+from mlxkernels.ops.attention.inputs import MAX_TOKENS, Inputs, Options, ragged_ranges
 from mlxkernels.ops.kv_quantize.formats import Format
-from mlxkernels.runtime import plans
+from mlxkernels.runtime import dispatch, plans
 from mlxkernels.runtime.call import Call
 
 _NAME = "quantized_scaled_dot_product_attention"
@@ -48,6 +49,10 @@ def _attend(
     if len(k_shape) != 4 or k_shape[0] != shape[0]:
         return stock(queries, q_keys, q_values, scale, mask, group_size, bits)
     inputs = Inputs(queries.swapaxes(1, 2), k, v, k_scales, k_biases, v_scales, v_biases)
+    if isinstance(q_keys, RaggedKeys):
+        options, (B, _, T, _) = _options(float(scale), True, bits), shape
+        ranges = ragged_ranges("mlx", options.window, T, (T,) * B, q_keys.lengths)
+        return dispatch.run(Call(OP, inputs._replace(ranges=ranges), options))[0].swapaxes(1, 2)
 
     # From one token to the next only the number of keys differs, so the last plan is tried first.
     looks = _looks(inputs, shape, k_shape, float(scale), mask is None, bits)

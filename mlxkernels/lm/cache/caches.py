@@ -3,6 +3,8 @@
 The cache keeps its class and its `state`, so its files and its life after `undo` are stock.
 """
 
+import array
+import contextlib
 import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +17,7 @@ from mlxkernels.lm.cache.history import History, Options, settle
 
 HISTORY = "_mlxkernels_history"  # an attribute of a cache
 _ROLLS_BACK = "_mlxkernels_rolls_back"  # an attribute of the class whose methods keep it in step
+_TOKENS = "_mlxkernels_tokens"  # an attribute of a prompt cache's first layer
 
 defaults = Options(window=0, snapshots=0)  # the latest live patch's
 
@@ -39,6 +42,16 @@ def replaced(caches: Iterable[Any], kind: type | None, change: Callable[[Any], A
         return group
 
     return list(map(new, caches))
+
+
+def remember(cache: Sequence[Any], tokens: Sequence[int]) -> None:
+    """Notes the tokens that a cache holds, for prompt lookup and for the server's penalties."""
+    with contextlib.suppress(AttributeError):  # a layer may have no cache
+        setattr(cache[0], _TOKENS, array.array("q", tokens))  # quick to copy
+
+
+def remembered(cache: Sequence[Any]) -> Sequence[int]:
+    return getattr(cache[0], _TOKENS, []) if cache else []
 
 
 def history_of(cache: Any) -> History | None:

@@ -208,6 +208,14 @@ class History:
         known = [*row.snapshots, 0] if row.from_empty else row.snapshots
         return max((p for p in known if p <= position), default=None)
 
+    def earlier_states(self, length: int) -> dict[int, States]:
+        """Those of a single row of `length` tokens that need no replay, by their positions."""
+        if not self._rows:
+            return {}
+        (row,), origin = self._rows, length - int(self.positions()[0])
+        known = row.snapshots | {row.start: self._segments[0].states}
+        return {p + origin: x for p, x in known.items() if 0 < p + origin < length}
+
     def reaches(self, targets: HostArray) -> bool:
         if len(self._rows) == 1:
             return self.nearest(int(targets[0])) == targets[0]

@@ -30,13 +30,13 @@ def paged_cache(
     options: dict[str, Any] = {"format": format, "page_size": page_size, "group_size": group_size}
     KVCache(0, 1, 128, **options)  # checks them now
     make_plain = importlib.import_module("mlx_lm.models.cache").make_prompt_cache
-    if _is_patched() and _FITS not in vars(model):
+    if is_attention_patched() and _FITS not in vars(model):
         require_reads_pages(model, with_pages(make_plain(model), {"format": "bfloat16"}))
         vars(model)[_FITS] = True
     return with_pages(make_plain(model), options)
 
 
-def _is_patched() -> bool:
+def is_attention_patched() -> bool:
     base = importlib.import_module("mlx_lm.models.base")
     return hasattr(base.quantized_scaled_dot_product_attention, "reads_pages")
 
@@ -115,7 +115,7 @@ class PagedLayer(AttentionCache):
         return "causal"
 
     def update_and_fetch(self, keys: Array, values: Array) -> tuple[Pages, Pages]:
-        if not _is_patched():
+        if not is_attention_patched():
             _unsupported("This cache works only under mk.patch()")
         if keys.shape != values.shape:
             _unsupported(f"Keys of {keys.shape} and values of {values.shape} differ in shape")

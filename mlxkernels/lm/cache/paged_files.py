@@ -32,7 +32,7 @@ class MlxkernelsPages:
         return cls(state)
 
 
-def _saved(layer: PagedLayer) -> MlxkernelsPages:
+def saved(layer: PagedLayer) -> MlxkernelsPages:
     if layer._remaining is not None:
         raise ValueError("[save_prompt_cache] The cache is inside a padded prefill; finalize it.")
     settings = {"version": FORMAT, "options": layer._options, "lengths": layer.lengths}
@@ -43,8 +43,8 @@ def _saved(layer: PagedLayer) -> MlxkernelsPages:
     return MlxkernelsPages([json.dumps(settings), cache._table.centres, *cache._table.contents()])
 
 
-def _restored(saved: MlxkernelsPages) -> PagedLayer:
-    text, *arrays = saved.state
+def _restored(pages: MlxkernelsPages) -> PagedLayer:
+    text, *arrays = pages.state
     settings = json.loads(text)
     layer = PagedLayer(settings["options"], len(settings["lengths"]))
     if arrays:
@@ -53,14 +53,20 @@ def _restored(saved: MlxkernelsPages) -> PagedLayer:
     return layer
 
 
-def _digest(cache: Sequence[Any]) -> str:
-    digest, flatten = hashlib.sha256(), importlib.import_module("mlx.utils").tree_flatten
+def digest(cache: Sequence[Any]) -> str:
+    found, flatten = hashlib.sha256(), importlib.import_module("mlx.utils").tree_flatten
     for name, value in flatten([layer.state for layer in cache]):
         array: Array | None = value if kind_of(value) else None
-        digest.update(f"{name} {value if array is None else (array.shape, array.dtype)}".encode())
+        found.update(f"{name} {value if array is None else (array.shape, array.dtype)}".encode())
         if array is not None:
-            digest.update(to_numpy(array).tobytes())
-    return digest.hexdigest()
+            found.update(to_numpy(array).tobytes())
+    return found.hexdigest()
+
+
+def metadata_of(cache: Sequence[Any]) -> dict[str, str]:
+    """What a file needs in its metadata, once its paged layers are `saved`."""
+    is_paged = any(isinstance(layer, MlxkernelsPages) for layer in leaves(cache))
+    return {_DIGEST: digest(cache)} if is_paged else {}
 
 
 def _save(
@@ -68,8 +74,8 @@ def _save(
 ) -> None:
     unfinished.close(cache)
     if has_pages(cache):
-        cache = replaced(cache, PagedLayer, _saved)
-        metadata = {**(metadata or {}), _DIGEST: _digest(cache)}
+        cache = replaced(cache, PagedLayer, saved)
+        metadata = (metadata or {}) | metadata_of(cache)
     stock(file_name, cache, metadata)
 
 
@@ -80,15 +86,15 @@ def _load(stock: Callable[..., Any], file_name: str, return_metadata: bool = Fal
         raise _damaged(file_name, f"reading it raised {error!r}") from error
     if pages := [layer for layer in leaves(cache) if isinstance(layer, MlxkernelsPages)]:
         _require_known_format(file_name, pages[0])
-        if not isinstance(metadata, dict) or metadata.pop(_DIGEST, None) != _digest(cache):
+        if not isinstance(metadata, dict) or metadata.pop(_DIGEST, None) != digest(cache):
             raise _damaged(file_name, "its contents do not match their digest")
         cache = replaced(cache, MlxkernelsPages, _restored)
     return (cache, metadata) if return_metadata else cache
 
 
-def _require_known_format(file_name: str, saved: MlxkernelsPages) -> None:
+def _require_known_format(file_name: str, pages: MlxkernelsPages) -> None:
     try:
-        version = int(json.loads(saved.state[0])["version"])
+        version = int(json.loads(pages.state[0])["version"])
     except (ValueError, TypeError, KeyError, IndexError):
         raise _damaged(file_name, "a paged layer's settings cannot be read") from None
     if version > FORMAT:

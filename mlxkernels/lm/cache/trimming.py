@@ -56,6 +56,15 @@ def rollback(cache: list[Any], counts: int | Sequence[int] | Array) -> None:
             layer.finalize()
 
 
+def trim_rows(cache: Sequence[Any], counts: HostArray) -> None:
+    """As `rollback`, for layers that are known to reach so far, each row by itself."""
+    for layer in leaves(cache):
+        if history := history_of(layer):
+            _rewind(layer, history.positions() - counts)
+        else:
+            layer.trim_rows(counts)
+
+
 def trims_exactly(layer: Any) -> bool:
     """Whether this layer holds every token, so that any trim leaves it as if they had not come."""
     stock = importlib.import_module("mlx_lm.models.cache")
@@ -94,6 +103,22 @@ def trim_all(cache: Sequence[Any], n: int) -> int:
     return [layer.trim(n) for layer in cache][0]  # noqa: RUF015
 
 
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(np.asarray(first[:length]) != np.asarray(second[:length]))
+    return int(differing[0]) if len(differing) else length
+
+
+def is_quantized(cache: Sequence[Any]) -> bool:
+    """Whether it has layers that were quantized once they had grown long enough."""
+    return any(getattr(layer, "bits", None) for layer in leaves(cache))
+
+
+def can_be_cut(layer: Any) -> bool:
+    # A cache of chunks says that it can be trimmed even when it has dropped its first tokens.
+    return bool(layer.is_trimmable()) and not getattr(layer, "start_position", 0)
+
+
 def latest_prefix(cache: Sequence[Any], length: int, wanted: int) -> int:
     """The longest prefix up to `wanted` that a one-row cache of `length` tokens can be cut to."""
     position = min(wanted, *(size_of(layer, length) for layer in leaves(cache)))
@@ -123,9 +148,7 @@ def size_of(layer: Any, length: int) -> int:
 def _nearest(layer: Any, length: int, position: int) -> int:
     size = size_of(layer, length)
     if (history := history_of(layer)) is None:
-        # A cache of chunks says that it can be trimmed even when it has dropped its first tokens.
-        can_trim = layer.is_trimmable() and not getattr(layer, "start_position", 0)
-        return position if position == size or can_trim else 0
+        return position if position == size or can_be_cut(layer) else 0
     origin = size - int(history.positions().sum())
     found = history.nearest(position - origin)
     return 0 if found is None else found + origin

@@ -2,6 +2,7 @@
 
 # In `mlx_lm.server`.
 FORMAT_TOP_LOGPROBS = "_format_top_logprobs"
+MAKE_LOGITS_PROCESSORS = "_make_logits_processors"
 RUN_HTTP_SERVER = "_run_http_server"
 # Of its `APIHandler`.
 HEADERS_BUFFER = "_headers_buffer"
@@ -10,12 +11,12 @@ SET_COMPLETION_HEADERS = "_set_completion_headers"
 GENERATE = "_generate"
 IS_BATCHABLE = "_is_batchable"
 RUN_GENERATE = "_run_generate"
-SERVE_SINGLE = "_serve_single"
 TOKENIZE = "_tokenize"
 
 DOWNLOAD = "_download"  # in `mlx_lm.utils`
 NEXT_SLOT = "_idx"  # of a batched or a rotating cache, in mlx-vlm too
 UPDATE_IN_PLACE = "_update_in_place"  # of a rotating cache, in mlx-vlm too
+TEMPORAL_ORDER = "_temporal_order"  # of a rotating cache
 SLOPE = "_slope"  # of a lightning attention layer, in mlx-vlm too
 TRIE = "_trie"  # of `LRUPromptCache`
 # Of gpt-oss's activation.

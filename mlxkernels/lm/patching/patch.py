@@ -19,10 +19,18 @@ from mlxkernels.lm.families.table import FAMILIES
 from mlxkernels.lm.patching.installation import Installation, lock, wait_for_imports
 from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM, Finder, is_installed
 from mlxkernels.lm.patching.report import Finding, State, as_table, findings
-from mlxkernels.lm.serving import nan_logits, server, server_exit, server_models, server_requests
+from mlxkernels.lm.serving import (
+    batch_generate,
+    generating_thread,
+    nan_logits,
+    server,
+    server_exit,
+    server_models,
+    server_requests,
+)
 from mlxkernels.lm.speculation import drafting
-from mlxkernels.lm.speculation.loop import DraftCounts
-from mlxkernels.lm.speculation.speculate import check_draft, total
+from mlxkernels.lm.speculation.decoder import check_draft
+from mlxkernels.lm.speculation.row import DraftCounts, total
 from mlxkernels.lm.step import compiled, edits, recordings
 from mlxkernels.lm.step import models as step_models
 from mlxkernels.lm.training import answers, checkpoints, head_loss, loop, vlm
@@ -30,10 +38,10 @@ from mlxkernels.lm.training import answers, checkpoints, head_loss, loop, vlm
 _FINDERS = [*gated_delta.FINDERS, *ssd.FINDERS, *(family.finder for family in FAMILIES)]
 _FINDERS += experts.FINDERS
 _FINDERS += [Finder(MLX_LM, part.find) for part in (prompt_store, attention, drafting, paged_files)]
-_FINDERS += [Finder(MLX_LM, part.find) for part in (cache_options, nan_logits)]
-_SERVER_PARTS = server, server_requests, server_models, server_exit  # the third wraps the second
+_FINDERS += [Finder(MLX_LM, part.find) for part in (cache_options, nan_logits, batch_generate)]
+# The order matters: `server_models` wraps `server_requests`.
+_SERVER_PARTS = server, server_requests, server_models, server_exit, generating_thread
 _FINDERS += [Finder(f"{MLX_LM}.server", part.find) for part in _SERVER_PARTS]
-_FINDERS += [Finder(f"{MLX_LM}.server", nan_logits.find_in_server)]
 _FINDERS += [Finder(head_loss.TRAINER, part.find) for part in (head_loss, checkpoints, loop)]
 _FINDERS += [Finder(answers.DATASETS, answers.find), *vlm.FINDERS]
 _MAX_COUNT = 4096
@@ -165,9 +173,9 @@ def patch(
         dense: On a CPU, also run linear layers, norms, RoPE, attention and the sampler on our
             kernels. This reaches every MLX model in the process. On Metal, run the sampler's top-k
             and top-p on ours. On both, record a model's decoding step.
-        draft: Makes mlx-lm's `stream_generate`, `generate`, `chat` and server speculate: with
-            "lookup", with "mtp" for the loaded model's own head, or with a head or a second model.
-            `print(patch)` then tells the share of drafts that were accepted.
+        draft: Makes mlx-lm's `stream_generate`, `generate`, `batch_generate`, `chat` and server
+            speculate: with "lookup", with "mtp" for the loaded model's own head, or with a head or a
+            second model. `print(patch)` then tells the share of drafts that were accepted.
 
     Raises:
         ImportError: Neither library is installed.

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from mlxkernels.core.arrays import dtype_name
-from mlxkernels.lm.patching import mlx_lm_private, patch_targets
-
-_is_the_servers = ContextVar("is_the_servers", default=False)
+from mlxkernels.lm.patching import patch_targets
+from mlxkernels.lm.serving import generating_thread
 
 
 class NanLogits(FloatingPointError):
@@ -34,14 +32,6 @@ def checked_steps(steps: Iterator[tuple[int, Any]]) -> Generator[tuple[int, Any]
         yield token, logprobs
 
 
-def checked_responses(responses: Iterator[Any]) -> Iterator[Any]:
-    """The server's, in the thread of their request. So the rest of a batch goes on."""
-    for response in responses:
-        if math.isnan(response.logprob):
-            raise NanLogits()
-        yield response
-
-
 def _next_generated(stock: Callable[[Any], list[Any]], generator: Any) -> list[Any]:
     responses = stock(generator)
     for response in responses:
@@ -50,22 +40,11 @@ def _next_generated(stock: Callable[[Any], list[Any]], generator: Any) -> list[A
 
 
 def _next(stock: Callable[[Any], Any], generator: Any) -> Any:
+    """The server checks each response in the thread of its request."""
     prompts, responses = stock(generator)
-    for response in () if _is_the_servers.get() else responses:
+    for response in responses if generating_thread.owner.get() is None else ():
         require_probability(response.token, response.logprobs)
     return prompts, responses
-
-
-def _serve(stock: Callable[[Any], None], generator: Any) -> None:
-    """This runs as long as the server's generating thread."""
-    _is_the_servers.set(True)
-    stock(generator)
-
-
-def find_in_server() -> patch_targets.Site:
-    generator = patch_targets.class_in(patch_targets.module("server"), "ResponseGenerator")
-    changes = patch_targets.in_place(generator, mlx_lm_private.RUN_GENERATE, _serve)
-    return patch_targets.Site("in the server, a NaN stops its own request alone", changes)
 
 
 def find() -> patch_targets.Site:

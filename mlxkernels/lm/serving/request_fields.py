@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from mlxkernels.lm.speculation import drafting
 from mlxkernels.lm.speculation.drafters import vocabulary_of
-from mlxkernels.lm.speculation.speculate import MOST_FIXED_DRAFTS
+from mlxkernels.lm.speculation.row import MOST_FIXED_DRAFTS
 
 # mlx-lm reads these and checks their types.
 _CHECKED_BY_MLX_LM = {
@@ -17,7 +17,12 @@ _CHECKED_BY_MLX_LM = {
     *("logit_bias", "logprobs", "top_logprobs"),
 }
 # It reads these without a check.
-_TYPES: dict[str, type] = {"draft_model": str, "stop": list, "stream_options": dict}
+_TYPES: dict[str, type] = {
+    "draft_model": str,
+    "stop": list,
+    "stream_options": dict,
+    "response_format": dict,
+}
 _TEXT_TYPES: dict[str, type] = {"prompt": str}
 _CHAT_TYPES: dict[str, type] = {
     "messages": list,
@@ -36,7 +41,6 @@ _NEUTRAL: dict[str, list[object]] = {
     "best_of": [1],
     "echo": [False],
     "suffix": [""],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "verbosity": ["medium"],
     "tool_choice": ["auto", "none"],
@@ -45,17 +49,25 @@ _NEUTRAL: dict[str, list[object]] = {
     "function_call": ["auto", "none"],
 }
 _MOST_XTC_THRESHOLD = 0.5
+MOST_BYTES = 32 << 20  # of a request
+MOST_TEXT_BYTES = 4 << 20  # of all but its images. Tokenizing that holds up the others for seconds
 
 
 class BadRequest(ValueError):
-    """It is answered with status 400."""
+    """It is answered with this status."""
+
+    status = 400
+
+
+class TooLarge(BadRequest):
+    status = 413
 
 
 def checked_body(raw: bytes, is_chat: bool) -> dict[str, Any]:
     """A request's fields, in the form in which mlx-lm honours them."""
     try:
         given = json.loads(raw, parse_constant=_refuse_constant)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BadRequest(f"The request is not valid JSON: {error}") from None
     if not isinstance(given, dict):
         raise BadRequest("The request must be a JSON object.")
@@ -66,7 +78,35 @@ def checked_body(raw: bytes, is_chat: bool) -> dict[str, Any]:
     if not body.get(needed := "messages" if is_chat else "prompt"):
         raise BadRequest(f"{needed} is missing or empty.")
     _check_values(body)
+    if len(raw) - _image_bytes(body.get("messages", [])) > MOST_TEXT_BYTES:
+        raise TooLarge(f"The request has over {MOST_TEXT_BYTES >> 20} MiB besides its images.")
     return body
+
+
+def schema_of(body: dict[str, Any]) -> dict[str, Any] | None:
+    """The JSON schema that a checked body's `response_format` asks for."""
+    asked = body.get("response_format", {"type": "text"})
+    if (kind := asked.get("type")) == "text":
+        return None
+    if kind not in ("json_object", "json_schema"):
+        raise BadRequest("response_format must be of the type text, json_object or json_schema.")
+    if "tools" in body:
+        raise BadRequest("This server does not support response_format together with tools.")
+    if kind == "json_object":
+        if asked.keys() - {"type"}:
+            raise BadRequest("response_format takes a schema only with the type json_schema.")
+        return {"type": "object"}
+    named = asked.get("json_schema")
+    if not isinstance(named, dict) or not isinstance(schema := named.get("schema"), dict):
+        raise BadRequest("response_format needs an object as json_schema.schema.")
+    return schema
+
+
+def _image_bytes(messages: list[Any]) -> int:
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    images = [x for x in parts if isinstance(x, dict) and "image" in str(x.get("type"))]
+    return len(json.dumps(images))
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -1,50 +1,75 @@
-"""mlx-lm's server: pages for a quantized cache, so that it batches, and unbatched requests."""
+"""Runs mlx-lm's server on our continuous batch, with any drafter, cache format and prefix store."""
 
 import functools
-import importlib
-import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.core.errors import UnsupportedError
-from mlxkernels.lm.cache.paged import has_pages, require_reads_pages, with_pages
+from mlxkernels.lm.cache import prompt_store
+from mlxkernels.lm.cache.caches import remembered
+from mlxkernels.lm.cache.prefix_folder import PrefixFolder
+from mlxkernels.lm.cache.prefix_keys import PrefixKeys
 from mlxkernels.lm.patching import digests, flags, patch_targets
 from mlxkernels.lm.patching import mlx_lm_private as private
-from mlxkernels.lm.speculation import drafting, speculate
-from mlxkernels.lm.speculation.mtp_files import NoHead
+from mlxkernels.lm.serving import generating_thread
+from mlxkernels.lm.serving.server_batch import ServerBatch
+from mlxkernels.lm.serving.server_caches import quantizer_for
+from mlxkernels.lm.speculation import drafting
+from mlxkernels.lm.speculation.decoder import Decoder, Quantizer
 
-_FORMATS = {4: "int4", 8: "int8"}
-_log = logging.getLogger("mlxkernels")
+_QUANTIZER = "_mlxkernels_quantizer"  # an attribute of a `ModelProvider`
+
+folder: PrefixFolder | None = None  # that of `--prompt-cache-dir`
 
 
-def _use_pages(model: Any, arguments: Any) -> bool:
-    """Makes every new cache of this model a paged one, if the flags and the model allow."""
-    bits, group, start = arguments.kv_bits, arguments.kv_group_size, arguments.quantized_kv_start
-    if bits not in _FORMATS or not (start == 0 or isinstance(start, flags.Default)):
-        return False
-    stock = importlib.import_module("mlx_lm.models.cache")
-    make_plain = getattr(model, "make_cache", lambda: [stock.KVCache() for _ in model.layers])
-    group_size = None if isinstance(group, flags.Default) else group
-    options = {"format": _FORMATS[bits], "group_size": group_size}
-    if not has_pages(probe := with_pages(make_plain(), options)):
-        return False
+def _decoder_of(provider: Any) -> Decoder:
+    draft = drafting.drafter_for(provider.model, provider.draft_model)
+    return Decoder(provider.model, draft, getattr(provider, _QUANTIZER, Quantizer()))
+
+
+def _load(stock: Callable[..., Any], provider: Any, *args: Any, **kwargs: Any) -> Any:
+    before, loaded = provider.model_key, stock(provider, *args, **kwargs)
+    if provider.model_key == before:
+        return loaded
     try:
-        require_reads_pages(model, probe)
-    except UnsupportedError as reason:
-        _log.info("The KV cache stays mlx-lm's, which is not batched: %s", reason)
-        return False
-    vars(model)["make_cache"] = lambda: with_pages(make_plain(), options)
-    _log.info("The KV cache is in %s pages, from the first token on.", options["format"])
-    return True
+        setattr(provider, _QUANTIZER, quantizer_for(provider.model, provider.cli_args))
+        decoder = _decoder_of(provider)  # a missing head is reported before any answer
+    except ValueError:
+        provider.reset()  # or the next request would take the model for loaded
+        raise
+    if (generator := generating_thread.owner.get()) is not None:
+        _configure(generator.prompt_cache, decoder, provider.cli_args.prompt_cache_bytes)
+    return loaded
+
+
+def _configure(store: Any, decoder: Decoder, max_bytes: int | None) -> None:
+    """mlx-lm obeys `--prompt-cache-bytes` only when a request joins a batch."""
+    store.max_bytes = sys.maxsize if max_bytes is None else max_bytes
+    key = "" if folder is None else PrefixKeys().of(decoder)
+    prompt_store.configure(store, prompt_store.Settings(folder, key, decoder.quantizer.start))
+
+
+def _can_batch(stock: object, generator: Any, args: Any) -> bool:
+    """A seed needs MLX's random numbers to itself."""
+    return args.seed is None
+
+
+def _batch(stock: Callable[..., Any], model: Any, **options: Any) -> Any:
+    if (generator := generating_thread.owner.get()) is None:
+        return stock(model, **options)
+    return ServerBatch(_decoder_of(generator.model_provider), generator.requests, **options)
 
 
 def _stream_generate(stock: Callable[..., Any], **options: Any) -> Any:
-    """Makes a request that is not batched get the answer that it would get in a batch."""
+    """Makes a request that is not batched get the answer and the cache that it would in a batch."""
     cache, mx = options["prompt_cache"], namespace("mlx")
-    if has_pages(cache):
-        options["kv_bits"] = None
-    if reused := list(speculate.remembered(cache)):  # mlx-lm would hide it from a penalty
+    if (generator := generating_thread.owner.get()) is not None:
+        decoder = _decoder_of(generator.model_provider)
+        start, group_size, bits = decoder.quantizer
+        options |= {"quantized_kv_start": start, "kv_group_size": group_size, "kv_bits": bits}
+        cache += decoder.new_cache()[len(cache) :]
+    if reused := list(remembered(cache)):  # mlx-lm would hide it from a penalty
         options["logits_processors"] = [
             functools.partial(_after_prefix, mx.array(reused), processor)
             for processor in options["logits_processors"] or []
@@ -58,43 +83,16 @@ def _after_prefix(
     return processor(namespace("mlx").concatenate([prefix, tokens]), logits)
 
 
-def _load(stock: Callable[..., Any], provider: Any, *args: Any, **kwargs: Any) -> Any:
-    before, loaded = provider.model_key, stock(provider, *args, **kwargs)
-    if provider.model_key == before:
-        return loaded
-    provider._mlxkernels_has_pages = _use_pages(provider.model, provider.cli_args)
-    try:
-        if provider.draft_model is None:
-            drafting.drafter_for(provider.model)  # a missing head is reported before any answer
-    except NoHead:
-        provider.reset()  # or the next request would take the model for loaded
-        raise
-    return loaded
-
-
-def _serve_one(stock: Callable[..., None], generator: Any, *args: Any) -> None:
-    """mlx-lm obeys `--prompt-cache-bytes` only in a batch."""
-    stock(generator, *args)
-    if generator.cli_args.prompt_cache_bytes is not None:
-        generator.prompt_cache.trim_to(n_bytes=generator.cli_args.prompt_cache_bytes)
-
-
-def _can_batch(stock: object, generator: Any, args: Any) -> bool:
-    """Speculation serves one request at a time."""
-    own = generator.model_provider
-    fits = generator.cli_args.kv_bits is None or getattr(own, "_mlxkernels_has_pages", False)
-    return own.is_batchable and args.seed is None and fits and drafting.draft is None
-
-
 def find() -> patch_targets.Site:
     server = patch_targets.module("server")
     provider = patch_targets.class_in(server, "ModelProvider")
     generator = patch_targets.class_in(server, "ResponseGenerator")
+    digests.require_source(generator, private.GENERATE, "2cfeef43", "5b9b96e8")
     changes = [
         *digests.replacing(provider, "load", _load, "142c3dc2"),
         *digests.replacing(generator, private.IS_BATCHABLE, _can_batch, "37409b84"),
-        *digests.replacing(generator, private.SERVE_SINGLE, _serve_one, "79f1ca06", "d4402924"),
+        (server, "BatchGenerator", functools.partial(_batch, server.BatchGenerator)),
         patch_targets.around(server, "stream_generate", _stream_generate),
         flags.marking_defaults(server, "main"),
     ]
-    return patch_targets.Site("the server batches with --kv-bits 4 or 8, on pages", changes)
+    return patch_targets.Site("the server batches with drafts and with --kv-bits", changes)

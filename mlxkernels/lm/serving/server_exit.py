@@ -1,5 +1,7 @@
 """Ends mlx-lm's server when either of its threads fails. In stock the other goes on for ever."""
 
+import socket
+import sys
 from collections.abc import Callable
 from http.server import ThreadingHTTPServer
 from typing import Any
@@ -29,6 +31,13 @@ def _serve(
     **kwargs: Any,
 ) -> None:
     class WatchingServer(server_class):
+        request_queue_size = socket.SOMAXCONN  # with Python's 5, a burst of clients would stall
+
+        def handle_error(self, request: object, client_address: object) -> None:
+            """A client that hangs up is no error."""
+            if not isinstance(sys.exception(), ConnectionError):
+                super().handle_error(request, client_address)
+
         def service_actions(self) -> None:
             """`serve_forever` calls this twice a second."""
             super().service_actions()

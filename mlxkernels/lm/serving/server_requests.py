@@ -5,7 +5,10 @@ import dataclasses
 import functools
 import io
 import json
+import math
+import socket
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -13,14 +16,20 @@ from typing import Any
 from mlxkernels.core.arrays import namespace
 from mlxkernels.lm.patching import digests, patch_targets
 from mlxkernels.lm.patching import mlx_lm_private as private
-from mlxkernels.lm.serving import nan_logits, request_fields
-from mlxkernels.lm.serving.request_fields import BadRequest
+from mlxkernels.lm.serving import request_fields
+from mlxkernels.lm.serving.clients import CLIENT, Client, Processors
+from mlxkernels.lm.serving.nan_logits import NanLogits
+from mlxkernels.lm.serving.request_fields import MOST_BYTES, BadRequest
+from mlxkernels.lm.serving.response_format import Constraint
 
 _TEXT_PATH = "/v1/completions"
 _PATHS = (_TEXT_PATH, "/v1/chat/completions", "/chat/completions")
 _END = "\U0010ffff"  # no text holds it. As a stop word, it lets out all that comes before it
+MOST_WAITING = 256  # requests beyond those that are answered at once
+_LINGER_SECONDS = 2.0
 
-_tokenizer = ContextVar[Any]("tokenizer")  # that of the request which this thread answers
+_client = ContextVar[Client]("client")  # that of the request which this thread answers
+_clients: set[Client] = set()
 
 
 class _Refusal(Exception):
@@ -33,31 +42,67 @@ def _do_post(stock: Callable[..., None], handler: Any) -> None:
     if handler.path not in _PATHS or not length.isdecimal():
         stock(handler)  # which refuses it
         return
+    if int(length) > MOST_BYTES:
+        _fail(handler, 413, f"The request has over {MOST_BYTES >> 20} MiB.")
+        _discard_the_rest(handler.connection)
+        return
     try:
         raw = handler.rfile.read(int(length))
-        body = json.dumps(request_fields.checked_body(raw, handler.path != _TEXT_PATH)).encode()
+        fields = request_fields.checked_body(raw, handler.path != _TEXT_PATH)
+        body = json.dumps(fields).encode()
         handler.headers.replace_header("Content-Length", str(len(body)))
-        with patch_targets.applied([(handler, "rfile", io.BytesIO(body))]):
+        with (
+            _as_client(handler, request_fields.schema_of(fields)),
+            patch_targets.applied([(handler, "rfile", io.BytesIO(body))]),
+        ):
             stock(handler)
         return
     except BadRequest as error:
-        status, message = 400, str(error)
+        status, message = error.status, str(error)
     except _Refusal as refusal:
         status, message = refusal.args
-    except nan_logits.NanLogits as error:
-        status, message = 500, str(error)
-    _fail(handler, status, json.dumps({"error": {"message": message}}))
+    _fail(handler, status, message)
 
 
-def _fail(handler: Any, status: int, error: str) -> None:
-    """By the time of a NaN, mlx-lm has begun a reply with status 200, which a stream has sent."""
+@contextlib.contextmanager
+def _as_client(handler: Any, schema: dict[str, Any] | None) -> Iterator[None]:
+    """The ranks of a sharded server must agree on each step, so none watches the connection."""
+    client = Client(None if _is_sharded() else handler.connection, schema)
+    _client.set(client)
+    _clients.add(client)
+    try:
+        if len(_clients) > handler.response_generator.cli_args.decode_concurrency + MOST_WAITING:
+            raise _Refusal(503, f"{MOST_WAITING} requests are waiting already. Try again later.")
+        yield
+    finally:
+        client.dismiss()
+        _clients.remove(client)
+
+
+def _is_sharded() -> bool:
+    return bool(namespace("mlx").distributed.init().size() > 1)
+
+
+def _fail(handler: Any, status: int, message: str) -> None:
+    """By the time of status 500, mlx-lm has begun a reply with 200, which a stream has sent."""
+    error = json.dumps({"error": {"message": message}}).encode()
     if status == 500 and handler.stream:
-        handler.wfile.write(f"data: {error}\n\n".encode())
+        handler.wfile.write(b"data: " + error + b"\n\n")
         return
     setattr(handler, private.HEADERS_BUFFER, [])
     getattr(handler, private.SET_COMPLETION_HEADERS)(status)
+    handler.send_header("Content-Length", str(len(error)))
     handler.end_headers()
-    handler.wfile.write(error.encode())
+    handler.wfile.write(error)
+
+
+def _discard_the_rest(connection: socket.socket) -> None:
+    """A client that is still sending would get a reset in place of the reply."""
+    deadline = time.monotonic() + _LINGER_SECONDS
+    connection.settimeout(_LINGER_SECONDS)
+    with contextlib.suppress(OSError):
+        while connection.recv(1 << 20) and time.monotonic() < deadline:
+            pass
 
 
 @contextlib.contextmanager
@@ -95,8 +140,18 @@ def _tokenize(
         tokenized = stock(generator, tokenizer, request, args)
     if not tokenized[0]:
         raise BadRequest("The prompt has no tokens.")
-    args._mlxkernels_tokenizer = tokenizer  # the server may have loaded another by the reply
+    client = getattr(args, CLIENT)
+    client.tokenizer = tokenizer
+    if client.schema is not None:
+        is_thinking = tokenized[3] == "reasoning" and tokenizer.has_thinking
+        with _as_bad_request():
+            client.constraint = Constraint(tokenizer, client.schema, is_thinking)
     return tokenized
+
+
+def _processors(stock: Callable[[Any], list[Any]], args: Any) -> Processors:
+    constraint = getattr(args, CLIENT).constraint
+    return Processors([*stock(args), *([] if constraint is None else [constraint])], args)
 
 
 def _generate(
@@ -107,18 +162,48 @@ def _generate(
     *args: Any,
     **kwargs: Any,
 ) -> tuple[Any, Iterator[Any]]:
+    _client.set(client := _client.get(Client(None, None)))
+    setattr(generation_args, CLIENT, client)
     context, responses = stock(generator, request, generation_args, *args, **kwargs)
-    _tokenizer.set(generation_args._mlxkernels_tokenizer)
-    responses = nan_logits.checked_responses(responses)
+    if client.schema is not None:
+        _read_as_json(context, client.tokenizer, generation_args.stop_words)
+    responses = _checked(responses, context, client)
     if words := generation_args.stop_words:
-        drains = namespace("mlx").distributed.init().size() > 1
-        responses = _until_stop(responses, words, drains)
+        responses = _until_stop(responses, words, drains=_is_sharded())
     return context, map(_with_held_back_text, responses)
+
+
+def _read_as_json(context: Any, tokenizer: Any, stop_words: Sequence[str]) -> None:
+    """A marker inside a JSON string starts neither thoughts nor a tool call."""
+    states = {x: [(word, x) for word in (*stop_words, _END)] for x in ("normal", "reasoning")}
+    if context.initial_state == "reasoning" and tokenizer.has_thinking:
+        states["reasoning"].append((tokenizer.think_end, "normal"))
+    else:
+        context.initial_state = "normal"
+    context.text_sm = patch_targets.module("server").TextStateMachine(states)
+
+
+def _checked(responses: Iterator[Any], context: Any, client: Client) -> Iterator[Any]:
+    """Runs in the thread of the request, so that a failure leaves the rest of a batch alone."""
+    try:
+        for response in responses:
+            if client.has_left():
+                raise ConnectionAbortedError("the client has left")
+            if math.isnan(response.logprob):
+                raise client.error or NanLogits()
+            if client.reused is not None:
+                context.prompt_cache_count = client.reused
+            yield response
+    except ConnectionError:
+        raise
+    except Exception as error:
+        raise _Refusal(500, str(error)) from error
 
 
 def _with_held_back_text(response: Any) -> Any:
     """At the end of a text, mlx-lm drops what might have begun a stop word or a marker."""
-    if response.finish_reason != "stop" or response.token not in _tokenizer.get().eos_token_ids:
+    ends = _client.get().tokenizer.eos_token_ids
+    if response.finish_reason != "stop" or response.token not in ends:
         return response
     return dataclasses.replace(response, text=response.text + _END, finish_reason=None)
 
@@ -148,7 +233,9 @@ def _until_stop(responses: Iterator[Any], words: Sequence[str], drains: bool) ->
 
 
 def _top_logprobs(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> list[dict[str, Any]]:
-    return sorted(stock(*args, **kwargs), key=lambda entry: -entry["logprob"])
+    """JSON cannot hold the log-probability of a token that is ruled out."""
+    possible = [entry for entry in stock(*args, **kwargs) if entry["logprob"] > -math.inf]
+    return sorted(possible, key=lambda entry: -entry["logprob"])
 
 
 def _response(stock: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -157,7 +244,7 @@ def _response(stock: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any
     response = stock(handler, *args, **kwargs)
     entries = response["choices"][0].get("logprobs", {}).get("content", ())
     for index, entry in enumerate(entries):
-        entry["token"] = _tokenizer.get().convert_ids_to_tokens(entry["id"])
+        entry["token"] = _client.get().tokenizer.convert_ids_to_tokens(entry["id"])
         entry["top_logprobs"] = top_tokens[index] if top_tokens else []
     return response
 
@@ -178,6 +265,7 @@ def find() -> patch_targets.Site:
         *patch_targets.in_place(generator, private.TOKENIZE, _tokenize),
         *patch_targets.in_place(generator, "generate", _generate),
         *patch_targets.in_place(server, private.FORMAT_TOP_LOGPROBS, _top_logprobs),
+        *patch_targets.in_place(server, private.MAKE_LOGITS_PROCESSORS, _processors),
         (server, "make_text_state_machine", functools.partial(_text_machine, text_machine)),
     ]
     return patch_targets.Site("the server honours a request's fields, or refuses them", changes)

@@ -26,21 +26,29 @@ class CachedModel:
     """
 
     def __init__(self, model: Callable[..., Any], layers: list[Any]) -> None:
-        self._model, self.layers = model, layers
+        self.model, self.layers = model, layers
         self._rotating = importlib.import_module("mlx_lm.models.cache").RotatingKVCache
         self.held = 0  # the tokens that it has fed and not taken back
+        self.can_recover = False  # from an exception. That takes a checkpoint at every call
         self._first: _Checkpoint | None = None
         self._latest: _Checkpoint | None = None
         self._is_drafting = False
 
-    def feed(self, tokens: Array, **inputs: Array) -> Any:
-        if self._first is None:
+    def feed(self, tokens: Array, has_drafts: bool = False, **inputs: Array) -> Any:
+        if self._first is None and self.can_recover:
             self._first = self._checkpoint(is_for_one_call=False)
         if not self._is_drafting:
-            self._latest = self._checkpoint(is_for_one_call=True)
-        result = self._model(tokens[None], cache=self.layers, **inputs)
+            may_go_back = has_drafts or self.can_recover
+            self._latest = self._checkpoint(is_for_one_call=True) if may_go_back else None
+        result = self.model(tokens[None], cache=self.layers, **inputs)
         self.held += len(tokens)
         return result
+
+    def give_up_layers(self) -> list[Any]:
+        """For a batch, which later puts new ones in their place."""
+        layers, self._first, self._latest = list(self.layers), None, None
+        self.layers.clear()
+        return layers
 
     def room(self) -> float:
         """The most tokens in one call, so that each sees what it would see alone.

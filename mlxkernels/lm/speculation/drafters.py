@@ -11,18 +11,19 @@ _MOST_UNREAD = 256  # tokens that a drafter lets pile up while it is not asked
 
 
 class Drafter:
-    """It is told every token of the prompt and of the answer, in order."""
+    """It is told every token of a row's prompt and answer, in order. This one makes no drafts."""
 
     # For each kind of draft, the chance that one is accepted, until something else has been seen.
     priors: Sequence[float] = (0.75, 0.65)
     step_cost = 0.3  # what a draft adds to a step, likewise
+    layers: Sequence[Any] = ()  # of a prompt cache, from which it can resume
 
     def kinds(self, most: int) -> list[int]:
         """The kind of each draft that it could make now."""
-        return [min(depth, 1) for depth in range(most)]
+        return []
 
     def read(self, tokens: Sequence[int]) -> None:
-        raise NotImplementedError
+        """Gets the next tokens that are certain."""
 
     def propose(self, count: int, vocabulary: int) -> list[int]:
         raise NotImplementedError
@@ -37,8 +38,11 @@ class Drafter:
     def catch_up(self) -> None:
         """Brings any cache of its own up to all but the last token."""
 
-    def finish(self, length: int, was_interrupted: bool) -> None:
-        """Makes a cache that the caller holds have the first `length` tokens that were read."""
+    def hold(self, length: int, was_interrupted: bool) -> None:
+        """Makes its `layers` hold the first `length` tokens that were read."""
+
+    def allow_recovery(self) -> None:
+        """Lets it `hold` after an exception too."""
 
 
 class Lookup(Drafter):
@@ -86,20 +90,26 @@ class SecondModel(Drafter):
     ) -> None:
         self._cached, self._quantize = CachedModel(model, layers), quantize
         self._tokens: list[int] = []
-        self._vocabulary = vocabulary_of(model)
+        self.layers, self._vocabulary = layers, vocabulary_of(model)
+
+    def allow_recovery(self) -> None:
+        self._cached.can_recover = True
+
+    def kinds(self, most: int) -> list[int]:
+        return _first_and_later(most)
 
     def read(self, tokens: Sequence[int]) -> None:
         """A target may have more tokens than its drafter, and MLX does not check an index."""
-        self._tokens += [min(token, self._vocabulary - 1) for token in tokens]
         if len(self._tokens) - self._cached.held > _MOST_UNREAD:
             self.catch_up()
+        self._tokens += [min(token, self._vocabulary - 1) for token in tokens]
 
     def catch_up(self) -> None:
         if self._cached.held < len(self._tokens) - 1:
             self._feed_up_to(len(self._tokens) - 1)
             namespace("mlx").eval([layer.state for layer in self._cached.layers])
 
-    def finish(self, length: int, was_interrupted: bool) -> None:
+    def hold(self, length: int, was_interrupted: bool) -> None:
         if was_interrupted:
             self._cached.recover(length)
         if self._cached.held < length:
@@ -125,16 +135,29 @@ class SecondModel(Drafter):
 
 
 class PredictionHead(Drafter):
-    """An `MtpHead`. From a token's hidden state and the token after it, it guesses the next."""
+    """An `MtpHead`. From a token's hidden state and the token after it, it guesses the next.
+
+    `layers` may hold a `KVCache`, in which it stores the hidden states as keys and their tokens as
+    values. That can be cut anywhere, and the head's own keys are quick to compute from it.
+    """
 
     priors = (0.8, 0.6)
     step_cost = 0.2
 
-    def __init__(self, head: Any, model: Any) -> None:
+    def __init__(self, head: Any, model: Any, layers: list[Any]) -> None:
         head.require_fit(model)
         self._head, self._model, self._cache = head, model, head.make_cache()
+        self.layers = layers
         self._hidden: list[Array] = []
         self._tokens: list[int] = []  # from the one that the first hidden state belongs to
+        self._paired = 0  # the tokens before those
+        if layers and layers[0].offset:
+            hidden, tokens = layers[0].keys_and_values()
+            self._hidden, self._tokens = [hidden[0]], tokens[0, 0, :, 0].tolist()
+        self._resumed = len(self._tokens)
+
+    def kinds(self, most: int) -> list[int]:
+        return _first_and_later(most)
 
     def run_target(self, model: Any) -> Callable[..., tuple[Array, Array | None]]:
         def run(tokens: Array, **inputs: Any) -> tuple[Array, Array]:
@@ -156,6 +179,12 @@ class PredictionHead(Drafter):
             self._feed_pairs()
             namespace("mlx").eval([layer.state for layer in self._cache])
 
+    def hold(self, length: int, was_interrupted: bool) -> None:
+        stop = self._resumed + length
+        self._store(stop)
+        for layer in self.layers:
+            layer.trim(max(layer.offset - stop, 0))
+
     def propose(self, count: int, vocabulary: int) -> list[int]:
         mx, hidden, drafts = namespace("mlx"), self._feed_pairs()[:, -1:], list[Array]()
         for _ in range(count):
@@ -169,10 +198,27 @@ class PredictionHead(Drafter):
     def _feed_pairs(self) -> Array:
         """Hidden states that no token follows yet are kept."""
         mx, count = namespace("mlx"), len(self._tokens) - 1
+        self._store(self._paired + count)
+        self._paired += count
         hidden, tokens = mx.concatenate(self._hidden, axis=1), mx.array([self._tokens[1:]])
         self._hidden = [hidden[:, count:]] if hidden.shape[1] > count else []
         self._tokens = self._tokens[-1:]
         return self._head(self._model, tokens, hidden[:, :count], self._cache)
+
+    def _store(self, stop: int) -> None:
+        """Brings `layers` up to so many tokens."""
+        mx = namespace("mlx")
+        for layer in self.layers:
+            if layer.offset < stop:
+                new = slice(layer.offset - self._paired, stop - self._paired)
+                hidden = mx.concatenate(self._hidden, axis=1)[None, :, new]
+                layer.update_and_fetch(hidden, mx.array(self._tokens[new]).reshape(1, 1, -1, 1))
+                mx.async_eval(layer.state)
+
+
+def _first_and_later(count: int) -> list[int]:
+    """A model's first draft follows a certain token, and is a kind by itself."""
+    return [min(depth, 1) for depth in range(count)]
 
 
 def vocabulary_of(model: Any) -> int:

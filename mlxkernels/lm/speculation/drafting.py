@@ -28,10 +28,11 @@ class _DraftRequest(NamedTuple):
     embeddings: Array | None = None
 
 
-def drafter_for(model: Any) -> object:
-    """What the patch drafts with for this model. Its own head is loaded once."""
-    if not isinstance(draft, str) or draft != "mtp":
-        return draft
+def drafter_for(model: Any, given: object = None) -> object:
+    """What drafts for this model: the given drafter, or the patch's. Its own head is loaded once."""
+    chosen = draft if given is None else given
+    if not isinstance(chosen, str) or chosen != "mtp":
+        return chosen
     attributes = vars(model)
     if _SOURCE not in attributes:
         raise NoHead(

@@ -1,251 +1,159 @@
-"""The loop of speculative decoding.
+"""The loop of decoding, for any number of rows. They join and leave between two steps.
 
-Every token is drawn from the target's own distribution, one after another, exactly as in plain
-decoding. A draft is accepted if it is the token that was drawn, and only then are the logits that
-follow it used. So the drafter can change the speed, and nothing else.
+In a step with drafts, each row is fed its last token and its own drafts, padded to one length. It
+accepts its own number of them, and takes the rest back.
 """
 
-import importlib
-import inspect
-import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from mlxkernels.core.arrays import Array, namespace
-from mlxkernels.lm.cache.options import quantizable
-from mlxkernels.lm.serving.nan_logits import require_probability
-from mlxkernels.lm.speculation.cached_model import CachedModel
-from mlxkernels.lm.speculation.drafters import Drafter
-from mlxkernels.lm.speculation.scheduler import MOST_DRAFTS, DraftScheduler
+from mlxkernels.lm.speculation.batch import Batch
+from mlxkernels.lm.speculation.row import Row, Step
+from mlxkernels.lm.speculation.sampling import Draw, draw_for_each
+from mlxkernels.lm.speculation.scheduler import DraftScheduler
 
-# A token, the log-probabilities from which it was drawn, and whether a draft had guessed it.
-Step: TypeAlias = tuple[int, Array, bool]
+Steps: TypeAlias = Iterator[tuple[Row, Step]]
 
-_MOST_REPLAYED = 8  # tokens that a cache may lag behind, before a plain step brings it up
-_TOKENS_BETWEEN_CLEARS = 256
+_STEPS_BETWEEN_CLEARS = 256
 
 
-@dataclass
-class DraftCounts:
-    drafted: int = 0
-    accepted: int = 0
-
-    def __str__(self) -> str:
-        share = f" ({self.accepted / self.drafted:.0%})" if self.drafted else ""
-        return f"{self.accepted} of {self.drafted} drafts were accepted{share}"
-
-
-class Quantizer(NamedTuple):
-    """mlx-lm's rule: after a step, a cache of `start` tokens or more is quantized."""
-
-    start: int
-    group_size: int
-    bits: int | None
-
-    def apply(self, layers: list[Any]) -> None:
-        if self.bits is not None:
-            importlib.import_module("mlx_lm.generate").maybe_quantize_kv_cache(layers, *self)
-
-    def room(self, layers: list[Any]) -> float:
-        """The most tokens in one step, so that each meets the cache that it would meet alone."""
-        rooms = [self.start - layer.offset for layer in quantizable(layers)] if self.bits else []
-        return min(rooms, default=float("inf"))
-
-
-class Sampling:
-    """Draws one token after another. Processors and the sampler are called as in plain decoding."""
-
-    def __init__(self, sampler: Callable[..., Array] | None, processors: Sequence[Any]) -> None:
-        greedy = importlib.import_module("mlx_lm.sample_utils").greedy_sampler
-        self._sampler, self._processors = sampler or greedy, processors
-        self._is_greedy = not processors and inspect.unwrap(self._sampler) is inspect.unwrap(greedy)
-        self._seen: Array | None = None
-
-    def read(self, tokens: Array) -> None:
-        if self._processors:
-            given = [tokens] if self._seen is None else [self._seen, tokens]
-            self._seen = namespace("mlx").concatenate(given)
-
-    def draw(self, logits: Array) -> tuple[Array, Array]:
-        """From `[1, vocabulary]`, the token as `[1]` and its log-probabilities. Both are lazy."""
-        for processor in self._processors:
-            logits = processor(self._seen, logits)
-        logprobs = logits - namespace("mlx").logsumexp(logits, axis=-1, keepdims=True)
-        token = self._sampler(logprobs)
-        self.read(token)
-        return token, logprobs[0]
-
-    def draws(self, logits: Array) -> Iterator[tuple[int, Array]]:
-        """For each row in turn. A row is drawn from only if it is asked for."""
-        if not self._is_greedy:
-            for row in range(len(logits)):
-                token, logprobs = self.draw(logits[row : row + 1])
-                yield token.tolist()[0], logprobs
-            return
-        logprobs = logits - namespace("mlx").logsumexp(logits, axis=-1, keepdims=True)
-        for row, token in enumerate(self._sampler(logprobs).tolist()):
-            yield token, logprobs[row]
-
-
-def accepts(drawn: int, draft: int) -> bool:
-    return drawn == draft
-
-
-class Speculation:
-    """One answer. `fixed` is the number of drafts in a step, or None to adapt it."""
-
-    def __init__(
-        self,
-        model: Any,
-        layers: list[Any],
-        drafter: Drafter,
-        sampling: Sampling,
-        quantize: Quantizer,
-        fixed: int | None,
-    ) -> None:
+class Loop:
+    def __init__(self) -> None:
         self._mx = namespace("mlx")
-        self._cached, self._drafter = CachedModel(drafter.run_target(model), layers), drafter
-        self._sampling, self._quantize, self._fixed = sampling, quantize, fixed
-        # The ranks of a sharded model must all make the same choices.
-        is_alone = self._mx.distributed.init().size() == 1
-        self._scheduler = DraftScheduler(drafter.priors, drafter.step_cost, timed=is_alone)
-        self._vocabulary = 0  # until the first logits
-        self._embeddings: Array | None = None  # of the prompt, in place of its tokens' own
-        self.counts = DraftCounts()
-        self.tokens: list[int] = []  # of the prompt, and those that have been drawn
-        self._agreed = 0  # how many of the tokens in the cache are known to be right
-        self._shown = 0  # how many of their hidden states the drafter has seen
+        self._batches: list[Batch] = []
+        self._schedulers: dict[int, DraftScheduler] = {}  # for each number of rows
+        self._steps = 0
 
-    def prefill(
-        self,
-        prompt: list[int],
-        embeddings: Array | None,
-        step: int,
-        progress: Callable[[int, int], None],
-    ) -> None:
-        """Runs all but the last token."""
-        mx, self._embeddings = self._mx, embeddings
-        self._sampling.read(mx.array(prompt))
-        for start in range(0, len(prompt) - 1, step):
-            progress(start, len(prompt))
-            self._add(prompt[start : min(start + step, len(prompt) - 1)])
-            self._feed_known(mx.array(self.tokens[self._cached.held :]))
-            self._drafter.catch_up()
-            mx.eval([layer.state for layer in self._cached.layers])
-            mx.clear_cache()
-        self._add(prompt[-1:])
+    @property
+    def nbytes(self) -> int:
+        return sum(batch.nbytes for batch in self._batches)
 
-    def answer(self, max_tokens: float) -> Generator[Step, None, None]:
-        end, cleared = len(self.tokens) + max_tokens, len(self.tokens)
-        while len(self.tokens) < end:
-            kinds = self._kinds(end)
-            yield from self._drafted_step(kinds, end) if kinds else self._plain_steps(end)
-            if len(self.tokens) >= cleared + _TOKENS_BETWEEN_CLEARS:
-                cleared = len(self.tokens)
-                self._mx.clear_cache()
+    def add(self, row: Row) -> None:
+        """A row whose answer has begun."""
+        self._batches.append(Batch(row))
 
-    def finish(self, length: int, was_interrupted: bool) -> None:
-        """Makes the cache hold the first `length` tokens, and no other.
+    def remove(self, rows: Sequence[Row]) -> None:
+        for batch in self._batches:
+            if leaving := [row for row in batch.rows if row in rows]:
+                batch.remove(leaving)
+        self._batches = [batch for batch in self._batches if batch.rows]
 
-        An exception may have come at any point of a step, even between two layers.
+    def step(self) -> Steps:
+        """The next tokens of the rows.
+
+        To stop a row after a token, set its `end`. One that fails gets an `error`. Rows that have
+        ended must be removed before the next step.
         """
-        del self.tokens[length:]
-        if was_interrupted:
-            self._cached.recover(length)
+        self._quantize()
+        layouts: dict[Hashable, list[Batch]] = {}
+        for batch in self._batches:
+            layouts.setdefault(len(self._batches) > 1 and batch.layout(), []).append(batch)
+        for batches in layouts.values():
+            with _failing_together([row for batch in batches for row in batch.rows]):
+                yield from self._step_together(batches)
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_CLEARS == 0:
+            self._mx.clear_cache()
+
+    def _quantize(self) -> None:
+        """A row whose cache has grown long enough moves to the batch of quantized rows."""
+        due = [row for batch in self._batches for row in batch.rows if row.must_quantize]
+        if due := [row for row in due if row.ahead is None]:
+            self.remove(due)
+        for row in due:
+            with row.failing_alone():
+                row.quantize()
+                self.add(row)
+
+    def _step_together(self, batches: list[Batch]) -> Steps:
+        """Batches of one layout become one. That waits for a step if some are not settled."""
+        if len(batches) > 1 and not all(batch.is_settled for batch in batches):
+            for batch in [batch for batch in batches if not batch.is_settled]:
+                yield from self._plain_step(batch, may_run_ahead=False)
+            return
+        batch, *alone = sorted(batches, key=lambda batch: -len(batch.rows))
+        if alone:
+            batch.join([other.rows[0] for other in alone])
+            self._batches = [other for other in self._batches if other not in alone]
+        if not batch.is_ahead and any(kinds := self._draft_kinds(batch)):
+            yield from self._drafted_step(batch, kinds)
         else:
-            self._drop_drafts()
-        if self._cached.held < len(self.tokens):
-            self._feed_known(self._mx.array(self.tokens[self._cached.held :]))
-        self._drafter.finish(length, was_interrupted)
-        self._cached.async_eval()
+            yield from self._plain_step(batch, may_run_ahead=True)
 
-    def _kinds(self, end: float) -> list[int]:
-        """Those of the drafts that the next step should have."""
-        behind = max(len(self.tokens) - self._cached.held, 1)
-        most: float = MOST_DRAFTS if self._fixed is None else self._fixed
-        most = min(most, end - len(self.tokens) - (self._fixed is None))
-        most = min(
-            most, self._quantize.room(self._cached.layers) - behind, self._cached.room() - behind
-        )
-        if most < 1 or behind > _MOST_REPLAYED or not self._vocabulary or self._is_in_embeddings():
-            return []
-        kinds = self._drafter.kinds(int(most))
-        return kinds if self._fixed else kinds[: self._scheduler.choose(kinds)]
+    def _scheduler(self, batch: Batch) -> DraftScheduler:
+        if (rows := len(batch.rows)) not in self._schedulers:
+            # The ranks of a sharded model must all make the same choices.
+            is_timed = self._mx.distributed.init().size() == 1
+            self._schedulers[rows] = DraftScheduler(batch.rows[0].drafter.step_cost, rows, is_timed)
+        return self._schedulers[rows]
 
-    def _is_in_embeddings(self) -> bool:
-        return self._embeddings is not None and self._cached.held < len(self._embeddings)
+    def _draft_kinds(self, batch: Batch) -> list[list[int]]:
+        """For each row, those of the drafts that the next step should have."""
+        room = batch.room()
+        offers = [(row, row.draft_kinds(room)) for row in batch.rows]
+        expected = [row.acceptance.expected(kinds) for row, kinds in offers if not row.fixed]
+        count = self._scheduler(batch).choose(expected)
+        return [kinds if row.fixed else kinds[:count] for row, kinds in offers]
 
-    def _plain_steps(self, end: float) -> Iterator[Step]:
-        """At least one token. Like mlx-lm, it starts on the next before it reads the last."""
-        mx = self._mx
-        drawn, logprobs = self._start_step(mx.array(self.tokens[self._cached.held :]))
-        for index in itertools.count():
-            began = perf_counter()
-            goes_on = len(self.tokens) + 1 < end and not self._kinds(end)
-            following = self._start_step(drawn) if goes_on else None
-            require_probability(drawn.tolist()[0], logprobs)
-            self._add(drawn.tolist())
-            self._scheduler.after_plain_step(perf_counter() - began if index and goes_on else None)
-            yield self.tokens[-1], logprobs, False
-            if following is None:
-                return
-            drawn, logprobs = following
-            if len(self.tokens) % _TOKENS_BETWEEN_CLEARS == 0:
-                mx.clear_cache()
+    def _plain_step(self, batch: Batch, may_run_ahead: bool) -> Steps:
+        """Like mlx-lm, it starts on the next tokens before it reads these."""
+        mx, rows, began, was_ahead = self._mx, batch.rows, perf_counter(), batch.is_ahead
+        if not was_ahead:
+            self._start_step(batch, mx.array([row.unread for row in rows], mx.uint32))
+        draws = [row.ahead for row in rows if row.ahead is not None]
+        tokens = [draw.token for draw in draws if isinstance(draw, Draw)]
+        for row in rows:
+            row.ahead = None
+        if may_run_ahead and len(tokens) == len(rows) and self._next_step_is_plain(batch):
+            self._start_step(batch, mx.concatenate(tokens)[:, None])
+        steps = []
+        for row, draw in zip(rows, draws, strict=True):
+            with row.failing_alone():
+                steps.append((row, row.take(draw)))
+        is_one_step = was_ahead == batch.is_ahead
+        self._scheduler(batch).after_plain_step(perf_counter() - began if is_one_step else None)
+        yield from steps
 
-    def _start_step(self, tokens: Array) -> tuple[Array, Array]:
-        logits = self._feed_known(tokens)
-        drawn, logprobs = self._sampling.draw(logits[:, -1])
-        self._mx.async_eval(drawn, logprobs)
-        return drawn, logprobs
+    def _next_step_is_plain(self, batch: Batch) -> bool:
+        goes_on = any(len(row.tokens) + 1 < row.end for row in batch.rows)
+        must_quantize = any(row.must_quantize for row in batch.rows)
+        return goes_on and not must_quantize and not any(self._draft_kinds(batch))
 
-    def _drafted_step(self, kinds: list[int], end: float) -> Iterator[Step]:
-        began, first = perf_counter(), self._cached.held
-        drafts = self._drafter.propose(len(kinds), self._vocabulary)
-        fed = [*self.tokens[first:], *drafts]
-        logits, hidden = self._cached.feed(self._mx.array(fed))
-        self._agreed, self._vocabulary = len(self.tokens), logits.shape[-1]
-        accepted, seconds = 0, 0.0
-        for token, logprobs in self._sampling.draws(logits[0, -len(drafts) - 1 :]):
-            require_probability(token, logprobs)
-            is_accepted = accepted < len(drafts) and accepts(token, drafts[accepted])
-            self._show(hidden, first, len(self.tokens))
-            self._add([drafts[accepted] if is_accepted else token])
-            accepted += is_accepted
-            self.counts.accepted += is_accepted
-            self.counts.drafted += 1 if is_accepted else len(drafts) - accepted
-            self._agreed = len(self.tokens) - (not is_accepted)
-            if not is_accepted:
-                self._drop_drafts()
-            seconds += perf_counter() - began
-            yield self.tokens[-1], logprobs, is_accepted
-            if not is_accepted or len(self.tokens) == end:
-                break
-            began = perf_counter()
-        self._scheduler.after_drafts(kinds, accepted, seconds)
+    def _start_step(self, batch: Batch, tokens: Array) -> None:
+        logits, hidden = batch.feed(tokens, has_drafts=False)
+        draws = draw_for_each([row.sampling for row in batch.rows], logits[:, -1])
+        self._mx.async_eval([list(draw) for draw in draws if isinstance(draw, Draw)])
+        for row, draw, own in zip(batch.rows, draws, hidden, strict=True):
+            row.after_certain_tokens(logits, own)
+            row.ahead = draw
 
-    def _drop_drafts(self) -> None:
-        self._cached.trim(max(self._cached.held - self._agreed, 0))
-        self._quantize.apply(self._cached.layers)
+    def _drafted_step(self, batch: Batch, kinds: list[list[int]]) -> Steps:
+        mx, rows, began = self._mx, batch.rows, perf_counter()
+        drafts = [row.propose(len(own)) for row, own in zip(rows, kinds, strict=True)]
+        count = max(map(len, kinds))
+        padded = [own + [0] * (count - len(own)) for own in drafts]
+        fed = [row.unread + own for row, own in zip(rows, padded, strict=True)]
+        logits, hidden = batch.feed(mx.array(fed, mx.uint32), has_drafts=True)
+        mx.async_eval(logits)
+        for b, row in enumerate(rows):
+            with row.failing_alone():
+                steps = row.verify(kinds[b], drafts[b], logits[b, -count - 1 :], hidden[b])
+                for step in steps if row.error is None else ():
+                    paused = perf_counter()
+                    yield row, step
+                    began += perf_counter() - paused
+        batch.drop_drafts()
+        self._scheduler(batch).after_drafts(count, perf_counter() - began)
 
-    def _feed_known(self, tokens: Array) -> Array:
-        first, inputs = self._cached.held, {}
-        if self._embeddings is not None and self._is_in_embeddings():
-            inputs["input_embeddings"] = self._embeddings[None, first : first + len(tokens)]
-        logits, hidden = self._cached.feed(tokens, **inputs)
-        self._agreed, self._vocabulary = self._cached.held, logits.shape[-1]
-        self._show(hidden, first, self._cached.held)
-        self._quantize.apply(self._cached.layers)
-        return logits
 
-    def _show(self, hidden: Array | None, first: int, stop: int) -> None:
-        """`hidden` starts at token `first`. Tokens that are fed again are not shown again."""
-        if hidden is not None and stop > self._shown:
-            self._drafter.see(hidden[:, self._shown - first : stop - first])
-            self._shown = stop
-
-    def _add(self, tokens: list[int]) -> None:
-        self.tokens += tokens
-        self._drafter.read(tokens)
+@contextlib.contextmanager
+def _failing_together(rows: Sequence[Row]) -> Iterator[None]:
+    """If the model itself raises, as for lack of memory, its cache is in no known state."""
+    try:
+        yield
+    except Exception as error:
+        for row in rows:
+            row.error = error

@@ -5,65 +5,83 @@ from collections import deque
 from collections.abc import Sequence
 
 MOST_DRAFTS = 7  # with the token before them, as many as a fused layer step takes
+_COUNTS_IN_A_BATCH = (1, 3, 7)  # each number of rows and of tokens is recorded by itself
 _PRIOR_WEIGHT = 2.0  # in drafts
 _DECAY = 0.98  # of what has been seen, with each step. So a poor drafter is tried again
 _LEAST_GAIN = 1.05
+_MOST_FIRST_COST = 0.35
 _SAMPLES = 7
 _STALE_STEPS = 128  # without drafts, after which one sample of their cost is forgotten
 _WARM_UP_STEPS = 2
 
 
-class DraftScheduler:
-    """A step with k drafts is taken to cost 1 + c * (k + 1) plain ones, with c measured.
+class Acceptance:
+    """For one row, the chance that a draft of each kind is accepted."""
 
-    Without a `timed` clock it keeps the first guess of c, and so always makes the same choices.
-    """
-
-    def __init__(self, priors: Sequence[float], step_cost: float, timed: bool) -> None:
-        self._priors, self._step_cost, self._timed = priors, step_cost, timed
+    def __init__(self, priors: Sequence[float]) -> None:
+        self._priors = priors
         self._tried, self._accepted = [0.0] * len(priors), [0.0] * len(priors)
-        self._plain: deque[float] = deque(maxlen=_SAMPLES)
-        self._costs: deque[float] = deque(maxlen=_SAMPLES)
-        self._cost, self._idle_steps = step_cost, 0
 
-    def choose(self, kinds: Sequence[int]) -> int:
-        """How many of these drafts give the most tokens for their time."""
-        if self._timed and len(self._plain) < _WARM_UP_STEPS:
-            return 0
-        best, best_gain, reached, tokens = 0, _LEAST_GAIN, 1.0, 1.0
-        for count, kind in enumerate(kinds, 1):
+    def expected(self, kinds: Sequence[int]) -> list[float]:
+        """For each of these drafts, the chance that it and all before it are accepted."""
+        chances, reached = [], 1.0
+        for kind in kinds:
             accepted = self._accepted[kind] + _PRIOR_WEIGHT * self._priors[kind]
             reached *= accepted / (self._tried[kind] + _PRIOR_WEIGHT)
-            tokens += reached
-            if (gain := tokens / (1 + self._cost * (count + 1))) > best_gain:
+            chances.append(reached)
+        return chances
+
+    def note(self, kinds: Sequence[int], accepted: int) -> None:
+        """After any step, with the drafts that it had."""
+        self._tried = [_DECAY * x for x in self._tried]
+        self._accepted = [_DECAY * x for x in self._accepted]
+        for index, kind in enumerate(kinds[: accepted + 1]):
+            self._tried[kind] += 1
+            self._accepted[kind] += index < accepted
+
+
+class DraftScheduler:
+    """For batches of so many rows, a step with k drafts is taken to cost 1 + c * (k + 1) plain ones.
+
+    c is measured. Without a `timed` clock it keeps its first guess, and so always makes the same
+    choices.
+    """
+
+    def __init__(self, step_cost: float, rows: int, timed: bool) -> None:
+        # A larger batch waits less for memory, so its further tokens are less nearly free.
+        self._first_cost, self._timed = min(step_cost * rows**0.5, _MOST_FIRST_COST), timed
+        self._counts = range(1, MOST_DRAFTS + 1) if rows == 1 else _COUNTS_IN_A_BATCH
+        self._plain: deque[float] = deque(maxlen=_SAMPLES)
+        self._drafted: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)
+        self._idle_steps = 0
+
+    def choose(self, expected: Sequence[Sequence[float]]) -> int:
+        """The drafts in each row that give the most tokens for their time."""
+        if not any(expected) or (self._timed and len(self._plain) < _WARM_UP_STEPS):
+            return 0
+        best, best_gain, cost = 0, _LEAST_GAIN, self._cost()
+        for count in self._counts:
+            tokens = 1 + sum(sum(chances[:count]) for chances in expected) / len(expected)
+            if (gain := tokens / (1 + cost * (count + 1))) > best_gain:
                 best, best_gain = count, gain
         return best
 
     def after_plain_step(self, seconds: float | None) -> None:
         """`seconds` is None for a step that was not timed by itself."""
-        self._decay()
         if seconds is not None and self._timed:
             self._plain.append(seconds)
         self._idle_steps += 1
-        if self._idle_steps % _STALE_STEPS == 0 and self._costs:
-            self._costs.popleft()
-            self._update_cost()
+        if self._idle_steps % _STALE_STEPS == 0 and self._drafted:
+            self._drafted.popleft()
 
-    def after_drafts(self, kinds: Sequence[int], accepted: int, seconds: float) -> None:
-        self._decay()
+    def after_drafts(self, count: int, seconds: float) -> None:
         self._idle_steps = 0
-        for index, kind in enumerate(kinds[: accepted + 1]):
-            self._tried[kind] += 1
-            self._accepted[kind] += index < accepted
-        if self._plain:
-            extra = seconds / statistics.median_low(self._plain) - 1
-            self._costs.append(max(extra, 0.0) / (len(kinds) + 1))
-            self._update_cost()
+        self._drafted.append((count, seconds))
 
-    def _update_cost(self) -> None:
+    def _cost(self) -> float:
         """The first guess takes part, so that one step that compiled a kernel decides nothing."""
-        self._cost = statistics.median_low([self._step_cost, *self._costs])
-
-    def _decay(self) -> None:
-        self._tried = [_DECAY * x for x in self._tried]
-        self._accepted = [_DECAY * x for x in self._accepted]
+        if not self._plain:
+            return self._first_cost
+        plain = statistics.median_low(self._plain)
+        costs = [max(seconds / plain - 1, 0.0) / (count + 1) for count, seconds in self._drafted]
+        return statistics.median_low([self._first_cost, *costs])

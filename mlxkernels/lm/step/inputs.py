@@ -13,6 +13,7 @@ from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm.cache.caches import HISTORY, history_of
 from mlxkernels.lm.cache.history import Feed, Replay
 from mlxkernels.lm.cache.paged import PagedLayer
+from mlxkernels.lm.cache.ragged import RaggedCache
 from mlxkernels.lm.patching.mlx_lm_private import NEXT_SLOT
 from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM
 from mlxkernels.lm.step.errors import NotRecordable
@@ -163,6 +164,33 @@ def _commit_keys(
             attributes[NEXT_SLOT] += T
 
 
+def _gather_ragged(step: Inputs, layers: Sequence[RaggedCache]) -> None:
+    rows, no_padding = tuple(range(step.B)), (0,) * step.B
+    for layer in layers:
+        if layer.keys is None:
+            step.key.append(None)
+            continue
+        if not layer.has_room(step.T):
+            raise MustGrow("its cache is full")
+        lengths, own = tuple(layer.lengths), layer.arrays
+        position = Position(layer.offsets, rows, lengths, no_padding, lengths)
+        place = step.positions.setdefault(position, len(step.positions))
+        step.position_of[id(layer)] = place
+        step.key += place, layer.window, getattr(layer, "bits", 0), getattr(layer, "group_size", 0)
+        step.rooms.append(own[0].shape[2])
+        step.arrays += own
+        step.holders += [_CACHE_AND_WE] * len(own)
+
+
+def _commit_ragged(
+    layers: Sequence[RaggedCache], outcomes: Sequence[Outcome], outputs: list[Any], T: int
+) -> None:
+    for layer, outcome in zip(layers, outcomes, strict=True):
+        if outcome.arrays:
+            layer.arrays = list(map(outputs.__getitem__, outcome.arrays))
+            layer.lengths = list(map(T.__add__, layer.lengths))
+
+
 def _gather_states(step: Inputs, layers: Sequence[Any]) -> None:
     """For the caches of recurrent layers."""
     array_type = type(step.given[0])
@@ -226,13 +254,14 @@ def _commit_pages(
 
 
 KEYS = Kind(_gather_keys, _commit_keys)
+RAGGED = Kind(_gather_ragged, _commit_ragged)
 STATES = Kind(_gather_states, _commit_states)
 PAGES = Kind(_gather_pages, _commit_pages)
 
 _MODULES = f"{MLX_LM}.models.cache", f"{MLX_VLM}.models.cache"
 _BY_NAME = dict.fromkeys(["KVCache", "QuantizedKVCache", "BatchKVCache", "RotatingKVCache"], KEYS)
 _BY_NAME["ArraysCache"] = STATES
-_kinds: dict[type, Kind] = {PagedLayer: PAGES}
+_kinds: dict[type, Kind] = {PagedLayer: PAGES, RaggedCache: RAGGED}
 
 
 def is_group(layer: Any) -> bool:

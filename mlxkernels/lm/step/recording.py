@@ -161,7 +161,7 @@ def arrays_of_first_run(stand_ins: StandIns) -> list[Array]:
     step = stand_ins.step
     mx, arrays, positions = namespace("mlx"), list(step.arrays), list(step.positions)
     for index, place in stand_ins.key_arrays.items():
-        x, used = arrays[index], positions[place].earlier_keys[0] + step.T
+        x, used = arrays[index], max(positions[place].earlier_keys) + step.T
         wrong = 30 * mx.cos(mx.arange(x.shape[3])).astype(x.dtype)
         arrays[index] = mx.where(mx.arange(x.shape[2])[:, None] < used, x, wrong)
     return arrays

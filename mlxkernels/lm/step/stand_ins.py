@@ -13,6 +13,7 @@ from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.lm.cache.caches import HISTORY
 from mlxkernels.lm.cache.history import Feed, History, States
 from mlxkernels.lm.cache.paged import PagedLayer
+from mlxkernels.lm.cache.ragged import RaggedCache
 from mlxkernels.lm.patching import digests
 from mlxkernels.lm.patching.mlx_lm_private import UPDATE_IN_PLACE
 from mlxkernels.lm.patching.patch_targets import Changed
@@ -55,6 +56,7 @@ class StandIns:
         self.tokens = self.given[0]
         self._positions: dict[int, tuple[Array, Array, Array]] = {}
         classes = {inputs.KEYS: _KeyCache, inputs.STATES: _StateCache, inputs.PAGES: _PagedCache}
+        classes[inputs.RAGGED] = _RaggedCache
         self.layers: dict[inputs.Kind, list[Any]] = {
             kind: [classes[kind](layer, self) for layer in layers]
             for kind, layers in step.layers.items()
@@ -77,7 +79,8 @@ class StandIns:
             places, ranges = own[B : B + 4 * B * T].reshape(2, B, T, 2).split(2)
             self._positions[place] = own[:B], places.squeeze(0), ranges.squeeze(0)
         offsets, places, ranges = self._positions[place]
-        return offsets, places, Span(ranges, place, hasattr(layer, "left_padding"))
+        is_padded = hasattr(layer, "left_padding") or isinstance(layer, RaggedCache)
+        return offsets, places, Span(ranges, place, is_padded)
 
     def release(self) -> None:
         """Lets go of what the model has built, which would else wait for the garbage collector."""
@@ -135,7 +138,7 @@ class _KeyCache:
             self._offsets, self._places, self._span = owner.position(real)
             self._offset = self._offsets if self._span.is_padded else self._offsets[:1].reshape(())
 
-    def _take_arrays(self) -> None:
+    def _require_known_code(self) -> None:
         real, owner = self.real, self._owner
         try:
             for name, known in _KNOWN_CODE[type(real).__name__].items():
@@ -145,6 +148,10 @@ class _KeyCache:
         owner.code |= _library_code(type(real))
         if own := vars(real).keys() & vars(type(real)).keys():
             raise NotRecordable(f"a cache has its own {own.pop()}")
+
+    def _take_arrays(self) -> None:
+        self._require_known_code()
+        real, owner = self.real, self._owner
         bits = getattr(real, "bits", 0)
         if bits and (owner.shows_keys or bits not in (4, 8)):
             raise NotRecordable("it reads quantized keys in a way of its own")
@@ -213,6 +220,16 @@ class _KeyCache:
     def _require_keys(self) -> None:
         if not self._arrays:
             raise inputs.MustGrow("its cache is empty")
+
+
+class _RaggedCache(_KeyCache):
+    real: RaggedCache
+
+    def _require_known_code(self) -> None:
+        """Its code is our own."""
+
+    def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> Any:
+        return super().make_mask(N, return_array, window_size or self.real.window)
 
 
 class _PagedCache(_KeyCache):

@@ -6,12 +6,12 @@ import subprocess
 import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from mlx_lm import load
 from mlx_lm import server as stock_server
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors
 
 import mlxkernels as mk
@@ -22,7 +22,7 @@ from tests.support.drafts import plain, save_with_head
 from tests.support.running import TEXT
 from tests.support.server import server
 
-PAGES = ["--kv-bits", "8"]
+PAGES = ["--kv-bits", "8", "--quantized-kv-start", "0"]
 LATE_BITS = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 12}
 SETUPS = {
     "pages": PAGES,
@@ -49,6 +49,7 @@ def test_each_turn_is_answered_as_from_cold(tmp_path, setup):
                 body = {"prompt": prompt, "max_tokens": 10, "temperature": 0.0, "logprobs": True}
                 body["logit_bias"] = ONLY_LETTERS  # so that an answer's text gives its tokens back
                 body["presence_penalty"] = 0.5
+                body["seed"] = 1 if start == 300 and len(turns) != 1 else None  # it is served alone
                 with direct.open(url, json.dumps(body).encode(), timeout=300) as response:
                     turns.append((prompt, json.load(response)))
                 prompt += turns[-1][1]["choices"][0]["text"] + follow_up
@@ -56,7 +57,7 @@ def test_each_turn_is_answered_as_from_cold(tmp_path, setup):
 
         with ThreadPoolExecutor(4) as pool:
             conversations = list(pool.map(converse, [0, 100, 200, 300]))
-    log, is_paged = (tmp_path / "log").read_text(), flags[-2:] == PAGES
+    log, is_paged = (tmp_path / "log").read_text(), flags[-4:] == PAGES
     assert ("in int8 pages" in log) == is_paged
     assert ("drafts were accepted" in log) == (setup != "pages")
 
@@ -87,41 +88,34 @@ def provider_for(monkeypatch, *flags):
 
     def run(host, port, provider):
         provider.load_default()
-        generator = SimpleNamespace(model_provider=provider, cli_args=provider.cli_args)
-        request = SimpleNamespace(seed=None)
-        found.extend([provider, stock_server.ResponseGenerator._is_batchable(generator, request)])
+        found.append(provider)
 
     monkeypatch.setattr(stock_server, "run", run)
     assert main(["lm", "server", *flags]) == 0
-    return found
+    return found[0]
 
 
 @pytest.mark.parametrize(
-    ("flags", "is_paged"),
+    ("name", "flags", "note"),
     [
-        ([], True),
-        (["--quantized-kv-start", "0"], True),
-        (["--quantized-kv-start", "12"], False),
-        (["--quantized-kv-start", "5000"], False),
-        (["--quantized-kv-start=5000"], False),
-        (["--quant", "5000"], False),
+        ("qwen3_5", [], "takes 4 bits once it holds 5000 tokens"),
+        ("qwen3_5", ["--quant", "12"], "takes 4 bits once it holds 12 tokens"),
+        ("qwen3_5", ["--quantized-kv-start", "0"], "is in int4 pages"),
+        ("gpt_oss", [], "stays in 16 bits"),
     ],
 )
-def test_requests_are_batched_on_pages_unless_a_start_is_typed(
-    tmp_path, monkeypatch, flags, is_paged
-):
-    folder = str(models.save("qwen3_5", tmp_path / "model"))
-    provider, is_batched = provider_for(monkeypatch, "--model", folder, "--kv-bits", "4", *flags)
-    assert is_batched == is_paged
-    assert type(provider.model.make_cache()[1]).__name__ == (
-        "PagedLayer" if is_paged else "KVCache"
-    )
+def test_a_cache_is_quantized_from_its_start_on(tmp_path, monkeypatch, capsys, name, flags, note):
+    folder = str(models.save(name, tmp_path / "model"))
+    provider = provider_for(monkeypatch, "--model", folder, "--kv-bits", "4", *flags)
+    assert note in capsys.readouterr().err
+    kind = type(make_prompt_cache(provider.model)[1]).__name__
+    assert kind == ("PagedLayer" if "pages" in note else "KVCache")
 
 
-def test_a_typed_group_size_is_not_replaced_by_one_that_fits(tmp_path, monkeypatch, capsys):
+def test_a_typed_group_size_is_not_replaced_by_one_that_fits(tmp_path, monkeypatch):
     folder = str(models.save("qwen3_5", tmp_path / "model"))
-    provider_for(monkeypatch, "--model", folder, "--kv-bits", "8", "--kv-group-size", "64")
-    assert "divides head_dim=32, not 64" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="--kv-bits 8 --kv-group-size 64 cannot be used"):
+        provider_for(monkeypatch, "--model", folder, "--kv-bits", "8", "--kv-group-size", "64")
 
 
 @pytest.mark.parametrize(
@@ -145,21 +139,12 @@ def test_a_server_that_cannot_work_exits(tmp_path, flags, cause):
 
 
 @pytest.mark.libraries
-def test_lone_requests_keep_to_the_bytes_for_stored_prompts(tmp_path):
+def test_requests_keep_to_the_bytes_for_stored_prompts(tmp_path):
     folder = str(models.save("llama", tmp_path / "model"))
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     flags = ["--model", folder, "--draft", "lookup", "--prompt-cache-bytes", "1"]
-    body = json.dumps({"prompt": "The same prompt", "max_tokens": 2}).encode()
     with server(tmp_path / "log", [], flags) as url:
-        for _ in range(2):
-            with direct.open(url, body, timeout=300) as response:
+        for seed in (None, None, 1, 1):
+            body = {"prompt": "The same prompt", "max_tokens": 2, "seed": seed}
+            with direct.open(url, json.dumps(body).encode(), timeout=300) as response:
                 assert json.load(response)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
-
-
-def test_a_lone_request_on_pages_leaves_sliding_windows_alone(tmp_path, patch):
-    model, tokenizer = load(models.save("gemma3_text", tmp_path / "model"))
-    options = {"model": model, "tokenizer": tokenizer, "prompt": TEXT[:20], "max_tokens": 3}
-    options |= {"kv_bits": 8, "quantized_kv_start": 0, "logits_processors": None}
-    caches = [mk.lm.paged_cache(model, format="int8") for _ in range(2)]
-    steps = stock_server.stream_generate(**options, prompt_cache=caches[0])
-    assert [x.token for x in steps] == plain(model, TEXT[:20], 3, prompt_cache=caches[1])[0]

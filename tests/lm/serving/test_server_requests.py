@@ -19,7 +19,6 @@ pytestmark = pytest.mark.libraries
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {}}}
-SCHEMA = {"name": "answer", "strict": True, "schema": {"type": "object"}}
 LONG_TOKEN = 256  # its text is "one. two"
 
 
@@ -122,8 +121,9 @@ def test_a_stream_ends_whatever_its_options_leave_out(ask):
     "fields",
     [
         {"n": 2},
-        {"response_format": {"type": "json_schema", "json_schema": SCHEMA}},
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "no schema"}}},
+        {"response_format": {"type": "json_object"}, "tools": [TOOL]},
+        {"response_format": {"type": "yaml"}},
         {"tool_choice": "required", "tools": [TOOL]},
         {"parallel_tool_calls": False, "tools": [TOOL]},
         {"tools": [TOOL]},

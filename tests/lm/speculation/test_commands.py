@@ -14,7 +14,7 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 import mlxkernels as mk
 from mlxkernels.cli import main
-from mlxkernels.lm.speculation import drafters, loop
+from mlxkernels.lm.speculation import drafters, sampling
 from tests.support import models
 from tests.support.drafts import (
     assert_same,
@@ -213,7 +213,9 @@ def test_a_chat_of_several_turns(folder, monkeypatch, draft):
         (["--draft", "mtp", "lora"], "--draft is for generate"),
         (["generate", "--draft", "mtp", "--draft-model", "x"], "not both"),
         (["generate", "--draft", "lookup", "--draft-m=x"], "not both"),
-        (["benchmark", "--draft", "lookup", "-b2", "-p2", "-g2", "-n1"], "needs --batch-size 1"),
+        (["generate", "--prompt-cache-dir", "x"], "--prompt-cache-dir is for server"),
+        (["server", "--prompt-cache-dir-bytes", "2GB"], "needs --prompt-cache-dir"),
+        (["server", "--prompt-cache-dir", __file__], "--prompt-cache-dir cannot be used"),
         (["generate", "--num-draft", "2"], "needs --draft or --draft-model"),
         (["generate", "--max-kv-size", "9", "--kv-bits=4"], "cannot quantize such a cache"),
         (["generate", "--snapshots", "2"], "--snapshots is for server"),
@@ -227,7 +229,10 @@ def test_mistakes(tmp_path, capsys, words, message):
 
 @pytest.mark.libraries
 def test_the_benchmark_fails_if_speculation_changes_the_tokens(folder, monkeypatch, capsys):
-    monkeypatch.setattr(loop.Sampling, "draw", lambda self, logits: (logits.argmin(-1), logits[0]))
+    def unlikeliest(self, logits):
+        return sampling.Draw(logits.argmin(-1), logits[0])
+
+    monkeypatch.setattr(sampling.Sampling, "draw", unlikeliest)
     options = ["--model", folder, "--rounds", "1", "--size", "answer=2"]
     assert main(["bench", "speculation", *options]) == 1
     assert "NO" in capsys.readouterr().out

@@ -15,7 +15,7 @@ from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 import mlxkernels as mk
-from mlxkernels.lm.speculation import drafters, loop
+from mlxkernels.lm.speculation import drafters, row
 from tests.support import models
 from tests.support.cases import full
 from tests.support.drafts import assert_same, know_the_answer, plain, random_head
@@ -263,7 +263,7 @@ def test_sampling_has_the_targets_distribution():
 
 def test_that_fails_if_the_rule_is_bent(monkeypatch):
     draw = random.Random(0)
-    monkeypatch.setattr(loop, "accepts", lambda drawn, draft: drawn == draft or draw.random() < 0.1)
+    monkeypatch.setattr(row, "accepts", lambda drawn, draft: drawn == draft or draw.random() < 0.1)
     assert chi_square_of_transitions() > 32.9
 
 
