@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import json
 import statistics
 import tempfile
@@ -40,10 +41,8 @@ class _Workload(NamedTuple):
         return ["server", "--model", self.model, "--chat-template", self.template, *flags]
 
     def edit(self, index: int) -> dict[str, Any]:
-        words = importlib.import_module("pydoc_data.topics").topics["execmodel"].split() * 4
-        first = index * _PASSAGE_WORDS % (len(words) - _PASSAGE_WORDS)
-        request, opening = editing_task(words[first : first + _PASSAGE_WORDS])
-        return self.fields(f"Text {index}. {request}", opening)
+        request, opening = editing_task(_passage("execmodel compound", index))
+        return self.fields(request, opening)
 
     def free_text(self, index: int) -> dict[str, Any]:
         subject = f"a {_PEOPLE[index % len(_PEOPLE)]} and a {_EVENTS[index % len(_EVENTS)]}"
@@ -57,6 +56,27 @@ class _Workload(NamedTuple):
         ]
         begun = {"opening": opening}
         return {"messages": messages, "max_tokens": self.steps, "chat_template_kwargs": begun}
+
+
+def _passage(topics: str, index: int) -> list[str]:
+    """Words from the paragraphs of prose in some topics of Python's language reference."""
+    known = importlib.import_module("pydoc_data.topics").topics
+    paragraphs = [x for topic in topics.split() for x in known[topic].split("\n\n")]
+    words = " ".join(x for x in paragraphs if x[:1].isupper() and x.endswith(".")).split()
+    first = index * _PASSAGE_WORDS % (len(words) - _PASSAGE_WORDS)
+    return words[first : first + _PASSAGE_WORDS]
+
+
+def _system_prompt(tokenizer: Any, length: int) -> str:
+    """Examples of edits, without which a small model would rather chat than edit."""
+    text, tokens = "You are an editor. Here are some requests, with their answers.", list[int]()
+    for index in itertools.count():
+        if len(tokens) >= length:
+            break
+        words = _passage("types", index)
+        text += f"\n\n{editing_task(words)[0]}\n\n{' '.join(words)}"
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+    return str(tokenizer.decode(tokens[:length]))
 
 
 class _Round(NamedTuple):
@@ -78,7 +98,7 @@ def _rows(settings: Settings, rounds: int) -> list[Row]:
         tokenizer = generation.load(name)[1]
     except ValueError as error:
         raise Skip(str(error)) from None
-    system = tokenizer.decode(tokenizer.encode(example.text(), add_special_tokens=False)[:length])
+    system = _system_prompt(tokenizer, length)
     template = (tokenizer.chat_template or _PLAIN_TEMPLATE) + "{{ opening }}"
     rows = []
     for title in chosen:

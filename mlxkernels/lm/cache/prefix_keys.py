@@ -40,7 +40,8 @@ class PrefixKeys:
             (type(layer).__name__, getattr(layer, "_options", None))
             for layer in leaves(decoder.new_cache())
         ]
-        parts = [installed("mlx-lm"), cache, decoder.quantizer.bits and tuple(decoder.quantizer)]
+        parts: list[object] = [installed("mlx-lm"), cache]
+        parts += decoder.quantizer if decoder.quantizer.bits else ()
         for name, value in entries:
             known = self._known.get(id(value))
             parts += name, value if known is None else (value.shape, value.dtype, known.digest)

@@ -174,8 +174,8 @@ def patch(
             kernels. This reaches every MLX model in the process. On Metal, run the sampler's top-k
             and top-p on ours. On both, record a model's decoding step.
         draft: Makes mlx-lm's `stream_generate`, `generate`, `batch_generate`, `chat` and server
-            speculate: with "lookup", with "mtp" for the loaded model's own head, or with a head or a
-            second model. `print(patch)` then tells the share of drafts that were accepted.
+            speculate: with "lookup", with "mtp" for the loaded model's own head, or with a head or
+            a second model. `print(patch)` then tells the share of drafts that were accepted.
 
     Raises:
         ImportError: Neither library is installed.

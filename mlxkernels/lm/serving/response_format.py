@@ -1,6 +1,7 @@
 """Holds a reply to a JSON schema. llguidance says which tokens may come next."""
 
 import importlib
+import json
 import math
 from typing import Any
 
@@ -11,6 +12,8 @@ from mlxkernels.core.arrays import Array, namespace
 _VOCABULARY = "_mlxkernels_vocabulary"  # an attribute of a tokenizer
 # With free white space, a small model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# If llguidance forced a constant's tokens, it would fail on one that holds a marker like <think>.
+_OPENING = '%llguidance {"no_forcing": true}\nstart: %json '
 _LONGEST_MARKER = 16  # in tokens
 
 
@@ -25,7 +28,7 @@ class Constraint:
 
     def __init__(self, tokenizer: Any, schema: dict[str, Any], is_thinking: bool) -> None:
         matchers = importlib.import_module("llguidance").LLMatcher
-        grammar = matchers.grammar_from_json_schema(schema, defaults=_LAYOUT)
+        grammar = _OPENING + json.dumps({"x-guidance": _LAYOUT} | schema)
         self._matcher = matchers(_vocabulary_of(tokenizer), grammar, log_level=0)
         self._tokenizer, self._ends = tokenizer, list(tokenizer.eos_token_ids)
         self.is_thinking, self._thoughts = is_thinking, list[int]()

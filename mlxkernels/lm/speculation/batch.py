@@ -45,9 +45,8 @@ class Batch:
         layers = list(leaves(self.rows[0].cached.layers))
         if not all(map(_can_merge, layers)):
             return self
-        return tuple(
-            (type(x), x.empty(), repr([getattr(x, name, None) for name in _SETTINGS]))
-            for x in layers
+        return repr(
+            [(type(x), x.empty(), [getattr(x, name, None) for name in _SETTINGS]) for x in layers]
         )
 
     def room(self) -> float:

@@ -29,7 +29,7 @@ class _DraftRequest(NamedTuple):
 
 
 def drafter_for(model: Any, given: object = None) -> object:
-    """What drafts for this model: the given drafter, or the patch's. Its own head is loaded once."""
+    """The given drafter, or else the patch's. A model's own head is loaded once."""
     chosen = draft if given is None else given
     if not isinstance(chosen, str) or chosen != "mtp":
         return chosen

@@ -211,7 +211,8 @@ class Row:
 
     def _feed_unread(self) -> None:
         tokens = self._mx.array(self.unread, self._mx.uint32)
-        self.after_certain_tokens(*self.cached.feed(tokens, **self.inputs_for(len(tokens))))
+        inputs = self.inputs_for(len(tokens))
+        self.after_certain_tokens(*self.cached.feed(tokens, has_drafts=False, **inputs))
 
     def _show(self, hidden: Array, first: int, stop: int) -> None:
         """`hidden` starts at token `first`. Tokens that are fed again are not shown again."""

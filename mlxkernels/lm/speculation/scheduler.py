@@ -1,7 +1,7 @@
 """Chooses how many drafts to make, from how many have been accepted and what steps have cost."""
 
 import statistics
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 
 MOST_DRAFTS = 7  # with the token before them, as many as a fused layer step takes
@@ -13,6 +13,7 @@ _MOST_FIRST_COST = 0.35
 _SAMPLES = 7
 _STALE_STEPS = 128  # without drafts, after which one sample of their cost is forgotten
 _WARM_UP_STEPS = 2
+_STEPS_TO_RECORD = 3  # the first steps of a new shape, which are slower than the rest
 
 
 class Acceptance:
@@ -41,7 +42,7 @@ class Acceptance:
 
 
 class DraftScheduler:
-    """For batches of so many rows, a step with k drafts is taken to cost 1 + c * (k + 1) plain ones.
+    """For so many rows, a step with k drafts is taken to cost 1 + c * (k + 1) plain ones.
 
     c is measured. Without a `timed` clock it keeps its first guess, and so always makes the same
     choices.
@@ -53,7 +54,8 @@ class DraftScheduler:
         self._counts = range(1, MOST_DRAFTS + 1) if rows == 1 else _COUNTS_IN_A_BATCH
         self._plain: deque[float] = deque(maxlen=_SAMPLES)
         self._drafted: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)
-        self._idle_steps = 0
+        self._idle_steps, self._runs = 0, Counter[int]()
+        self._untimed_runs = 0 if rows == 1 else _STEPS_TO_RECORD
 
     def choose(self, expected: Sequence[Sequence[float]]) -> int:
         """The drafts in each row that give the most tokens for their time."""
@@ -68,7 +70,8 @@ class DraftScheduler:
 
     def after_plain_step(self, seconds: float | None) -> None:
         """`seconds` is None for a step that was not timed by itself."""
-        if seconds is not None and self._timed:
+        self._runs[0] += 1
+        if seconds is not None and self._timed and self._runs[0] > self._untimed_runs:
             self._plain.append(seconds)
         self._idle_steps += 1
         if self._idle_steps % _STALE_STEPS == 0 and self._drafted:
@@ -76,7 +79,9 @@ class DraftScheduler:
 
     def after_drafts(self, count: int, seconds: float) -> None:
         self._idle_steps = 0
-        self._drafted.append((count, seconds))
+        self._runs[count] += 1
+        if self._runs[count] > self._untimed_runs:
+            self._drafted.append((count, seconds))
 
     def _cost(self) -> float:
         """The first guess takes part, so that one step that compiled a kernel decides nothing."""

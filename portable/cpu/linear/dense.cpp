@@ -66,13 +66,17 @@ class DenseDots : public Product {
     int64_t k = 0;
     for (; k + kLine <= K; k += kLine) {
       MK_UNROLL
-      for (int r = 0; r < R; ++r) {
-        __builtin_prefetch(weights[r] + k + ahead);
+      for (int r = 0; r < R; ++r) __builtin_prefetch(weights[r] + k + ahead);
+      MK_UNROLL
+      for (int i = 0; i < kLine; i += kLanes) {
+        Vec columns[R];
         MK_UNROLL
-        for (int i = 0; i < kLine; i += kLanes) {
-          const Vec weight = in_register(widened(weights[r] + k + i));
+        for (int r = 0; r < R; ++r) columns[r] = in_register(widened(weights[r] + k + i));
+        MK_UNROLL
+        for (int m = 0; m < M; ++m) {
+          const Vec input = in_register(load(x + m * stride + k + i));
           MK_UNROLL
-          for (int m = 0; m < M; ++m) totals[m][r] += weight * load(x + m * stride + k + i);
+          for (int r = 0; r < R; ++r) totals[m][r] += columns[r] * input;
         }
       }
     }

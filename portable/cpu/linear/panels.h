@@ -9,7 +9,9 @@ namespace mk {
 
 constexpr int64_t kDepth = 1024;     // numbers in a stretch
 constexpr int64_t kDepthUnit = 128;  // a stretch is padded with zeros to a multiple of this
-constexpr int kTileRows = kLanes > 8 ? 8 : 4;
+// A tile's sums fill most registers. A block ends in a shorter tile if these do not divide it.
+constexpr int kTileRows = kLanes > 8 ? 8 : kLanes == 8 ? 6 : 4;
+constexpr int kLastTileRows = kBlock % kTileRows ? kBlock % kTileRows : kTileRows;
 // The words from one row of a block to the next. The padding spreads them over the cache's sets.
 constexpr int64_t kPitch = kDepth + 16;
 
@@ -56,14 +58,16 @@ class Panels : public Product {
     const Buffer<uint32_t> words(kBlock * kRowWords);
     const Rows sums((end - band) * kBlock, kPanel);
     // The last tile may reach past the last row.
-    std::fill(words + count * kRowWords, words + round_up(count, kTileRows) * kRowWords, 0);
+    const int64_t rows = std::min(round_up(count, kTileRows), kBlock);
+    std::fill(words + count * kRowWords, words + rows * kRowWords, 0);
     for (int64_t done = 0; done < job_.a.K; done += kDepth) {
       stop_if_asked();
       const int64_t depth = std::min(kDepth, job_.a.K - done);
       read_block(first, count, done, depth, words);
       for (int64_t b = band; b < end; ++b) {
         for (int64_t r = 0; r < count; r += kTileRows) {
-          add_tile(words + r * kRowWords, panel_at(b, done), depth, sums[(b - band) * kBlock + r]);
+          const auto add = r + kTileRows <= kBlock ? add_tile<kTileRows> : add_tile<kLastTileRows>;
+          add(words + r * kRowWords, panel_at(b, done), depth, sums[(b - band) * kBlock + r]);
         }
       }
     }
@@ -125,25 +129,26 @@ class Panels : public Product {
     }
   }
 
-  // Adds the products of kTileRows rows with a panel. Each run of them is summed apart, which keeps
+  // Adds the products of R rows with a panel. Each run of them is summed apart, which keeps
   // a long sum accurate.
+  template <int R>
   static void add_tile(const uint32_t* weights, const uint32_t* panel, int64_t depth, float* to) {
     constexpr int64_t kRunLength = 128;
     for (int64_t start = 0, words = ceil_div(depth, kInWord); start < words; start += kRunLength) {
-      Vec sums[kTileRows][kVecs] = {};
+      Vec sums[R][kVecs] = {};
       for (int64_t i = start, end = std::min(words, start + kRunLength); i < end; ++i) {
         Words x[kVecs];
         MK_UNROLL
-        for (int v = 0; v < kVecs; ++v) x[v] = load_words(panel + i * kPanel + v * kLanes);
+        for (int v = 0; v < kVecs; ++v) x[v] = Words(in_register(Vec(load_words(panel + i * kPanel + v * kLanes))));
         MK_UNROLL
-        for (int r = 0; r < kTileRows; ++r) {
+        for (int r = 0; r < R; ++r) {
           const Words weight = Words{} + weights[r * kRowWords + i];
           MK_UNROLL
           for (int v = 0; v < kVecs; ++v) sums[r][v] = Math::add(sums[r][v], x[v], weight);
         }
       }
       MK_UNROLL
-      for (int i = 0; i < kTileRows * kVecs; ++i) {
+      for (int i = 0; i < R * kVecs; ++i) {
         store(to + i * kLanes, load(to + i * kLanes) + sums[i / kVecs][i % kVecs]);
       }
     }
