@@ -99,7 +99,7 @@ def of_shape(shape: dict[str, Any], quantized: bool) -> Any:
     model = module.Model(module.ModelArgs.from_dict(shape))
     model.set_dtype(mx.bfloat16)
     if quantized:
-        nn.quantize(model)
+        nn.quantize(model, group_size=64, bits=4)
     for name, part in model.named_modules():
         # As in a trained model, a layer adds little to its input. Or else rounding errors explode.
         exponent = -11 if name.endswith(("out_proj", "o_proj", "down_proj")) else -6
