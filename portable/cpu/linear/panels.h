@@ -139,7 +139,8 @@ class Panels : public Product {
       for (int64_t i = start, end = std::min(words, start + kRunLength); i < end; ++i) {
         Words x[kVecs];
         MK_UNROLL
-        for (int v = 0; v < kVecs; ++v) x[v] = Words(in_register(Vec(load_words(panel + i * kPanel + v * kLanes))));
+        for (int v = 0; v < kVecs; ++v)
+          x[v] = Words(in_register(Vec(load_words(panel + i * kPanel + v * kLanes))));
         MK_UNROLL
         for (int r = 0; r < R; ++r) {
           const Words weight = Words{} + weights[r * kRowWords + i];
