@@ -8,6 +8,7 @@ import copy
 import hashlib
 import importlib
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -22,6 +23,7 @@ from mlxkernels.lm.cache.paged import PagedLayer
 
 FORMAT = 1
 _METADATA = "mlxkernels_prefix"
+_NAME = re.compile(r"prefix-([0-9a-f]{32})-[0-9a-f]{32}\.safetensors")
 
 
 class Description(NamedTuple):
@@ -120,13 +122,18 @@ def read(path: Path, position: int) -> list[Any]:
     return cache
 
 
-def pattern_of(key: str = "") -> str:
-    """For the names of the files with this key, or with any."""
-    return f"prefix-{key[:32] or '*'}-*.safetensors"
+def is_entry(name: str, key: str = "") -> bool:
+    """Whether this is the name of a file with that key, or with any."""
+    found = _NAME.fullmatch(name)
+    return found is not None and found[1].startswith(_short_digest(key) if key else "")
 
 
 def _name(key: str, description: str) -> str:
-    return pattern_of(key).replace("*", hashlib.sha256(description.encode()).hexdigest()[:32])
+    return f"prefix-{_short_digest(key)}-{_short_digest(description)}.safetensors"
+
+
+def _short_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _digest(layer: Any) -> str:

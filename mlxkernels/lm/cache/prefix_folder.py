@@ -88,9 +88,10 @@ class PrefixFolder:
         """Another user's files are neither trusted nor removed."""
         files = {}
         with contextlib.suppress(OSError):
-            for path in self._path.glob(prefix_files.pattern_of(key)):
-                with contextlib.suppress(FileNotFoundError):
-                    files[path] = path.lstat()
+            for path in self._path.iterdir():
+                if prefix_files.is_entry(path.name, key):
+                    with contextlib.suppress(FileNotFoundError):
+                        files[path] = path.lstat()
         return {path: status for path, status in files.items() if status.st_uid == os.getuid()}
 
     def _discard(self, path: Path, cause: Exception) -> None:

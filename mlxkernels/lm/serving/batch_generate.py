@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from mlxkernels.core.checks import Checker
+from mlxkernels.lm.cache.trimming import is_quantized
 from mlxkernels.lm.patching import digests, patch_targets
 from mlxkernels.lm.serving.continuous_batch import ContinuousBatch
 from mlxkernels.lm.speculation import drafting
@@ -20,17 +21,13 @@ def _batch_generate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     model, options = given["model"], given.pop("kwargs")
     draft = drafting.drafter_for(model, options.pop("draft_model", None))
     check_draft(_CHECK, draft, [None, *drafting.NAMES])
-    defaults = Quantizer()
-    quantizer = Quantizer(
-        options.pop("quantized_kv_start", defaults.start),
-        options.pop("kv_group_size", defaults.group_size),
-        options.pop("kv_bits", None),
-    )
+    quantizer = _quantizer_of(model, options)
     if (count := options.pop("num_draft_tokens", None)) is not None:
         _CHECK.count("num_draft_tokens", count, 0, MOST_FIXED_DRAFTS)
     if count and draft is None:
         raise _CHECK.value_error("num_draft_tokens needs a draft_model, or a patch with a drafter.")
-    if draft is None and quantizer.bits is None:
+    has_quantized_cache = any(map(is_quantized, filter(None, _each_cache(given))))
+    if draft is None and quantizer.bits is None and not has_quantized_cache:
         return stock(**given, **options)
 
     def batch(model: Any, **options: Any) -> ContinuousBatch:
@@ -45,6 +42,19 @@ def _batch_generate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     for cache, before in zip(result.caches or (), _each_cache(given), strict=False):
         del cache[len(before or own) :]
     return result
+
+
+def _quantizer_of(model: Any, options: dict[str, Any]) -> Quantizer:
+    """It takes its keywords out of the options."""
+    start = options.pop("quantized_kv_start", Quantizer().start)
+    group_size, bits = options.pop("kv_group_size", None), options.pop("kv_bits", None)
+    if bits is None:
+        return Quantizer()
+    if options.get("max_kv_size") is not None:
+        raise _CHECK.value_error(
+            "give max_kv_size or kv_bits: mlx-lm cannot quantize such a cache."
+        )
+    return Quantizer.fitting(model, _CHECK.count("quantized_kv_start", start), group_size, bits)
 
 
 def _each_cache(given: dict[str, Any]) -> list[Any]:

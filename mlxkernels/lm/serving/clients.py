@@ -35,6 +35,10 @@ class Client:
         except OSError:
             return True
 
+    def require_presence(self) -> None:
+        if self.has_left():
+            raise ConnectionAbortedError("the client has left")
+
 
 class Processors(list[Any]):
     """A request's logits processors. Through them a batch learns the rest of its arguments."""
@@ -42,3 +46,10 @@ class Processors(list[Any]):
     def __init__(self, processors: Iterable[Any], arguments: Any) -> None:
         super().__init__(processors)
         self.arguments = arguments
+
+
+def client_of(processors: object) -> Client:
+    """Without our checks of requests, it is one that never leaves."""
+    if isinstance(processors, Processors):
+        return getattr(processors.arguments, CLIENT)
+    return Client(None, None)

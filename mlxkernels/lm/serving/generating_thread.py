@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from mlxkernels.core.arrays import namespace
 from mlxkernels.lm.patching import mlx_lm_private, patch_targets
 
 owner = ContextVar[Any]("owner", default=None)  # in that thread, mlx-lm's `ResponseGenerator`
@@ -11,7 +12,10 @@ owner = ContextVar[Any]("owner", default=None)  # in that thread, mlx-lm's `Resp
 
 def _run(stock: Callable[[Any], None], generator: Any) -> None:
     owner.set(generator)
-    stock(generator)
+    try:
+        stock(generator)
+    finally:
+        namespace("mlx").clear_streams()  # MLX needs this of a thread, or the exit may abort
 
 
 def find() -> patch_targets.Site:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from typing import Any, NoReturn
 
 from mlxkernels.lm.speculation import drafting
@@ -149,6 +150,8 @@ def _check_field(name: str, value: object, types: dict[str, type]) -> None:
 def _check_values(body: dict[str, Any]) -> None:
     if not all(isinstance(word, str) and word for word in body.get("stop", [])):
         raise BadRequest("stop must hold strings that are not empty.")
+    if re.search("[\ud800-\udfff]", "".join(body.get("stop", []))):
+        raise BadRequest("stop holds half of a surrogate pair.")
     if body.get("stream") and body.get("logprobs"):
         raise BadRequest("This server does not support logprobs together with stream.")
     if isinstance(bias := body.get("logit_bias"), dict) and not all(

@@ -13,10 +13,12 @@ from mlxkernels.lm.cache.prefix_keys import PrefixKeys
 from mlxkernels.lm.patching import digests, flags, patch_targets
 from mlxkernels.lm.patching import mlx_lm_private as private
 from mlxkernels.lm.serving import generating_thread
+from mlxkernels.lm.serving.clients import Client, client_of
 from mlxkernels.lm.serving.server_batch import ServerBatch
 from mlxkernels.lm.serving.server_caches import quantizer_for
 from mlxkernels.lm.speculation import drafting
 from mlxkernels.lm.speculation.decoder import Decoder, Quantizer
+from mlxkernels.lm.speculation.drafters import vocabulary_of
 
 _QUANTIZER = "_mlxkernels_quantizer"  # an attribute of a `ModelProvider`
 
@@ -38,9 +40,17 @@ def _load(stock: Callable[..., Any], provider: Any, *args: Any, **kwargs: Any) -
     except ValueError:
         provider.reset()  # or the next request would take the model for loaded
         raise
+    _cover_spare_tokens(provider.tokenizer, provider.model)
     if (generator := generating_thread.owner.get()) is not None:
         _configure(generator.prompt_cache, decoder, provider.cli_args.prompt_cache_bytes)
     return loaded
+
+
+def _cover_spare_tokens(tokenizer: Any, model: Any) -> None:
+    """mlx-lm's decoder for SentencePiece raises at a token that only the model has."""
+    texts = getattr(tokenizer.detokenizer, "tokenmap", None)
+    if texts and isinstance(texts[0], bytes):
+        texts += [b""] * (vocabulary_of(model) - len(texts))
 
 
 def _configure(store: Any, decoder: Decoder, max_bytes: int | None) -> None:
@@ -69,12 +79,20 @@ def _stream_generate(stock: Callable[..., Any], **options: Any) -> Any:
         start, group_size, bits = decoder.quantizer
         options |= {"quantized_kv_start": start, "kv_group_size": group_size, "kv_bits": bits}
         cache += decoder.new_cache()[len(cache) :]
+    client = client_of(options["logits_processors"])
+    report = options["prompt_progress_callback"]
+    options["prompt_progress_callback"] = functools.partial(_while_present, client, report)
     if reused := list(remembered(cache)):  # mlx-lm would hide it from a penalty
         options["logits_processors"] = [
             functools.partial(_after_prefix, mx.array(reused), processor)
             for processor in options["logits_processors"] or []
         ]
     return stock(**options)
+
+
+def _while_present(client: Client, report: Callable[[int, int], None], done: int, end: int) -> None:
+    client.require_presence()
+    report(done, end)
 
 
 def _after_prefix(

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlxkernels.core.arrays import namespace
 from mlxkernels.lm.patching import flags
-from mlxkernels.lm.serving.clients import CLIENT, Client
+from mlxkernels.lm.serving.clients import Client, client_of
 from mlxkernels.lm.serving.continuous_batch import ContinuousBatch, Progress, Response
 from mlxkernels.lm.serving.nan_logits import NanLogits
 from mlxkernels.lm.serving.prompts import Request
@@ -43,7 +43,7 @@ class ServerBatch(ContinuousBatch):
         arguments = getattr(request.processors, "arguments", None)
         if not isinstance(count := getattr(arguments, "num_draft_tokens", None), flags.Default):
             request.num_draft_tokens = count
-        self._clients[request] = getattr(arguments, CLIENT, Client(None, None))
+        self._clients[request] = client_of(request.processors)
         return [request.uid]
 
     def next(self) -> tuple[list[Progress], list[Response]]:

@@ -5,7 +5,6 @@ import importlib
 import logging
 from typing import Any
 
-from mlxkernels.core.arrays import namespace
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.lm.cache.paged import has_pages, require_reads_pages, with_pages
 from mlxkernels.lm.patching.flags import Default
@@ -16,31 +15,19 @@ _log = logging.getLogger("mlxkernels")
 
 
 def quantizer_for(model: Any, flags: argparse.Namespace) -> Quantizer:
-    """mlx-lm would find out only in the middle of a long answer that a cache does not fit."""
     bits, group, start = flags.kv_bits, flags.kv_group_size, flags.quantized_kv_start
-    is_typed = not isinstance(group, Default)
-    if bits is None or (start == 0 and _use_pages(model, bits, group if is_typed else None)):
+    typed_group = None if isinstance(group, Default) else group
+    if bits is None or (start == 0 and _use_pages(model, bits, typed_group)):
         return Quantizer()
-    for size in [group] if is_typed else [group, 32]:
-        if (cause := _why_not_quantized(model, Quantizer(0, size, bits))) is None:
-            _log.info("A KV cache takes %d bits once it holds %d tokens.", bits, start)
-            return Quantizer(int(start), int(size), bits)
-    if is_typed or bits not in (2, 3, 4, 5, 6, 8):
-        raise ValueError(f"--kv-bits {bits} --kv-group-size {group} cannot be used: {cause}")
-    _log.warning("The KV cache stays in 16 bits, since mlx-lm cannot quantize it: %s", cause)
-    return Quantizer()
-
-
-def _why_not_quantized(model: Any, quantizer: Quantizer) -> str | None:
-    cache = importlib.import_module("mlx_lm.models.cache").make_prompt_cache(model)
-    tokens = namespace("mlx").array([[0, 0]])
     try:
-        model(tokens, cache=cache)
-        quantizer.apply(cache)
-        model(tokens, cache=cache)
-    except (TypeError, ValueError, AttributeError, IndexError, NotImplementedError) as error:
-        return str(error).partition("\n")[0]
-    return None
+        quantizer = Quantizer.fitting(model, int(start), typed_group, bits)
+    except ValueError as error:
+        if typed_group is not None or bits not in (2, 3, 4, 5, 6, 8):
+            raise
+        _log.warning("The KV cache stays in 16 bits: %s", error)
+        return Quantizer()
+    _log.info("A KV cache takes %d bits once it holds %d tokens.", bits, start)
+    return quantizer
 
 
 def _use_pages(model: Any, bits: int, group_size: int | None) -> bool:

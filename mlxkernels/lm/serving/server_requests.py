@@ -187,8 +187,7 @@ def _checked(responses: Iterator[Any], context: Any, client: Client) -> Iterator
     """Runs in the thread of the request, so that a failure leaves the rest of a batch alone."""
     try:
         for response in responses:
-            if client.has_left():
-                raise ConnectionAbortedError("the client has left")
+            client.require_presence()
             if math.isnan(response.logprob):
                 raise client.error or NanLogits()
             if client.reused is not None:

@@ -39,11 +39,11 @@ class Batch:
         return sum(layer.nbytes for layer in leaves([*self._layers, *own]))
 
     def layout(self) -> Hashable:
-        """Batches can be joined if theirs are equal."""
+        """Batches can be joined if theirs are equal. An empty cache has no shape yet."""
         if len(self.rows) > 1:
             return self._layout
         layers = list(leaves(self.rows[0].cached.layers))
-        if not all(map(_can_merge, layers)):
+        if not all(map(_can_merge, layers)) or all(layer.empty() for layer in layers):
             return self
         return repr(
             [(type(x), x.empty(), [getattr(x, name, None) for name in _SETTINGS]) for x in layers]

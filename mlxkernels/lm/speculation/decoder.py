@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from mlxkernels.core.arrays import namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.lm.cache import caches
 from mlxkernels.lm.cache.options import quantizable
@@ -17,6 +18,26 @@ class Quantizer(NamedTuple):
     start: int = 5000
     group_size: int = 64
     bits: int | None = None
+
+    @classmethod
+    def fitting(cls, model: Any, start: int, group_size: int | None, bits: int) -> "Quantizer":
+        """Without a group size, it takes mlx-lm's or else a smaller one.
+
+        Raises:
+            ValueError: The model cannot use such a cache. mlx-lm would find that out only at
+                `start`, in the middle of an answer.
+        """
+        tokens = namespace("mlx").array([[0, 0]])
+        for size in (64, 32) if group_size is None else (group_size,):
+            cache = importlib.import_module("mlx_lm.models.cache").make_prompt_cache(model)
+            try:
+                model(tokens, cache=cache)
+                cls(0, size, bits).apply(cache)
+                model(tokens, cache=cache)
+                return cls(start, size, bits)
+            except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
+                cause = str(error).partition("\n")[0]
+        raise ValueError(f"this model's cache cannot take {bits} bits in groups of {size}: {cause}")
 
     def apply(self, layers: list[Any]) -> None:
         if self.bits is not None:

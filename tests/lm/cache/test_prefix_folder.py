@@ -112,7 +112,7 @@ def test_a_damaged_entry_is_a_miss(patch, tmp_path):
 
 def test_the_least_recently_used_go_first_and_other_files_stay(patch, tmp_path):
     model, prompts = models.build("llama"), [[i, *PROMPT] for i in range(3)]
-    (tmp_path / "model.safetensors").write_text("not ours")
+    (tmp_path / "prefix-of-mine.safetensors").write_text("not ours")
     prefill(model, tmp_path, prompts[0])
     budget = int(2.5 * max(path.stat().st_size for path in files_in(tmp_path)))
     for index, reused in [(1, 0), (0, 201), (2, 0), (0, 201), (1, 0)]:
@@ -120,7 +120,7 @@ def test_the_least_recently_used_go_first_and_other_files_stay(patch, tmp_path):
         assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= budget
         for path in files_in(tmp_path):  # as if a second had passed
             os.utime(path, (0, path.stat().st_mtime - 1))
-    assert (tmp_path / "model.safetensors").read_text() == "not ours"
+    assert (tmp_path / "prefix-of-mine.safetensors").read_text() == "not ours"
 
 
 def test_a_full_disk_costs_one_warning(patch, tmp_path, monkeypatch, caplog):

@@ -12,6 +12,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import LRUPromptCache
 
 import mlxkernels as mk
+from mlxkernels.lm.cache import prompt_store
 from tests.support import models
 from tests.support.running import MAIN, TEXT, assert_holds, filled
 from tests.support.server import server
@@ -59,6 +60,16 @@ def test_the_store_keeps_prefixes_and_asks_only_for_what_is_in_reach(patch):
         cache, rest = store.fetch_nearest_cache("m", [*TEXT[:shared], 200])
         assert rest == [*TEXT[resumed:shared], 200]
         assert_holds(model, cache, TEXT[:resumed])
+
+
+def test_a_quantized_cache_serves_no_prefix_from_before_its_start(patch):
+    model, store = models.build("llama"), LRUPromptCache()
+    prompt_store.configure(store, prompt_store.Settings(quantized_from=50))
+    store.insert_cache("m", TEXT[:20], filled(model, TEXT[:20]))
+    store.insert_cache("m", TEXT[:99], [x.to_quantized(32, 8) for x in filled(model, TEXT[:99])])
+    for shared, resumed in [(60, 60), (40, 20)]:
+        cache, _ = store.fetch_nearest_cache("m", [*TEXT[:shared], 200])
+        assert (cache[0].offset, hasattr(cache[0], "bits")) == (resumed, resumed >= 50)
 
 
 def test_a_cache_that_speculation_left_short_of_its_key(patch):

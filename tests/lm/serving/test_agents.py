@@ -168,6 +168,12 @@ def test_a_full_queue_refuses_and_clients_that_hang_up_free_it(server, folder):
     assert server.ask(timeout=120).usage.completion_tokens == 6
 
 
+def test_a_seeded_client_that_hangs_up_ends_its_prefill(server):
+    with endless_request(server.port, [], seed=1, prompt="a" * 10**6):
+        time.sleep(1)
+    assert server.ask(timeout=120).usage.completion_tokens == 6
+
+
 def test_a_system_prompt_is_reused_with_drafts_and_after_a_quantized_turn(server):
     system = SYSTEM[::-1]
     server.ask("A question that takes the cache past the start of its quantization.", system)

@@ -228,6 +228,26 @@ def test_a_batch_with_drafts_is_recorded(patch, bits):
     assert recordings.of(model).replays >= 5
 
 
+def test_prompts_of_one_token_join_at_any_step(patch):
+    model, prompts, lengths = models.build("qwen3_5"), [[5], [6], [7], [8]], [2, 9, 9, 9]
+    options = {"completion_batch_size": 3, "prefill_batch_size": 3, "return_token_ids": True}
+    found = batch_generate(
+        model, TOKENIZER, prompts, None, lengths, draft_model="lookup", **options
+    )
+    assert found.token_ids == [plain(model, x, n)[0] for x, n in zip(prompts, lengths, strict=True)]
+
+
+def test_a_quantized_cache_is_checked_first_and_can_be_given_again(patch):
+    model, prompts = models.build("llama"), [TEXT[:9], TEXT[20:25]]
+    options = {"kv_bits": 8, "quantized_kv_start": 12, "max_tokens": 8}
+    with pytest.raises(ValueError, match="cannot take 8 bits in groups of 64"):
+        batch_generate(model, TOKENIZER, prompts, kv_group_size=64, **options)
+    caches = batch_generate(model, TOKENIZER, prompts, return_prompt_caches=True, **options).caches
+    found = batch_generate(model, TOKENIZER, [[7], [7]], caches, 5, return_token_ids=True)
+    assert [cache[0].bits for cache in caches] == [8, 8]
+    assert found.token_ids == [plain(model, [7], 5, prompt_cache=cache)[0] for cache in caches]
+
+
 def test_prompts_that_begin_alike_are_read_once(patch):
     model = models.build("qwen3_5")
     prompts = [[*TEXT[:length], 200 + i] for i, length in enumerate([300, 200, 300, 250])]

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from mlx_lm import load
+from mlx_lm import load, tokenizer_utils
 from mlx_lm import server as stock_server
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors
@@ -112,9 +112,17 @@ def test_a_cache_is_quantized_from_its_start_on(tmp_path, monkeypatch, capsys, n
     assert kind == ("PagedLayer" if "pages" in note else "KVCache")
 
 
+def test_a_token_that_only_the_model_has_decodes_to_nothing(tmp_path, monkeypatch):
+    folder = models.save("llama", tmp_path / "model", vocab_size=260)
+    monkeypatch.setattr(tokenizer_utils, "_is_spm_decoder", lambda decoder: True)
+    detokenizer = provider_for(monkeypatch, "--model", str(folder)).tokenizer.detokenizer
+    detokenizer.add_token(259)
+    assert detokenizer.last_segment == ""
+
+
 def test_a_typed_group_size_is_not_replaced_by_one_that_fits(tmp_path, monkeypatch):
     folder = str(models.save("qwen3_5", tmp_path / "model"))
-    with pytest.raises(ValueError, match="--kv-bits 8 --kv-group-size 64 cannot be used"):
+    with pytest.raises(ValueError, match="cannot take 8 bits in groups of 64"):
         provider_for(monkeypatch, "--model", folder, "--kv-bits", "8", "--kv-group-size", "64")
 
 

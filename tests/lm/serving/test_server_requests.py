@@ -146,6 +146,7 @@ def test_a_stream_ends_whatever_its_options_leave_out(ask):
         {"top_k": 257, "temperature": 1},
         {"xtc_threshold": 0.9, "xtc_probability": 0.5, "temperature": 1},
         {"stop": [7]},
+        {"stop": ["\ud83d"]},
         {"prompt": ""},
     ],
     ids=lambda fields: next(iter(fields)),
