@@ -24,7 +24,7 @@ def test_a_wheel_built_from_the_sdist_holds_every_source(tmp_path):
 
 def test_only_public_modules_lie_at_the_root():
     names = {path.name for path in ROOT.glob("mlxkernels/*.py")}
-    assert names == {"__init__.py", "__main__.py", "device.py", "nn.py"}
+    assert names == {"__init__.py", "__main__.py", "device.py"}
 
 
 def imports(path):

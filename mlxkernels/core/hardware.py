@@ -170,3 +170,8 @@ def can_allocate(size: int) -> bool:
     except (OSError, OverflowError):
         return False
     return True
+
+
+def is_on_a_slow_cpu() -> bool:
+    """Whether MLX now runs without fast kernels. On a Mac, its CPU ops have Accelerate."""
+    return mlx_platform() == "cpu" and not namespace("mlx").metal.is_available()

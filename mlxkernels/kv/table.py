@@ -15,6 +15,9 @@ class Table:
     def __init__(self, pool: Pool, page_size: int, rows: int) -> None:
         self.pool, self.page_size = pool, page_size
         self.lengths, self._pages = [0] * rows, [list[int]() for _ in range(rows)]
+        # For each row, how many pages after its first have been dropped. The first stands in their
+        # places, which no query reads.
+        self.dropped = [0] * rows
         self.centres: Array | None = None  # of each row's keys, once a quantized cache has some
         self._array: Array | None = None  # `for_kernels` keeps it until a row's pages change
         pool.tables.add(self)
@@ -24,7 +27,8 @@ class Table:
 
     @property
     def pages(self) -> int:
-        return sum(map(len, self._pages))
+        """Those that its rows hold."""
+        return sum(map(len, self._pages)) - sum(self.dropped)
 
     def as_array(self) -> HostArray:
         """Its width is a power of two, so that XLA compiles few programs."""
@@ -50,40 +54,68 @@ class Table:
                 self.pool.share(self._pages[b])
                 other._pages.append(list(self._pages[b]))
                 other.lengths.append(self.lengths[b])
+                other.dropped.append(self.dropped[b])
         return other
 
     def extend(self, other: "Table") -> None:
         """Adds its rows, copying their pages if they lie in another pool."""
         pool, rows = self.pool, [list(row) for row in other._pages]
-        held = [page for row in rows for page in row]
         centres = self._centres_with(other)
         with pool.lock, interrupts.deferred():
             if other.pool is pool:
-                pool.share(held)
-            elif held:
-                pool.require_room(len(held))
-                contents = other.pool.read(held)
-                pool.reserve(len(held), contents[0])
-                rows = [[pool.take() for _ in row] for row in rows]
-                pool.write_pages([page for row in rows for page in row], contents)
+                pool.share(page for row in rows for page in row)
+            elif other.pages:
+                rows = self._new_rows(other.lengths, other.dropped, other.pool.read(other._held()))
                 pool.start_writes(centres)  # or they would keep the other pool's arrays alive
             self._array, self.centres = None, centres
             self._pages += rows
             self.lengths += other.lengths
+            self.dropped += other.dropped
 
     def contents(self) -> list[Array]:
-        """The pages of all rows, one after another."""
+        """The pages that its rows hold, one after another."""
         with self.pool.lock:
-            return self.pool.read([page for row in self._pages for page in row])
+            return self.pool.read(self._held())
 
     def fill(
-        self, lengths: Sequence[int], contents: Sequence[Array], centres: Array | None
+        self,
+        lengths: Sequence[int],
+        dropped: Sequence[int],
+        contents: Sequence[Array],
+        centres: Array | None,
     ) -> None:
         """Gives an empty table what another's `contents` were."""
-        self._make_room(lengths, lengths, like=contents[0])
-        self.pool.write_pages([page for row in self._pages for page in row], contents)
+        self._pages = self._new_rows(lengths, dropped, contents)
         self.pool.start_writes(centres)
-        self.lengths, self.centres = list(lengths), centres
+        self.lengths, self.dropped, self.centres = list(lengths), list(dropped), centres
+
+    def drop_before(self, positions: Sequence[int]) -> None:
+        """Each row gives back its whole pages before its position, other than the first."""
+        with self.pool.lock, interrupts.deferred():
+            for b, (row, position) in enumerate(zip(self._pages, positions, strict=True)):
+                for index in range(1 + self.dropped[b], position // self.page_size):
+                    self.pool.share(row[:1])
+                    self.pool.release([row[index]])
+                    row[index], self.dropped[b], self._array = row[0], index, None
+
+    def _held(self) -> list[int]:
+        rows = zip(self._pages, self.dropped, strict=True)
+        return [page for row, count in rows for page in row[count:]]
+
+    def _new_rows(
+        self, lengths: Sequence[int], dropped: Sequence[int], contents: Sequence[Array]
+    ) -> list[list[int]]:
+        """Writes the contents of another table to free pages, and gives each row's."""
+        pool, rows, taken = self.pool, [], []
+        pool.require_room(len(contents[0]))
+        pool.reserve(len(contents[0]), contents[0])
+        for length, count in zip(lengths, dropped, strict=True):
+            own = [pool.take() for _ in range(self._span(length) - count)]
+            pool.share(own[:1] * count)
+            rows.append(own[:1] * count + own)
+            taken += own
+        pool.write_pages(taken, contents)
+        return rows
 
     def _centres_with(self, other: "Table") -> Array | None:
         """A table without centres has only empty rows, which get theirs at their first append."""
@@ -141,7 +173,7 @@ class Table:
         pool, self._array = self.pool, None
         pool.reclaim()
         copies = self._rows_that_must_copy(counts)
-        needed = len(copies) + sum(map(self._span, ends)) - self.pages
+        needed = len(copies) + sum(map(self._span, ends)) - sum(map(len, self._pages))
         pool.require_room(needed)
         pool.reserve(needed, like)
         self._copy_last_pages(copies)

@@ -20,7 +20,8 @@ UPSTREAM = "_mlxkernels_upstream"
 
 # The gradient of a fused kernel would have to run the op's parts a second time.
 _FOR_TRAINING = Request(IN_PARTS, "training", is_required=True)
-_NO_STATES = [None] * 4  # no layer has more slots
+MOST_STATES = 64  # of a layer
+_NO_STATES = [None] * MOST_STATES
 
 
 def taps_of(conv: Any) -> tuple[Array, Array | None]:

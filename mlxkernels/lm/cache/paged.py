@@ -1,13 +1,10 @@
 """`mk.lm.paged_cache`: an `mk.KVCache` in the place of each of mlx-lm's plain KV caches."""
 
-import copy
 import importlib
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import numpy as np
-
-from mlxkernels.core.arrays import Array, HostArray, namespace
+from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.errors import UnsupportedError
 from mlxkernels.kv.cache import Ends, KVCache
 from mlxkernels.kv.layer_cache import AttentionCache
@@ -56,7 +53,7 @@ def with_pages(cache: Sequence[Any], options: dict[str, Any]) -> list[Any]:
 
 
 def has_pages(cache: Sequence[Any]) -> bool:
-    return any(isinstance(layer, PagedLayer) for layer in leaves(cache))
+    return any(isinstance(layer, AttentionCache) for layer in leaves(cache))
 
 
 def _unsupported(what: str) -> NoReturn:
@@ -84,30 +81,14 @@ class Pages:
 
 
 class PagedLayer(AttentionCache):
-    """The rest of mlx-lm's cache protocol, for one sequence and for a batch."""
+    """What the attention of mlx-lm's own models calls."""
 
     bits = group_size = None  # having `bits` sends a layer to mlx-lm's quantized attention
-
-    def __init__(self, options: dict[str, Any], rows: int = 1) -> None:
-        super().__init__(options, rows)
-        self._remaining: HostArray | None = None  # of each row's tokens, in a right-padded prefill
 
     @property
     def offset(self) -> int | Array:
         lengths = self.lengths
         return lengths[0] if len(set(lengths)) == 1 else namespace("mlx").array(lengths)
-
-    @property
-    def state(self) -> list[Any]:
-        """What stops a stock save, and the arrays that mlx-lm evaluates during a prefill."""
-        return [_NotSaved(), *super().state]
-
-    @property
-    def nbytes(self) -> int:
-        """Of its own rows' pages."""
-        if self._cache is None or not self._cache.nbytes:
-            return 0
-        return self._cache.nbytes // len(self._cache._pool.arrays[0]) * self._cache._table.pages
 
     def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> str:
         if return_array or window_size is not None:
@@ -119,11 +100,8 @@ class PagedLayer(AttentionCache):
             _unsupported("This cache works only under mk.patch()")
         if keys.shape != values.shape:
             _unsupported(f"Keys of {keys.shape} and values of {values.shape} differ in shape")
-        T = keys.shape[2]
-        lengths = None if self._remaining is None else np.clip(self._remaining, 0, T).tolist()
+        lengths = self.unpadded(keys.shape[2])
         self.append(keys.swapaxes(1, 2), values.swapaxes(1, 2), lengths)
-        if self._remaining is not None:
-            self._remaining = self._remaining - T
         return Pages(self.pages, lengths), Pages(self.pages, lengths)
 
     def ends(self, rows: int, T: int, locks: list[Any]) -> Ends | None:
@@ -131,51 +109,3 @@ class PagedLayer(AttentionCache):
         if self._cache is None or self._remaining is not None:
             return None
         return self._cache._ends(rows, T, locks)
-
-    def prepare(
-        self, *, lengths: Sequence[int] | None = None, left_padding: Any = None, **_: Any
-    ) -> None:
-        if left_padding is not None:
-            _unsupported("Pad on the right, as batch_generate does")
-        self._remaining = None if lengths is None else np.array(lengths)
-
-    def finalize(self) -> None:
-        self._remaining = None
-
-    def filter(self, batch_indices: Any) -> None:
-        super().filter(batch_indices)
-        if self._remaining is not None:
-            self._remaining = self._remaining[np.array(batch_indices)]
-
-    def extend(self, other: "PagedLayer") -> None:
-        if not isinstance(other, PagedLayer) or other._options != self._options:
-            _unsupported("Every prompt of a batch needs a paged cache of the same format")
-        if (like := self._cache or other._cache) is None:
-            self._rows += other._rows
-            return
-        shape = like._heads, like._D
-        mine, theirs = (
-            x._cache or KVCache(x._rows, *shape, **self._options) for x in (self, other)
-        )
-        if (theirs._heads, theirs._D) != shape:
-            _unsupported("These caches belong to different models")
-        mine._table.extend(theirs._table)
-        self._cache = mine
-
-    def extract(self, idx: int) -> "PagedLayer":
-        """With pages of its own, so that it does not keep a whole batch's alive."""
-        row = copy.copy(self)
-        row.filter([idx])
-        return self.merge([row])
-
-    @classmethod
-    def merge(cls, caches: Sequence["PagedLayer"]) -> "PagedLayer":
-        merged = cls(caches[0]._options, rows=0)
-        for cache in caches:
-            merged.extend(cache)
-        return merged
-
-
-class _NotSaved:
-    def __repr__(self) -> str:
-        return "a paged cache cannot be saved, except under mk.patch()"

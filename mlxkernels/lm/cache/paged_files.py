@@ -4,6 +4,7 @@ The file is mlx-lm's. A paged layer is saved under a class name of ours, as its 
 then its rows' pages. The file's metadata gets a digest of all its arrays.
 """
 
+import dataclasses
 import hashlib
 import importlib
 import json
@@ -11,13 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlxkernels.core.arrays import Array, kind_of, to_numpy
-from mlxkernels.kv.cache import KVCache
+from mlxkernels.kv.layer_cache import AttentionCache
+from mlxkernels.kv.rope import Rope
 from mlxkernels.lm.cache.caches import leaves, replaced
 from mlxkernels.lm.cache.paged import PagedLayer, has_pages
 from mlxkernels.lm.patching import digests, patch_targets
 from mlxkernels.lm.speculation import unfinished
 
-FORMAT = 1
+FORMAT = 2  # It adds the cache of `mk.nn.Attention`. Any other layer is still saved in format 1
 _DIGEST = "mlxkernels_digest"
 
 
@@ -32,24 +34,36 @@ class MlxkernelsPages:
         return cls(state)
 
 
-def saved(layer: PagedLayer) -> MlxkernelsPages:
+def saved(layer: Any) -> Any:
+    """A layer as it is saved. Only a paged one changes."""
+    if not isinstance(layer, AttentionCache):
+        return layer
     if layer._remaining is not None:
         raise ValueError("[save_prompt_cache] The cache is inside a padded prefill; finalize it.")
-    settings = {"version": FORMAT, "options": layer._options, "lengths": layer.lengths}
-    if layer._cache is None or layer.empty():
-        return MlxkernelsPages([json.dumps(settings)])
-    cache = layer._cache
+    settings = {"version": 1, "options": layer._options, "lengths": layer.lengths}
+    cache = None if layer.empty() else layer._cache
+    if not isinstance(layer, PagedLayer):
+        settings |= {"version": FORMAT, "keys_before": layer._keys_before}
+        settings["dropped"] = cache._table.dropped if cache else []
+    if cache is None:
+        return MlxkernelsPages([json.dumps(settings, default=dataclasses.asdict)])
     settings["head"] = cache._heads, cache._D
-    return MlxkernelsPages([json.dumps(settings), cache._table.centres, *cache._table.contents()])
+    text = json.dumps(settings, default=dataclasses.asdict)  # the options may hold a `Rope`
+    return MlxkernelsPages([text, cache._table.centres, *cache._table.contents()])
 
 
-def _restored(pages: MlxkernelsPages) -> PagedLayer:
+def _restored(pages: MlxkernelsPages) -> AttentionCache:
     text, *arrays = pages.state
     settings = json.loads(text)
-    layer = PagedLayer(settings["options"], len(settings["lengths"]))
+    options, lengths = settings["options"], settings["lengths"]
+    if options.get("rope") is not None:
+        options["rope"] = Rope(**options["rope"])
+    kind = AttentionCache if "keys_before" in settings else PagedLayer
+    layer = kind(options, len(lengths), settings.get("keys_before"))
     if arrays:
-        layer._cache = KVCache(len(settings["lengths"]), *settings["head"], **settings["options"])
-        layer._cache._table.fill(settings["lengths"], arrays[1:], centres=arrays[0])
+        layer._cache = layer._new_pages(len(lengths), *settings["head"])
+        dropped = settings.get("dropped", [0] * len(lengths))
+        layer._cache._table.fill(lengths, dropped, arrays[1:], centres=arrays[0])
     return layer
 
 
@@ -74,7 +88,7 @@ def _save(
 ) -> None:
     unfinished.close(cache)
     if has_pages(cache):
-        cache = replaced(cache, PagedLayer, saved)
+        cache = replaced(cache, None, saved)
         metadata = (metadata or {}) | metadata_of(cache)
     stock(file_name, cache, metadata)
 
@@ -85,7 +99,8 @@ def _load(stock: Callable[..., Any], file_name: str, return_metadata: bool = Fal
     except (KeyError, IndexError, TypeError, OverflowError, ValueError) as error:
         raise _damaged(file_name, f"reading it raised {error!r}") from error
     if pages := [layer for layer in leaves(cache) if isinstance(layer, MlxkernelsPages)]:
-        _require_known_format(file_name, pages[0])
+        for layer in pages:
+            _require_known_format(file_name, layer)
         if not isinstance(metadata, dict) or metadata.pop(_DIGEST, None) != digest(cache):
             raise _damaged(file_name, "its contents do not match their digest")
         cache = replaced(cache, MlxkernelsPages, _restored)

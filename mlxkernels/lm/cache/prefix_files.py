@@ -17,9 +17,9 @@ import numpy as np
 from safetensors import safe_open
 
 from mlxkernels.core.arrays import namespace
+from mlxkernels.kv.layer_cache import AttentionCache
 from mlxkernels.lm.cache import paged_files, trimming
 from mlxkernels.lm.cache.caches import histories, leaves, replaced
-from mlxkernels.lm.cache.paged import PagedLayer
 
 FORMAT = 1
 _METADATA = "mlxkernels_prefix"
@@ -74,8 +74,7 @@ def entry_for(key: str, tokens: Sequence[int], cache: list[Any], quantized_from:
     length = trimming.latest_prefix(cache, len(tokens), len(tokens))
     trimming.cut(cache, len(tokens), length)
     shortest = min(quantized_from, length) if trimming.is_quantized(cache) else 1
-    if not all(map(trimming.can_be_cut, leaves(cache))):
-        shortest = length
+    shortest = max([shortest, *(trimming.shortest(layer, length) for layer in leaves(cache))])
     earlier = [history.earlier_states(length) for history in histories(cache)]
     positions = sorted(p for p in earlier[0] if all(p in x for x in earlier)) if earlier else None
     layers = replaced(cache, None, _without_spare_keys)
@@ -107,7 +106,7 @@ def read(path: Path, position: int) -> list[Any]:
 
     def checked(first: int, count: int) -> list[Any]:
         part = layers[first : first + count]
-        saved = replaced(part, PagedLayer, paged_files.saved)
+        saved = replaced(part, None, paged_files.saved)
         if list(map(_digest, saved)) != description.digests[first : first + count]:
             raise ValueError("its contents do not match their digests")
         return part
@@ -141,7 +140,7 @@ def _digest(layer: Any) -> str:
 
 
 def _without_spare_keys(layer: Any) -> Any:
-    if isinstance(layer, PagedLayer):
+    if isinstance(layer, AttentionCache):
         return paged_files.saved(layer)
     if trimming.trims_exactly(layer) and not layer.empty():
         layer.keys, layer.values = layer.keys_and_values()

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlxkernels.core.arrays import Array, namespace
 from mlxkernels.core.checks import Checker
-from mlxkernels.lm.cache import prefix_folder
+from mlxkernels.lm.cache import caches, prefix_folder
 from mlxkernels.lm.cache.caches import histories, history_of, leaves, remember
 from mlxkernels.lm.cache.prefix_keys import PrefixKeys
 from mlxkernels.lm.speculation import drafting
@@ -114,6 +114,11 @@ class PrefixCache:
         if any(
             isinstance(c, self._stock.ArraysCache) and not c.is_trimmable() for c in leaves(cache)
         ):
+            if caches.defaults.window:
+                raise _CHECK.value_error(
+                    "a recurrent layer of this model cannot roll back. patch.report(model) says "
+                    "which are ours. Build a layer of your own on mk.nn.Recurrent."
+                )
             raise _CHECK.value_error("the model is not patched, or its rollback_window is 0.")
         return cache
 

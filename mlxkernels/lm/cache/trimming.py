@@ -13,6 +13,7 @@ from mlxkernels.lm.cache.caches import history_of, leaves, replaced
 from mlxkernels.lm.speculation import unfinished
 
 _CHECK = Checker("rollback")
+_NO_HISTORY = "Has a patched model filled it? Build a layer of your own on mk.nn.Recurrent."
 
 
 class OutOfReach(ValueError):
@@ -72,6 +73,11 @@ def trims_exactly(layer: Any) -> bool:
     return type(layer) in plain or isinstance(layer, AttentionCache)
 
 
+def drops_keys(layer: Any) -> bool:
+    """Such a layer `trims_exactly` only within its latest call, and a little before."""
+    return isinstance(layer, AttentionCache) and layer._keys_before is not None
+
+
 def reaches(layer: Any, count: int) -> bool:
     """Whether a recurrent layer can take back so many tokens."""
     try:
@@ -100,6 +106,8 @@ def trim_all(cache: Sequence[Any], n: int) -> int:
         _require_trimmable(layer, n)
         if history_of(layer):
             _targets(layer, np.array([_within(layer, n)]))
+        elif isinstance(layer, AttentionCache):
+            layer.require_reach(n)
     return [layer.trim(n) for layer in cache][0]  # noqa: RUF015
 
 
@@ -114,9 +122,12 @@ def is_quantized(cache: Sequence[Any]) -> bool:
     return any(getattr(layer, "bits", None) for layer in leaves(cache))
 
 
-def can_be_cut(layer: Any) -> bool:
+def shortest(layer: Any, size: int) -> int:
+    """The fewest tokens to which the keys of a one-row layer can be cut."""
+    if isinstance(layer, AttentionCache):
+        return max(layer.shortest, default=0)
     # A cache of chunks says that it can be trimmed even when it has dropped its first tokens.
-    return bool(layer.is_trimmable()) and not getattr(layer, "start_position", 0)
+    return 0 if layer.is_trimmable() and not getattr(layer, "start_position", 0) else size
 
 
 def latest_prefix(cache: Sequence[Any], length: int, wanted: int) -> int:
@@ -148,7 +159,7 @@ def size_of(layer: Any, length: int) -> int:
 def _nearest(layer: Any, length: int, position: int) -> int:
     size = size_of(layer, length)
     if (history := history_of(layer)) is None:
-        return position if position == size or can_be_cut(layer) else 0
+        return position if position >= shortest(layer, size) else 0
     origin = size - int(history.positions().sum())
     found = history.nearest(position - origin)
     return 0 if found is None else found + origin
@@ -159,7 +170,7 @@ def _require_trimmable(layer: Any, count: int) -> None:
     if layer.is_trimmable() and not (dropped and count > layer.offset - dropped):
         return
     is_recurrent = isinstance(layer, importlib.import_module("mlx_lm.models.cache").ArraysCache)
-    cause = "Has a patched model filled it?" if is_recurrent else "It has dropped older tokens."
+    cause = _NO_HISTORY if is_recurrent else "It has dropped older tokens."
     raise OutOfReach(f"[rollback] This {type(layer).__name__} cannot be trimmed. {cause}")
 
 
@@ -208,6 +219,8 @@ def _check_keys(layer: Any, amounts: HostArray) -> None:
         _check_rows(sizes.size if sizes.ndim else 0 if layer.empty() else len(layer.keys), amounts)
     if (amounts > sizes).any():
         raise _CHECK.value_error(f"counts is {amounts.tolist()}; the cache holds {sizes.tolist()}.")
+    if is_paged:
+        layer.require_reach(amounts)
 
 
 def _with_own_offsets(layer: Any) -> Any:

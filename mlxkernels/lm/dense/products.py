@@ -44,7 +44,7 @@ def _product(x: Array, options: Options, *weights: Array | None) -> Any:
     return None if y is None else y.reshape(*x.shape[:-1], y.shape[2])
 
 
-def _linear(self: Any, x: Array) -> Any:
+def linear(self: Any, x: Array) -> Any:
     return _product(x, _DENSE, self["weight"], None, None, self.get("bias"))
 
 
@@ -58,11 +58,12 @@ def would_train_codes(layer: Any) -> bool:
     return is_trainable and mlx_probe().may_be_tracing()
 
 
-def _quantized_linear(self: Any, x: Array) -> Any:
+def quantized_linear(self: Any, x: Array, eight_bits: bool = True) -> Any:
     if would_train_codes(self):
         return None
     weights = self["weight"], self["scales"], self.get("biases"), self.get("bias")
-    return _product(x, _options_of(self), *weights)
+    options = _options_of(self) if eight_bits else quantized(self.mode, self.bits, self.group_size)
+    return _product(x, options, *weights)
 
 
 def _quantized_head(self: Any, x: Array) -> Any:
@@ -120,13 +121,13 @@ FINDERS = [
     _finder(
         "dense linear layers",
         "mlx.nn",
-        ("Linear", "__call__", "1520c683", _linear),
+        ("Linear", "__call__", "1520c683", linear),
         ("Embedding", "as_linear", "9c56eee3", head),
     ),
     _finder(
         "quantized linear layers",
         "mlx.nn",
-        ("QuantizedLinear", "__call__", "91143264", _quantized_linear),
+        ("QuantizedLinear", "__call__", "91143264", quantized_linear),
         ("QuantizedEmbedding", "as_linear", "abcb532f", _quantized_head),
     ),
     *(

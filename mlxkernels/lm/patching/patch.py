@@ -5,7 +5,6 @@ import importlib
 from typing import Any, Self
 
 from mlxkernels.core import hardware
-from mlxkernels.core.arrays import namespace
 from mlxkernels.core.checks import Checker
 from mlxkernels.lm import dense as dense_parts
 from mlxkernels.lm import metal_sampler
@@ -91,7 +90,7 @@ class Patch:
         """They tell what runs now, which the latest live patch decides."""
         latest = _live[-1] if _live else self
         problems = {key: why for part in latest._parts() for key, why in part.problems.items()}
-        why_not_dense = "the patch has dense=False" if _is_on_a_slow_cpu() else _FAST_ENOUGH
+        why_not_dense = "the patch has dense=False" if hardware.is_on_a_slow_cpu() else _FAST_ENOUGH
         state = State(bool(_live), problems, None if standing_in.is_on else why_not_dense)
         return findings(model, state)
 
@@ -145,16 +144,11 @@ def _follow_live_patches() -> None:
             _installed[group].start()
 
 
-def _is_on_a_slow_cpu() -> bool:
-    """On a Mac, MLX's own CPU ops have Accelerate behind them."""
-    return hardware.mlx_platform() == "cpu" and not namespace("mlx").metal.is_available()
-
-
 def _groups_for_whole_models() -> tuple[str, ...]:
     sampler = ("sampler",) if metal_sampler.suits_device() else ()
     if compiled.suits_device():
         return "edits", "step", *sampler
-    return ("dense", "step", *sampler) if _is_on_a_slow_cpu() else sampler
+    return ("dense", "step", *sampler) if hardware.is_on_a_slow_cpu() else sampler
 
 
 def patch(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mlxkernels.core.arrays import Array, dtype_name, namespace
 from mlxkernels.core.checks import Checker
+from mlxkernels.core.hardware import is_on_a_slow_cpu
 from mlxkernels.core.op import IN_PARTS
 from mlxkernels.lm.experts import patching as experts
 from mlxkernels.lm.families import tiny_layer
@@ -135,7 +136,11 @@ def _is_in_nn(module: Any) -> bool:
 def _is_whole(module: Any) -> bool:
     """Whether all that lies between its projections is ours."""
     why_stock = getattr(type(module), WHY_STOCK, None)
-    return not why_stock(module) if why_stock else _is_in_nn(module)
+    if why_stock:
+        return not why_stock(module)
+    mix = getattr(type(module), "mix", None)
+    is_the_users = mix is not None and not str(mix.__module__).startswith("mlxkernels.")
+    return _is_in_nn(module) and not is_the_users
 
 
 def _mixes(module: Any) -> bool:
@@ -190,7 +195,8 @@ def _classify_block(module: Any) -> tuple[str, str, Sequence[Use]]:
 
 
 def _classify_dense(module: Any, state: State) -> tuple[str, str, Sequence[Use]]:
-    if state.why_not_dense:
+    needs_no_patch = type(module).__module__.startswith("mlxkernels.") and is_on_a_slow_cpu()
+    if state.why_not_dense and not needs_no_patch:
         return _STOCK, state.why_not_dense, ()
     uses = _watched("", lambda: _call_dense(module)) or []
     is_embedding = hasattr(module, "as_linear")
@@ -249,7 +255,8 @@ def _sample_token(layer: _Layer) -> Array | None:
     if _is_in_nn(layer.module):
         mx, flatten = namespace("mlx"), importlib.import_module("mlx.utils").tree_flatten
         dtypes = [x.dtype for _, x in flatten(layer.module.parameters()) if x.ndim > 1]
-        token: Array = mx.zeros(layer.module._dims, next(x for x in dtypes if x != mx.uint32))
+        floats = [dtype for dtype in dtypes if mx.issubdtype(dtype, mx.floating)]
+        token: Array = mx.zeros(layer.module._dims, [*floats, mx.float32][0])
         return token
     if (projection := layer.module.get("out_proj", layer.module.get("o_proj"))) is not None:
         projection = projection.get("linear", projection)  # under an adapter

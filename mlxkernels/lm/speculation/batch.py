@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from mlxkernels.core.arrays import Array
+from mlxkernels.kv.layer_cache import AttentionCache
 from mlxkernels.lm.cache import trimming
 from mlxkernels.lm.cache.caches import history_of, leaves
-from mlxkernels.lm.cache.paged import PagedLayer
 from mlxkernels.lm.cache.ragged import RaggedCache
 from mlxkernels.lm.speculation.row import Row
 from mlxkernels.lm.speculation.scheduler import MOST_DRAFTS
@@ -120,4 +120,4 @@ def _reach(layer: Any) -> int:
     """How many of its latest tokens each row of a batched layer can take back by itself."""
     if history := history_of(layer):
         return history.options.window
-    return MOST_DRAFTS if isinstance(layer, RaggedCache | PagedLayer) else 0
+    return MOST_DRAFTS if isinstance(layer, RaggedCache | AttentionCache) else 0

@@ -88,7 +88,9 @@ class CachedModel:
         sizes: list[int | None] = []
         attributes = []
         for layer in leaves(self.layers):
-            sizes.append(trimming.size_of(layer, 0) if trimming.trims_exactly(layer) else None)
+            is_in_reach = is_for_one_call or not trimming.drops_keys(layer)
+            only_trims = is_in_reach and trimming.trims_exactly(layer)
+            sizes.append(trimming.size_of(layer, 0) if only_trims else None)
             if sizes[-1] is not None:
                 continue
             if history_of(layer):  # our layers give a cache new states
@@ -120,6 +122,8 @@ class CachedModel:
         # After a call of several tokens, a sliding window still holds all that came before them.
         is_after_several = self._latest is not None and self.held - self._latest.held > 1
         is_in_order = self._is_sliding_window(layer) and is_after_several and not self._is_drafting
+        if trimming.drops_keys(layer):
+            return bool(layer.size() - count >= trimming.shortest(layer, layer.size()))
         return is_in_order or trimming.trims_exactly(layer)
 
     def _trim_layers(self, layers: Iterable[Any], count: int) -> None:

@@ -65,11 +65,11 @@ def test_a_flipped_bit_or_a_short_file_is_refused(file, tmp_path):
 
 def test_a_newer_format_is_refused(file, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(paged_files, "FORMAT", 2)
-        saved(file)
-    with pytest.raises(
-        ValueError, match="has pages in format 2, and this mlxkernels reads up to 1"
-    ):
+        later.setattr(paged_files, "FORMAT", 3)
+        save_prompt_cache(
+            file, [*mk.lm.paged_cache(models.build("llama")), mk.nn.Attention(32, 2).make_cache()]
+        )
+    with pytest.raises(ValueError, match="in format 3, and this mlxkernels reads up to 2"):
         load_prompt_cache(file)
 
 
