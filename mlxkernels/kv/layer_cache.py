@@ -23,6 +23,7 @@ class AttentionCache:
     ) -> None:
         self._options, self._rows = options, rows  # until the first keys tell the shape
         self._keys_before = keys_before
+        self.keeps_every_key = False  # for now, so that it can be cut anywhere
         self._cache: KVCache | None = None
         self._remaining: HostArray | None = None  # of each row's tokens, in a right-padded prefill
 
@@ -36,7 +37,7 @@ class AttentionCache:
         before = cache.lengths
         cache.append(k, v, lengths=lengths)
         self._cache = cache
-        if self._keys_before is not None:
+        if self._keys_before is not None and not self.keeps_every_key:
             cache._table.drop_before([n - self._keys_before - spare for n in before])
         if self._remaining is not None:
             self._remaining = self._remaining - T
@@ -82,7 +83,8 @@ class AttentionCache:
         return not self.size()
 
     def is_trimmable(self) -> bool:
-        return True
+        """To mlx-lm this means by any number of tokens."""
+        return not any(self.shortest)
 
     def trim(self, n: int) -> int:
         """Forgets up to `n` tokens of every row, and says how many the longest one lost."""
@@ -123,7 +125,8 @@ class AttentionCache:
             self._remaining = self._remaining[np.array(batch_indices)]
 
     def extend(self, other: Self) -> None:
-        if type(other) is not type(self) or other._options != self._options:
+        is_alike = type(other) is type(self) and other._keys_before == self._keys_before
+        if not is_alike or other._options != self._options:
             raise UnsupportedError(
                 "[paged_cache] Every prompt of a batch needs a paged cache of the same format."
             )
@@ -146,10 +149,9 @@ class AttentionCache:
     @classmethod
     def merge(cls, caches: Sequence[Self]) -> Self:
         """A cache that is still open to any batch counts as one row."""
-        options, keys_before = caches[0]._options, caches[0]._keys_before
-        merged = cls(options, 0, keys_before)
+        merged = cls(caches[0]._options, 0, caches[0]._keys_before)
         for cache in caches:
-            merged.extend(cache if cache.lengths else cls(cache._options, 1, keys_before))
+            merged.extend(cache if cache.lengths else cls(cache._options, 1, cache._keys_before))
         return merged
 
     def _new_pages(self, rows: int, heads: int, D: int) -> KVCache:

@@ -90,6 +90,8 @@ class Attention(Layer):
     def _check_cache(self, cache: object, x: mx.array, mask: mx.array | None) -> None:
         if type(cache) is not AttentionCache:  # a paged layer of mlx-lm's lacks our rotation
             raise self._wrong_cache(cache)
+        if cache._keys_before not in (None, self._keys_before):
+            raise self._check.value_error("this cache was made by a layer with another window.")
         if cache.lengths and len(cache.lengths) != len(x):
             raise self._check.value_error(
                 f"x has {len(x)} rows; the cache has {len(cache.lengths)}."

@@ -1,5 +1,6 @@
 """`mk.nn.Recurrent`: carries the states of a layer's ops in its cache."""
 
+import copy
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,6 +64,7 @@ class Recurrent(Layer):
             raise self._wrong_cache(cache)
         if mask is None and hasattr(cache, "make_mask"):
             mask = cache.make_mask(x.shape[1])
+        mask = copy.copy(mask)  # the cache logs it, and the caller may edit it afterwards
         if mask is not None and cache is None:  # or a NaN would reach the projections' gradients
             x = mx.where(mask[..., None], x, 0)
         if offsets is None:
@@ -115,9 +117,9 @@ class _Runner:
             )
         names = *tokens, *parameters, *op.states, *op.declared(Role.MASK)
         translation = Translation(_ByName(op.name, names), _unchanged)
-        y: mx.array = self.call.run(
-            op, options, [*tokens.values()], [*parameters.values()], translation
-        )
+        # The cache logs these. A second handle keeps its value when the first is edited in place.
+        logged = list(map(copy.copy, tokens.values()))
+        y: mx.array = self.call.run(op, options, logged, [*parameters.values()], translation)
         return y
 
 

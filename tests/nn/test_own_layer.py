@@ -13,7 +13,7 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx_lm import batch_generate
-from mlx_lm.models.cache import ArraysCache, load_prompt_cache, save_prompt_cache
+from mlx_lm.models.cache import ArraysCache, LRUPromptCache, load_prompt_cache, save_prompt_cache
 
 import mlxkernels as mk
 from mlxkernels.runtime import plans
@@ -169,13 +169,34 @@ def test_a_window_drops_old_keys_also_in_a_batch_and_in_a_file(patch, model, tmp
     assert_holds(model, [x.extract(1) for x in batch], TEXT[:1184] + list(b"so"), tolerance=1e-3)
 
 
-def test_a_prefix_is_not_cut_to_keys_that_have_been_dropped(patch, model, tmp_path):
+def test_a_window_keeps_every_key_for_a_prefix_cache(patch, model, tmp_path):
     mk.lm.PrefixCache(model, directory=tmp_path).prefill(TEXT[:1001], step=100)
-    for shared, least in [(200, 0), (900, 800)]:
-        prefixes = mk.lm.PrefixCache(model, directory=tmp_path)
-        cache, reused = prefixes.prefill([*TEXT[:shared], 200])
-        assert least <= reused <= shared * bool(least)
-        assert_holds(model, cache, TEXT[:shared], tolerance=1e-3)
+    cache, reused = mk.lm.PrefixCache(model, directory=tmp_path).prefill([*TEXT[:200], 200])
+    assert reused > 150
+    assert_holds(model, cache, TEXT[:200], tolerance=1e-3)
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_a_stored_prompt_is_not_cut_to_keys_that_have_been_dropped(is_patched):
+    layer, store = mk.nn.Attention(32, 2, window=8), LRUPromptCache()
+    cache = layer.make_cache()
+    for _ in range(6):
+        layer(mx.ones((1, 100, 32)), cache=cache)
+    with mk.patch() if is_patched else contextlib.nullcontext():
+        store.insert_cache("m", TEXT[:600], [cache])
+        assert store.fetch_nearest_cache("m", TEXT[:100])[0] is None
+    with pytest.raises(ValueError, match="another window"):
+        mk.nn.Attention(32, 2)(mx.ones((1, 1, 32)), cache=cache)
+
+
+def test_rollback_is_not_misled_by_edits_in_place(patch):
+    layer, whole, taps = Scans(1), mx.random.normal((1, 10, 16)), mx.random.normal((16, 4))
+    layer.mix = lambda x, run: run(mk.causal_conv1d, x, taps)
+    cache, x, mask = layer.make_cache(), whole[:, :8], mx.ones((1, 8), mx.bool_)
+    x += layer(x, mask, cache)
+    mask[:, 4:] = False
+    mk.lm.rollback([cache], 2)
+    assert relative_rms(layer(whole[:, 6:], cache=cache), layer(whole)[:, 6:]) < 1e-5
 
 
 @pytest.mark.skipif(mx.metal.is_available(), reason="on a Mac, MLX has good products")

@@ -46,10 +46,15 @@ def saved(layer: Any) -> Any:
         settings |= {"version": FORMAT, "keys_before": layer._keys_before}
         settings["dropped"] = cache._table.dropped if cache else []
     if cache is None:
-        return MlxkernelsPages([json.dumps(settings, default=dataclasses.asdict)])
+        return MlxkernelsPages([json.dumps(settings, default=_as_json)])
     settings["head"] = cache._heads, cache._D
-    text = json.dumps(settings, default=dataclasses.asdict)  # the options may hold a `Rope`
+    text = json.dumps(settings, default=_as_json)
     return MlxkernelsPages([text, cache._table.centres, *cache._table.contents()])
+
+
+def _as_json(value: Any) -> object:
+    """The options may hold a `Rope`, and NumPy's numbers."""
+    return dataclasses.asdict(value) if isinstance(value, Rope) else value.item()
 
 
 def _restored(pages: MlxkernelsPages) -> AttentionCache:

@@ -11,6 +11,7 @@ from mlxkernels.core.checks import Checker
 from mlxkernels.lm.cache import caches, prefix_folder
 from mlxkernels.lm.cache.caches import histories, history_of, leaves, remember
 from mlxkernels.lm.cache.prefix_keys import PrefixKeys
+from mlxkernels.lm.cache.trimming import drops_keys
 from mlxkernels.lm.speculation import drafting
 from mlxkernels.lm.speculation.decoder import Decoder, check_draft
 from mlxkernels.lm.speculation.row import Row
@@ -91,8 +92,7 @@ class PrefixCache:
                 cache, reused = stored, position
         layers = self._decoder.split(_CHECK, cache)
         row = Row(self._decoder, layers, (), tokens[reused:], Sampling(None, []))
-        for history in histories(cache):
-            history.keep_snapshots(self._snapshots)
+        _keep_the_past(cache, self._snapshots, every_key=True)
         count = len(tokens) - reused - 1
         for start in range(0, count, step):
             row.prefill(min(start + step, count))
@@ -100,8 +100,7 @@ class PrefixCache:
             self._folder.store(key, tokens[:-1], cache, quantized_from=0)
         if count:
             self._remember(key, tokens[:-1], copy.deepcopy(cache))
-        for history in histories(cache):
-            history.keep_snapshots(0)
+        _keep_the_past(cache, 0, every_key=False)
         remember(cache, tokens[:-1])
         return cache, reused
 
@@ -132,3 +131,10 @@ class PrefixCache:
             for history in histories(cache):
                 history.keep_snapshots(count)
         self._store.insert_cache(key, tokens, cache)
+
+
+def _keep_the_past(cache: list[Any], snapshots: int, every_key: bool) -> None:
+    for history in histories(cache):
+        history.keep_snapshots(snapshots)
+    for layer in filter(drops_keys, leaves(cache)):
+        layer.keeps_every_key = every_key

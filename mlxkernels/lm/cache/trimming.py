@@ -166,6 +166,8 @@ def _nearest(layer: Any, length: int, position: int) -> int:
 
 
 def _require_trimmable(layer: Any, count: int) -> None:
+    if isinstance(layer, AttentionCache):  # it knows its own reach
+        return
     dropped = getattr(layer, "start_position", 0)  # the first tokens of a cache of chunks
     if layer.is_trimmable() and not (dropped and count > layer.offset - dropped):
         return
