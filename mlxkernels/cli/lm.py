@@ -23,6 +23,7 @@ _DRAFTING = ("generate", "chat", "server", "benchmark")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False  # or mlx-lm's --prompt would count as short for flags of ours
     _add_our_flags(parser)
     parser.add_argument("subcommand", help="generate, chat, lora, server, or another of mlx-lm's")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on as they are")

@@ -129,7 +129,7 @@ def test_demo_lets_a_checkpoint_talk(tmp_path, capsys):
         (["demo", "--prompt", "Why?"], "needs some words and a --model"),
         (["bench", "model", "--model", "{}"], "cannot load the model"),
         (["bench", "model", "--size", "layers=1000"], "4 to 64 layers"),
-        (["bench", "ssd", "--model", "{}"], "`bench speculation` alone"),
+        (["bench", "ssd", "--model", "{}"], "model, speculation and serving"),
         (["bench", "--size", "Hk=4", "Hv=6"], "not a multiple"),
         (["bench", "ssd", "--size", "Hk=4"], "ssd take no 'Hk'"),
         (["bench", "rwkv"], "there is no suite 'rwkv'"),
@@ -308,6 +308,7 @@ def test_a_program_that_is_no_llama_bench_is_named(tmp_path):
             llama_cpp.speeds(program, tmp_path / "model.gguf", 20, 2)
 
 
+@pytest.mark.libraries
 def test_bench_does_not_time_a_wrong_model(narrow, monkeypatch, capsys):
     product = products._product
     monkeypatch.setattr(products, "_product", lambda *arguments: 0 * product(*arguments))

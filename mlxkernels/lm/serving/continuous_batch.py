@@ -64,7 +64,7 @@ class ContinuousBatch:
         self._processors, self._stops = logits_processors or [], generate.StopSequences(stop_tokens)
         self._most_reading = _CHECK.count("prefill_batch_size", prefill_batch_size, least=1)
         self._most_rows = max(completion_batch_size, prefill_batch_size)
-        self._step = _CHECK.count("prefill_step_size", prefill_step_size, least=1)
+        self._prefill_step = _CHECK.count("prefill_step_size", prefill_step_size, least=1)
         self._stream, self._counters = (
             stream or generate.generation_stream,
             generate.BatchCounters(),
@@ -198,7 +198,7 @@ class ContinuousBatch:
         reading = sum(request.row is not None for request in prompts)
         rows = len(self._requests) - len(prompts) + reading
         for request in prompts:
-            if request.leader is not None or tokens >= self._step:
+            if request.leader is not None or tokens >= self._prefill_step:
                 continue
             if request.row is None:
                 if reading >= self._most_reading or rows >= self._most_rows:
@@ -227,9 +227,9 @@ class ContinuousBatch:
     def _read_piece(self, request: Request, row: Row) -> Progress:
         last = len(request.prompt) - 1
         if request.stops and request.stops[0] > request.held:
-            stop = request.next_stop(self._step)
+            stop = request.next_stop(self._prefill_step)
             # A cache is quantized where it would be if its prompt came cold and in one segment.
-            row.prefill(stop - request.reused, stop % self._step == 0 or stop == last)
+            row.prefill(stop - request.reused, stop % self._prefill_step == 0 or stop == last)
             request.hand_over()
         ends_segment = bool(request.stops) and request.stops[0] <= request.held
         del request.stops[:ends_segment]

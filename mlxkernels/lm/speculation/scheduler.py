@@ -9,7 +9,6 @@ _COUNTS_IN_A_BATCH = (1, 3, 7)  # each number of rows and of tokens is recorded 
 _PRIOR_WEIGHT = 2.0  # in drafts
 _DECAY = 0.98  # of what has been seen, with each step. So a poor drafter is tried again
 _LEAST_GAIN = 1.05
-_MOST_FIRST_COST = 0.35
 _SAMPLES = 7
 _STALE_STEPS = 128  # without drafts, after which one sample of their cost is forgotten
 _WARM_UP_STEPS = 2
@@ -49,8 +48,9 @@ class DraftScheduler:
     """
 
     def __init__(self, step_cost: float, rows: int, timed: bool) -> None:
-        # A larger batch waits less for memory, so its further tokens are less nearly free.
-        self._first_cost, self._timed = min(step_cost * rows**0.5, _MOST_FIRST_COST), timed
+        # The chances of a batch vary little, so it would never try drafts after too high a guess.
+        self._first_cost = step_cost / 2 if timed and rows > 1 else step_cost
+        self._timed = timed
         self._counts = range(1, MOST_DRAFTS + 1) if rows == 1 else _COUNTS_IN_A_BATCH
         self._plain: deque[float] = deque(maxlen=_SAMPLES)
         self._drafted: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)

@@ -56,7 +56,7 @@ def test_it_names_the_kernels_that_run_on_metal(gpu, calls):
 def test_it_says_why_a_layer_is_stock():
     model = models.build("kimi_linear")
     with mk.patch() as patch:
-        assert "KimiMLAAttention x 1: stock, since it makes no call that" in patch.report(model)
+        assert "MultiLinear x 2: stock, since the patch has no kernel" in patch.report(model)
     with mk.patch(dense=False) as patch:
         assert "Linear x 15: stock, since the patch has dense=False" in patch.report(model)
     assert set(verdicts(patch.report(model)).values()) == {"stock"}
