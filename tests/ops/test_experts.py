@@ -27,7 +27,9 @@ TARGETS = targets_of("experts")
 
 
 @pytest.mark.parametrize("dtype", ["float32", full("float16"), full("bfloat16")])
-@pytest.mark.parametrize("form", EXPERTS)
+@pytest.mark.parametrize(  # each of the others compiles a kernel of its own
+    "form", [x if x == "qwen" else pytest.param(x, marks=pytest.mark.all_kernels) for x in EXPERTS]
+)
 def test_each_form(target, form, dtype):
     check_experts(target, *experts_case(form, dtype, B=2, T=4))
 

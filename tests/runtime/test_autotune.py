@@ -237,6 +237,7 @@ RACED_WHOLE = sorted(models.CONFIGS.keys() - {"mamba", "falcon_mamba", "jamba", 
 
 @pytest.mark.parametrize("name", RACED_WHOLE)
 @pytest.mark.parametrize("dtype", ["float32", full("bfloat16")])
+@pytest.mark.all_kernels
 def test_the_real_layer_runs_where_it_is_faster(stock_is_fast, calls, name, dtype):
     layer, dtype = recurrent_layer(name, **WIDE_STATES), getattr(mx, dtype)
     layer.set_dtype(dtype)

@@ -49,7 +49,8 @@ class DraftScheduler:
 
     def __init__(self, step_cost: float, rows: int, timed: bool) -> None:
         # The chances of a batch vary little, so it would never try drafts after too high a guess.
-        self._first_cost = step_cost / 2 if timed and rows > 1 else step_cost
+        self._is_hopeful = timed and rows > 1
+        self._first_cost = step_cost / 2 if self._is_hopeful else step_cost
         self._timed = timed
         self._counts = range(1, MOST_DRAFTS + 1) if rows == 1 else _COUNTS_IN_A_BATCH
         self._plain: deque[float] = deque(maxlen=_SAMPLES)
@@ -62,7 +63,9 @@ class DraftScheduler:
         if not any(expected) or (self._timed and len(self._plain) < _WARM_UP_STEPS):
             return 0
         best, best_gain, cost = 0, _LEAST_GAIN, self._cost()
-        for count in self._counts:
+        # Until measurements outvote a hopeful guess, it risks only one draft.
+        is_trying = self._is_hopeful and len(self._drafted) < 2
+        for count in self._counts[: 1 if is_trying else None]:
             tokens = 1 + sum(sum(chances[:count]) for chances in expected) / len(expected)
             if (gain := tokens / (1 + cost * (count + 1))) > best_gain:
                 best, best_gain = count, gain
