@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx.utils import tree_map
 from mlx_lm import batch_generate
 from mlx_lm.generate import StopSequences
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
@@ -218,14 +219,18 @@ def test_batch_generate_takes_the_patchs_drafter_and_leaves_given_caches_alone(s
             batch_generate(model, TOKENIZER, [[1], []])
 
 
-@pytest.mark.parametrize("bits", [None, 8])
-def test_a_batch_with_drafts_is_recorded(patch, bits):
-    model = models.build("llama")
-    options = {"kv_bits": bits, "kv_group_size": 32, "quantized_kv_start": 0, "max_tokens": 40}
-    options |= {"draft_model": models.build("llama"), "num_draft_tokens": 3}
-    batch_generate(model, TOKENIZER, [TEXT[:20], TEXT[30:60]], **options)
-    assert not recordings.of(model).refusals
-    assert recordings.of(model).replays >= 5
+@pytest.mark.parametrize(("name", "bits"), [("qwen3_5", None), ("gemma3_text", None), ("llama", 8)])
+def test_a_batch_with_drafts_is_recorded(recorder, name, bits):
+    model, draft, prompts = models.build(name), models.build(name), [TEXT[:20], TEXT[30:60]]
+    draft.update(tree_map(lambda x: x + 0.01 * mx.random.normal(x.shape), draft.parameters()))
+    cache = {"kv_bits": bits, "kv_group_size": 32, "quantized_kv_start": 0}
+    options = {"draft_model": draft, "num_draft_tokens": 3, "return_token_ids": True}
+    with mk.patch():
+        found = batch_generate(model, TOKENIZER, prompts, None, 40, **cache, **options)
+        assert not recordings.of(model).refusals
+        is_left_to_python = recorder == "compiled" and bits is not None
+        assert (recordings.of(model).replays >= 5) != is_left_to_python
+        assert found.token_ids == [plain(model, x, 40, **cache)[0] for x in prompts]
 
 
 def test_prompts_of_one_token_join_at_any_step(patch):
