@@ -8,7 +8,7 @@ from pathlib import Path
 import mlxkernels as mk
 from mlxkernels.cli import patched
 from mlxkernels.cli.arguments import CommandError, byte_count, positive, require_library
-from mlxkernels.core.arrays import namespace
+from mlxkernels.core.hardware import is_distributed
 from mlxkernels.lm.cache.prefix_folder import DEFAULT_BYTES, PrefixFolder
 from mlxkernels.lm.patching.patch_targets import MLX_LM, applied
 from mlxkernels.lm.serving import server
@@ -110,7 +110,7 @@ def _prefix_folder(arguments: argparse.Namespace) -> PrefixFolder | None:
         return None
     if not path:
         raise CommandError("--prompt-cache-dir is empty; expected a folder.")
-    if namespace("mlx").distributed.init().size() > 1:
+    if is_distributed():
         raise CommandError("--prompt-cache-dir cannot serve a model that is sharded.")
     try:
         return PrefixFolder(path, arguments.prompt_cache_dir_bytes or DEFAULT_BYTES)

@@ -175,3 +175,8 @@ def can_allocate(size: int) -> bool:
 def is_on_a_slow_cpu() -> bool:
     """Whether MLX now runs without fast kernels. On a Mac, its CPU ops have Accelerate."""
     return mlx_platform() == "cpu" and not namespace("mlx").metal.is_available()
+
+
+def is_distributed() -> bool:
+    """Whether this process is one of several ranks of MLX."""
+    return bool(namespace("mlx").distributed.init().size() > 1)

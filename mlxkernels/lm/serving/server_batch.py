@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlxkernels.core.arrays import namespace
+from mlxkernels.core.hardware import is_distributed
 from mlxkernels.lm.patching import flags
 from mlxkernels.lm.serving.clients import Client, client_of
 from mlxkernels.lm.serving.continuous_batch import ContinuousBatch, Progress, Response
 from mlxkernels.lm.serving.nan_logits import NanLogits
-from mlxkernels.lm.serving.prompts import Request
 from mlxkernels.lm.speculation.decoder import Decoder
 
 _MOST_TOP_LOGPROBS = 16
@@ -23,8 +23,8 @@ class ServerBatch(ContinuousBatch):
     def __init__(self, decoder: Decoder, arrivals: Any, **options: Any) -> None:
         super().__init__(decoder, **options)
         self._arrivals, self._has_worked = arrivals, False
-        self._is_sharded = namespace("mlx").distributed.init().size() > 1
-        self._clients: dict[Request, Client] = {}
+        self._is_sharded = is_distributed()
+        self._clients: dict[int, Client] = {}
 
     def insert_segments(
         self,
@@ -43,7 +43,7 @@ class ServerBatch(ContinuousBatch):
         arguments = getattr(request.processors, "arguments", None)
         if not isinstance(count := getattr(arguments, "num_draft_tokens", None), flags.Default):
             request.num_draft_tokens = count
-        self._clients[request] = client_of(request.processors)
+        self._clients[request.uid] = client_of(request.processors)
         return [request.uid]
 
     def next(self) -> tuple[list[Progress], list[Response]]:
@@ -52,16 +52,15 @@ class ServerBatch(ContinuousBatch):
             self._has_worked = False
             return [], []
         self._has_worked = True
-        gone = self.remove([x.uid for x, client in self._clients.items() if client.has_left()])
+        gone = self.remove([uid for uid, client in self._clients.items() if client.has_left()])
         progress, responses = super().next()
         responses = [*gone, *responses]
-        clients = {request.uid: client for request, client in self._clients.items()}
         for response in responses:
             if response.logprobs is None:
-                _mark_as_failed(response, clients[response.uid])
-        for request, client in self._clients.items():
-            client.reused = request.reused
-        self._clients = {x: own for x, own in self._clients.items() if x.uid in self._requests}
+                _mark_as_failed(response, self._clients[response.uid])
+        self._clients = {uid: own for uid, own in self._clients.items() if uid in self._requests}
+        for uid, client in self._clients.items():
+            client.reused = self._requests[uid].reused
         return progress, responses
 
 

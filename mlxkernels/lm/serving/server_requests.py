@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from mlxkernels.core.arrays import namespace
+from mlxkernels.core.hardware import is_distributed
 from mlxkernels.lm.patching import digests, patch_targets
 from mlxkernels.lm.patching import mlx_lm_private as private
 from mlxkernels.lm.serving import request_fields
@@ -67,7 +67,7 @@ def _do_post(stock: Callable[..., None], handler: Any) -> None:
 @contextlib.contextmanager
 def _as_client(handler: Any, schema: dict[str, Any] | None) -> Iterator[None]:
     """The ranks of a sharded server must agree on each step, so none watches the connection."""
-    client = Client(None if _is_sharded() else handler.connection, schema)
+    client = Client(None if is_distributed() else handler.connection, schema)
     _client.set(client)
     _clients.add(client)
     try:
@@ -77,10 +77,6 @@ def _as_client(handler: Any, schema: dict[str, Any] | None) -> Iterator[None]:
     finally:
         client.dismiss()
         _clients.remove(client)
-
-
-def _is_sharded() -> bool:
-    return bool(namespace("mlx").distributed.init().size() > 1)
 
 
 def _fail(handler: Any, status: int, message: str) -> None:
@@ -169,7 +165,7 @@ def _generate(
         _read_as_json(context, client.tokenizer, generation_args.stop_words)
     responses = _checked(responses, context, client)
     if words := generation_args.stop_words:
-        responses = _until_stop(responses, words, drains=_is_sharded())
+        responses = _until_stop(responses, words, drains=is_distributed())
     return context, map(_with_held_back_text, responses)
 
 

@@ -61,22 +61,18 @@ class Decoder(NamedTuple):
 
     def new_cache(self, max_kv_size: int | None = None) -> list[Any]:
         """The model's layers, followed by those from which its drafter can resume."""
-        stock = importlib.import_module("mlx_lm.models.cache")
-        layers: list[Any] = stock.make_prompt_cache(self.model, max_kv_size)
-        if self.has_second_model:
-            return [*layers, *stock.make_prompt_cache(self.draft)]
-        return [*layers, stock.KVCache()] if callable(self.draft) else layers
+        return [*self._model_cache(max_kv_size), *self._drafter_cache()]
 
     def split(self, check: Checker, given: list[Any] | None) -> tuple[list[Any], list[Any]]:
         """The model's layers and the drafter's. A second model gets new ones if it has none."""
-        count = len(importlib.import_module("mlx_lm.models.cache").make_prompt_cache(self.model))
-        fresh = self.new_cache()
-        given, added = fresh[:count] if given is None else given, len(fresh) - count
+        own, others = self._model_cache(), self._drafter_cache()
+        fresh, count, added = own + others, len(own), len(others)
+        given = own if given is None else given
         # mlx-lm also counts layers that have no cache.
         if len(given) not in (count, len(fresh), len(self.model.layers) + added):
             expected = " or ".join(map(str, sorted({count, len(fresh)})))
             raise check.value_error(f"prompt_cache has {len(given)} layers; expected {expected}.")
-        own, others = given[:count], fresh[count:] if self.has_second_model else []
+        own, others = given[:count], others if self.has_second_model else []
         if added and len(given) > count:
             others = given[-added:]
         for like, layer in zip(caches.leaves(fresh), caches.leaves(own + others), strict=False):
@@ -93,6 +89,16 @@ class Decoder(NamedTuple):
         if self.has_second_model:
             return drafters.SecondModel(self.draft, layers, self.quantizer.apply)
         return drafters.PredictionHead(self.draft, self.model, layers)
+
+    def _model_cache(self, max_kv_size: int | None = None) -> list[Any]:
+        stock = importlib.import_module("mlx_lm.models.cache")
+        return list(stock.make_prompt_cache(self.model, max_kv_size))
+
+    def _drafter_cache(self) -> list[Any]:
+        stock = importlib.import_module("mlx_lm.models.cache")
+        if self.has_second_model:
+            return list(stock.make_prompt_cache(self.draft))
+        return [stock.KVCache()] if callable(self.draft) else []
 
 
 def check_draft(check: Checker, draft: object, names: Sequence[str | None]) -> None:

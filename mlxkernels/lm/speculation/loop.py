@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import TypeAlias
 
 from mlxkernels.core.arrays import Array, namespace
+from mlxkernels.core.hardware import is_distributed
 from mlxkernels.lm.speculation.batch import Batch
 from mlxkernels.lm.speculation.row import Row, Step
 from mlxkernels.lm.speculation.sampling import Draw, draw_for_each
@@ -86,7 +87,7 @@ class Loop:
     def _scheduler(self, batch: Batch) -> DraftScheduler:
         if (rows := len(batch.rows)) not in self._schedulers:
             # The ranks of a sharded model must all make the same choices.
-            is_timed = self._mx.distributed.init().size() == 1
+            is_timed = not is_distributed()
             self._schedulers[rows] = DraftScheduler(batch.rows[0].drafter.step_cost, rows, is_timed)
         return self._schedulers[rows]
 

@@ -173,8 +173,7 @@ class Row:
     def after_certain_tokens(self, logits: Array, hidden: Array | None) -> None:
         """The model has been fed tokens that are no drafts. `hidden` is `[1, T, width]`."""
         self.agreed, self._vocabulary = self.cached.held, logits.shape[-1]
-        if hidden is not None:
-            self._show(hidden, self.agreed - hidden.shape[1], self.agreed)
+        self._show(hidden)
 
     def take(self, draw: Draw | Exception) -> Step:
         """Waits for the token of a plain step."""
@@ -190,20 +189,17 @@ class Row:
         self, kinds: list[int], drafts: list[int], logits: Array, hidden: Array | None
     ) -> Iterator[Step]:
         """The tokens of a step with drafts. `logits` start at its last certain token."""
-        first = 0 if hidden is None else self.cached.held - hidden.shape[1]
         self.agreed, accepted = len(self.tokens), 0
+        self._show(hidden)
         for token, logprobs in self.sampling.draws(logits[: len(drafts) + 1]):
             require_probability(token, logprobs)
             is_accepted = accepted < len(drafts) and accepts(token, drafts[accepted])
-            if hidden is not None:
-                self._show(hidden, first, len(self.tokens))
             self._add([drafts[accepted] if is_accepted else token])
             accepted += is_accepted
             self.counts.accepted += is_accepted
             self.counts.drafted += 1 if is_accepted else len(drafts) - accepted
             self.agreed = len(self.tokens) - (not is_accepted)
-            if hidden is not None:
-                self._show(hidden, first, self.agreed)
+            self._show(hidden)
             yield self.tokens[-1], logprobs, is_accepted
             if not is_accepted or self.has_ended:
                 break
@@ -214,11 +210,12 @@ class Row:
         inputs = self.inputs_for(len(tokens))
         self.after_certain_tokens(*self.cached.feed(tokens, has_drafts=False, **inputs))
 
-    def _show(self, hidden: Array, first: int, stop: int) -> None:
-        """`hidden` starts at token `first`. Tokens that are fed again are not shown again."""
-        if stop > self._shown:
-            self.drafter.see(hidden[:, self._shown - first : stop - first])
-            self._shown = stop
+    def _show(self, hidden: Array | None) -> None:
+        """Of the latest call's hidden states, the drafter gets each that is agreed on, once."""
+        if hidden is not None and self.agreed > self._shown:
+            first = self.cached.held - hidden.shape[1]
+            self.drafter.see(hidden[:, self._shown - first : self.agreed - first])
+            self._shown = self.agreed
 
     def _add(self, tokens: list[int]) -> None:
         self.tokens += tokens
