@@ -30,3 +30,8 @@ def assert_holds(model, cache, *rows, more=tuple(b"so"), tolerance=1e-5):
     """Each row of the cache goes on as if it had seen just these tokens. It then has `more` too."""
     for got, row in zip(feed(model, cache, *[more] * len(rows)), rows, strict=True):
         assert relative_rms(got, feed(model, None, [*row, *more])[0, -len(more) :]) < tolerance
+
+
+def ops_in(calls):
+    assert {call.variant for call in calls} <= {"native"}
+    return {call.op for call in calls}

@@ -21,8 +21,7 @@ from mlxkernels.runtime import plans
 from tests.support import models
 from tests.support.cases import full
 from tests.support.oracle import relative_rms
-from tests.support.oracles.rowwise import FUNCTIONS
-from tests.support.running import TEXT, feed
+from tests.support.running import TEXT, feed, ops_in
 
 pytestmark = pytest.mark.skipif(
     mx.metal.is_available() or mx.default_device() != mx.cpu,
@@ -57,11 +56,6 @@ def build(name, quantized=False):
     return model
 
 
-def ops_in(calls):
-    assert {call.variant for call in calls} <= {"native"}
-    return {call.op for call in calls}
-
-
 @pytest.mark.parametrize("name", [*DENSE, "mamba2", "qwen3_5"])
 @pytest.mark.parametrize("quantized", [False, True], ids=["dense", "4-bit"])
 def test_prefill_and_decoding_give_stocks_logits(calls, name, quantized):
@@ -74,42 +68,6 @@ def test_prefill_and_decoding_give_stocks_logits(calls, name, quantized):
     assert relative_rms(np.concatenate(got), expected) < 1e-5
     attends = {"attention", "rope"} if name != "mamba2" else {"mamba2_layer"}
     assert ops_in(calls) >= {"embedding", "linear", "gated_norm", *attends}
-
-
-def layer_norm_in_float64(x):
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
-
-
-@pytest.mark.parametrize("dtype", [mx.float32, full(mx.bfloat16), full(mx.float16)], ids=str)
-@pytest.mark.parametrize(
-    ("layer", "exact", "mean"),
-    [
-        (nn.GELU(), FUNCTIONS["gelu"], 0),
-        (nn.GELU("tanh"), FUNCTIONS["gelu_tanh"], 0),
-        (nn.ReLU2(), FUNCTIONS["relu2"], 0),
-        (nn.LayerNorm(1001, affine=False), layer_norm_in_float64, 100),
-    ],
-    ids=["gelu", "gelu_tanh", "relu2", "layer_norm"],
-)
-def test_activations_and_layer_norm_are_as_accurate_as_stocks(calls, dtype, layer, exact, mean):
-    x = mx.array(np.random.default_rng(0).normal(mean, 2, (8, 1001))).astype(dtype)
-
-    def error():
-        wide, got = (np.array(y.astype(mx.float32), np.float64) for y in (x, layer(x)))
-        return np.linalg.norm(got - exact(wide))
-
-    stock = error()
-    with mk.patch():
-        assert error() <= 1.05 * stock
-    assert ops_in(calls) == {"gated_norm"}
-
-
-@pytest.mark.parametrize("name", ["gelu", "gelu_approx"])
-def test_gelu_of_huge_numbers_and_of_nan(patch, name):
-    x = mx.array([-3e38, -1e4, 1e4, 3e38, np.nan])
-    (y,), (slope,) = mx.vjp(getattr(nn, name), [x], [mx.ones(5)])
-    np.testing.assert_array_equal(y, np.float32([0, 0, 1e4, 3e38, np.nan]))
-    np.testing.assert_array_equal(slope, [0, 0, 1, 1, np.nan])
 
 
 @pytest.mark.parametrize("name", [full("gemma"), full("gemma2"), "gemma3_text"])
@@ -131,15 +89,6 @@ def test_gemma_2_gives_stocks_logits_where_no_kernel_runs(calls, monkeypatch):
     with mk.patch():
         assert relative_rms(feed(model, None, TEXT[:9])[0], expected) < 1e-5
     assert "attention" not in ops_in(calls)
-
-
-def test_a_sigmoid_of_16_bits_is_rounded_once(calls):
-    x = mx.linspace(-30, 30, 1000).astype(mx.bfloat16)
-    with mk.patch():
-        found = np.array(mx.sigmoid(x).astype(mx.float32))
-    exact = 1 / (1 + np.exp(-np.array(x.astype(mx.float32), np.float64)))
-    np.testing.assert_allclose(found, exact, rtol=2**-8)
-    assert ops_in(calls) == {"gated_norm"}
 
 
 def test_experts_run_in_bfloat16_which_stock_refuses():
@@ -240,67 +189,6 @@ def test_other_transformations_give_stocks_results():
             assert relative_rms(got, wanted) < 1e-5
 
 
-def attention_calls():
-    q, (k, v) = mx.random.normal((2, 4, 5, 16)), mx.random.normal((2, 2, 2, 150, 16))
-    holes = mx.random.uniform(shape=(2, 4, 5, 150)) < 0.5
-    for mask in (None, "causal", holes[:, :1], holes[0, 0], holes[:, :1, :1], holes[0, 0, 0]):
-        yield True, (q, k, v), {"mask": mask}
-    yield True, (q, k, v), {"sinks": mx.array([1.0, 5.0, -2.0, 9.0])}
-    yield False, (q, k, v), {"mask": holes}
-    yield False, (q, k, v), {"mask": holes[0, 0] * 2.0}
-    yield False, (q, k, v), {"stream": mx.cpu}
-
-
-def test_attention_with_any_mask_gives_stocks_results_and_gradients(calls):
-    def results(arrays, options):
-        def attend(*x):
-            return mx.fast.scaled_dot_product_attention(*x, scale=0.3, **options)
-
-        (y,), gradients = mx.vjp(attend, arrays, [arrays[0]])
-        return [y, *gradients]
-
-    for is_ours, arrays, options in attention_calls():
-        calls.clear()
-        expected = results(arrays, options)
-        with mk.patch():
-            for got, wanted in zip(results(arrays, options), expected, strict=True):
-                assert relative_rms(got, wanted) < 1e-5
-        assert bool(calls) == is_ours
-
-
-@pytest.mark.parametrize("Tq", [1, 9])
-def test_attention_with_an_additive_mask_gives_stocks_results(calls, Tq):
-    q, (k, v) = mx.random.normal((2, 4, Tq, 16)), mx.random.normal((2, 2, 2, 150, 16))
-    added = mx.random.normal((2, 4, Tq, 150))
-    added = mx.where(added < -1, mx.finfo(mx.float32).min, added)
-    masks = added, added[:, :1], added[0], added[0, 0, 0], mx.maximum(added, 0).astype(mx.float16)
-    expected = [
-        mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3, mask=mask) for mask in masks
-    ]
-    with mk.patch():
-        attend = mx.fast.scaled_dot_product_attention
-        for mask, wanted in zip(masks, expected, strict=True):
-            calls.clear()
-            assert relative_rms(attend(q, k, v, scale=0.3, mask=mask), wanted) < 1e-5
-            assert calls
-        with pytest.raises(ValueError, match="Mask type must promote"):
-            attend(*(x.astype(mx.float16) for x in (q, k, v)), scale=0.3, mask=added)
-
-
-def test_a_sink_takes_all_the_weight_of_a_query_that_sees_no_key():
-    x, hidden = mx.ones((1, 1, 1, 32)), mx.array([-np.inf])
-    with mk.patch():
-        y = mx.fast.scaled_dot_product_attention(x, x, x, scale=1.0, mask=hidden, sinks=mx.zeros(1))
-    assert not y.any()
-
-
-def test_a_bias_alone_does_not_widen_a_layer_norm():
-    arguments = mx.ones((1, 2, 32), mx.bfloat16), None, mx.ones(32), 1e-5
-    expected = mx.fast.layer_norm(*arguments)
-    with mk.patch():
-        assert mx.fast.layer_norm(*arguments).dtype == expected.dtype
-
-
 @pytest.mark.parametrize("dtype", [mx.int32, mx.int64])
 @pytest.mark.parametrize("shape", [(2,), (1, 2), (1, 1, 2)])
 def test_a_token_that_does_not_exist_gives_nan(calls, dtype, shape):
@@ -393,17 +281,6 @@ def test_an_edited_layer_is_left_alone_and_the_others_are_not(monkeypatch, calls
         nn.RMSNorm(4)(mx.ones(4))
     assert len(warned) == 2  # that layer and the sampler
     assert ops_in(calls) == {"gated_norm"}
-
-
-def test_float32_queries_on_16_bit_values_as_in_stablelm(calls):
-    q, k, v = mx.random.normal((3, 1, 2, 5, 16))
-    given = q, k, v.astype(mx.bfloat16)
-    expected = mx.fast.scaled_dot_product_attention(*given, scale=0.25)
-    with mk.patch():
-        got = mx.fast.scaled_dot_product_attention(*given, scale=0.25)
-    assert got.dtype == expected.dtype
-    assert relative_rms(got, expected) < 1e-5
-    assert "attention" in ops_in(calls)
 
 
 def test_learned_frequencies_get_their_gradient():
