@@ -58,7 +58,8 @@ def machine() -> Iterator[str]:
         yield f"{TITLES[kind]}:      {missing(kind) or mk.device.current(kind)}"
     yield f"Threads:  {_threads()}"
     yield f"Compiler: {_compiler() or 'none'}"
-    yield f"Kernels:  {_kernels()}"
+    if missing("mlx") or hardware.mlx_platform() != "metal":  # Metal compiles its own kernels
+        yield f"Kernels:  {_kernels()}"
     yield f"Tuning:   {'in use' if tuning.table() else 'none'}"
     if variables := [
         f"{name}={value}"

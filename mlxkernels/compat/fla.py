@@ -46,13 +46,8 @@ def chunk_gated_delta_rule(
     decay = call.log_decay(g, "B T HV", use_gate_in_kernel)
     rate = call.rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     v_first = call.is_v_first(state_v_first, transpose_state_layout)
-    return call.run(
-        gated_delta_update,
-        (q, k, v, decay, rate),
-        *(initial_state, output_final_state, v_first, scale),
-        qk_l2norm=use_qk_l2norm_in_kernel,
-        cu_seqlens=cu_seqlens,
-    )
+    states = initial_state, output_final_state, v_first
+    return call.delta_rule(decay, rate, *states, scale, use_qk_l2norm_in_kernel, cu_seqlens)
 
 
 def fused_recurrent_gated_delta_rule(
@@ -92,13 +87,8 @@ def fused_recurrent_gated_delta_rule(
         zeros + 1 if beta is None else beta, use_beta_sigmoid_in_kernel, allow_neg_eigval
     )
     v_first = call.is_v_first(state_v_first, transpose_state_layout)
-    return call.run(
-        gated_delta_update,
-        (q, k, v, decay, rate),
-        *(initial_state, output_final_state, v_first, scale),
-        qk_l2norm=use_qk_l2norm_in_kernel,
-        cu_seqlens=cu_seqlens,
-    )
+    states = initial_state, output_final_state, v_first
+    return call.delta_rule(decay, rate, *states, scale, use_qk_l2norm_in_kernel, cu_seqlens)
 
 
 def chunk_kda(
@@ -143,13 +133,8 @@ def chunk_kda(
     decay = call.log_decay(g, "B T HV K", use_gate_in_kernel, lower_bound)
     rate = call.rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     v_first = call.is_v_first(state_v_first, transpose_state_layout)
-    return call.run(
-        gated_delta_update,
-        (q, k, v, decay, rate),
-        *(initial_state, output_final_state, v_first, scale),
-        qk_l2norm=use_qk_l2norm_in_kernel,
-        cu_seqlens=cu_seqlens,
-    )
+    states = initial_state, output_final_state, v_first
+    return call.delta_rule(decay, rate, *states, scale, use_qk_l2norm_in_kernel, cu_seqlens)
 
 
 def fused_recurrent_kda(
@@ -178,13 +163,8 @@ def fused_recurrent_kda(
     decay = call.log_decay(g, "B T HV K", use_gate_in_kernel, lower_bound)
     rate = call.rate(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     v_first = call.is_v_first(state_v_first, transpose_state_layout)
-    return call.run(
-        gated_delta_update,
-        (q, k, v, decay, rate),
-        *(initial_state, output_final_state, v_first, scale),
-        qk_l2norm=use_qk_l2norm_in_kernel,
-        cu_seqlens=cu_seqlens,
-    )
+    states = initial_state, output_final_state, v_first
+    return call.delta_rule(decay, rate, *states, scale, use_qk_l2norm_in_kernel, cu_seqlens)
 
 
 class _Call(FlaCall):
@@ -193,6 +173,7 @@ class _Call(FlaCall):
     def __init__(self, name: str, q: Array, k: Array, v: Array, **others: Array | None) -> None:
         super().__init__(name, {"q": q, "k": k, "v": v}, **others)
         self.shapes(q="B T H K", v="B T HV V")
+        self.qkv = q, k, v
 
     def log_decay(
         self, g: Array, layout: str, is_raw: bool, lower_bound: float | None = None
@@ -234,3 +215,18 @@ class _Call(FlaCall):
         if not is_raw:
             return beta
         return sigmoid(self.xp, beta.astype(self.xp.float32)) * (2 if allow_neg_eigval else 1)
+
+    def delta_rule(
+        self,
+        decay: Array,
+        rate: Array,
+        state: Array | None,
+        with_state: bool,
+        v_first: bool,
+        scale: float | None,
+        qk_l2norm: bool,
+        cu_seqlens: Array | None,
+    ) -> Result:
+        tokens = *self.qkv, decay, rate
+        options = {"qk_l2norm": qk_l2norm, "cu_seqlens": cu_seqlens}
+        return self.run(gated_delta_update, tokens, state, with_state, v_first, scale, **options)

@@ -145,19 +145,19 @@ def _temporary_folder() -> Path:
     return Path(folder)
 
 
-def _digest(parts: Iterable[bytes]) -> str:
+def digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:24]
 
 
 def _subfolder(name: str, key: Iterable[str]) -> str:
-    return f"{name}-{_digest(x.encode(errors='surrogateescape') for x in key)}"
+    return f"{name}-{digest(x.encode(errors='surrogateescape') for x in key)}"
 
 
 def _whole_file(folder: Path, suffix: str) -> Path | None:
     """A file's name is a digest of its own bytes, so a damaged file is never taken."""
     with contextlib.suppress(OSError):
         for path in folder.glob(f"*{suffix}"):
-            if path.stem == _digest([path.read_bytes()]):
+            if path.stem == digest([path.read_bytes()]):
                 return path
     return None
 
@@ -173,13 +173,13 @@ def cached_file(name: str, suffix: str, key: Iterable[str], write: Callable[[Pat
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 partial = Path(scratch, name + suffix)
                 write(partial)
-                return partial.replace(folder / (_digest([partial.read_bytes()]) + suffix))
+                return partial.replace(folder / (digest([partial.read_bytes()]) + suffix))
     except OSError as error:
         raise BuildError(f"the build cache cannot be written: {error}") from error
 
 
 def _contents(files: Iterable[Path]) -> list[str]:
-    return sorted(_digest([path.read_bytes()]) for path in files)
+    return sorted(digest([path.read_bytes()]) for path in files)
 
 
 def _compiled(unit: Unit) -> Path:
@@ -218,11 +218,11 @@ def build(libraries: Sequence[Library]) -> list[Path | BuildError]:
     """The file of each library, or the reason why there is none."""
     found = [find(library) for library in libraries]
     missing = [library for library, file in zip(libraries, found, strict=True) if file is None]
-    built = iter(compile_all(missing))
+    built = iter(_compile_all(missing))
     return [file or next(built) for file in found]
 
 
-def compile_all(libraries: Sequence[Library]) -> list[Path | BuildError]:
+def _compile_all(libraries: Sequence[Library]) -> list[Path | BuildError]:
     """Builds these in the cache, whatever is prebuilt. Units compile in parallel."""
 
     def checked(library: Library, unit: Unit) -> Path:
@@ -264,7 +264,7 @@ def replacement(library: Library, refused: Path) -> Path | None:
     if PREBUILT not in refused.parents:
         with contextlib.suppress(OSError), filelock.FileLock(refused.with_name("lock")):
             refused.unlink()
-    (built,) = compile_all([library])
+    (built,) = _compile_all([library])
     if isinstance(built, BuildError) or (was_there and built.name == refused.name):
         return None
     return built

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import platform
 import sys
 from collections.abc import Sequence
@@ -90,5 +89,5 @@ def _native() -> Level:
     flag = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
     flags = [flag] if build_cache.accepts([flag]) else []
     # Another CPU that shares the cache then has other flags, and so a build of its own.
-    digest = hashlib.sha256(build_cache.macros(flags).encode()).hexdigest()[:16]
+    digest = build_cache.digest([build_cache.macros(flags).encode()])
     return Level("native", [*flags, f"-DMK_CPU={digest}"])
