@@ -1,6 +1,6 @@
 """The code that a GPU's compiler makes of attention and of an append, at real models' sizes.
 
-With `-s` it prints the figures of docs/attention.md.
+With `-s` it prints their figures.
 """
 
 import dataclasses

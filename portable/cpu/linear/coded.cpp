@@ -1,5 +1,8 @@
 // Chooses the code for a quantized product. It is compiled once for each mode and width of codes,
 // and the kernels of linear layers and of experts both link to it.
+//
+// No weight is repacked at load. One token already reads it at about the speed of memory, and a
+// repacked one could not be the user's array too.
 #include "linear/coded.h"
 
 #include "linear/coded_rows.h"
