@@ -3,7 +3,8 @@
 A layer op does the work between a layer's projections. So the row runs the stock `__call__` on
 the module that is being called, with the op's inputs in the place of what it would project.
 Each projection thus runs once, a race times only what differs, and the rollback log is the same
-whoever wins. A rollback replays that log with the weights of the time, and never on this row.
+whoever wins. A rollback replays that log with the weights that the call had, so it runs our kernels
+or the parts, and never the stock layer.
 """
 
 from collections.abc import Callable, Sequence

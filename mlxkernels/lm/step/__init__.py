@@ -10,6 +10,6 @@ docs/architecture.md follows a token through these modules. They are built so fo
   with a mask. Its spare keys hold wrong values during the comparison, so a missing mask shows.
 - On Metal every model is recorded for a capacity. `mx.compile` cannot cut a function at its
   attention, and our kernels have fixed shapes.
-- A sharded step alone is not compared with the model's own, since a collective must run once in
+- Only a sharded step is not compared with the model's own, since a collective must run once in
   every process.
 """
