@@ -20,6 +20,7 @@ from mlxkernels.core.op import AnyOp, Role
 from mlxkernels.ops.attention import declaration as attention
 from mlxkernels.ops.common import samples
 from mlxkernels.ops.common.samples import Expected, Sample, relative_error
+from mlxkernels.ops.linear import declaration as linear
 from mlxkernels.runtime import plans, registry
 from mlxkernels.runtime.call import Call
 from mlxkernels.runtime.validation import validate
@@ -36,6 +37,13 @@ class _Check(NamedTuple):
     error: Callable[[], float]
 
 
+class _Case(NamedTuple):
+    title: str
+    dtype: str
+    sample: Sample
+    is_for_cpp: bool  # no other kernel would run new code for it
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--simulator", action="store_true", help="also the Metal and CUDA kernels, simulated"
@@ -43,20 +51,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    print("This report is in Markdown, to be pasted into a bug report.")
     print("```", *doctor.machine(), "", sep="\n", flush=True)
     outcomes = []
     for route in variants.routes(arguments.simulator):
-        print(f"On {TITLES[route.kind]} arrays, with backend={route.backend!r}:")
+        print(f"Relative errors on {TITLES[route.kind]} arrays, with backend={route.backend!r}:")
         for check in itertools.chain(_kernels(route), _beyond_kernels(route)):
             try:
                 error = check.error()
                 outcomes.append(error <= check.limit)
-                found = f"{error:.1e}" if outcomes[-1] else f"{error:.1e}, over {check.limit:.0e}"
+                found = f"{error:.1e}, {'within' if outcomes[-1] else 'over'} {check.limit:.0e}"
             except Exception as failure:  # whatever it is, it belongs in the report
                 outcomes.append(False)
                 found = f"{type(failure).__name__}: {str(failure)[:1000]}"
             verdict = "ok  " if outcomes[-1] else "FAIL"
-            print(f"{verdict} {check.where:21} {check.title:50} {found}", flush=True)
+            print(f"{verdict} {check.where:21} {check.title:55} {found}", flush=True)
     print(f"\n{sum(outcomes)} of {len(outcomes)} checks passed", "```", sep="\n")
     return int(not outcomes or not all(outcomes))
 
@@ -68,23 +77,39 @@ def _limit(route: Route, uses_tf32: bool = False) -> float:
 
 
 def _kernels(route: Route) -> Iterator[_Check]:
-    """A GPU's kernels are compiled for each dtype. The others widen first."""
-    dtypes = ["float32", "bfloat16"] if variants.has_gpu_kernels(route) else ["float32"]
     for op in registry.OPS:
-        # A layer op has a kernel of its own for a few tokens.
-        lengths = [_TOKENS, _FEW_TOKENS] if op.parts and len(dtypes) > 1 else [_TOKENS]
-        for sizes, dtype, T in itertools.product(op.examples.small_sizes, dtypes, lengths):
-            sample = samples.example(op, _ROWS, T, dtype, sizes)
+        for case in _cases(route, op):
+            sample = case.sample
             signature = validate(Call(op, sample.on(route.kind), sample.options)).signature
             has_gradient = op.no_gradient(signature.specs, signature.options) is None
             for direction in DIRECTIONS if has_gradient else DIRECTIONS[:1]:
-                title = " ".join([op.name, *_particulars(op, sizes), dtype, direction])
                 one_way = dataclasses.replace(signature, direction=direction)
                 for kernel in variants.kernels(route, one_way):
-                    limit = _limit(route, kernel.uses_tf32 or dtype != "float32")
+                    if case.is_for_cpp and kernel.variant != "native":
+                        continue
+                    limit = _limit(route, kernel.uses_tf32 or case.dtype != "float32")
                     limit = max(limit, op.examples.rounding(sample.options))
+                    title = f"{case.title} {case.dtype} {direction}"
                     error = functools.partial(_error_of, route, kernel, sample)
                     yield _Check(f"{route.backend}/{kernel.variant}", title, limit, error)
+
+
+def _cases(route: Route, op: AnyOp) -> Iterator[_Case]:
+    """Kernels have code of their own for 16 bits and for a few tokens. Array forms have none."""
+    is_gpu = variants.has_gpu_kernels(route)
+    shapes = [("float32", _TOKENS), ("bfloat16", _TOKENS if is_gpu else _FEW_TOKENS)]
+    if is_gpu and op.parts:
+        shapes += [("float32", _FEW_TOKENS), ("bfloat16", _FEW_TOKENS)]
+    for sizes, (dtype, T) in itertools.product(op.examples.small_sizes, shapes):
+        words = [op.name, *_particulars(op, sizes), *([] if T == _TOKENS else [f"T={T}"])]
+        sample = samples.example(op, _ROWS, T, dtype, sizes)
+        yield _Case(" ".join(words), dtype, sample, is_for_cpp=not is_gpu and T != _TOKENS)
+    if op is linear.OP:
+        # Each kind of CPU has its own instructions for these, and two kernels.
+        for T in (1, _TOKENS):
+            sample = samples.example(op, _ROWS, T, "bfloat16", op.examples.small_sizes[-1])
+            sample = sample._replace(options=sample.options._replace(eight_bits=True))
+            yield _Case(f"linear, 8-bit inputs, T={T}", "bfloat16", sample, is_for_cpp=True)
 
 
 def _particulars(op: AnyOp, sizes: Mapping[str, int]) -> list[str]:

@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     status = _compare(model, tokens[: _STOCK_TOKENS_ON_A_CPU + _DECODE_STEPS])
     with mk.patch():
         rate = (len(tokens) - _DECODE_STEPS) / _run(model, tokens).prefill_seconds
-    print(f"All of it: patched, the prompt is read at {rate:.0f} tokens a second")
+    print(f"Patched:   the whole prompt is read at {rate:.0f} tokens a second")
     return status
 
 
@@ -95,7 +95,10 @@ def _compare(model: Any, tokens: list[int]) -> int:
     ours, theirs = patched[0].logits, stock[0].logits
     error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
     same = int((ours.argmax(-1) == theirs.argmax(-1)).sum())
-    print(f"Agreement: logits within {error:.1e} (relative RMS); {same} of {len(ours)} top tokens")
+    print(
+        f"Agreement: logits within {error:.1e} (relative RMS; up to {_TOLERANCE:g} passes); "
+        f"{same} of {len(ours)} top tokens"
+    )
     for title, field in (("Prefill:", "prefill_seconds"), ("Decode:", "decode_seconds")):
         before, after = (
             statistics.median(getattr(one, field) for one in passes) * 1e3

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import textwrap
 import warnings
 from collections.abc import Iterator
 
@@ -11,12 +12,13 @@ from mlxkernels.bench import report
 from mlxkernels.cli.arguments import CommandError, require_library
 from mlxkernels.core import build_cache, cpu_levels, environment, hardware, versions
 from mlxkernels.core.arrays import TITLES, Kind, missing
+from mlxkernels.core.op import AnyOp
 from mlxkernels.lm.patching import patch_targets
 from mlxkernels.lm.patching.mlx_lm_private import DOWNLOAD
 from mlxkernels.lm.patching.patch_targets import MLX_LM, MLX_VLM
 from mlxkernels.ops.common import samples
 from mlxkernels.runtime import dispatch, registry, tuning
-from mlxkernels.runtime.call import Call
+from mlxkernels.runtime.call import Call, Explanation
 
 _VARIABLES = ("MLXKERNELS_", "GATED_DELTA_", "MLX_", "XLA_", "JAX_", "LD_PRELOAD", "CXX")
 
@@ -106,14 +108,27 @@ def _kernels() -> str:
 
 def _choices() -> Iterator[str]:
     """For a real layer in bfloat16, in the library that a model would use."""
+    ops_at: dict[Explanation, list[str]] = {}
     for kind in _libraries()[:1]:
         if kind == "mlx":
             dispatch.get_ready(registry.OPS, ["forward"])
         for op in registry.OPS:
-            for title, T in (("decode", 1), ("prefill", 128)):
-                sample = samples.example(op, 1, T, "bfloat16", op.examples.real_sizes)
-                where = dispatch.explain(Call(op, sample.on(kind), sample.options))
-                yield f"{op.name + ', ' + title:28} {where}"
+            decode, prefill = (_place(op, kind, T) for T in (1, 128))
+            if decode == prefill:
+                ops_at.setdefault(decode, []).append(op.name)
+            else:
+                ops_at.setdefault(decode, []).append(f"{op.name}[decode]")
+                ops_at.setdefault(prefill, []).append(f"{op.name}[prefill]")
+    for place, names in ops_at.items():
+        yield str(place)
+        yield from textwrap.wrap(
+            ", ".join(names), 96, initial_indent="    ", subsequent_indent="    "
+        )
+
+
+def _place(op: AnyOp, kind: Kind, T: int) -> Explanation:
+    sample = samples.example(op, 1, T, "bfloat16", op.examples.real_sizes)
+    return dispatch.explain(Call(op, sample.on(kind), sample.options))
 
 
 def _reports(source: str) -> Iterator[str]:

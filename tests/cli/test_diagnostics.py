@@ -33,13 +33,23 @@ def test_doctor(capsys, monkeypatch):
     output = capsys.readouterr().out
     assert re.search(r"Threads: +\d+ in CPU kernels \(.+\), \d+ for compiling", output)
     assert f"mlx {mx.__version__}" in output
-    assert re.search(r"ssd, prefill +(jax/native|metal/simdgroup): MLX arrays", output)
+    assert re.search(r"(jax/native|metal/simdgroup): MLX arrays.*(\n {6}.*)+\bssd\b", output)
 
 
 def test_check_on_plain_mlx(capsys, monkeypatch):
     monkeypatch.setattr(variants, "routes", lambda simulator: [variants.Route("mlx", "mlx")])
     assert main(["check"]) == 0
     assert "75 of 75 checks passed" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="MLX arrays go to Metal here")
+def test_check_reaches_the_kernels_with_which_a_cpu_decodes(capsys, monkeypatch):
+    monkeypatch.setattr(registry, "OPS", [registry.op("delta_layer"), registry.op("linear")])
+    monkeypatch.setattr(variants, "routes", lambda simulator: [variants.Route("jax", "mlx")])
+    assert main(["check"]) == 0
+    output = capsys.readouterr().out
+    for title in ("delta_layer T=7", "linear bits=4 T=7", "linear, 8-bit inputs, T=1"):
+        assert re.search(f"^ok +jax/native +{title} bfloat16 forward", output, re.M)
 
 
 def test_check_fails_a_cache_that_stores_badly_even_where_products_are_rough(capsys, monkeypatch):
