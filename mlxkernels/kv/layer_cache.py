@@ -27,6 +27,10 @@ class AttentionCache:
         self._cache: KVCache | None = None
         self._remaining: HostArray | None = None  # of each row's tokens, in a right-padded prefill
 
+    def empty_with(self, options: dict[str, Any]) -> Self:
+        """A new cache for the same layer, in which these options of `KVCache` replace its own."""
+        return type(self)(self._options | options, self._rows, self._keys_before)
+
     def append(self, k: Array, v: Array, lengths: Sequence[int] | None, spare: int = 0) -> None:
         """`k` and `v` are `[B, T, Hk, D]`. They give the sizes that the options leave out.
 

@@ -175,6 +175,15 @@ def test_a_hybrid_prefills_a_padded_batch_decodes_and_rolls_back(format, limit):
         assert relative_rms(model(last, cache) - last, expected - last) < limit
 
 
+def test_paged_cache_gives_attention_its_format():
+    layer, x = mk.nn.Attention(64, 2, rope=mk.Rope(), window=8), mx.random.normal((2, 20, 64))
+    model = SimpleNamespace(make_cache=lambda: [layer.make_cache()])
+    options = {"format": "int4", "page_size": 4, "group_size": 16}
+    (ours,), wanted = mk.lm.paged_cache(model, **options), layer.make_cache(**options)
+    assert mx.array_equal(layer(x, cache=ours), layer(x, cache=wanted))
+    assert ours.nbytes == wanted.nbytes
+
+
 def test_an_attention_cache_is_copied_trimmed_and_filtered():
     (ours, _, stock_call), x = pair("llama"), mx.random.normal((2, 8, 32))
     cache = ours.make_cache(format="float16")

@@ -19,7 +19,8 @@ def paged_cache(
     """A prompt cache whose full-attention layers are paged, in one of `mk.KVCache`'s formats.
 
     Use it under `mk.patch()`, as `prompt_cache` in `generate`, or one for each prompt as
-    `prompt_caches` in `batch_generate`. Other layers keep the caches that mlx-lm gives them.
+    `prompt_caches` in `batch_generate`. `mk.nn.Attention` takes the format too. Other layers keep
+    the caches that mlx-lm gives them.
 
     Raises:
         UnsupportedError: The model's attention cannot read pages.
@@ -49,7 +50,8 @@ def require_reads_pages(model: Any, cache: list[Any]) -> None:
 
 def with_pages(cache: Sequence[Any], options: dict[str, Any]) -> list[Any]:
     plain = importlib.import_module("mlx_lm.models.cache").KVCache
-    return replaced(cache, plain, lambda layer: PagedLayer(options))
+    paged = replaced(cache, plain, lambda layer: PagedLayer(options))
+    return replaced(paged, AttentionCache, lambda layer: layer.empty_with(options))
 
 
 def has_pages(cache: Sequence[Any]) -> bool:
