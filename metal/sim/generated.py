@@ -56,6 +56,8 @@ class Code(NamedTuple):
             f"{self.spilled_bytes} bytes spilled"
         ]
         for title, part in (("whole kernel", self.whole), ("main loop", self.main_loop)):
+            if not part.instructions:
+                continue
             loads = ", ".join(f"{n} of {width} B" for width, n in sorted(part.loads.items()))
             lines.append(
                 f"{title}: {part.instructions} instructions, {part.divergent_branches} divergent "

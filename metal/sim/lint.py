@@ -40,8 +40,14 @@ def lint(source: str) -> list[str]:
     problems = [] if source.isascii() else ["the source is not ASCII"]
     code = _COMMENT.sub(" ", source)
     for rule, pattern in _BANNED.items():
-        problems += [f"{rule}: {found[0].strip()}" for found in re.finditer(pattern, code)]
+        problems += [f"{rule}: {_line_of(found)}" for found in re.finditer(pattern, code)]
     return problems + list(_scope_problems(_DIRECTIVE.sub("", code)))
+
+
+def _line_of(found: re.Match[str]) -> str:
+    """The line in which a match ends."""
+    before, after = found.string[: found.end()], found.string[found.end() :]
+    return (before.rpartition("\n")[2] + after.partition("\n")[0]).strip()
 
 
 def _scope_problems(code: str) -> Iterator[str]:

@@ -57,7 +57,9 @@ def findings(model: Any, state: State) -> list[Finding]:
     if not isinstance(model, importlib.import_module("mlx.nn").Module):
         message = f"model is a {type(model).__name__}; expected an mlx.nn.Module."
         raise Checker("Patch.report").type_error(message)
-    has_own_head = any(name.endswith("lm_head") for name, _ in model.named_modules())
+    has_own_head = any(
+        name == "head" or name.endswith("lm_head") for name, _ in model.named_modules()
+    )
     kinds: dict[tuple[type, bool, str], list[_Layer]] = {}
     for layer in _layers(_Layer(model, model)):
         if not (has_own_head and hasattr(layer.module, "as_linear")):  # it only looks rows up
