@@ -203,6 +203,7 @@ def _fresh():
     yield
     mk.device.synchronize()
     mk.device.empty_cache()
+    gc.freeze()  # or each collection would walk all that JAX has traced for the tests before it
 
 
 @pytest.fixture(autouse=True, scope="module")
