@@ -82,7 +82,7 @@ MK_INLINE Piece<Bits, Scale> load_piece(Rows<Scale> rows, int columns, uint colu
     MK_UNROLL
     for (int i = 0; i < kPiece * Bits / 32; ++i) piece.words[r][i] = words[i];
     piece.scales[r] = rows.scales[start / Group];
-    piece.biases[r] = rows.biases[start / Group];
+    piece.biases[r] = sizeof(Scale) == 1 ? Scale(0) : rows.biases[start / Group];
   }
   return piece;
 }

@@ -34,7 +34,7 @@ def test_each_form(target, form, dtype):
     check_experts(target, *experts_case(form, dtype, B=2, T=4))
 
 
-@pytest.mark.parametrize("layout", [Layout("affine", 4, 128), full(MXFP4)], ids=str)
+@pytest.mark.parametrize("layout", [Layout("affine", 4, 128), MXFP4], ids=str)
 def test_one_token_whose_rows_take_several_turns(target, layout):
     sizes = {"T": 1, "E": 2, "K": 1, "D": 640, "I": 640, "S": 2176}
     check_experts(

@@ -67,7 +67,9 @@ def check_eight_bits(layout, T, N=70, K=384):
     """
     case, random = make(T, N, K, "bfloat16", layout, bias=True), np.random.default_rng(2)
     x = random.integers(-127, 128, (1, T, K))
-    x[..., ::16], x[0, 0], x[0, 1:, 5::101] = -127, 127, 2048
+    x[0, 1:, 5::101] = 2048
+    x[..., ::16] = -127  # after the outliers, so that every group keeps a scale of exactly 1
+    x[0, 0] = 127
     case["x"], case["weight"] = x.astype(case["x"].dtype), case["weight"].copy()
     case["weight"][0], case["weight"][1] = 0x77777777, 0x77777777
     if layout[0] == "affine":
