@@ -48,7 +48,8 @@ MK_NO_UNROLL
 for (int column = lane * mk::kPiece; column < width; column += 32 * mk::kPiece) {
   const auto inputs = mk::load_run<mk::kPiece>(x + token * width + column);
   const auto up_piece = mk::load_piece<Bits, Group>(up_rows, width, column);
-  const auto gate_piece = mk::load_piece<Bits, Group>(gate_rows, width, column);
+  const auto gate_piece =
+      Function == mk::kRelu2 ? up_piece : mk::load_piece<Bits, Group>(gate_rows, width, column);
   mk::add_products(ups, up_piece, inputs);
   if (Function != mk::kRelu2) mk::add_products(gates, gate_piece, inputs);
 }
