@@ -93,7 +93,9 @@ def prepare(model_type, seed, folder):
     model = model.merge_and_unload()
     _save_expected(folder / "peft-transformers", model.state_dict())
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    if head is not None and not torch.equal(head.weight, embedding.weight):
+    if head is not None and torch.equal(head.weight, embedding.weight):
+        head.weight = embedding.weight  # transformers would save the copy as an untied head
+    elif head is not None:
         for config in (model.config, model.config.get_text_config()):
             config.tie_word_embeddings = False
     architectures.save_as_published(model, folder / "merged")

@@ -26,6 +26,8 @@ def guessed(name):
     try:
         module = importlib.import_module(f"mlx_lm.models.{name}")
         settings = models.BASE | {"model_type": name}
+        if name == "bailing_moe":  # MLX crashes in its compiled sum over a single expert
+            settings |= {"num_experts": 4, "num_experts_per_tok": 2}
         for field in dataclasses.fields(module.ModelArgs):
             if field.default is field.default_factory is dataclasses.MISSING:
                 guess = next(value for word, value in GUESSES.items() if word in field.name)
