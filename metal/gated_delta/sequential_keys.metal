@@ -69,8 +69,8 @@ for (int row = 0; row < head.rows; row += Rows) {
     const Run d_outputs = mk::load_run<Rows>(dy + at), d_updates = mk::load_run<Rows>(du + at);
     MK_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      H.at[r] += scale * x.query * d_outputs.at[r];
-      if (Erases) H.at[r] -= x.beta * x.key * d_updates.at[r];
+      const float erased = Erases ? x.beta * x.key * d_updates.at[r] : 0.0f;
+      H.at[r] += scale * x.query * d_outputs.at[r] - erased;
       H.at[r] *= x.decay;
     }
   }
@@ -97,8 +97,8 @@ for (int row = 0; row < head.rows; row += Rows) {
       const float d_output = scale * d_outputs.at[r], d_error = x.beta * d_updates.at[r];
       d_query[i] += after * d_output;
       H.at[r] += d_output * x.query;
-      d_key[i] += H.at[r] * x.beta * error.at[r];
-      if (Erases) d_key[i] -= before * x.decay * d_error;
+      const float erased = Erases ? before * x.decay * d_error : 0.0f;
+      d_key[i] += H.at[r] * x.beta * error.at[r] - erased;
       if (Erases) H.at[r] -= d_error * x.key;
       d_gate[i] += H.at[r] * before;
       H.at[r] *= x.decay;
