@@ -87,6 +87,15 @@ MK_INLINE Fragment read_state(const thread PairedState<Dk>& S, Pointer x, Corner
   return total;
 }
 
+// c (E Q) S^T, the part of a chunk's outputs that comes from the state before it.
+template <bool PerKey, typename Record, int Dk, typename Pointer, typename Shared>
+MK_INLINE Fragment outputs_from_state(const thread PairedState<Dk>& S, Pointer record,
+                                      Shared queries, Corner corner) {
+  const Fragment read = PerKey ? read_state<false>(S, record + Record::kQueries, corner)
+                               : read_state<true>(S, queries, corner);
+  return weighted(read, record + Record::kWeights + 2, 3, corner);
+}
+
 // S += U^T X. The rows of U must be zero for tokens that are not live.
 template <bool Shared, int Dk, typename Pointer>
 MK_INLINE void add_to_state(thread PairedState<Dk>& S, Fragment U, Pointer x, Corner corner) {

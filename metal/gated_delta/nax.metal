@@ -56,6 +56,9 @@ for (int piece = 0; piece < pieces; ++piece) {
       }
       const mk::Rows rows = mk::rows_to_read(chunk, corner);
       const auto weights = record + Record::kWeights;
+      // Without the terms that erase, the queries go first, or the kernel would spill.
+      mk::Fragment from_state = {};
+      if (!Erases) from_state = mk::outputs_from_state<PerKey, Record>(S, record, queries, corner);
       const mk::Fragment recalled = !Erases ? mk::Fragment{}
                                     : PerKey
                                         ? mk::read_state<false>(S, record + Record::kBefore, corner)
@@ -73,10 +76,12 @@ for (int piece = 0; piece < pieces; ++piece) {
       updates = Erases ? mk::multiply_add(inverse, mk::split(errors), mk::Fragment{}) : errors;
       if (is_spoiled) updates = mk::filled(updates, spoiled, 0.0f);
 
-      const mk::Fragment read = PerKey ? mk::read_state<false>(S, record + Record::kQueries, corner)
-                                       : mk::read_state<true>(S, queries, corner);
-      const mk::Fragment attend = mk::load_fragment(record + Record::kAttend, 16, own, corner);
-      const mk::Fragment from_state = mk::weighted(read, weights + 2, 3, corner);
+      if (Erases) from_state = mk::outputs_from_state<PerKey, Record>(S, record, queries, corner);
+      // `channels` is never zero. Asking keeps this load beside its product: see `PairedState`.
+      mk::Fragment attend = {};
+      if (Erases || S.channels > 0) {
+        attend = mk::load_fragment(record + Record::kAttend, 16, own, corner);
+      }
       outputs = mk::multiply_add(attend, mk::split(updates), from_state);
       if (is_spoiled) {
         outputs = mk::filled(outputs, spoiled, NAN);

@@ -65,6 +65,10 @@ LIMITS = {
     "causal_conv1d_taps": Limit(0, 1, 9, 9.6, 16.0),
     "causal_conv1d_inputs": Limit(0, 1, 2, 12.0, 16.0),
 }
+# Without the terms that erase it makes fewer loads. Those are wide ones, so its mean is lower.
+LINEAR_ATTENTION = {
+    "gated_delta_simdgroup_keys": LIMITS["gated_delta_simdgroup_keys"]._replace(float32_width=5.3)
+}
 
 
 def in_both_dtypes(main, others):
@@ -88,8 +92,9 @@ def test_every_kernel_is_within_its_limits(make, sizes, dtype):
     launches = launches_of(op, case, lambda row: row.variant != "nax" or dtype != "float32")
     assert launches
     print(f"\n{op.__name__}, {title(sizes)}, {dtype}. Branches and waits are the main loop's.")
+    limits = LIMITS | (LINEAR_ATTENTION if op is mk.gated_linear_attention else {})
     for launch in launches:
-        code, limit = sim.generated_code(launch), LIMITS[file_of(launch)]
+        code, limit = sim.generated_code(launch), limits[file_of(launch)]
         print(report := table_row(file_of(launch), code))
         assert code.spilled_bytes == 0, report
         assert code.main_loop.divergent_branches <= limit.branches, report
