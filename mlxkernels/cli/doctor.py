@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 
 import mlxkernels as mk
-from mlxkernels.bench import report
+from mlxkernels.bench import report, variants
 from mlxkernels.cli.arguments import CommandError, require_library
 from mlxkernels.core import build_cache, cpu_levels, environment, hardware, versions
 from mlxkernels.core.arrays import TITLES, Kind, missing
@@ -60,7 +60,7 @@ def machine() -> Iterator[str]:
         yield f"{TITLES[kind]}:      {missing(kind) or mk.device.current(kind)}"
     yield f"Threads:  {_threads()}"
     yield f"Compiler: {_compiler() or 'none'}"
-    if missing("mlx") or hardware.mlx_platform() != "metal":  # Metal compiles its own kernels
+    if not variants.on_metal():  # Metal compiles its own kernels
         yield f"Kernels:  {_kernels()}"
     yield f"Tuning:   {'in use' if tuning.table() else 'none'}"
     if variables := [

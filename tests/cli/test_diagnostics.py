@@ -33,7 +33,8 @@ def test_doctor(capsys, monkeypatch):
     output = capsys.readouterr().out
     assert re.search(r"Threads: +\d+ in CPU kernels \(.+\), \d+ for compiling", output)
     assert f"mlx {mx.__version__}" in output
-    assert re.search(r"(jax/native|metal/simdgroup): MLX arrays.*(\n {6}.*)+\bssd\b", output)
+    place = r"(jax/native|metal/simdgroup): MLX arrays"
+    assert re.search(place + r".*(\n {6}.*)+\bssd\b(?!\[decode)", output)
 
 
 def test_check_on_plain_mlx(capsys, monkeypatch):

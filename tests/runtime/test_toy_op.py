@@ -250,4 +250,5 @@ def test_the_commands_find_both(add_kernel, monkeypatch, capsys, is_wrong):
         assert "ours, MLX arrays" in capsys.readouterr().out
         if not is_wrong:
             assert main(["doctor"]) == 0
-            assert re.search(r"jax/native.*(\n {6}.*)+leaky_sum", capsys.readouterr().out)
+            output = capsys.readouterr().out
+            assert re.search(r"jax/native.*(\n {6}.*)+leaky_sum(?!\[prefill)", output)
