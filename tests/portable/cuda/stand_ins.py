@@ -22,7 +22,15 @@ from mlxkernels.portable.cuda.source import Program
 
 STREAM = 0x57EA
 _NO_BINARY_FOR_GPU = 209
-_XLA_DTYPES = {1: np.bool_, 4: np.int32, 10: np.float16, 11: np.float32, 16: ml_dtypes.bfloat16}
+_XLA_DTYPES = {
+    1: np.bool_,
+    4: np.int32,
+    6: np.uint8,
+    8: np.uint32,
+    10: np.float16,
+    11: np.float32,
+    16: ml_dtypes.bfloat16,
+}
 
 
 class Launched(NamedTuple):

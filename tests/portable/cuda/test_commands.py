@@ -20,14 +20,16 @@ def test_check_runs_every_cuda_kernel_from_jax(jax_gpu, monkeypatch, capsys):
         variants, "kernels", lambda *call: [x for x in kernels(*call) if x.platform]
     )
     monkeypatch.setattr(variants, "routes", lambda simulator: [variants.Route("jax", "jax")])
-    assert main(["check"]) == 0
-    passed = set(re.findall(r"ok +jax/(\w+) +(\w+) .*(forward|backward)", capsys.readouterr().out))
+    status, output = main(["check"]), capsys.readouterr().out
+    assert status == 0, re.findall("FAIL.*", output)
+    passed = set(re.findall(r"ok +jax/(\w+) +(\w+) .*(forward|backward)", output))
     for direction in ("forward", "backward"):
         assert ("mma", "gated_delta_update", direction) in passed
         for op in ("gated_delta_update", "selective_scan", "ssd"):
             assert ("sequential", op, direction) in passed
         assert ("spans", "causal_conv1d", direction) in passed
     assert {("step", "delta_layer", "forward"), ("step", "mamba2_layer", "forward")} < passed
+    assert {("rounds", "router", "forward"), ("rows", "experts", "forward")} < passed
 
 
 @pytest.mark.all_kernels
