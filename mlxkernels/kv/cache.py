@@ -344,9 +344,9 @@ def _options(format: object, D: int, group_size: object, rope: Rope | None) -> k
         math.gcd(D, 64) if group_size is None else check.count("group_size", group_size),
     )
     if form.bits and (group not in _GROUPS or D % group):
+        given = "" if group_size is None else f", not {group}"
         raise check.value_error(
-            f"{format} needs a group_size of 16, 32, 64 or 128 that divides head_dim={D}, "
-            f"not {group}."
+            f"{format} needs a group_size of 16, 32, 64 or 128 that divides head_dim={D}{given}."
         )
     if rope is not None:
         require_fit(check, rope, D)

@@ -29,7 +29,9 @@ class AttentionCache:
 
     def empty_with(self, options: dict[str, Any]) -> Self:
         """A new cache for the same layer, in which these options of `KVCache` replace its own."""
-        return type(self)(self._options | options, self._rows, self._keys_before)
+        options = self._options | options
+        KVCache(0, **options)  # checks them now
+        return type(self)(options, self._rows, self._keys_before)
 
     def append(self, k: Array, v: Array, lengths: Sequence[int] | None, spare: int = 0) -> None:
         """`k` and `v` are `[B, T, Hk, D]`. They give the sizes that the options leave out.

@@ -184,6 +184,23 @@ def test_paged_cache_gives_attention_its_format():
     assert ours.nbytes == wanted.nbytes
 
 
+def test_paged_cache_keeps_the_settings_of_a_model_that_it_is_not_given():
+    layer, x = mk.nn.Attention(64, 2), mx.random.normal((2, 20, 64))
+    own = {"format": "int8", "page_size": 16, "group_size": 16}
+    model = SimpleNamespace(make_cache=lambda: [layer.make_cache(**own)])
+    for given in ({}, {"format": "int4"}):
+        (ours,), wanted = mk.lm.paged_cache(model, **given), layer.make_cache(**own | given)
+        assert mx.array_equal(layer(x, cache=ours), layer(x, cache=wanted))
+        assert ours.nbytes == wanted.nbytes
+
+
+def test_paged_cache_refuses_at_once_a_format_that_does_not_fit_the_head():
+    layer = mk.nn.Attention(48, 2)
+    model = SimpleNamespace(make_cache=lambda: [layer.make_cache()])
+    with pytest.raises(ValueError, match=r"divides head_dim=24\.$"):
+        mk.lm.paged_cache(model, format="int4")
+
+
 def test_an_attention_cache_is_copied_trimmed_and_filtered():
     (ours, _, stock_call), x = pair("llama"), mx.random.normal((2, 8, 32))
     cache = ours.make_cache(format="float16")

@@ -11,27 +11,34 @@ from mlxkernels.kv.layer_cache import AttentionCache
 from mlxkernels.lm.cache.caches import leaves, replaced
 
 _FITS = "_mlxkernels_reads_pages"  # an attribute of a model that is known to read pages
+_DEFAULTS = {"format": "bfloat16", "page_size": 64, "group_size": None}
 
 
 def paged_cache(
-    model: Any, *, format: str = "bfloat16", page_size: int = 64, group_size: int | None = None
+    model: Any,
+    *,
+    format: str | None = None,
+    page_size: int | None = None,
+    group_size: int | None = None,
 ) -> list[Any]:
     """A prompt cache whose full-attention layers are paged, in one of `mk.KVCache`'s formats.
 
     Use it under `mk.patch()`, as `prompt_cache` in `generate`, or one for each prompt as
-    `prompt_caches` in `batch_generate`. `mk.nn.Attention` takes the format too. Other layers keep
-    the caches that mlx-lm gives them.
+    `prompt_caches` in `batch_generate`. By default pages hold 64 tokens in bfloat16, but a cache of
+    `mk.nn.Attention` keeps each setting of its own that is not given here. Other layers keep the
+    caches that mlx-lm gives them.
 
     Raises:
         UnsupportedError: The model's attention cannot read pages.
     """
-    options: dict[str, Any] = {"format": format, "page_size": page_size, "group_size": group_size}
+    named = {"format": format, "page_size": page_size, "group_size": group_size}
+    options: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
     KVCache(0, 1, 128, **options)  # checks them now
     make_plain = importlib.import_module("mlx_lm.models.cache").make_prompt_cache
     if is_attention_patched() and _FITS not in vars(model):
         require_reads_pages(model, with_pages(make_plain(model), {"format": "bfloat16"}))
         vars(model)[_FITS] = True
-    return with_pages(make_plain(model), options)
+    return with_pages(make_plain(model), options, _DEFAULTS)
 
 
 def is_attention_patched() -> bool:
@@ -48,9 +55,12 @@ def require_reads_pages(model: Any, cache: list[Any]) -> None:
         _unsupported(f"This model's attention cannot read these pages ({cause})")
 
 
-def with_pages(cache: Sequence[Any], options: dict[str, Any]) -> list[Any]:
+def with_pages(
+    cache: Sequence[Any], options: dict[str, Any], defaults: dict[str, Any] | None = None
+) -> list[Any]:
+    """`defaults` are for mlx-lm's layers, which have no options of their own."""
     plain = importlib.import_module("mlx_lm.models.cache").KVCache
-    paged = replaced(cache, plain, lambda layer: PagedLayer(options))
+    paged = replaced(cache, plain, lambda layer: PagedLayer((defaults or {}) | options))
     return replaced(paged, AttentionCache, lambda layer: layer.empty_with(options))
 
 

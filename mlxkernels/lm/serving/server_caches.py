@@ -37,11 +37,11 @@ def _use_pages(model: Any, bits: int, group_size: int | None) -> bool:
     stock = importlib.import_module("mlx_lm.models.cache")
     make_plain = getattr(model, "make_cache", lambda: [stock.KVCache() for _ in model.layers])
     options = {"format": _FORMATS[bits], "group_size": group_size}
-    if not has_pages(probe := with_pages(make_plain(), options)):
-        return False
     try:
+        if not has_pages(probe := with_pages(make_plain(), options)):
+            return False
         require_reads_pages(model, probe)
-    except UnsupportedError as reason:
+    except (UnsupportedError, ValueError) as reason:
         _log.info("The KV cache stays mlx-lm's: %s", reason)
         return False
     vars(model)["make_cache"] = lambda: with_pages(make_plain(), options)
