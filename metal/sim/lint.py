@@ -41,7 +41,8 @@ def lint(source: str) -> list[str]:
     code = _COMMENT.sub(" ", source)
     for rule, pattern in _BANNED.items():
         problems += [f"{rule}: {_line_of(found)}" for found in re.finditer(pattern, code)]
-    return problems + list(_scope_problems(_DIRECTIVE.sub("", code)))
+    problems += _scope_problems(_DIRECTIVE.sub("", code))
+    return list(dict.fromkeys(problems))
 
 
 def _line_of(found: re.Match[str]) -> str:

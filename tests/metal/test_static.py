@@ -156,6 +156,10 @@ def test_lint(header, body, rule):
     assert rule in problem
 
 
+def test_lint_names_a_line_once():
+    assert len(lint(planted("double a = double(1) + double(2);").source)) == 1
+
+
 def test_lint_passes_the_legal_twins():
     header = """
         // A comment may say double, new or kernel.

@@ -66,6 +66,12 @@ def test_the_manuals_layer_speculates_and_reuses_a_prefix(patch, manual, model):
     assert re.search(r"Memory x 1: partly ours.*\n.*gated_delta_update", patch.report(model))
 
 
+def test_the_report_leaves_out_an_embedding_that_is_no_head(patch, model):
+    outer = nn.Module()
+    outer.inner = model
+    assert "Embedding" not in patch.report(model) + patch.report(outer)
+
+
 @pytest.mark.parametrize("drafts", [False, True])
 def test_it_batches_under_mlx_lm(patch, model, drafts):
     prompts = [TEXT[:50], TEXT[60:61], TEXT[70:79]]

@@ -20,6 +20,7 @@ from mlxkernels.runtime.call import Explanation
 
 _PROMPT = 256  # tokens
 _OURS, _PARTLY, _STOCK, _UNKNOWN = _STATUSES = "ours", "partly ours", "stock", "not known"
+_HEADS = "lm_head", "head"  # the names of a layer that gives the logits
 # The names that libraries give to layers that mix tokens.
 _ATTENTION = re.compile(r"(Attention|Attn|MLA)(Block)?$")
 _RECURRENT = re.compile(r"(Mixer|Mixing|DeltaNet|KDA|RecurrentBlock)$")
@@ -57,9 +58,7 @@ def findings(model: Any, state: State) -> list[Finding]:
     if not isinstance(model, importlib.import_module("mlx.nn").Module):
         message = f"model is a {type(model).__name__}; expected an mlx.nn.Module."
         raise Checker("Patch.report").type_error(message)
-    has_own_head = any(
-        name == "head" or name.endswith("lm_head") for name, _ in model.named_modules()
-    )
+    has_own_head = any(name.rpartition(".")[2] in _HEADS for name, _ in model.named_modules())
     kinds: dict[tuple[type, bool, str], list[_Layer]] = {}
     for layer in _layers(_Layer(model, model)):
         if not (has_own_head and hasattr(layer.module, "as_linear")):  # it only looks rows up
