@@ -20,6 +20,7 @@ from mlxkernels.core.op import AnyOp, Role
 from mlxkernels.ops.attention import declaration as attention
 from mlxkernels.ops.common import samples
 from mlxkernels.ops.common.samples import Expected, Sample, relative_error
+from mlxkernels.ops.experts import chosen
 from mlxkernels.ops.linear import declaration as linear
 from mlxkernels.runtime import plans, registry
 from mlxkernels.runtime.call import Call
@@ -51,7 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print("This report is in Markdown, to be pasted into a bug report.")
+    print("To report a bug, paste all that follows.")
     print("```", *doctor.machine(), "", sep="\n", flush=True)
     outcomes = []
     for route in variants.routes(arguments.simulator):
@@ -104,12 +105,19 @@ def _cases(route: Route, op: AnyOp) -> Iterator[_Case]:
         words = [op.name, *_particulars(op, sizes), *([] if T == _TOKENS else [f"T={T}"])]
         sample = samples.example(op, _ROWS, T, dtype, sizes)
         yield _Case(" ".join(words), dtype, sample, is_for_cpp=not is_gpu and T != _TOKENS)
-    if op is linear.OP:
-        # Each kind of CPU has its own instructions for these, and two kernels.
-        for T in (1, _TOKENS):
-            sample = samples.example(op, _ROWS, T, "bfloat16", op.examples.small_sizes[-1])
+    if op in (linear.OP, chosen.OP):
+        yield from _products_of_one_row(op)
+
+
+def _products_of_one_row(op: AnyOp) -> Iterator[_Case]:
+    """As in a patched model on a CPU, which has kernels for one token, for two and for a prompt."""
+    for sizes, T in itertools.product(op.examples.small_sizes, (1, 2, _TOKENS)):
+        sample = samples.example(op, 1, T, "bfloat16", sizes)
+        words = [op.name, *_particulars(op, sizes), f"B=1 T={T}"]
+        if sample.options.layout is not None:
             sample = sample._replace(options=sample.options._replace(eight_bits=True))
-            yield _Case(f"linear, 8-bit inputs, T={T}", "bfloat16", sample, is_for_cpp=True)
+            words.append("8-bit inputs")
+        yield _Case(" ".join(words), "bfloat16", sample, is_for_cpp=True)
 
 
 def _particulars(op: AnyOp, sizes: Mapping[str, int]) -> list[str]:
@@ -162,8 +170,9 @@ def _beyond_kernels(route: Route) -> Iterator[_Check]:
     for format in _ROUND_TRIPS if variants.has_attention(route) else ():
         stored = functools.partial(_round_trip_error, route, format)
         yield _Check(route.backend, f"KVCache {format} append", _ROUND_TRIPS[format], stored)
-        attended = functools.partial(_cache_error, route, format)
-        yield _Check(route.backend, f"KVCache {format} attend", _limit(route), attended)
+        for T in (1, 9):  # decoding has kernels of its own
+            attended = functools.partial(_cache_error, route, format, T)
+            yield _Check(route.backend, f"KVCache {format} attend T={T}", _limit(route), attended)
     if route.backend == route.kind:
         error = functools.partial(_merge_error, route)
         yield _Check(route.backend, "merge_lora", _limit(route), error)
@@ -187,10 +196,10 @@ def _round_trip_error(route: Route, format: str) -> float:
     return relative_error(held, given)
 
 
-def _cache_error(route: Route, format: str) -> float:
-    """That of attention on what was stored."""
+def _cache_error(route: Route, format: str, T: int) -> float:
+    """That of attention from T queries on what was stored."""
     cache, _, (keys, values) = _filled_cache(route, format)
-    (q,) = _noise((_ROWS, 9, 4, 64))
+    (q,) = _noise((_ROWS, T, 4, 64))
     dense = attention.Inputs(q.astype(np.float64), keys, values)
     wanted, _ = attention.reference(dense, attention.Options(None))
     got: Any = cache.attend(convert(q, route.kind), num_splits=3)

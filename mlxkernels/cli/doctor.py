@@ -66,7 +66,7 @@ def machine() -> Iterator[str]:
     if variables := [
         f"{name}={value}"
         for name, value in sorted(os.environ.items())
-        if name.startswith(_VARIABLES)
+        if name.startswith(_VARIABLES) and (name, value) != hardware.SHARED_GPU
     ]:
         yield f"Set:      {' '.join(variables)}"
 

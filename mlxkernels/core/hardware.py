@@ -16,6 +16,7 @@ from typing import Any
 
 from mlxkernels.core.arrays import missing, namespace
 
+SHARED_GPU = "XLA_PYTHON_CLIENT_PREALLOCATE", "false"  # an environment variable, and its value
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -34,7 +35,7 @@ def mlx_platform() -> str:
 
 def share_gpu() -> None:
     """JAX reads this when it first opens a card, and by default takes most of its memory."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault(*SHARED_GPU)
 
 
 def default_jax_device() -> Any:

@@ -164,7 +164,7 @@ def _refusal(kernel: AnyKernel, signature: AnySignature, preferences: Preference
         if signature.platform == "cuda":
             return f"{kernel.summary} would copy its inputs through the host"
         if not signature.op.states:
-            return f"{kernel.summary} would copy all its inputs at every call"
+            return f"the call is not worth a copy of its inputs to {kernel.summary}"
     return kernel.supports(signature) or first_use.fault(kernel, signature)
 
 

@@ -33,6 +33,8 @@ def test_doctor(capsys, monkeypatch):
     output = capsys.readouterr().out
     assert re.search(r"Threads: +\d+ in CPU kernels \(.+\), \d+ for compiling", output)
     assert f"mlx {mx.__version__}" in output
+    assert "MLXKERNELS_AUTOTUNE=0" in output
+    assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in output  # the command sets that itself
     place = r"(jax/native|metal/simdgroup): MLX arrays"
     assert re.search(place + r".*(\n {6}.*)+\bssd\b(?!\[decode)", output)
 
@@ -40,17 +42,27 @@ def test_doctor(capsys, monkeypatch):
 def test_check_on_plain_mlx(capsys, monkeypatch):
     monkeypatch.setattr(variants, "routes", lambda simulator: [variants.Route("mlx", "mlx")])
     assert main(["check"]) == 0
-    assert "75 of 75 checks passed" in capsys.readouterr().out
+    assert "82 of 82 checks passed" in capsys.readouterr().out
 
 
 @pytest.mark.skipif(mx.metal.is_available(), reason="MLX arrays go to Metal here")
 def test_check_reaches_the_kernels_with_which_a_cpu_decodes(capsys, monkeypatch):
-    monkeypatch.setattr(registry, "OPS", [registry.op("delta_layer"), registry.op("linear")])
+    ops = [registry.op(name) for name in ("delta_layer", "linear", "experts")]
+    monkeypatch.setattr(registry, "OPS", ops)
     monkeypatch.setattr(variants, "routes", lambda simulator: [variants.Route("jax", "mlx")])
     assert main(["check"]) == 0
     output = capsys.readouterr().out
-    for title in ("delta_layer T=7", "linear bits=4 T=7", "linear, 8-bit inputs, T=1"):
+    for title in (
+        "delta_layer T=7",
+        "linear B=1 T=1",
+        "linear bits=4 B=1 T=1 8-bit inputs",
+        "linear bits=8 B=1 T=2 8-bit inputs",
+        "experts B=1 T=1 8-bit inputs",
+    ):
         assert re.search(f"^ok +jax/native +{title} bfloat16 forward", output, re.M)
+    assert re.search("^ok +jax +KVCache int4 attend T=1 ", output, re.M)
+    # The kernel for one token takes four rows of a weight at once, and no remainder.
+    assert all(sizes["N"] % 4 == 0 for sizes in ops[1].examples.small_sizes)
 
 
 def test_check_fails_a_cache_that_stores_badly_even_where_products_are_rough(capsys, monkeypatch):

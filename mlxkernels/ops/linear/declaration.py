@@ -160,6 +160,6 @@ OP = Op[Inputs[Array], Inputs[Spec], Options](
         describe=describe,
         reference=reference,
         real_sizes={"N": 3584, "K": 1024, "bits": 4},  # Qwen3.5-0.8B
-        small_sizes=[{"N": 70, "K": 192, "bits": bits} for bits in (0, 4)],
+        small_sizes=[{"N": 68, "K": 192, "bits": bits} for bits in (0, 4, 8)],
     ),
 )
