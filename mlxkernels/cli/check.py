@@ -111,13 +111,14 @@ def _cases(route: Route, op: AnyOp) -> Iterator[_Case]:
 
 def _products_of_one_row(op: AnyOp) -> Iterator[_Case]:
     """As in a patched model on a CPU, which has kernels for one token, for two and for a prompt."""
-    for sizes, T in itertools.product(op.examples.small_sizes, (1, 2, _TOKENS)):
-        sample = samples.example(op, 1, T, "bfloat16", sizes)
+    shapes = [("bfloat16", 1), ("bfloat16", 2), ("bfloat16", _TOKENS), ("float16", _FEW_TOKENS)]
+    for sizes, (dtype, T) in itertools.product(op.examples.small_sizes, shapes):
+        sample = samples.example(op, 1, T, dtype, sizes)
         words = [op.name, *_particulars(op, sizes), f"B=1 T={T}"]
-        if sample.options.layout is not None:
+        if sample.options.layout is not None and dtype == "bfloat16":
             sample = sample._replace(options=sample.options._replace(eight_bits=True))
             words.append("8-bit inputs")
-        yield _Case(" ".join(words), "bfloat16", sample, is_for_cpp=True)
+        yield _Case(" ".join(words), dtype, sample, is_for_cpp=True)
 
 
 def _particulars(op: AnyOp, sizes: Mapping[str, int]) -> list[str]:

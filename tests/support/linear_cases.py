@@ -16,6 +16,8 @@ DENSE, FOUR_BITS = None, ("affine", 4, 64)
 AFFINE = [("affine", bits, group) for bits in (1, 2, 3, 4, 5, 6, 8) for group in (32, 64, 128)]
 SMALL_FLOATS = [("mxfp4", 4, 32), ("mxfp8", 8, 32), ("nvfp4", 4, 16)]
 ONE_FOR_EACH_KERNEL = [DENSE, *(x for x in AFFINE if x[2] == 64), *SMALL_FLOATS]
+# Tokens and outputs. The kernels for one and for two tokens take only whole fours of outputs.
+SAMPLE_SIZES = (1, 68), (2, 68), (3, 70), (37, 70)
 
 
 def make(T=5, N=70, K=384, dtype="float32", layout=DENSE, rows=(1,), bias=False):
@@ -80,8 +82,8 @@ def check_eight_bits(layout, T, N=70, K=384):
 
 def check_sample(dtype, layout):
     """One C++ kernel, for builds that are too slow to run all of the tests above."""
-    for T in (1, 3, 37):
-        check(NATIVE, make(T, dtype=dtype, layout=layout, bias=True))
+    for T, N in SAMPLE_SIZES:
+        check(NATIVE, make(T, N, dtype=dtype, layout=layout, bias=True))
         if layout is not DENSE and dtype == "bfloat16":
-            check_eight_bits(layout, T)
+            check_eight_bits(layout, T, N)
     check_gradients(NATIVE, make(dtype=dtype, layout=layout))

@@ -112,7 +112,7 @@ class Columns {
 
   // The low half of each word.
   MK_INLINE static Vec from_float16(Words words) {
-    using Narrow = uint16_t __attribute__((vector_size(2 * kLanes), may_alias));
+    using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
     const Narrow halves = __builtin_convertvector(words, Narrow);
     return widened(reinterpret_cast<const Float16*>(&halves));
   }

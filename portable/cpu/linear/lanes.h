@@ -198,7 +198,8 @@ MK_INLINE inline void transpose_quads(const char* from, int64_t row_step, int64_
   for (int j = 0; j < 4; ++j) to[j * pitch] = rows[j];
 }
 
-// A vector's worth of neighbours, as float32.
+// A vector's worth of neighbours, as float32. They are read as bytes, since they may have been
+// written as another type, and the compiler would then drop that write.
 MK_INLINE inline Vec widened(const float* from) { return load(from); }
 
 MK_INLINE inline Vec widened(const Bfloat16* from) {
@@ -218,14 +219,16 @@ MK_INLINE inline Vec widened(const Float16* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)from));
 #elif defined(MK_AVX2) && defined(__F16C__)
   return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from));
+#elif defined(MK_NEON)
+  float16x4_t halves;
+  std::memcpy(&halves, from, sizeof halves);
+  return Vec(vcvt_f32_f16(halves));
 #else
   Vec x;
   for (int i = 0; i < kLanes; ++i) {
-#if defined(__aarch64__)
-    x[i] = reinterpret_cast<const __fp16*>(from)[i];
-#else
-    x[i] = float(from[i]);
-#endif
+    Float16 half(0.0f);
+    std::memcpy(&half, from + i, sizeof half);
+    x[i] = float(half);
   }
   return x;
 #endif

@@ -51,8 +51,10 @@ struct Table {
       return store(to + count - kLanes, widened(elements + count - kLanes));  // it may overlap
     }
     _Pragma("GCC unroll 1")
-    for (int64_t i = 0; i < count; ++i)
-      to[i] = float(*reinterpret_cast<const Element*>(from + i * step));
+    for (int64_t i = 0; i < count; ++i) {
+      const float value = float(*reinterpret_cast<const Element*>(from + i * step));
+      std::memcpy(to + i, &value, sizeof value);  // a panel reads it back as an integer
+    }
   }
 };
 

@@ -119,5 +119,5 @@ def test_a_kernel_agrees_with_its_oracle(qemu, native, dtype):
 @pytest.mark.parametrize("layout", linear_cases.ONE_FOR_EACH_KERNEL[1:], ids=str)
 def test_the_instructions_for_eight_bits(qemu, monkeypatch, core, layout):
     monkeypatch.setattr(qemu, "core", core)
-    for T in (1, 3, 37):
-        linear_cases.check_eight_bits(layout, T)
+    for T, N in linear_cases.SAMPLE_SIZES:
+        linear_cases.check_eight_bits(layout, T, N)
