@@ -50,7 +50,8 @@ test-full: .venv/.dev .venv/.vlm
 
 # The C++ kernels under AddressSanitizer and UBSan, on Linux with GCC. XLA needs libstdc++ loaded too.
 test-sanitize: .venv/.dev
-	CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+	CXX="'$(CURDIR)/scripts/compile-for-sanitizers' -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	$(PYTEST) -k "jax-native-mlx or test_replay.py or test_changes.py" -m "not full" $(ARGS)
 
