@@ -16,6 +16,8 @@ from mlx_lm import batch_generate
 from mlx_lm.models.cache import ArraysCache, LRUPromptCache, load_prompt_cache, save_prompt_cache
 
 import mlxkernels as mk
+from mlxkernels.lm.patching.flags import Default
+from mlxkernels.lm.serving.server_caches import quantizer_for
 from mlxkernels.runtime import plans
 from tests.support.oracle import relative_rms
 from tests.support.running import TEXT, assert_holds, feed
@@ -70,6 +72,30 @@ def test_the_report_leaves_out_an_embedding_that_is_no_head(patch, model):
     outer = nn.Module()
     outer.inner = model
     assert "Embedding" not in patch.report(model) + patch.report(outer)
+
+
+def test_the_head_of_a_vision_tower_does_not_hide_a_tied_embedding(patch):
+    model = nn.Module()
+    model.embed, model.vision = nn.Embedding(64, 32), nn.Module()
+    model.vision.head = nn.Linear(32, 32)
+    assert "Embedding x 1" in patch.report(model)
+
+
+def test_the_servers_pages_keep_the_models_group_size(patch, model):
+    memory, attention = model.layers
+    model.make_cache = lambda: [memory.make_cache(), attention.make_cache(group_size=16)]
+    flags = SimpleNamespace(kv_bits=4, kv_group_size=Default(64), quantized_kv_start=0)
+    quantizer_for(model, flags)
+    ours = model.make_cache()
+    wanted = [memory.make_cache(), attention.make_cache(format="int4", group_size=16)]
+    tokens = mx.array([TEXT[:20]])
+    assert mx.array_equal(model(tokens, cache=ours), model(tokens, cache=wanted))
+
+
+def test_the_server_says_so_if_it_cannot_quantize_later_on(patch, model, caplog):
+    flags = SimpleNamespace(kv_bits=4, kv_group_size=Default(64), quantized_kv_start=100)
+    quantizer_for(model, flags)
+    assert "has no KV cache that mlx-lm can quantize" in caplog.text
 
 
 @pytest.mark.parametrize("drafts", [False, True])

@@ -10,7 +10,7 @@ from mlxkernels.kv.cache import Ends, KVCache
 from mlxkernels.kv.layer_cache import AttentionCache
 from mlxkernels.lm.cache.caches import leaves, replaced
 
-_FITS = "_mlxkernels_reads_pages"  # an attribute of a model that is known to read pages
+_HEAD_DIMS = "_mlxkernels_head_dims"  # an attribute of a model that is known to read pages
 _DEFAULTS = {"format": "bfloat16", "page_size": 64, "group_size": None}
 
 
@@ -35,9 +35,12 @@ def paged_cache(
     options: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
     KVCache(0, 1, 128, **options)  # checks them now
     make_plain = importlib.import_module("mlx_lm.models.cache").make_prompt_cache
-    if is_attention_patched() and _FITS not in vars(model):
-        require_reads_pages(model, with_pages(make_plain(model), {"format": "bfloat16"}))
-        vars(model)[_FITS] = True
+    if is_attention_patched() and _HEAD_DIMS not in vars(model):
+        require_reads_pages(model, probe := with_pages(make_plain(model), {"format": "bfloat16"}))
+        filled = [x for x in leaves(probe) if isinstance(x, PagedLayer) and any(x.lengths)]
+        vars(model)[_HEAD_DIMS] = {layer.pages._D for layer in filled}
+    for head_dim in vars(model).get(_HEAD_DIMS, ()):
+        KVCache(0, 1, head_dim, **options)
     return with_pages(make_plain(model), options, _DEFAULTS)
 
 

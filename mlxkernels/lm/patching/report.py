@@ -20,7 +20,6 @@ from mlxkernels.runtime.call import Explanation
 
 _PROMPT = 256  # tokens
 _OURS, _PARTLY, _STOCK, _UNKNOWN = _STATUSES = "ours", "partly ours", "stock", "not known"
-_HEADS = "lm_head", "head"  # the names of a layer that gives the logits
 # The names that libraries give to layers that mix tokens.
 _ATTENTION = re.compile(r"(Attention|Attn|MLA)(Block)?$")
 _RECURRENT = re.compile(r"(Mixer|Mixing|DeltaNet|KDA|RecurrentBlock)$")
@@ -58,7 +57,7 @@ def findings(model: Any, state: State) -> list[Finding]:
     if not isinstance(model, importlib.import_module("mlx.nn").Module):
         message = f"model is a {type(model).__name__}; expected an mlx.nn.Module."
         raise Checker("Patch.report").type_error(message)
-    has_own_head = any(name.rpartition(".")[2] in _HEADS for name, _ in model.named_modules())
+    has_own_head = _has_own_head(model)
     kinds: dict[tuple[type, bool, str], list[_Layer]] = {}
     for layer in _layers(_Layer(model, model)):
         if not (has_own_head and hasattr(layer.module, "as_linear")):  # it only looks rows up
@@ -69,6 +68,15 @@ def findings(model: Any, state: State) -> list[Finding]:
         for (*_, kind), layers in sorted(kinds.items(), key=lambda x: not _mixes(x[1][0].module))
     ]
     return sorted(found, key=lambda finding: _STATUSES.index(finding.status))
+
+
+def _has_own_head(model: Any) -> bool:
+    """A vision tower may have a `head` too, so that name counts only beside an embedding."""
+    return any(
+        "lm_head" in module
+        or ("head" in module and any(hasattr(part, "as_linear") for part in module.modules()))
+        for module in model.modules()
+    )
 
 
 def as_table(found: Sequence[Finding]) -> str:

@@ -6,6 +6,7 @@ import logging
 from typing import Any
 
 from mlxkernels.core.errors import UnsupportedError
+from mlxkernels.lm.cache.options import quantizable
 from mlxkernels.lm.cache.paged import has_pages, require_reads_pages, with_pages
 from mlxkernels.lm.patching.flags import Default
 from mlxkernels.lm.speculation.decoder import Quantizer
@@ -26,7 +27,11 @@ def quantizer_for(model: Any, flags: argparse.Namespace) -> Quantizer:
             raise
         _log.warning("The KV cache stays in 16 bits: %s", error)
         return Quantizer()
-    _log.info("A KV cache takes %d bits once it holds %d tokens.", bits, start)
+    cache = importlib.import_module("mlx_lm.models.cache").make_prompt_cache(model)
+    if list(quantizable(cache)):
+        _log.info("A KV cache takes %d bits once it holds %d tokens.", bits, start)
+    else:
+        _log.warning("This model has no KV cache that mlx-lm can quantize.")
     return quantizer
 
 
@@ -36,14 +41,20 @@ def _use_pages(model: Any, bits: int, group_size: int | None) -> bool:
         return False
     stock = importlib.import_module("mlx_lm.models.cache")
     make_plain = getattr(model, "make_cache", lambda: [stock.KVCache() for _ in model.layers])
-    options = {"format": _FORMATS[bits], "group_size": group_size}
+    options: dict[str, Any] = {"format": _FORMATS[bits]}
+    if group_size is not None:
+        options["group_size"] = group_size
+
+    def make_cache() -> list[Any]:
+        return with_pages(make_plain(), options, {"group_size": None})
+
     try:
-        if not has_pages(probe := with_pages(make_plain(), options)):
+        if not has_pages(probe := make_cache()):
             return False
         require_reads_pages(model, probe)
     except (UnsupportedError, ValueError) as reason:
         _log.info("The KV cache stays mlx-lm's: %s", reason)
         return False
-    vars(model)["make_cache"] = lambda: with_pages(make_plain(), options)
+    vars(model)["make_cache"] = make_cache
     _log.info("The KV cache is in %s pages, from the first token on.", options["format"])
     return True

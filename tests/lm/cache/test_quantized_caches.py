@@ -85,6 +85,13 @@ def test_what_a_paged_cache_cannot_do(tmp_path):
         stock.save_prompt_cache(str(tmp_path / "cache.safetensors"), mk.lm.paged_cache(model))
 
 
+def test_a_format_that_does_not_fit_the_head_is_refused_at_once(patch):
+    model = models.build("llama", head_dim=24)
+    mk.lm.paged_cache(model)
+    with pytest.raises(ValueError, match="divides head_dim=24"):
+        mk.lm.paged_cache(model, format="int4")
+
+
 @pytest.mark.parametrize("name", ["plamo2", "gemma4_text", "gpt_oss"])
 @pytest.mark.parametrize("dense", [True, False])
 def test_a_model_that_goes_round_our_attention_is_refused(name, dense):
