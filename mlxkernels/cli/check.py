@@ -111,7 +111,7 @@ def _cases(route: Route, op: AnyOp) -> Iterator[_Case]:
 
 def _products_of_one_row(op: AnyOp) -> Iterator[_Case]:
     """As in a patched model on a CPU, which has kernels for one token, for two and for a prompt."""
-    shapes = [("bfloat16", 1), ("bfloat16", 2), ("bfloat16", _TOKENS), ("float16", _FEW_TOKENS)]
+    shapes = [("bfloat16", T) for T in (1, 2, _TOKENS)] + [("float16", T) for T in (1, _FEW_TOKENS)]
     for sizes, (dtype, T) in itertools.product(op.examples.small_sizes, shapes):
         sample = samples.example(op, 1, T, dtype, sizes)
         words = [op.name, *_particulars(op, sizes), f"B=1 T={T}"]

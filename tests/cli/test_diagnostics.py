@@ -60,6 +60,7 @@ def test_check_reaches_the_kernels_with_which_a_cpu_decodes(capsys, monkeypatch)
         "experts B=1 T=1 8-bit inputs",
     ):
         assert re.search(f"^ok +jax/native +{title} bfloat16 forward", output, re.M)
+    assert re.search("^ok +jax/native +linear bits=4 B=1 T=1 float16 forward", output, re.M)
     assert re.search("^ok +jax +KVCache int4 attend T=1 ", output, re.M)
     # The kernel for one token takes four rows of a weight at once, and no remainder.
     assert all(sizes["N"] % 4 == 0 for sizes in ops[1].examples.small_sizes)
