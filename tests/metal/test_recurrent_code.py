@@ -3,6 +3,7 @@
 `pytest tests/metal/test_recurrent_code.py -s` prints the figures.
 """
 
+from collections import Counter
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -65,10 +66,7 @@ LIMITS = {
     "causal_conv1d_taps": Limit(0, 1, 9, 9.6, 16.0),
     "causal_conv1d_inputs": Limit(0, 1, 2, 12.0, 16.0),
 }
-# Without the terms that erase it makes fewer loads. Those are wide ones, so its mean is lower.
-LINEAR_ATTENTION = {
-    "gated_delta_simdgroup_keys": LIMITS["gated_delta_simdgroup_keys"]._replace(float32_width=5.3)
-}
+KEYS = "gated_delta_simdgroup_keys"
 
 
 def in_both_dtypes(main, others):
@@ -84,6 +82,15 @@ def file_of(launch):
     return max((name for name in LIMITS if kernel_name(launch).startswith(name)), key=len)
 
 
+def loads_of_the_delta_rule(dtype, per_key):
+    """How many of each width the kernel for the keys' gradients makes."""
+    launches = launches_of(
+        *delta(getattr(mx, dtype), per_key=per_key), lambda row: row.variant == "simdgroup"
+    )
+    (launch,) = (x for x in launches if file_of(x) == KEYS)
+    return Counter(sim.generated_code(launch).whole.loads)
+
+
 @pytest.mark.parametrize(
     ("make", "sizes", "dtype"), in_both_dtypes(MAIN_SHAPES, OTHER_SHAPES), ids=title
 )
@@ -92,15 +99,19 @@ def test_every_kernel_is_within_its_limits(make, sizes, dtype):
     launches = launches_of(op, case, lambda row: row.variant != "nax" or dtype != "float32")
     assert launches
     print(f"\n{op.__name__}, {title(sizes)}, {dtype}. Branches and waits are the main loop's.")
-    limits = LIMITS | (LINEAR_ATTENTION if op is mk.gated_linear_attention else {})
     for launch in launches:
-        code, limit = sim.generated_code(launch), limits[file_of(launch)]
+        code, limit = sim.generated_code(launch), LIMITS[file_of(launch)]
         print(report := table_row(file_of(launch), code))
         assert code.spilled_bytes == 0, report
         assert code.main_loop.divergent_branches <= limit.branches, report
         assert code.whole.divergent_branches <= limit.all_branches, report
         assert code.main_loop.waits <= limit.waits, report
-        assert mean_width(code.whole) >= getattr(limit, f"{dtype}_width"), report
+        if op is mk.gated_linear_attention and file_of(launch) == KEYS:
+            # It leaves out some of the delta rule's wide loads, which lowers its mean.
+            most = loads_of_the_delta_rule(dtype, sizes.get("per_key", True))
+            assert Counter(code.whole.loads) <= most, report
+        else:
+            assert mean_width(code.whole) >= getattr(limit, f"{dtype}_width"), report
 
 
 @pytest.mark.parametrize(
