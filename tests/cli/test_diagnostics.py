@@ -94,7 +94,7 @@ def test_check_names_a_bad_kernel_and_fails(gpu, capsys, monkeypatch, fault):
         r"^FAIL metal/spans +causal_conv1d \w+ (\w+)", output := capsys.readouterr().out, re.M
     )
     assert failed == ["backward"] * 2 * bool(fault)
-    assert f"{14 - len(failed)} of 14 checks passed" in output
+    assert f"{19 - len(failed)} of 19 checks passed" in output
 
 
 @pytest.fixture
