@@ -54,6 +54,7 @@ def test_check_reaches_the_kernels_with_which_a_cpu_decodes(capsys, monkeypatch)
     output = capsys.readouterr().out
     for title in (
         "delta_layer T=7",
+        "linear bits=4 T=7",
         "linear B=1 T=1",
         "linear bits=4 B=1 T=1 8-bit inputs",
         "linear bits=8 B=1 T=2 8-bit inputs",
